@@ -1,0 +1,241 @@
+//! The typing rule of each operation.
+//!
+//! Attributes can come from a user's text, so sums and products of them saturate, and the
+//! result's size is checked last.
+
+use crate::{DType, Graph, List, MAX_ELEMENTS, MAX_RANK, Node, Op, Type, Value, Window};
+
+/// Why a node's operands or attributes do not suit it.
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+#[error("{op}{}: {problem}", if label.is_empty() { String::new() } else { format!(" `{label}`") })]
+pub struct TypeError {
+    op: &'static str,
+    label: String,
+    problem: String,
+}
+
+pub(crate) type Shape = Result<Vec<usize>, String>;
+
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($message)+));
+        }
+    };
+}
+
+pub(crate) fn infer(graph: &Graph, node: &Node) -> Result<Type, TypeError> {
+    node_type(graph, node).map_err(|problem| TypeError {
+        op: node.op.name(),
+        label: node.label.clone(),
+        problem,
+    })
+}
+
+fn node_type(graph: &Graph, node: &Node) -> Result<Type, String> {
+    let shape = bounded(op_shape(graph, node)?)?;
+    require!(node.epilogue.is_empty() || node.op.takes_epilogue(), "it takes no epilogue");
+    for step in &node.epilogue {
+        let name = step.function.name();
+        require!(
+            step.function.is_binary() == step.operand.is_some(),
+            "`{name}` in its epilogue has the wrong number of operands"
+        );
+        if let Some(operand) = step.operand {
+            require!(
+                broadcast(&shape, graph.shape(operand))? == shape,
+                "`{name}` in its epilogue would make it larger than {}",
+                List(&shape)
+            );
+        }
+    }
+
+    let matrix = match node.op {
+        Op::Conv2d { .. } | Op::Linear => Some(1),
+        Op::Contract(_) => Some(node.args.len() - 1),
+        _ => None,
+    };
+    for (position, operand) in node.operands().enumerate() {
+        if matrix == Some(position) {
+            require!(graph.weight(operand).is_some(), "its matrix must be a weight");
+        } else {
+            require!(graph.ty(operand).dtype == DType::F32, "operand {} must be f32", position + 1);
+        }
+    }
+
+    let dtype = if let Op::Weight(weight) = &node.op { weight.dtype() } else { DType::F32 };
+    Ok(Type { dtype, shape })
+}
+
+fn op_shape(graph: &Graph, node: &Node) -> Shape {
+    let args: Vec<&[usize]> = node.args.iter().map(|&arg: &Value| graph.shape(arg)).collect();
+    match (&node.op, args.as_slice()) {
+        (Op::Input { shape, .. }, []) => Ok(shape.clone()),
+        (Op::Weight(weight), []) => weight.checked_shape(),
+        (&Op::Conv2d { stride, pad }, [x, weight, bias @ ..]) if bias.len() <= 1 => {
+            let (&[n, c, h, w], &[o, i, kh, kw]) = (*x, *weight) else {
+                return Err("its input and weight must have 4 axes".into());
+            };
+            per_channel(bias, o)?;
+            let window = Window { stride, pad, upsample: 1 };
+            transpose(&contract(&[n, h, w, c], &[o, kh, kw, i], window)?, &[0, 3, 1, 2])
+        }
+        (Op::Linear, [x, weight, bias @ ..]) if bias.len() <= 1 => {
+            let &[o, i] = *weight else { return Err("its weight must have 2 axes".into()) };
+            per_channel(bias, o)?;
+            contract(x, &[o, 1, 1, i], Window::default())
+        }
+        (&Op::GroupNorm { groups, eps }, [x, scale, shift]) => normalize(x, 1, groups, eps, &[scale, shift]),
+        (&Op::Contract(window), [sources @ .., weight]) if !sources.is_empty() => {
+            contract(&concat(sources, sources[0].len() - 1)?, weight, window)
+        }
+        (&Op::Normalize { groups, eps }, [sources @ .., scale, shift]) if !sources.is_empty() => {
+            let last = sources[0].len() - 1;
+            normalize(&concat(sources, last)?, last, groups, eps, &[scale, shift])
+        }
+        (&Op::Attention { heads, scale }, [q, k, v]) => {
+            let (&[n, _, c], &[key_n, _, key_c]) = (*q, *k) else {
+                return Err("its operands must be [batch,tokens,channels]".into());
+            };
+            require!(
+                (n, c) == (key_n, key_c) && k == v,
+                "q {}, k {} and v {} do not match",
+                List(q),
+                List(k),
+                List(v)
+            );
+            require!(heads > 0 && c.is_multiple_of(heads), "{c} channels are not {heads} equal heads");
+            require!(scale.is_finite() && scale > 0.0, "its scale must be positive");
+            Ok(q.to_vec())
+        }
+        (&Op::TimestepEmbedding { width, shift, .. }, [t]) => {
+            require!(t.len() == 1, "its input must have 1 axis, not {}", List(t));
+            require!((2..=MAX_EMBEDDING).contains(&width), "its width must be 2 to {MAX_EMBEDDING}");
+            require!(shift.is_finite() && shift < (width / 2) as f32, "its shift must be below half its width");
+            Ok(vec![t[0], width])
+        }
+        (Op::Pointwise(function), [x]) if !function.is_binary() => Ok(x.to_vec()),
+        (Op::Pointwise(function), [a, b]) if function.is_binary() => broadcast(a, b),
+        (Op::Pad { before, after }, [x]) => {
+            require!(before.len() == x.len() && after.len() == x.len(), "it needs an amount for each axis");
+            Ok((0..x.len()).map(|i| x[i].saturating_add(before[i]).saturating_add(after[i])).collect())
+        }
+        (Op::Upsample { factors }, [x]) => {
+            require!(factors.len() == x.len(), "it needs a factor for each axis");
+            Ok(x.iter().zip(factors).map(|(extent, &factor)| extent.saturating_mul(factor)).collect())
+        }
+        (&Op::Concat { axis }, parts) => concat(parts, axis),
+        (&Op::Slice { axis, start, len }, [x]) => slice(x, axis, start, len),
+        (Op::Transpose { perm }, [x]) => transpose(x, perm),
+        (Op::Reshape { shape }, [x]) => reshape(x, shape),
+        _ => Err(format!("it cannot take {} operands", args.len())),
+    }
+}
+
+/// The embedding's frequencies are a table in its kernel's text.
+const MAX_EMBEDDING: usize = 4094;
+
+pub(crate) fn bounded(shape: Vec<usize>) -> Shape {
+    require!((1..=MAX_RANK).contains(&shape.len()), "{} must have 1 to {MAX_RANK} axes", List(&shape));
+    let elements = shape.iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
+    require!(elements > 0, "{} is empty", List(&shape));
+    require!(elements <= MAX_ELEMENTS, "{} has more than {MAX_ELEMENTS} elements", List(&shape));
+    Ok(shape)
+}
+
+fn per_channel(vectors: &[&[usize]], channels: usize) -> Result<(), String> {
+    for vector in vectors {
+        require!(*vector == [channels], "expected a vector [{channels}], found {}", List(vector));
+    }
+    Ok(())
+}
+
+fn contract(x: &[usize], weight: &[usize], window: Window) -> Shape {
+    let &[o, kh, kw, i] = weight else { return Err("its weight must have 4 axes".into()) };
+    let last = x.len() - 1;
+    require!(x[last] == i, "its input has {} channels, but its weight takes {i}", x[last]);
+    if (kh, kw, window) == (1, 1, Window::default()) {
+        return Ok([&x[..last], &[o]].concat());
+    }
+    let &[n, h, w, _] = x else { return Err("a window needs an input of 4 axes".into()) };
+    let Window { upsample, pad: [top, left, bottom, right], stride } = window;
+    require!(stride > 0 && upsample > 0, "its stride and upsampling must be at least 1");
+    let side = |extent: usize, before: usize, after: usize, taps: usize| {
+        let padded = extent.saturating_mul(upsample).saturating_add(before).saturating_add(after);
+        require!(padded >= taps, "its window is larger than its input");
+        require!(padded.max(stride) <= i32::MAX as usize, "its padded input or its stride is too large");
+        Ok((padded - taps) / stride + 1)
+    };
+    Ok(vec![n, side(h, top, bottom, kh)?, side(w, left, right, kw)?, o])
+}
+
+fn normalize(x: &[usize], axis: usize, groups: usize, eps: f32, affine: &[&[usize]]) -> Shape {
+    require!(x.len() >= 2, "its input needs a batch axis and a channel axis");
+    let channels = x[axis];
+    require!(
+        groups > 0 && channels.is_multiple_of(groups),
+        "{channels} channels are not {groups} equal groups"
+    );
+    require!(eps.is_finite() && eps > 0.0, "its eps must be positive");
+    per_channel(affine, channels)?;
+    Ok(x.to_vec())
+}
+
+fn broadcast(a: &[usize], b: &[usize]) -> Shape {
+    require!(
+        a.len() == b.len() && a.iter().zip(b).all(|(&a, &b)| a == b || a == 1 || b == 1),
+        "{} and {} do not broadcast: they need equal ranks, and extents that are equal or 1",
+        List(a),
+        List(b)
+    );
+    Ok(a.iter().zip(b).map(|(&a, &b)| a.max(b)).collect())
+}
+
+pub(crate) fn concat(parts: &[&[usize]], axis: usize) -> Shape {
+    let Some((first, rest)) = parts.split_first() else { return Err("it has nothing to join".into()) };
+    require!(axis < first.len(), "{} has no axis {axis}", List(first));
+    let mut shape = first.to_vec();
+    for part in rest {
+        require!(
+            part.len() == first.len() && (0..part.len()).all(|i| i == axis || part[i] == first[i]),
+            "{} and {} do not join along axis {axis}",
+            List(first),
+            List(part)
+        );
+        shape[axis] += part[axis];
+    }
+    Ok(shape)
+}
+
+pub(crate) fn slice(x: &[usize], axis: usize, start: usize, len: usize) -> Shape {
+    require!(
+        axis < x.len() && start.saturating_add(len) <= x[axis],
+        "{} has no {len} elements from {start} on axis {axis}",
+        List(x)
+    );
+    let mut shape = x.to_vec();
+    shape[axis] = len;
+    Ok(shape)
+}
+
+pub(crate) fn transpose(x: &[usize], perm: &[usize]) -> Shape {
+    require!(
+        perm.len() == x.len() && (0..x.len()).all(|axis| perm.contains(&axis)),
+        "{} is not an order of the axes of {}",
+        List(perm),
+        List(x)
+    );
+    Ok(perm.iter().map(|&axis| x[axis]).collect())
+}
+
+pub(crate) fn reshape(x: &[usize], shape: &[usize]) -> Shape {
+    let shape = bounded(shape.to_vec())?;
+    require!(
+        x.iter().product::<usize>() == shape.iter().product::<usize>(),
+        "{} and {} hold different numbers of elements",
+        List(x),
+        List(&shape)
+    );
+    Ok(shape)
+}

@@ -1,0 +1,108 @@
+//! The reference interpreter: each operation by its definition, with sums in f64.
+//!
+//! Passes and kernels are tested against it, so it is written to be obviously right, not fast.
+
+mod layers;
+
+use std::collections::BTreeMap;
+
+pub use layers::timestep_frequencies;
+
+use crate::{Graph, List, Op, Pointwise, Tensor, WeightError, Weights, Window};
+
+/// Why a graph could not be interpreted.
+#[derive(Debug, thiserror::Error)]
+pub enum InterpretError {
+    /// An input is absent or has another shape.
+    #[error("input `{name}` must be given, with shape {}", List(shape))]
+    Input {
+        /// The input's name.
+        name: String,
+        /// The shape that the graph takes.
+        shape: Vec<usize>,
+    },
+    /// A weight could not be read.
+    #[error(transparent)]
+    Weight(#[from] WeightError),
+}
+
+/// Computes a graph's outputs.
+pub fn interpret(
+    graph: &Graph,
+    weights: &dyn Weights,
+    inputs: &BTreeMap<String, Tensor>,
+) -> Result<BTreeMap<String, Tensor>, InterpretError> {
+    let mut results: Vec<Tensor> = Vec::new();
+    for value in graph.values() {
+        let node = &graph[value];
+        let args: Vec<&Tensor> = node.args.iter().map(|arg| &results[arg.index()]).collect();
+        let shape = graph.shape(value);
+        let mut result = match &node.op {
+            Op::Input { name, .. } => match inputs.get(name) {
+                Some(tensor) if tensor.shape == shape => tensor.clone(),
+                _ => return Err(InterpretError::Input { name: name.clone(), shape: shape.to_vec() }),
+            },
+            Op::Weight(weight) => weight.evaluate(weights)?,
+            &Op::Conv2d { stride, pad } => {
+                let (x, weight) = (args[0].transpose(&[0, 2, 3, 1]), args[1].transpose(&[0, 2, 3, 1]));
+                let window = Window { stride, pad, upsample: 1 };
+                let channels_last = [shape[0], shape[2], shape[3], shape[1]];
+                let sums = layers::contract(&x, &weight, window, &channels_last);
+                add_bias(sums, args.get(2)).transpose(&[0, 3, 1, 2])
+            }
+            Op::Linear => add_bias(layers::linear(args[0], args[1], shape), args.get(2)),
+            &Op::GroupNorm { groups, eps } => layers::group_norm(args[0], 1, groups, eps, args[1], args[2]),
+            &Op::Contract(window) => {
+                let (sources, weight) = args.split_at(args.len() - 1);
+                let x = Tensor::concat(sources, shape.len() - 1);
+                match shape.len() {
+                    4 => layers::contract(&x, weight[0], window, shape),
+                    _ => layers::linear(&x, weight[0], shape),
+                }
+            }
+            &Op::Normalize { groups, eps } => {
+                let (sources, affine) = args.split_at(args.len() - 2);
+                let last = shape.len() - 1;
+                layers::group_norm(&Tensor::concat(sources, last), last, groups, eps, affine[0], affine[1])
+            }
+            &Op::Attention { heads, scale } => layers::attention(args[0], args[1], args[2], heads, scale),
+            &Op::TimestepEmbedding { width, cos_first, shift } => {
+                layers::timestep_embedding(args[0], width, cos_first, shift)
+            }
+            &Op::Pointwise(function) => pointwise(function, args[0], args.get(1).copied(), shape),
+            Op::Pad { before, .. } => {
+                args[0].remap(shape, |axis, i| i.checked_sub(before[axis]).filter(|&i| i < args[0].shape[axis]))
+            }
+            Op::Upsample { factors } => args[0].remap(shape, |axis, i| Some(i / factors[axis])),
+            &Op::Concat { axis } => Tensor::concat(&args, axis),
+            &Op::Slice { axis, start, len } => args[0].slice(axis, start, len),
+            Op::Transpose { perm } => args[0].transpose(perm),
+            Op::Reshape { .. } => Tensor { shape: shape.to_vec(), data: args[0].data.clone() },
+        };
+        for step in &node.epilogue {
+            result = pointwise(step.function, &result, step.operand.map(|v| &results[v.index()]), shape);
+        }
+        results.push(result);
+    }
+    Ok(graph.outputs().map(|(name, value)| (name.to_owned(), results[value.index()].clone())).collect())
+}
+
+fn add_bias(mut sums: Tensor, bias: Option<&&Tensor>) -> Tensor {
+    if let Some(bias) = bias {
+        sums.data.iter_mut().zip(bias.data.iter().cycle()).for_each(|(sum, bias)| *sum += bias);
+    }
+    sums
+}
+
+fn pointwise(function: Pointwise, a: &Tensor, b: Option<&Tensor>, shape: &[usize]) -> Tensor {
+    let expand = |x: &Tensor| x.remap(shape, |axis, i| Some(i % x.shape[axis]));
+    let (mut result, b) = (expand(a), expand(b.unwrap_or(a)));
+    for (a, b) in result.data.iter_mut().zip(b.data) {
+        *a = match function {
+            Pointwise::Add => *a + b,
+            Pointwise::Mul => *a * b,
+            Pointwise::Silu => (f64::from(*a) / (1.0 + f64::from(-*a).exp())) as f32,
+        };
+    }
+    result
+}

@@ -1,0 +1,24 @@
+//! diffc's intermediate representation: a graph of operations on statically shaped tensors.
+//!
+//! This crate is a part of the compiler, and its Rust API changes with it. The text form
+//! ([`parse`] and [`print`]) is the stable way in.
+
+mod graph;
+mod infer;
+mod interpret;
+mod op;
+mod tensor;
+mod text;
+mod types;
+mod verify;
+mod weight;
+
+pub use graph::{Graph, Node, Step, Value};
+pub use infer::TypeError;
+pub use interpret::{InterpretError, interpret, timestep_frequencies};
+pub use op::{Op, Pointwise, Window};
+pub use tensor::Tensor;
+pub use text::{ParseError, is_text_form, parse, print};
+pub use types::{DType, List, MAX_ELEMENTS, MAX_RANK, Type, strides};
+pub use verify::{MAX_OPERANDS, VerifyError, verify};
+pub use weight::{SeededWeights, Weight, WeightError, Weights};

@@ -1,0 +1,130 @@
+//! The closed set of operations.
+
+use crate::Weight;
+
+/// What a node computes. Each variant lists its operands in order.
+///
+/// `Conv2d`, `Linear` and `GroupNorm` are how models are published. The `channels-last` pass
+/// turns them into `Contract` and `Normalize`, which are what kernels are made from.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Op {
+    /// A tensor that the caller gives. A `fixed` one is the same at every sampling step.
+    Input { name: String, shape: Vec<usize>, fixed: bool },
+    /// A constant, computed from the checkpoint when the pack is written.
+    Weight(Weight),
+
+    /// `x [N,C,H,W]`, `weight [O,C,kh,kw]` and optionally `bias [O]`. `pad` is top, left,
+    /// bottom, right.
+    Conv2d { stride: usize, pad: [usize; 4] },
+    /// `x [..,C]`, `weight [O,C]` and optionally `bias [O]`.
+    Linear,
+    /// `x [N,C,..]`, `scale [C]`, `shift [C]`.
+    GroupNorm { groups: usize, eps: f32 },
+
+    /// One or more sources `[N,H,W,Ci]`, read as if joined along their channels, then
+    /// `weight [O,kh,kw,C]`. With a 1×1 weight and the default window, sources have any rank.
+    Contract(Window),
+    /// Group normalisation of one or more sources `[N,..,Ci]`, read as if joined along their
+    /// channels, then `scale [C]` and `shift [C]`.
+    Normalize { groups: usize, eps: f32 },
+
+    /// `q [N,T,C]`, `k [N,S,C]`, `v [N,S,C]`: softmax(scale · q·kᵀ)·v for each of `heads` equal
+    /// ranges of channels.
+    Attention { heads: usize, scale: f32 },
+    /// `t [N]` to `[N,width]`: the sines, then the cosines (the other way round with
+    /// `cos_first`), of t · 10000^(−i / (width/2 − shift)). An odd width ends with a zero.
+    TimestepEmbedding { width: usize, cos_first: bool, shift: f32 },
+    /// Operands of equal rank, whose axes of extent 1 broadcast.
+    Pointwise(Pointwise),
+
+    /// Zeros before and after each axis.
+    Pad { before: Vec<usize>, after: Vec<usize> },
+    /// Each element repeated along each axis: nearest-neighbour upsampling.
+    Upsample { factors: Vec<usize> },
+    /// The operands joined along an axis.
+    Concat { axis: usize },
+    /// A range of one axis.
+    Slice { axis: usize, start: usize, len: usize },
+    /// Axis `i` of the result is axis `perm[i]` of the operand.
+    Transpose { perm: Vec<usize> },
+    /// The same elements in the same order.
+    Reshape { shape: Vec<usize> },
+}
+
+impl Op {
+    /// The operation's name in the text form.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Input { .. } => "input",
+            Self::Weight(_) => "weight",
+            Self::Conv2d { .. } => "conv2d",
+            Self::Linear => "linear",
+            Self::GroupNorm { .. } => "group_norm",
+            Self::Contract(_) => "contract",
+            Self::Normalize { .. } => "normalize",
+            Self::Attention { .. } => "attention",
+            Self::TimestepEmbedding { .. } => "timestep_embedding",
+            Self::Pointwise(function) => function.name(),
+            Self::Pad { .. } => "pad",
+            Self::Upsample { .. } => "upsample",
+            Self::Concat { .. } => "concat",
+            Self::Slice { .. } => "slice",
+            Self::Transpose { .. } => "transpose",
+            Self::Reshape { .. } => "reshape",
+        }
+    }
+
+    /// Whether the operation's kernel can apply pointwise steps to its result before storing it.
+    pub fn takes_epilogue(&self) -> bool {
+        matches!(self, Self::Contract(_) | Self::Normalize { .. } | Self::Pointwise(_))
+    }
+}
+
+/// A function of corresponding elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pointwise {
+    /// `a + b`
+    Add,
+    /// `a · b`
+    Mul,
+    /// `a / (1 + exp(−a))`
+    Silu,
+}
+
+impl Pointwise {
+    /// Every function.
+    pub const ALL: [Self; 3] = [Self::Add, Self::Mul, Self::Silu];
+
+    /// The function's name in the text form.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Add => "add",
+            Self::Mul => "mul",
+            Self::Silu => "silu",
+        }
+    }
+
+    /// Whether the function takes a second operand. Those that do are all commutative, which
+    /// lets `fuse` attach them to either operand.
+    pub fn is_binary(self) -> bool {
+        matches!(self, Self::Add | Self::Mul)
+    }
+}
+
+/// How a contraction addresses its sources: they are upsampled, then padded, then strided over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// The nearest-neighbour factor on both sides.
+    pub upsample: usize,
+    /// Zeros at the top, left, bottom and right.
+    pub pad: [usize; 4],
+    /// The step between windows on both sides.
+    pub stride: usize,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self { upsample: 1, pad: [0; 4], stride: 1 }
+    }
+}

@@ -1,0 +1,135 @@
+//! Each operation's attributes, in both directions.
+
+use std::collections::BTreeMap;
+
+use super::lexer::{Cursor, ParseError, Token};
+use crate::{List, Op, Pointwise, Window};
+
+/// The attributes as `key=value` words. Those that have their default are left out.
+pub(super) fn print(op: &Op) -> Vec<String> {
+    let window = |window: Window| {
+        let default = Window::default();
+        let words = [
+            (window.upsample != default.upsample).then(|| format!("upsample={}", window.upsample)),
+            (window.pad != default.pad).then(|| format!("pad={}", List(&window.pad))),
+            (window.stride != default.stride).then(|| format!("stride={}", window.stride)),
+        ];
+        words.into_iter().flatten().collect()
+    };
+    match op {
+        Op::Input { fixed: true, .. } => vec!["fixed=true".into()],
+        Op::Input { .. } | Op::Weight(_) | Op::Linear | Op::Pointwise(_) => vec![],
+        &Op::Conv2d { stride, pad } => window(Window { stride, pad, upsample: 1 }),
+        Op::Contract(own) => window(*own),
+        Op::GroupNorm { groups, eps } | Op::Normalize { groups, eps } => {
+            vec![format!("groups={groups}"), format!("eps={eps:?}")]
+        }
+        Op::Attention { heads, scale } => vec![format!("heads={heads}"), format!("scale={scale:?}")],
+        Op::TimestepEmbedding { width, cos_first, shift } => {
+            vec![format!("width={width}"), format!("cos_first={cos_first}"), format!("shift={shift:?}")]
+        }
+        Op::Pad { before, after } => vec![format!("before={}", List(before)), format!("after={}", List(after))],
+        Op::Upsample { factors } => vec![format!("factors={}", List(factors))],
+        Op::Concat { axis } => vec![format!("axis={axis}")],
+        Op::Slice { axis, start, len } => vec![format!("axis={axis}"), format!("start={start}"), format!("len={len}")],
+        Op::Transpose { perm } => vec![format!("perm={}", List(perm))],
+        Op::Reshape { shape } => vec![format!("shape={}", List(shape))],
+    }
+}
+
+/// A node's attributes that have not been read yet, each as a cursor at its value.
+pub(super) struct Attributes<'a> {
+    unread: BTreeMap<&'a str, Cursor<'a>>,
+    /// At the operation's name, where a missing attribute is reported.
+    operation: Cursor<'a>,
+}
+
+impl<'a> Attributes<'a> {
+    pub(super) fn parse(cursor: &mut Cursor<'a>, operation: Cursor<'a>) -> Result<Self, ParseError> {
+        let mut unread = BTreeMap::new();
+        while cursor.is_attribute() {
+            let start = cursor.offset();
+            let key = cursor.take(Token::Word, "an attribute")?;
+            cursor.expect("=")?;
+            if unread.insert(key, cursor.clone()).is_some() {
+                return Err(cursor.error_at(start, format!("`{key}` is given twice")));
+            }
+            if cursor.is(Token::Mark) {
+                cursor.integers()?;
+            } else if cursor.take(Token::Word, "").is_err() {
+                cursor.take(Token::Number, "a value")?;
+            }
+        }
+        Ok(Self { unread, operation })
+    }
+
+    /// The named operation, other than an input or a weight, with these attributes.
+    pub(super) fn into_op(mut self, name: &str) -> Result<Op, ParseError> {
+        let (integer, float, integers) = (Cursor::integer, Cursor::float, Cursor::integers);
+        let op = match name {
+            "conv2d" => Op::Conv2d { stride: self.get_or("stride", integer, 1)?, pad: self.get_or("pad", sides, [0; 4])? },
+            "linear" => Op::Linear,
+            "group_norm" => Op::GroupNorm { groups: self.get("groups", integer)?, eps: self.get("eps", float)? },
+            "contract" => Op::Contract(Window {
+                upsample: self.get_or("upsample", integer, 1)?,
+                pad: self.get_or("pad", sides, [0; 4])?,
+                stride: self.get_or("stride", integer, 1)?,
+            }),
+            "normalize" => Op::Normalize { groups: self.get("groups", integer)?, eps: self.get("eps", float)? },
+            "attention" => Op::Attention { heads: self.get("heads", integer)?, scale: self.get("scale", float)? },
+            "timestep_embedding" => Op::TimestepEmbedding {
+                width: self.get("width", integer)?,
+                cos_first: self.get("cos_first", boolean)?,
+                shift: self.get("shift", float)?,
+            },
+            "pad" => Op::Pad { before: self.get("before", integers)?, after: self.get("after", integers)? },
+            "upsample" => Op::Upsample { factors: self.get("factors", integers)? },
+            "concat" => Op::Concat { axis: self.get("axis", integer)? },
+            "slice" => Op::Slice {
+                axis: self.get("axis", integer)?,
+                start: self.get("start", integer)?,
+                len: self.get("len", integer)?,
+            },
+            "transpose" => Op::Transpose { perm: self.get("perm", integers)? },
+            "reshape" => Op::Reshape { shape: self.get("shape", integers)? },
+            _ => Op::Pointwise(pointwise(name).ok_or_else(|| self.operation.expected("an operation"))?),
+        };
+        self.finish(op)
+    }
+
+    pub(super) fn into_input(mut self, name: String, shape: Vec<usize>) -> Result<Op, ParseError> {
+        let fixed = self.get_or("fixed", boolean, false)?;
+        self.finish(Op::Input { name, shape, fixed })
+    }
+
+    fn finish(self, op: Op) -> Result<Op, ParseError> {
+        match self.unread.first_key_value() {
+            Some((key, at)) => Err(at.error_at(at.offset(), format!("{} has no attribute `{key}`", op.name()))),
+            None => Ok(op),
+        }
+    }
+
+    fn get<T>(&mut self, key: &str, read: fn(&mut Cursor<'a>) -> Result<T, ParseError>) -> Result<T, ParseError> {
+        match self.unread.remove(key) {
+            Some(mut at) => read(&mut at),
+            None => Err(self.operation.error_at(self.operation.offset(), format!("this operation needs `{key}=`"))),
+        }
+    }
+
+    fn get_or<T>(&mut self, key: &str, read: fn(&mut Cursor<'a>) -> Result<T, ParseError>, default: T) -> Result<T, ParseError> {
+        self.unread.remove(key).map_or(Ok(default), |mut at| read(&mut at))
+    }
+}
+
+pub(super) fn pointwise(name: &str) -> Option<Pointwise> {
+    Pointwise::ALL.into_iter().find(|function| function.name() == name)
+}
+
+fn boolean(cursor: &mut Cursor<'_>) -> Result<bool, ParseError> {
+    [true, false].into_iter().find(|value| cursor.eat(&value.to_string())).ok_or_else(|| cursor.expected("`true` or `false`"))
+}
+
+fn sides(cursor: &mut Cursor<'_>) -> Result<[usize; 4], ParseError> {
+    let start = cursor.offset();
+    cursor.integers()?.try_into().map_err(|_| cursor.error_at(start, "expected [top,left,bottom,right]"))
+}

@@ -1,0 +1,91 @@
+//! Writes the text form.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt::{self, Display, Formatter};
+
+use super::{MAGIC, VERSION, attributes};
+use crate::{Graph, List, Op, Value, Weight};
+
+/// The stages as one file of the text form.
+pub fn print<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> String {
+    let stages: String = graphs.into_iter().map(|graph| format!("\n{graph}")).collect();
+    format!("{MAGIC} {VERSION}\n{stages}")
+}
+
+fn quoted(text: &str) -> serde_json::Value {
+    text.into()
+}
+
+impl Display for Graph {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        // Weights are written where they are used, so that a line shows all that its node reads.
+        let mut names = Names::default();
+        let spellings: Vec<String> = self
+            .values()
+            .map(|value| self.weight(value).map_or_else(|| names.unique(&self[value].label), Weight::to_string))
+            .collect();
+        let spell = |value: Value| spellings[value.index()].as_str();
+
+        writeln!(f, "stage {} {{", self.stage())?;
+        for value in self.values().filter(|&value| self.weight(value).is_none()) {
+            let node = &self[value];
+            write!(f, "  {}{} = {}", if node.hoisted { "hoisted " } else { "" }, spell(value), node.op.name())?;
+            match &node.op {
+                Op::Input { name, .. } => write!(f, " {}", quoted(name))?,
+                _ => write!(f, "({})", node.args.iter().map(|&arg| spell(arg)).collect::<Vec<_>>().join(", "))?,
+            }
+            for attribute in attributes::print(&node.op) {
+                write!(f, " {attribute}")?;
+            }
+            for step in &node.epilogue {
+                write!(f, "\n      |> {}", step.function.name())?;
+                if let Some(operand) = step.operand {
+                    write!(f, "({})", spell(operand))?;
+                }
+            }
+            writeln!(f, " : {}", self.ty(value))?;
+        }
+        for (name, value) in self.outputs() {
+            writeln!(f, "  output {} = {}", quoted(name), spell(value))?;
+        }
+        writeln!(f, "}}")
+    }
+}
+
+impl Display for Weight {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Source { name, shape } => write!(f, "@{}{}", quoted(name), List(shape)),
+            Self::Fill { value, shape } => write!(f, "fill({value:?}, {})", List(shape)),
+            Self::Permute(inner, perm) => write!(f, "permute({inner}, {})", List(perm)),
+            Self::Reshape(inner, shape) => write!(f, "reshape({inner}, {})", List(shape)),
+            Self::Scale(inner, factor) => write!(f, "scale({inner}, {factor:?})"),
+            Self::Cast(inner, dtype) => write!(f, "cast({inner}, {dtype})"),
+            Self::Concat(parts, axis) => {
+                let parts: Vec<String> = parts.iter().map(Self::to_string).collect();
+                write!(f, "concat([{}], {axis})", parts.join(", "))
+            }
+        }
+    }
+}
+
+/// Turns labels into distinct `%names`.
+#[derive(Default)]
+struct Names {
+    taken: HashSet<String>,
+    repeats: HashMap<String, usize>,
+}
+
+impl Names {
+    fn unique(&mut self, label: &str) -> String {
+        let stem = if label.is_empty() { "v" } else { label };
+        let stem = format!("%{}", stem.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_"));
+        let repeats = self.repeats.entry(stem.clone()).or_default();
+        let mut name = stem.clone();
+        while !self.taken.insert(name.clone()) {
+            *repeats += 1;
+            name = format!("{stem}_{repeats}");
+        }
+        name
+    }
+}

@@ -1,0 +1,49 @@
+//! Padding, upsampling and concatenation only choose which element is read, so a contraction can
+//! do them as it loads, and a norm can do the last. That is free however many nodes read them.
+
+use diffc_ir::{Graph, MAX_OPERANDS, Node, Op, TypeError};
+
+pub(super) fn absorb_addressing(old: &Graph) -> Result<Graph, TypeError> {
+    old.rewrite(|new, _, mut node| {
+        while absorb_window(new, &mut node) || absorb_concat(new, &mut node) {}
+        new.add(node)
+    })
+}
+
+fn absorb_window(graph: &Graph, node: &mut Node) -> bool {
+    let (Op::Contract(window), [source, _]) = (&mut node.op, node.args.as_mut_slice()) else { return false };
+    let producer = &graph[*source];
+    match &producer.op {
+        // A window upsamples before it pads, so padding cannot go under its upsampling.
+        Op::Pad { before, after } if window.upsample == 1 => {
+            let (&[0, top, left, 0], &[0, bottom, right, 0]) = (&before[..], &after[..]) else { return false };
+            for (own, more) in window.pad.iter_mut().zip([top, left, bottom, right]) {
+                *own += more;
+            }
+        }
+        Op::Upsample { factors } => match factors[..] {
+            [1, rows, columns, 1] if rows == columns => window.upsample *= rows,
+            _ => return false,
+        },
+        _ => return false,
+    }
+    *source = producer.args[0];
+    true
+}
+
+fn absorb_concat(graph: &Graph, node: &mut Node) -> bool {
+    let sources = match node.op {
+        Op::Contract(_) => node.args.len() - 1,
+        Op::Normalize { .. } => node.args.len() - 2,
+        _ => return false,
+    };
+    let room = MAX_OPERANDS + 1 - node.operands().count();
+    let joined = node.args[..sources].iter().position(|&source| {
+        let producer = &graph[source];
+        producer.op == Op::Concat { axis: graph.shape(source).len() - 1 } && producer.args.len() <= room
+    });
+    let Some(position) = joined else { return false };
+    let parts = graph[node.args[position]].args.clone();
+    node.args.splice(position..=position, parts);
+    true
+}

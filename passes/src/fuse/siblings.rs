@@ -1,0 +1,86 @@
+//! Contractions that read the same input become one, and slices of its channels. That joins q, k
+//! and v, and the projections of the timestep for every block.
+
+use std::collections::HashMap;
+
+use diffc_ir::{Graph, Node, Op, Pointwise, TypeError, Value, Weight, Window};
+
+/// The most elements in a merged matrix. It bounds what the pack writer holds at once.
+const MAX_MERGED_ELEMENTS: usize = 1 << 23;
+
+/// What contractions must share to be merged: sources, window, taps and the epilogue's functions.
+type Signature<'a> = (&'a [Value], Window, &'a [usize], Vec<Pointwise>);
+
+fn signature(graph: &Graph, value: Value) -> Option<Signature<'_>> {
+    let node = &graph[value];
+    let Op::Contract(window) = node.op else { return None };
+    let (&matrix, sources) = node.args.split_last()?;
+    let channels = graph.shape(matrix)[0];
+    let is_channel_vector = |operand: Value| {
+        let shape = graph.shape(operand);
+        graph.weight(operand).is_some() && shape.last() == Some(&channels) && shape.iter().product::<usize>() == channels
+    };
+    let functions = node.epilogue.iter().map(|step| step.function).collect();
+    let mut operands = node.epilogue.iter().filter_map(|step| step.operand);
+    operands.all(is_channel_vector).then(|| (sources, window, &graph.shape(matrix)[1..], functions))
+}
+
+/// The sets of two or more contractions to merge, each in the graph's order.
+fn families(graph: &Graph) -> Vec<Vec<Value>> {
+    let mut families: Vec<Vec<Value>> = Vec::new();
+    let mut open: HashMap<Signature<'_>, (usize, usize)> = HashMap::new();
+    for value in graph.values() {
+        let Some(signature) = signature(graph, value) else { continue };
+        let elements: usize = graph.shape(graph[value].args[signature.0.len()]).iter().product();
+        match open.get_mut(&signature) {
+            Some((family, total)) if *total + elements <= MAX_MERGED_ELEMENTS => {
+                families[*family].push(value);
+                *total += elements;
+            }
+            _ => {
+                open.insert(signature, (families.len(), elements));
+                families.push(vec![value]);
+            }
+        }
+    }
+    families.retain(|family| family.len() > 1);
+    families
+}
+
+pub(super) fn merge_contractions(old: &Graph) -> Result<Graph, TypeError> {
+    let families = families(old);
+    let led_by: HashMap<Value, &[Value]> = families.iter().map(|family| (family[0], &family[..])).collect();
+    // For each member of a merged family: the merged value, and the member's first channel in it.
+    let mut ranges: HashMap<Value, (Value, usize)> = HashMap::new();
+    old.rewrite(|new, value, node| {
+        let axis = old.shape(value).len() - 1;
+        if let Some(family) = led_by.get(&value) {
+            let merged = merge(old, family, new, &node)?;
+            let mut start = 0;
+            for &member in *family {
+                ranges.insert(member, (merged, start));
+                start += old.shape(member)[axis];
+            }
+        }
+        match ranges.get(&value) {
+            Some(&(merged, start)) => {
+                let op = Op::Slice { axis, start, len: old.shape(value)[axis] };
+                new.add(Node { op, args: vec![merged], epilogue: Vec::new(), ..node })
+            }
+            None => new.add(node),
+        }
+    })
+}
+
+/// Adds `first`, the family's first node, with each of its weights joined to its siblings'.
+fn merge(old: &Graph, family: &[Value], new: &mut Graph, first: &Node) -> Result<Value, TypeError> {
+    let matrix = first.args.len() - 1;
+    let mut operands: Vec<Value> = first.operands().collect();
+    for (position, operand) in operands.iter_mut().enumerate().skip(matrix) {
+        let parts = family.iter().filter_map(|&member| old.weight(old[member].operands().nth(position)?));
+        let axis = if position == matrix { 0 } else { new.shape(*operand).len() - 1 };
+        *operand = new.add_weight(Weight::Concat(parts.cloned().collect(), axis))?;
+    }
+    let label = format!("{}.and_{}_more", first.label, family.len() - 1);
+    new.add(Node { label, ..first.with_operands(&operands) })
+}

@@ -1,0 +1,75 @@
+//! diffc's graph rewrites. [`optimize`] lists them in order.
+//!
+//! Each pass reads a graph and builds another that the interpreter cannot tell from it, up to
+//! rounding. This crate is a part of the compiler, and its Rust API changes with it.
+
+mod channels_last;
+mod clean_up;
+mod fuse;
+mod hoist;
+mod narrow;
+mod views;
+
+use diffc_ir::{Graph, TypeError, WeightError, Weights, verify};
+
+use crate::clean_up::clean_up;
+
+/// The passes that can be switched off.
+pub const OPTIONAL_PASSES: [&str; 2] = ["fuse", "hoist"];
+
+/// What [`optimize`] does.
+#[derive(Clone, Copy, Default)]
+pub struct Options<'a> {
+    /// Names from [`OPTIONAL_PASSES`] to leave out.
+    pub skip: &'a [String],
+    /// Whether to store matrices as f16.
+    pub narrow: bool,
+    /// The weights' values, where there are any. A matrix that they show to overflow f16 stays f32.
+    pub weights: Option<&'a dyn Weights>,
+}
+
+/// Why a graph could not be optimised.
+#[derive(Debug, thiserror::Error)]
+pub enum PassError {
+    /// A weight could not be read.
+    #[error(transparent)]
+    Weight(#[from] WeightError),
+    /// A pass built a graph that is not valid.
+    #[error("the `{pass}` pass broke the graph, which is a fault in diffc: {problem}")]
+    Broken {
+        /// The pass's name.
+        pass: &'static str,
+        /// The rule that the graph breaks.
+        problem: String,
+    },
+}
+
+/// Takes a verified graph to the form that kernels are made from, showing `observe` the graph
+/// after each pass.
+pub fn optimize(
+    mut graph: Graph,
+    options: Options<'_>,
+    mut observe: impl FnMut(&'static str, &Graph),
+) -> Result<Graph, PassError> {
+    type Pass<'a> = &'a dyn Fn(&Graph) -> Result<Graph, TypeError>;
+    let mut run = |graph: &mut Graph, pass: &'static str, rewrite: Pass<'_>| {
+        if OPTIONAL_PASSES.contains(&pass) && options.skip.iter().any(|name| name == pass) {
+            return Ok(());
+        }
+        let broken = |problem: String| PassError::Broken { pass, problem };
+        *graph = rewrite(graph).and_then(|graph| clean_up(&graph)).map_err(|e| broken(e.to_string()))?;
+        verify(graph).map_err(|e| broken(e.to_string()))?;
+        observe(pass, graph);
+        Ok::<(), PassError>(())
+    };
+
+    run(&mut graph, "channels-last", &channels_last::channels_last)?;
+    // Before `fuse`, which must not attach a step's work to a node that could run once.
+    run(&mut graph, "hoist", &hoist::hoist)?;
+    run(&mut graph, "fuse", &fuse::fuse)?;
+    if options.narrow {
+        let wide = narrow::overflowing(&graph, options.weights)?;
+        run(&mut graph, "narrow", &|graph| narrow::narrow(graph, &wide))?;
+    }
+    Ok(graph)
+}

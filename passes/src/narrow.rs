@@ -1,0 +1,37 @@
+//! `narrow`: stores each contraction's matrix as f16. Vectors are small, and stay f32.
+
+use std::collections::HashSet;
+
+use diffc_ir::{DType, Graph, Node, Op, TypeError, Value, Weight, WeightError, Weights};
+
+const LARGEST_F16: f32 = 65504.0;
+
+/// A contraction's matrix, unless it is f16 already.
+fn wide_matrix<'a>(graph: &'a Graph, node: &Node) -> Option<&'a Weight> {
+    let &matrix = node.args.last().filter(|_| matches!(node.op, Op::Contract(_)))?;
+    graph.weight(matrix).filter(|_| graph.ty(matrix).dtype == DType::F32)
+}
+
+/// The contractions whose matrices f16 cannot hold.
+pub(crate) fn overflowing(graph: &Graph, weights: Option<&dyn Weights>) -> Result<HashSet<Value>, WeightError> {
+    let mut found = HashSet::new();
+    for value in graph.values() {
+        if let (Some(matrix), Some(weights)) = (wide_matrix(graph, &graph[value]), weights)
+            && matrix.largest(weights)? > LARGEST_F16
+        {
+            found.insert(value);
+        }
+    }
+    Ok(found)
+}
+
+pub(crate) fn narrow(old: &Graph, except: &HashSet<Value>) -> Result<Graph, TypeError> {
+    old.rewrite(|new, value, mut node| {
+        if let Some(matrix) = wide_matrix(new, &node).filter(|_| !except.contains(&value)) {
+            let matrix = Weight::Cast(Box::new(matrix.clone()), DType::F16);
+            node.args.pop();
+            node.args.push(new.add_weight(matrix)?);
+        }
+        new.add(node)
+    })
+}

@@ -1,0 +1,62 @@
+//! A stage's `manifest.json`: its weights, and the shards that hold them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub const PACK_SCHEMA: &str = "diffc-pack";
+pub const PACK_VERSION: u32 = 1;
+pub const MAX_SHARD_BYTES: u64 = 64 << 20;
+/// Tensors in a shard, and bindings in a buffer, start at multiples of this.
+pub const ALIGNMENT: u64 = 256;
+/// The only encoding: little-endian elements in row-major order.
+pub const RAW_ENCODING: &str = "raw";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub schema: String,
+    pub version: u32,
+    pub stage: String,
+    pub shards: Vec<Shard>,
+    pub tensors: BTreeMap<String, PackedTensor>,
+}
+
+/// A pack compiled without weights gives only each shard's size.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Shard {
+    pub file: Option<String>,
+    pub bytes: u64,
+    pub sha256: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PackedTensor {
+    pub shape: Vec<usize>,
+    pub encoding: String,
+    pub dtype: String,
+    pub data: ShardRange,
+    /// Set on each range of rows of a weight that is larger than a shard.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part_of: Option<Part>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ShardRange {
+    pub shard: usize,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Part {
+    pub weight: String,
+    /// Where the part starts in the weight, in bytes.
+    pub offset: u64,
+}
+
+impl Manifest {
+    /// The size of all weights on the device.
+    pub fn weight_bytes(&self) -> u64 {
+        self.tensors.values().fold(0, |total, tensor| total.saturating_add(tensor.data.bytes))
+    }
+}

@@ -1,0 +1,70 @@
+//! A plan: everything that the device does for one stage at one size.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    /// The size of each buffer that is not a weight.
+    pub buffers: Vec<u64>,
+    /// WGSL files, each with one compute entry point and one bind group.
+    pub pipelines: Vec<String>,
+    pub inputs: BTreeMap<String, Region>,
+    pub outputs: BTreeMap<String, Region>,
+    /// Runs once, after the fixed inputs are written.
+    pub setup: Vec<Dispatch>,
+    /// Runs at every sampling step, and computes the outputs.
+    pub step: Vec<Dispatch>,
+    pub sampler: Option<SamplerPlan>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SamplerPlan {
+    pub coefficients: Region,
+    pub noise: Region,
+    /// A word that becomes nonzero once a step's values are not finite.
+    pub fault: Region,
+    /// Runs after each step, and moves the `sample` input on to the next timestep.
+    pub update: Vec<Dispatch>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Dispatch {
+    pub label: String,
+    pub pipeline: usize,
+    pub workgroups: [u32; 3],
+    /// In the order of the shader's `@binding` numbers.
+    pub bindings: Vec<Region>,
+}
+
+/// A range of bytes on the device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Region {
+    #[serde(flatten)]
+    pub storage: Storage,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Storage {
+    /// An index into the plan's `buffers`.
+    Buffer(usize),
+    /// A weight of the stage's pack.
+    Weight(String),
+}
+
+impl Plan {
+    /// The size of the buffer that results are read back through.
+    pub fn readback_bytes(&self) -> u64 {
+        let sample = self.inputs.get(super::SAMPLE).filter(|_| self.sampler.is_some());
+        self.outputs.values().chain(sample).map(|region| region.bytes).max().unwrap_or(0)
+    }
+
+    /// All device memory that is not weights.
+    pub fn activation_bytes(&self) -> u64 {
+        self.buffers.iter().fold(self.readback_bytes(), |total, &bytes| total.saturating_add(bytes))
+    }
+}

@@ -1,0 +1,40 @@
+//! Runs a diffusion model that diffc has compiled.
+//!
+//! ```no_run
+//! use diffc_runtime::{Model, Settings};
+//!
+//! let mut model = Model::load("site")?;
+//! let picture = model.generate(&Settings::default().seed(7))?;
+//! println!("{}×{} on {}", picture.width, picture.height, model.adapter());
+//! # Ok::<(), diffc_runtime::Error>(())
+//! ```
+//!
+//! The runtime knows no architecture. An artifact's plans list buffers, shaders and dispatches,
+//! and the host computes only noise and the sampler's coefficients.
+
+mod artifact;
+mod error;
+mod executor;
+mod format;
+mod gpu;
+mod model;
+mod progress;
+mod sampling;
+mod tensor;
+mod weights;
+
+pub use error::Error;
+pub use model::Model;
+pub use progress::Progress;
+pub use sampling::{Picture, Sampler, Settings};
+pub use tensor::Tensor;
+
+/// What the compiler shares with the runtime. It is not part of the stable API: the files that
+/// it describes are.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::artifact::Artifact;
+    pub use crate::format::*;
+    pub use crate::gpu::Gpu;
+    pub use crate::sampling::Coefficients;
+}

@@ -1,0 +1,26 @@
+//! Reports on long work, which are also the points at which it can be cancelled.
+
+use std::ops::ControlFlow;
+
+use crate::Error;
+
+/// How far a call has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Progress {
+    /// `done` of a stage's `total` bytes of weights have been read.
+    #[non_exhaustive]
+    Loading { done: u64, total: u64 },
+    /// `done` of a picture's `total` steps have finished.
+    #[non_exhaustive]
+    Sampling { done: u64, total: u64 },
+}
+
+pub(crate) struct Observer<'a>(pub(crate) &'a mut dyn FnMut(Progress) -> ControlFlow<()>);
+
+impl Observer<'_> {
+    pub(crate) fn report(&mut self, progress: Progress) -> Result<(), Error> {
+        self.0(progress).continue_value().ok_or(Error::Cancelled)
+    }
+}

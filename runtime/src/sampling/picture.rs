@@ -1,0 +1,30 @@
+//! A finished picture.
+
+use super::Sampler;
+
+/// 8-bit pixels, and the settings that painted them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Picture {
+    /// Pixels in a row.
+    pub width: u32,
+    /// Rows.
+    pub height: u32,
+    /// Bytes in a pixel: 1 for grey, 2 for grey and alpha, 3 for RGB, 4 for RGBA.
+    pub channels: usize,
+    /// Rows from the top, without padding.
+    pub pixels: Vec<u8>,
+    /// The seed of the noise.
+    pub seed: u64,
+    /// The sampler that ran.
+    pub sampler: Sampler,
+    /// How many steps it took.
+    pub steps: u32,
+}
+
+/// Planes of values in [−1, 1] as pixels, rounded as diffusers rounds them.
+pub(super) fn interleave(planes: &[f32], channels: usize) -> Vec<u8> {
+    let area = planes.len() / channels;
+    let level = |value: f32| ((value / 2.0 + 0.5).clamp(0.0, 1.0) * 255.0).round_ties_even() as u8;
+    (0..planes.len()).map(|index| level(planes[index % channels * area + index / channels])).collect()
+}

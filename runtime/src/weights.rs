@@ -1,0 +1,98 @@
+//! Streams a stage's shards to the device, and checks their sizes and hashes.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use sha2::{Digest, Sha256};
+
+use crate::artifact::Artifact;
+use crate::format::{Manifest, RAW_ENCODING, ShardRange, Stage, hex};
+use crate::gpu::Gpu;
+use crate::progress::Observer;
+use crate::{Error, Progress};
+
+/// How much of a shard is in host memory at once.
+const CHUNK_BYTES: u64 = 4 << 20;
+
+/// A buffer for each weight, by name.
+pub(crate) type Weights = HashMap<String, wgpu::Buffer>;
+
+/// A range of a shard, and the place in a weight that it fills.
+struct Piece<'a> {
+    source: ShardRange,
+    weight: &'a str,
+    offset: u64,
+}
+
+/// Uploads a stage's weights. They are returned only if every shard matches its hash.
+pub(crate) fn load(gpu: &Gpu, artifact: &Artifact, stage: &Stage, observer: &mut Observer<'_>) -> Result<Weights, Error> {
+    let manifest = artifact.manifest(stage)?;
+    let by_shard = pieces(&manifest).map_err(|problem| Error::damaged(&stage.pack, problem))?;
+    let mut shards = Vec::new();
+    for shard in &manifest.shards {
+        let (Some(file), Some(sha256)) = (&shard.file, &shard.sha256) else { return Err(Error::NoWeights) };
+        let path = artifact.path(Path::new(&stage.pack).with_file_name("").join(file))?;
+        let actual = path.metadata().map_err(|error| Error::unreadable(&path, error))?.len();
+        if actual != shard.bytes {
+            return Err(Error::damaged(path, format!("has {actual} bytes instead of {}", shard.bytes)));
+        }
+        shards.push((path, shard.bytes, sha256));
+    }
+
+    let mut sizes: HashMap<&str, u64> = HashMap::new();
+    for piece in by_shard.iter().flatten() {
+        *sizes.entry(piece.weight).or_default() += piece.source.bytes;
+    }
+    let buffer = |(name, bytes): (&str, u64)| (name.to_owned(), gpu.buffer(name, bytes, wgpu::BufferUsages::STORAGE));
+    let weights: Weights = sizes.into_iter().map(buffer).collect();
+    gpu.check()?;
+
+    let (mut done, total) = (0, shards.iter().map(|(_, bytes, _)| bytes).sum());
+    let mut chunk = Vec::new();
+    for ((path, bytes, sha256), pieces) in shards.into_iter().zip(&by_shard) {
+        let mut file = File::open(&path).map_err(|error| Error::unreadable(&path, error))?;
+        let mut hasher = Sha256::new();
+        for start in (0..bytes).step_by(CHUNK_BYTES as usize) {
+            observer.report(Progress::Loading { done, total })?;
+            chunk.resize(CHUNK_BYTES.min(bytes - start) as usize, 0);
+            file.read_exact(&mut chunk).map_err(|error| Error::unreadable(&path, error))?;
+            hasher.update(&chunk);
+            for piece in pieces {
+                let first = piece.source.offset.max(start);
+                let end = (piece.source.offset + piece.source.bytes).min(start + chunk.len() as u64);
+                if first < end {
+                    let data = &chunk[(first - start) as usize..(end - start) as usize];
+                    let offset = piece.offset.saturating_add(first - piece.source.offset);
+                    gpu.queue.write_buffer(&weights[piece.weight], offset, data);
+                }
+            }
+            // Waiting frees wgpu's staging copy of the chunk.
+            gpu.wait(gpu.queue.submit([]))?;
+            done += chunk.len() as u64;
+        }
+        if hex(&hasher.finalize()) != *sha256 {
+            return Err(Error::damaged(path, "does not match its SHA-256"));
+        }
+    }
+    observer.report(Progress::Loading { done, total })?;
+    Ok(weights)
+}
+
+/// The pieces of each shard, checked to lie inside it.
+fn pieces(manifest: &Manifest) -> Result<Vec<Vec<Piece<'_>>>, String> {
+    let mut by_shard: Vec<Vec<Piece<'_>>> = manifest.shards.iter().map(|_| Vec::new()).collect();
+    for (name, tensor) in &manifest.tensors {
+        let source = tensor.data;
+        if tensor.encoding != RAW_ENCODING {
+            return Err(format!("gives {name:?} the unknown encoding {:?}", tensor.encoding));
+        }
+        if manifest.shards.get(source.shard).is_none_or(|shard| source.offset.saturating_add(source.bytes) > shard.bytes) {
+            return Err(format!("places {name:?} outside its shard"));
+        }
+        let (weight, offset) = tensor.part_of.as_ref().map_or((name, 0), |part| (&part.weight, part.offset));
+        by_shard[source.shard].push(Piece { source, weight, offset });
+    }
+    Ok(by_shard)
+}
