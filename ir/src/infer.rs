@@ -112,7 +112,10 @@ fn op_shape(graph: &Graph, node: &Node) -> Shape {
         (&Op::TimestepEmbedding { width, shift, .. }, [t]) => {
             require!(t.len() == 1, "its input must have 1 axis, not {}", List(t));
             require!((2..=MAX_EMBEDDING).contains(&width), "its width must be 2 to {MAX_EMBEDDING}");
-            require!(shift.is_finite() && shift < (width / 2) as f32, "its shift must be below half its width");
+            require!(
+                shift.is_finite() && shift < (width / 2) as f32,
+                "its shift must be below half its width"
+            );
             Ok(vec![t[0], width])
         }
         (Op::Pointwise(function), [x]) if !function.is_binary() => Ok(x.to_vec()),

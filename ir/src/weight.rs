@@ -66,9 +66,10 @@ impl Weight {
     fn operands(&self) -> &[Self] {
         match self {
             Self::Source { .. } | Self::Fill { .. } => &[],
-            Self::Permute(inner, _) | Self::Reshape(inner, _) | Self::Scale(inner, _) | Self::Cast(inner, _) => {
-                std::slice::from_ref(inner)
-            }
+            Self::Permute(inner, _)
+            | Self::Reshape(inner, _)
+            | Self::Scale(inner, _)
+            | Self::Cast(inner, _) => std::slice::from_ref(inner),
             Self::Concat(parts, _) => parts,
         }
     }
@@ -97,10 +98,14 @@ impl Weight {
     /// The largest magnitude among the elements, found without rearranging them.
     pub fn largest(&self, weights: &dyn Weights) -> Result<f32, WeightError> {
         Ok(match self {
-            Self::Source { name, shape } => weights.read(name, shape)?.iter().fold(0.0, |max, x| x.abs().max(max)),
+            Self::Source { name, shape } => {
+                weights.read(name, shape)?.iter().fold(0.0, |max, x| x.abs().max(max))
+            }
             Self::Fill { value, .. } => value.abs(),
             Self::Scale(inner, factor) => inner.largest(weights)? * factor.abs(),
-            _ => self.operands().iter().try_fold(0.0, |max, part| part.largest(weights).map(|x| x.max(max)))?,
+            _ => {
+                self.operands().iter().try_fold(0.0, |max, part| part.largest(weights).map(|x| x.max(max)))?
+            }
         })
     }
 
@@ -112,7 +117,9 @@ impl Weight {
             Ok(tensor)
         };
         match self {
-            Self::Source { name, shape } => Ok(Tensor { shape: shape.clone(), data: weights.read(name, shape)? }),
+            Self::Source { name, shape } => {
+                Ok(Tensor { shape: shape.clone(), data: weights.read(name, shape)? })
+            }
             Self::Fill { value, shape } => Ok(Tensor::from_fn(shape, |_| *value)),
             Self::Permute(inner, perm) => Ok(inner.evaluate(weights)?.transpose(perm)),
             Self::Reshape(inner, shape) => Ok(Tensor { shape: shape.clone(), ..inner.evaluate(weights)? }),

@@ -54,7 +54,8 @@ impl Pass<'_> {
                 (transposed(&mut self.new, input, &channels_last)?, channels_last)
             }
             &Op::Conv2d { stride, pad } => {
-                let operands = vec![self.in_order(args[0], &channels_last)?, self.in_order(args[1], &channels_last)?];
+                let operands =
+                    vec![self.in_order(args[0], &channels_last)?, self.in_order(args[1], &channels_last)?];
                 (self.contract(node, Window { stride, pad, upsample: 1 }, operands)?, channels_last)
             }
             Op::Linear => {
@@ -82,7 +83,11 @@ impl Pass<'_> {
                     }
                 }
             }
-            Op::Pointwise(_) | Op::Pad { .. } | Op::Upsample { .. } | Op::Concat { .. } | Op::Slice { .. } => {
+            Op::Pointwise(_)
+            | Op::Pad { .. }
+            | Op::Upsample { .. }
+            | Op::Concat { .. }
+            | Op::Slice { .. } => {
                 let order = self.leading_order(args);
                 let node = Node { op: reordered(&node.op, &order), ..node.clone() };
                 (self.copy(&node, |pass, operand| pass.in_order(operand, &order))?, order)
@@ -114,7 +119,8 @@ impl Pass<'_> {
         node: &Node,
         mut convert: impl FnMut(&mut Self, Value) -> Result<Value, TypeError>,
     ) -> Result<Value, TypeError> {
-        let converted = node.operands().map(|operand| convert(self, operand)).collect::<Result<Vec<_>, _>>()?;
+        let converted =
+            node.operands().map(|operand| convert(self, operand)).collect::<Result<Vec<_>, _>>()?;
         self.new.add(Node { hoisted: false, ..node.with_operands(&converted) })
     }
 
@@ -122,7 +128,11 @@ impl Pass<'_> {
     fn leading_order(&self, args: &[Value]) -> Vec<usize> {
         let cost = |&&arg: &&Value| {
             let Placed { value, order } = &self.placed[arg.index()];
-            (self.new.weight(*value).is_none(), self.old.shape(arg).iter().product::<usize>(), !order.is_sorted())
+            (
+                self.new.weight(*value).is_none(),
+                self.old.shape(arg).iter().product::<usize>(),
+                !order.is_sorted(),
+            )
         };
         let leader = args.iter().rev().max_by_key(cost).unwrap_or(&args[0]);
         self.placed[leader.index()].order.clone()
@@ -150,7 +160,9 @@ fn permuted(per_axis: &[usize], order: &[usize]) -> Vec<usize> {
 /// The operation that does the same to operands whose axes are in `order`.
 fn reordered(op: &Op, order: &[usize]) -> Op {
     match op {
-        Op::Pad { before, after } => Op::Pad { before: permuted(before, order), after: permuted(after, order) },
+        Op::Pad { before, after } => {
+            Op::Pad { before: permuted(before, order), after: permuted(after, order) }
+        }
         Op::Upsample { factors } => Op::Upsample { factors: permuted(factors, order) },
         &Op::Concat { axis } => Op::Concat { axis: position(order, axis) },
         &Op::Slice { axis, start, len } => Op::Slice { axis: position(order, axis), start, len },
@@ -185,5 +197,10 @@ fn order_after_reshape(from: &[usize], order: &[usize], to: &[usize]) -> Option<
         runs.push((start, run));
     }
     runs.sort();
-    Some((0..to.len()).filter(|&axis| to[axis] == 1).chain(runs.into_iter().flat_map(|(_, run)| run)).collect())
+    Some(
+        (0..to.len())
+            .filter(|&axis| to[axis] == 1)
+            .chain(runs.into_iter().flat_map(|(_, run)| run))
+            .collect(),
+    )
 }

@@ -35,7 +35,7 @@ pub enum PassError {
     #[error(transparent)]
     Weight(#[from] WeightError),
     /// A pass built a graph that is not valid.
-    #[error("the `{pass}` pass broke the graph, which is a fault in diffc: {problem}")]
+    #[error("the `{pass}` pass broke the graph: {problem}")]
     Broken {
         /// The pass's name.
         pass: &'static str,

@@ -13,7 +13,10 @@ fn wide_matrix<'a>(graph: &'a Graph, node: &Node) -> Option<&'a Weight> {
 }
 
 /// The contractions whose matrices f16 cannot hold.
-pub(crate) fn overflowing(graph: &Graph, weights: Option<&dyn Weights>) -> Result<HashSet<Value>, WeightError> {
+pub(crate) fn overflowing(
+    graph: &Graph,
+    weights: Option<&dyn Weights>,
+) -> Result<HashSet<Value>, WeightError> {
     let mut found = HashSet::new();
     for value in graph.values() {
         if let (Some(matrix), Some(weights)) = (wide_matrix(graph, &graph[value]), weights)

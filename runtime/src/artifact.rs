@@ -9,7 +9,8 @@ use serde::de::DeserializeOwned;
 
 use crate::Error;
 use crate::format::{
-    ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, Index, Manifest, PACK_SCHEMA, PACK_VERSION, Plan, Stage, Variant,
+    ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, Index, Manifest, PACK_SCHEMA, PACK_VERSION, Plan, Stage,
+    Variant,
 };
 
 /// An artifact's folder and its index.
@@ -36,16 +37,21 @@ impl Artifact {
     /// Reads the index.
     pub fn open(root: &Path) -> Result<Self, Error> {
         let path = root.join(INDEX_FILE);
-        if fs::metadata(&path).is_err_and(|e| matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)) {
+        if fs::metadata(&path)
+            .is_err_and(|e| matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory))
+        {
             return Err(Error::NotAnArtifact(root.into()));
         }
         match read_json::<Header>(&path)? {
-            Header { format, .. } if format != ARTIFACT_FORMAT => return Err(Error::NotAnArtifact(root.into())),
+            Header { format, .. } if format != ARTIFACT_FORMAT => {
+                return Err(Error::NotAnArtifact(root.into()));
+            }
             Header { version, .. } if version > ARTIFACT_VERSION => return Err(Error::NewerFormat(version)),
             _ => {}
         }
         let index: Index = read_json(&path)?;
-        let is_empty = |stage: &Stage| stage.sizes.is_empty() || stage.sizes.iter().any(|size| size.variants.is_empty());
+        let is_empty =
+            |stage: &Stage| stage.sizes.is_empty() || stage.sizes.iter().any(|size| size.variants.is_empty());
         if index.stages.iter().any(is_empty) {
             return Err(Error::damaged(path, "lists a stage without a plan"));
         }
@@ -65,7 +71,9 @@ impl Artifact {
         let path = self.path(&stage.pack)?;
         let manifest: Manifest = read_json(&path)?;
         match manifest {
-            Manifest { schema, .. } if schema != PACK_SCHEMA => Err(Error::damaged(path, "is not a diffc pack")),
+            Manifest { schema, .. } if schema != PACK_SCHEMA => {
+                Err(Error::damaged(path, "is not a diffc pack"))
+            }
             Manifest { version, .. } if version > PACK_VERSION => Err(Error::NewerFormat(version)),
             _ => Ok(manifest),
         }

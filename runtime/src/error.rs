@@ -7,7 +7,9 @@ use std::path::PathBuf;
 #[non_exhaustive]
 pub enum Error {
     /// The folder holds no artifact.
-    #[error("{0:?} is not a diffc artifact: it has no artifact.json of diffc's. Make one with `diffc compile MODEL -o DIR`")]
+    #[error(
+        "{0:?} is not a diffc artifact: it has no artifact.json of diffc's. Make one with `diffc compile MODEL -o DIR`"
+    )]
     NotAnArtifact(PathBuf),
 
     /// The artifact is from a later release.
@@ -49,7 +51,9 @@ pub enum Error {
     Device(String),
 
     /// The named stage gave a NaN or an infinity.
-    #[error("stage `{0}` gave a value that is not finite, so there is no result; check the weights and the inputs' range")]
+    #[error(
+        "stage `{0}` gave a value that is not finite, so there is no result; check the weights and the inputs' range"
+    )]
     NotFinite(String),
 
     /// The progress callback asked to stop.

@@ -40,7 +40,12 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    pub(crate) fn new(gpu: &Gpu, artifact: &Artifact, variant: &Variant, weights: &Weights) -> Result<Self, Error> {
+    pub(crate) fn new(
+        gpu: &Gpu,
+        artifact: &Artifact,
+        variant: &Variant,
+        weights: &Weights,
+    ) -> Result<Self, Error> {
         let plan = artifact.plan(variant)?;
         let pipelines = create_pipelines(gpu, artifact, &plan.pipelines)?;
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC;
@@ -64,12 +69,19 @@ impl Executor {
         Ok(executor)
     }
 
-    fn command(&self, gpu: &Gpu, pipelines: &[wgpu::ComputePipeline], dispatch: &Dispatch) -> Result<Command, Error> {
-        let pipeline = pipelines.get(dispatch.pipeline).ok_or_else(|| self.damaged("names a pipeline that it lacks"))?;
+    fn command(
+        &self,
+        gpu: &Gpu,
+        pipelines: &[wgpu::ComputePipeline],
+        dispatch: &Dispatch,
+    ) -> Result<Command, Error> {
+        let pipeline =
+            pipelines.get(dispatch.pipeline).ok_or_else(|| self.damaged("names a pipeline that it lacks"))?;
         let mut entries = Vec::new();
         for (binding, region) in (0..).zip(&dispatch.bindings) {
             let buffer = self.buffer(region)?;
-            let range = wgpu::BufferBinding { buffer, offset: region.offset, size: NonZeroU64::new(region.bytes) };
+            let range =
+                wgpu::BufferBinding { buffer, offset: region.offset, size: NonZeroU64::new(region.bytes) };
             entries.push(wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(range) });
         }
         let bindings = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
@@ -87,7 +99,9 @@ impl Executor {
             Storage::Weight(name) => self.weights.get(name),
         };
         let is_whole_words = region.bytes > 0 && region.bytes.is_multiple_of(4);
-        let holds = |buffer: &&wgpu::Buffer| is_whole_words && region.offset.saturating_add(region.bytes) <= buffer.size();
+        let holds = |buffer: &&wgpu::Buffer| {
+            is_whole_words && region.offset.saturating_add(region.bytes) <= buffer.size()
+        };
         buffer.filter(holds).ok_or_else(|| self.damaged("points outside its buffers"))
     }
 
@@ -156,10 +170,15 @@ impl Executor {
 }
 
 /// Drivers take long over each shader, so they get one per core at a time.
-fn create_pipelines(gpu: &Gpu, artifact: &Artifact, files: &[String]) -> Result<Vec<wgpu::ComputePipeline>, Error> {
+fn create_pipelines(
+    gpu: &Gpu,
+    artifact: &Artifact,
+    files: &[String],
+) -> Result<Vec<wgpu::ComputePipeline>, Error> {
     let create = |file: &String| {
         let source = wgpu::ShaderSource::Wgsl(artifact.shader(file)?.into());
-        let module = gpu.device.create_shader_module(wgpu::ShaderModuleDescriptor { label: Some(file), source });
+        let module =
+            gpu.device.create_shader_module(wgpu::ShaderModuleDescriptor { label: Some(file), source });
         Ok(gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: Some(file),
             layout: None,
@@ -174,6 +193,9 @@ fn create_pipelines(gpu: &Gpu, artifact: &Artifact, files: &[String]) -> Result<
         let spawn = |files: &[String]| -> Vec<Result<_, Error>> { files.iter().map(create).collect() };
         let shares = files.chunks(files.len().div_ceil(cores).max(1));
         let workers: Vec<_> = shares.map(|share| scope.spawn(move || spawn(share))).collect();
-        workers.into_iter().flat_map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+        workers
+            .into_iter()
+            .flat_map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
     })
 }

@@ -45,7 +45,9 @@ impl Gpu {
             }
         };
         let record_loss = record.clone();
-        device.set_device_lost_callback(move |_, cause| record_loss(Error::Device(format!("it was lost ({cause})"))));
+        device.set_device_lost_callback(move |_, cause| {
+            record_loss(Error::Device(format!("it was lost ({cause})")))
+        });
         device.on_uncaptured_error(Arc::new(move |error| match error {
             wgpu::Error::OutOfMemory { .. } => record(Error::OutOfMemory),
             other => record(Error::Device(other.to_string().trim_end().to_owned())),
@@ -54,12 +56,14 @@ impl Gpu {
         let mut capabilities = Capabilities::from_limits(&device.limits());
         if device.features().contains(wgpu::Features::SUBGROUP) {
             capabilities.features.push(SUBGROUPS.into());
-            capabilities.subgroup_size = Some(info.subgroup_min_size).filter(|&min| min == info.subgroup_max_size);
+            capabilities.subgroup_size =
+                Some(info.subgroup_min_size).filter(|&min| min == info.subgroup_max_size);
         }
         let details = [info.backend.to_str(), &info.driver_info];
         let details: Vec<&str> = details.into_iter().filter(|detail| !detail.is_empty()).collect();
         let description = format!("{} ({})", info.name, details.join(", "));
-        let kind = if info.device_type == DeviceType::Cpu { AdapterKind::Software } else { AdapterKind::Hardware };
+        let kind =
+            if info.device_type == DeviceType::Cpu { AdapterKind::Software } else { AdapterKind::Hardware };
         Ok(Self { device, queue, description, kind, capabilities, failure })
     }
 
@@ -70,7 +74,9 @@ impl Gpu {
             let names: Vec<&str> = variants.iter().map(|variant| variant.name.as_str()).collect();
             if !names.contains(&name.as_str()) {
                 let names = names.join(", ");
-                return Err(Error::Request(format!("{VARIANT_VARIABLE} is {name:?}, but the artifact has: {names}")));
+                return Err(Error::Request(format!(
+                    "{VARIANT_VARIABLE} is {name:?}, but the artifact has: {names}"
+                )));
             }
             variants.retain(|variant| variant.name == name);
         }
@@ -90,7 +96,12 @@ impl Gpu {
 
     pub(crate) fn buffer(&self, label: &str, size: u64, usage: wgpu::BufferUsages) -> wgpu::Buffer {
         let usage = usage | wgpu::BufferUsages::COPY_DST;
-        self.device.create_buffer(&wgpu::BufferDescriptor { label: Some(label), size, usage, mapped_at_creation: false })
+        self.device.create_buffer(&wgpu::BufferDescriptor {
+            label: Some(label),
+            size,
+            usage,
+            mapped_at_creation: false,
+        })
     }
 
     /// Waits for a submission and everything before it. A submission that failed has no index.
@@ -116,7 +127,8 @@ fn best_adapter() -> Result<wgpu::Adapter, Error> {
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
     let adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
     if adapters.is_empty() {
-        let restriction = variable("WGPU_BACKEND").map(|backends| format!("WGPU_BACKEND is {backends:?}: unset it, or "));
+        let restriction =
+            variable("WGPU_BACKEND").map(|backends| format!("WGPU_BACKEND is {backends:?}: unset it, or "));
         return Err(Error::NoAdapter(format!(
             "no Vulkan, Metal or DirectX 12 adapter was found; {}install your GPU's driver. Without a GPU, \
              install Mesa's software driver (`mesa-vulkan-drivers` on Debian, Ubuntu and Fedora)",
@@ -133,9 +145,13 @@ fn best_adapter() -> Result<wgpu::Adapter, Error> {
         DeviceType::Cpu => 4,
     };
     let wanted = variable("WGPU_ADAPTER_NAME").unwrap_or_default();
-    let matches = |adapter: &&wgpu::Adapter| adapter.get_info().name.to_lowercase().contains(&wanted.to_lowercase());
+    let matches =
+        |adapter: &&wgpu::Adapter| adapter.get_info().name.to_lowercase().contains(&wanted.to_lowercase());
     adapters.iter().filter(matches).min_by_key(rank).cloned().ok_or_else(|| {
         let names: Vec<String> = adapters.iter().map(|adapter| adapter.get_info().name).collect();
-        Error::NoAdapter(format!("no adapter matches WGPU_ADAPTER_NAME={wanted:?}; there are: {}", names.join(", ")))
+        Error::NoAdapter(format!(
+            "no adapter matches WGPU_ADAPTER_NAME={wanted:?}; there are: {}",
+            names.join(", ")
+        ))
     })
 }

@@ -30,7 +30,11 @@ impl Model {
     /// A discrete GPU comes before an integrated one, and a software adapter last. wgpu's
     /// `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` change the choice.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self, Error> {
-        Ok(Self { artifact: Artifact::open(folder.as_ref())?, gpu: Gpu::open()?, loaded: LoadedStages::default() })
+        Ok(Self {
+            artifact: Artifact::open(folder.as_ref())?,
+            gpu: Gpu::open()?,
+            loaded: LoadedStages::default(),
+        })
     }
 
     /// The adapter's name, backend and driver, for people to read.
@@ -57,7 +61,11 @@ impl Model {
     }
 
     /// Runs one stage once, at the size that takes the inputs' shapes.
-    pub fn run(&mut self, stage: &str, inputs: &BTreeMap<String, Tensor>) -> Result<BTreeMap<String, Tensor>, Error> {
+    pub fn run(
+        &mut self,
+        stage: &str,
+        inputs: &BTreeMap<String, Tensor>,
+    ) -> Result<BTreeMap<String, Tensor>, Error> {
         let (gpu, size) = (&self.gpu, size_for(self.artifact.stage(stage)?, inputs)?);
         let observer = &mut Observer(&mut |_| ControlFlow::Continue(()));
         let executor = self.loaded.executor(gpu, &self.artifact, stage, size, observer)?;
@@ -101,7 +109,9 @@ impl LoadedStages {
         let variant = gpu.choose(size)?;
         let (weights, slot) = match self.0.entry(stage.into()) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert((weights::load(gpu, artifact, artifact.stage(stage)?, observer)?, None)),
+            Entry::Vacant(entry) => {
+                entry.insert((weights::load(gpu, artifact, artifact.stage(stage)?, observer)?, None))
+            }
         };
         // Another size's buffers are freed before this one's are made.
         let kept = slot.take().filter(|executor| executor.variant.plan == variant.plan);
@@ -112,7 +122,8 @@ impl LoadedStages {
 /// The size of a stage that takes exactly these inputs.
 fn size_for<'a>(stage: &'a Stage, inputs: &BTreeMap<String, Tensor>) -> Result<&'a StageSize, Error> {
     let describe = |size: &StageSize| {
-        let ports: Vec<String> = size.inputs.iter().map(|port| format!("{} {:?}", port.name, port.shape)).collect();
+        let ports: Vec<String> =
+            size.inputs.iter().map(|port| format!("{} {:?}", port.name, port.shape)).collect();
         ports.join(", ")
     };
     let refuse = |problem: String| {
@@ -122,15 +133,22 @@ fn size_for<'a>(stage: &'a Stage, inputs: &BTreeMap<String, Tensor>) -> Result<&
     let mismatch = |size: &StageSize| {
         let wrong_port = size.inputs.iter().find_map(|port| match inputs.get(&port.name) {
             None => Some(format!("input {:?} is missing", port.name)),
-            Some(tensor) if tensor.shape != port.shape => Some(format!("input {:?} has shape {:?}", port.name, tensor.shape)),
+            Some(tensor) if tensor.shape != port.shape => {
+                Some(format!("input {:?} has shape {:?}", port.name, tensor.shape))
+            }
             Some(_) => None,
         });
         let is_unknown = |name: &&String| size.inputs.iter().all(|port| port.name != **name);
-        wrong_port.or_else(|| inputs.keys().find(is_unknown).map(|name| format!("there is no input {name:?}")))
+        wrong_port
+            .or_else(|| inputs.keys().find(is_unknown).map(|name| format!("there is no input {name:?}")))
     };
 
-    if let Some((name, _)) = inputs.iter().find(|(_, tensor)| !tensor.data.iter().all(|value| value.is_finite())) {
-        return Err(Error::Request(format!("input {name:?} holds a value that is not finite; remove its NaNs and infinities")));
+    if let Some((name, _)) =
+        inputs.iter().find(|(_, tensor)| !tensor.data.iter().all(|value| value.is_finite()))
+    {
+        return Err(Error::Request(format!(
+            "input {name:?} holds a value that is not finite; remove its NaNs and infinities"
+        )));
     }
     let size = stage.sizes.iter().find(|size| mismatch(size).is_none());
     size.ok_or_else(|| refuse(mismatch(&stage.sizes[0]).unwrap_or_default()))

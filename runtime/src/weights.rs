@@ -27,7 +27,12 @@ struct Piece<'a> {
 }
 
 /// Uploads a stage's weights. They are returned only if every shard matches its hash.
-pub(crate) fn load(gpu: &Gpu, artifact: &Artifact, stage: &Stage, observer: &mut Observer<'_>) -> Result<Weights, Error> {
+pub(crate) fn load(
+    gpu: &Gpu,
+    artifact: &Artifact,
+    stage: &Stage,
+    observer: &mut Observer<'_>,
+) -> Result<Weights, Error> {
     let manifest = artifact.manifest(stage)?;
     let by_shard = pieces(&manifest).map_err(|problem| Error::damaged(&stage.pack, problem))?;
     let mut shards = Vec::new();
@@ -45,7 +50,8 @@ pub(crate) fn load(gpu: &Gpu, artifact: &Artifact, stage: &Stage, observer: &mut
     for piece in by_shard.iter().flatten() {
         *sizes.entry(piece.weight).or_default() += piece.source.bytes;
     }
-    let buffer = |(name, bytes): (&str, u64)| (name.to_owned(), gpu.buffer(name, bytes, wgpu::BufferUsages::STORAGE));
+    let buffer =
+        |(name, bytes): (&str, u64)| (name.to_owned(), gpu.buffer(name, bytes, wgpu::BufferUsages::STORAGE));
     let weights: Weights = sizes.into_iter().map(buffer).collect();
     gpu.check()?;
 
@@ -88,7 +94,11 @@ fn pieces(manifest: &Manifest) -> Result<Vec<Vec<Piece<'_>>>, String> {
         if tensor.encoding != RAW_ENCODING {
             return Err(format!("gives {name:?} the unknown encoding {:?}", tensor.encoding));
         }
-        if manifest.shards.get(source.shard).is_none_or(|shard| source.offset.saturating_add(source.bytes) > shard.bytes) {
+        if manifest
+            .shards
+            .get(source.shard)
+            .is_none_or(|shard| source.offset.saturating_add(source.bytes) > shard.bytes)
+        {
             return Err(format!("places {name:?} outside its shard"));
         }
         let (weight, offset) = tensor.part_of.as_ref().map_or((name, 0), |part| (&part.weight, part.offset));

@@ -8,7 +8,8 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 
 pub(super) fn linear(x: &Tensor, weight: &Tensor, shape: &[usize]) -> Tensor {
     let depth = x.shape[x.shape.len() - 1];
-    let data = x.data.chunks(depth).flat_map(|row| weight.data.chunks(depth).map(|column| dot(row, column) as f32));
+    let data =
+        x.data.chunks(depth).flat_map(|row| weight.data.chunks(depth).map(|column| dot(row, column) as f32));
     Tensor { shape: shape.to_vec(), data: data.collect() }
 }
 
@@ -36,7 +37,14 @@ pub(super) fn contract(x: &Tensor, weight: &Tensor, window: Window, shape: &[usi
 }
 
 /// Normalises each group of the channels on `axis`, for each item of the batch.
-pub(super) fn group_norm(x: &Tensor, axis: usize, groups: usize, eps: f32, scale: &Tensor, shift: &Tensor) -> Tensor {
+pub(super) fn group_norm(
+    x: &Tensor,
+    axis: usize,
+    groups: usize,
+    eps: f32,
+    scale: &Tensor,
+    shift: &Tensor,
+) -> Tensor {
     let strides = strides(&x.shape);
     let channel = |index: usize| index / strides[axis] % x.shape[axis];
     let group = |index: usize| index / strides[0] * groups + channel(index) / (x.shape[axis] / groups);
@@ -64,12 +72,14 @@ pub(super) fn attention(q: &Tensor, k: &Tensor, v: &Tensor, heads: usize, scale:
     for (index, query) in q.data.chunks(width).enumerate() {
         let (item, head) = (index / (queries * heads), index % heads);
         let start = |key: usize| (item * keys + key) * channels + head * width;
-        let scores: Vec<f64> = (0..keys).map(|key| dot(query, &k.data[start(key)..]) * f64::from(scale)).collect();
+        let scores: Vec<f64> =
+            (0..keys).map(|key| dot(query, &k.data[start(key)..]) * f64::from(scale)).collect();
         let largest = scores.iter().copied().fold(f64::MIN, f64::max);
         let shares: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
         let total: f64 = shares.iter().sum();
         data.extend((0..width).map(|channel| {
-            let terms = shares.iter().enumerate().map(|(key, share)| share * f64::from(v.data[start(key) + channel]));
+            let terms =
+                shares.iter().enumerate().map(|(key, share)| share * f64::from(v.data[start(key) + channel]));
             (terms.sum::<f64>() / total) as f32
         }));
     }

@@ -70,9 +70,8 @@ pub fn interpret(
                 layers::timestep_embedding(args[0], width, cos_first, shift)
             }
             &Op::Pointwise(function) => pointwise(function, args[0], args.get(1).copied(), shape),
-            Op::Pad { before, .. } => {
-                args[0].remap(shape, |axis, i| i.checked_sub(before[axis]).filter(|&i| i < args[0].shape[axis]))
-            }
+            Op::Pad { before, .. } => args[0]
+                .remap(shape, |axis, i| i.checked_sub(before[axis]).filter(|&i| i < args[0].shape[axis])),
             Op::Upsample { factors } => args[0].remap(shape, |axis, i| Some(i / factors[axis])),
             &Op::Concat { axis } => Tensor::concat(&args, axis),
             &Op::Slice { axis, start, len } => args[0].slice(axis, start, len),

@@ -28,10 +28,14 @@ pub(super) fn print(op: &Op) -> Vec<String> {
         Op::TimestepEmbedding { width, cos_first, shift } => {
             vec![format!("width={width}"), format!("cos_first={cos_first}"), format!("shift={shift:?}")]
         }
-        Op::Pad { before, after } => vec![format!("before={}", List(before)), format!("after={}", List(after))],
+        Op::Pad { before, after } => {
+            vec![format!("before={}", List(before)), format!("after={}", List(after))]
+        }
         Op::Upsample { factors } => vec![format!("factors={}", List(factors))],
         Op::Concat { axis } => vec![format!("axis={axis}")],
-        Op::Slice { axis, start, len } => vec![format!("axis={axis}"), format!("start={start}"), format!("len={len}")],
+        Op::Slice { axis, start, len } => {
+            vec![format!("axis={axis}"), format!("start={start}"), format!("len={len}")]
+        }
         Op::Transpose { perm } => vec![format!("perm={}", List(perm))],
         Op::Reshape { shape } => vec![format!("shape={}", List(shape))],
     }
@@ -67,16 +71,25 @@ impl<'a> Attributes<'a> {
     pub(super) fn into_op(mut self, name: &str) -> Result<Op, ParseError> {
         let (integer, float, integers) = (Cursor::integer, Cursor::float, Cursor::integers);
         let op = match name {
-            "conv2d" => Op::Conv2d { stride: self.get_or("stride", integer, 1)?, pad: self.get_or("pad", sides, [0; 4])? },
+            "conv2d" => Op::Conv2d {
+                stride: self.get_or("stride", integer, 1)?,
+                pad: self.get_or("pad", sides, [0; 4])?,
+            },
             "linear" => Op::Linear,
-            "group_norm" => Op::GroupNorm { groups: self.get("groups", integer)?, eps: self.get("eps", float)? },
+            "group_norm" => {
+                Op::GroupNorm { groups: self.get("groups", integer)?, eps: self.get("eps", float)? }
+            }
             "contract" => Op::Contract(Window {
                 upsample: self.get_or("upsample", integer, 1)?,
                 pad: self.get_or("pad", sides, [0; 4])?,
                 stride: self.get_or("stride", integer, 1)?,
             }),
-            "normalize" => Op::Normalize { groups: self.get("groups", integer)?, eps: self.get("eps", float)? },
-            "attention" => Op::Attention { heads: self.get("heads", integer)?, scale: self.get("scale", float)? },
+            "normalize" => {
+                Op::Normalize { groups: self.get("groups", integer)?, eps: self.get("eps", float)? }
+            }
+            "attention" => {
+                Op::Attention { heads: self.get("heads", integer)?, scale: self.get("scale", float)? }
+            }
             "timestep_embedding" => Op::TimestepEmbedding {
                 width: self.get("width", integer)?,
                 cos_first: self.get("cos_first", boolean)?,
@@ -104,19 +117,32 @@ impl<'a> Attributes<'a> {
 
     fn finish(self, op: Op) -> Result<Op, ParseError> {
         match self.unread.first_key_value() {
-            Some((key, at)) => Err(at.error_at(at.offset(), format!("{} has no attribute `{key}`", op.name()))),
+            Some((key, at)) => {
+                Err(at.error_at(at.offset(), format!("{} has no attribute `{key}`", op.name())))
+            }
             None => Ok(op),
         }
     }
 
-    fn get<T>(&mut self, key: &str, read: fn(&mut Cursor<'a>) -> Result<T, ParseError>) -> Result<T, ParseError> {
+    fn get<T>(
+        &mut self,
+        key: &str,
+        read: fn(&mut Cursor<'a>) -> Result<T, ParseError>,
+    ) -> Result<T, ParseError> {
         match self.unread.remove(key) {
             Some(mut at) => read(&mut at),
-            None => Err(self.operation.error_at(self.operation.offset(), format!("this operation needs `{key}=`"))),
+            None => Err(self
+                .operation
+                .error_at(self.operation.offset(), format!("this operation needs `{key}=`"))),
         }
     }
 
-    fn get_or<T>(&mut self, key: &str, read: fn(&mut Cursor<'a>) -> Result<T, ParseError>, default: T) -> Result<T, ParseError> {
+    fn get_or<T>(
+        &mut self,
+        key: &str,
+        read: fn(&mut Cursor<'a>) -> Result<T, ParseError>,
+        default: T,
+    ) -> Result<T, ParseError> {
         self.unread.remove(key).map_or(Ok(default), |mut at| read(&mut at))
     }
 }
@@ -126,7 +152,10 @@ pub(super) fn pointwise(name: &str) -> Option<Pointwise> {
 }
 
 fn boolean(cursor: &mut Cursor<'_>) -> Result<bool, ParseError> {
-    [true, false].into_iter().find(|value| cursor.eat(&value.to_string())).ok_or_else(|| cursor.expected("`true` or `false`"))
+    [true, false]
+        .into_iter()
+        .find(|value| cursor.eat(&value.to_string()))
+        .ok_or_else(|| cursor.expected("`true` or `false`"))
 }
 
 fn sides(cursor: &mut Cursor<'_>) -> Result<[usize; 4], ParseError> {

@@ -22,7 +22,9 @@ pub fn parse(text: &str) -> Result<Vec<Graph>, ParseError> {
     let start = cursor.offset();
     let version = cursor.integer()?;
     if !(1..=VERSION).contains(&version) {
-        return Err(cursor.error_at(start, format!("this diffc reads version {VERSION}, not {version}; upgrade it")));
+        return Err(
+            cursor.error_at(start, format!("this diffc reads version {VERSION}, not {version}; upgrade it"))
+        );
     }
     let mut graphs: Vec<Graph> = Vec::new();
     while graphs.is_empty() || !cursor.at_end() {
@@ -40,7 +42,8 @@ pub fn parse(text: &str) -> Result<Vec<Graph>, ParseError> {
 
 fn stage(cursor: &mut Cursor<'_>) -> Result<Graph, ParseError> {
     cursor.expect("stage")?;
-    let mut stage = Stage { graph: Graph::new(cursor.take(Token::Word, "the stage's name")?), names: HashMap::new() };
+    let mut stage =
+        Stage { graph: Graph::new(cursor.take(Token::Word, "the stage's name")?), names: HashMap::new() };
     cursor.expect("{")?;
     while !cursor.eat("}") {
         if cursor.eat("output") {
@@ -78,14 +81,16 @@ impl<'a> Stage<'a> {
         } else {
             cursor.expect("(")?;
             let args = cursor.list(")", |cursor| self.operand(cursor))?;
-            let mut node = Node::new(&name[1..], Attributes::parse(cursor, operation)?.into_op(op_name)?, args);
+            let mut node =
+                Node::new(&name[1..], Attributes::parse(cursor, operation)?.into_op(op_name)?, args);
             while cursor.eat("|>") {
                 node.epilogue.push(self.step(cursor)?);
             }
             (node, if cursor.eat(":") { Some(ty(cursor)?) } else { None })
         };
 
-        let value = self.graph.add(Node { hoisted, ..node }).map_err(|error| cursor.error_at(start, error))?;
+        let value =
+            self.graph.add(Node { hoisted, ..node }).map_err(|error| cursor.error_at(start, error))?;
         let actual = self.graph.ty(value);
         if let Some(stated) = stated.filter(|stated| stated != actual) {
             return Err(cursor.error_at(start, format!("`{name}` is {actual}, not {stated}")));
@@ -113,7 +118,10 @@ impl<'a> Stage<'a> {
         let start = cursor.offset();
         if cursor.is(Token::Name) {
             let name = cursor.take(Token::Name, "")?;
-            self.names.get(name).copied().ok_or_else(|| cursor.error_at(start, format!("`{name}` is not defined above")))
+            self.names
+                .get(name)
+                .copied()
+                .ok_or_else(|| cursor.error_at(start, format!("`{name}` is not defined above")))
         } else {
             let weight = weight(cursor, 0)?;
             self.graph.add_weight(weight).map_err(|error| cursor.error_at(start, error))

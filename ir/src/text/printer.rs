@@ -22,17 +22,27 @@ impl Display for Graph {
         let mut names = Names::default();
         let spellings: Vec<String> = self
             .values()
-            .map(|value| self.weight(value).map_or_else(|| names.unique(&self[value].label), Weight::to_string))
+            .map(|value| {
+                self.weight(value).map_or_else(|| names.unique(&self[value].label), Weight::to_string)
+            })
             .collect();
         let spell = |value: Value| spellings[value.index()].as_str();
 
         writeln!(f, "stage {} {{", self.stage())?;
         for value in self.values().filter(|&value| self.weight(value).is_none()) {
             let node = &self[value];
-            write!(f, "  {}{} = {}", if node.hoisted { "hoisted " } else { "" }, spell(value), node.op.name())?;
+            write!(
+                f,
+                "  {}{} = {}",
+                if node.hoisted { "hoisted " } else { "" },
+                spell(value),
+                node.op.name()
+            )?;
             match &node.op {
                 Op::Input { name, .. } => write!(f, " {}", quoted(name))?,
-                _ => write!(f, "({})", node.args.iter().map(|&arg| spell(arg)).collect::<Vec<_>>().join(", "))?,
+                _ => {
+                    write!(f, "({})", node.args.iter().map(|&arg| spell(arg)).collect::<Vec<_>>().join(", "))?
+                }
             }
             for attribute in attributes::print(&node.op) {
                 write!(f, " {attribute}")?;

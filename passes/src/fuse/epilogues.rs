@@ -12,7 +12,9 @@ pub(super) fn attach_pointwise(old: &Graph) -> Result<Graph, TypeError> {
     // Values of the new graph that have one reader, and so need not be stored as they are.
     let mut private = HashSet::new();
     old.rewrite(|new, value, node| {
-        let replacement = match (0..node.args.len()).find_map(|side| host(new, &private, &node, side, old.shape(value))) {
+        let replacement = match (0..node.args.len())
+            .find_map(|side| host(new, &private, &node, side, old.shape(value)))
+        {
             Some(Host { node: mut fused, shape, step, step_shape }) => {
                 let operand = step.operand.map(|operand| reshaped(new, operand, &step_shape)).transpose()?;
                 fused.epilogue.push(Step { operand, ..step });
@@ -43,7 +45,13 @@ struct Host {
 const MAX_STEPS: usize = 16;
 
 /// The node behind argument `side` of `reader`, if `reader` is pointwise and can ride on it.
-fn host(graph: &Graph, private: &HashSet<Value>, reader: &Node, side: usize, result: &[usize]) -> Option<Host> {
+fn host(
+    graph: &Graph,
+    private: &HashSet<Value>,
+    reader: &Node,
+    side: usize,
+    result: &[usize],
+) -> Option<Host> {
     let Op::Pointwise(function) = reader.op else { return None };
     let mut value = reader.args[side];
     if !reader.epilogue.is_empty() || !private.contains(&value) || graph.shape(value) != result {
@@ -60,8 +68,14 @@ fn host(graph: &Graph, private: &HashSet<Value>, reader: &Node, side: usize, res
         && node.hoisted == reader.hoisted
         && node.epilogue.len() < MAX_STEPS
         && node.operands().chain(operand).count() <= MAX_OPERANDS;
-    let step_shape = broadcast_after_reshape(operand.map_or(result, |operand| graph.shape(operand)), result, shape)?;
-    fits.then(|| Host { node: node.clone(), shape: shape.to_vec(), step: Step { function, operand }, step_shape })
+    let step_shape =
+        broadcast_after_reshape(operand.map_or(result, |operand| graph.shape(operand)), result, shape)?;
+    fits.then(|| Host {
+        node: node.clone(),
+        shape: shape.to_vec(),
+        step: Step { function, operand },
+        step_shape,
+    })
 }
 
 /// The shape that an operand which broadcasts to `from` needs, to do the same to a reshape `to`.

@@ -16,7 +16,9 @@ fn absorb_window(graph: &Graph, node: &mut Node) -> bool {
     match &producer.op {
         // A window upsamples before it pads, so padding cannot go under its upsampling.
         Op::Pad { before, after } if window.upsample == 1 => {
-            let (&[0, top, left, 0], &[0, bottom, right, 0]) = (&before[..], &after[..]) else { return false };
+            let (&[0, top, left, 0], &[0, bottom, right, 0]) = (&before[..], &after[..]) else {
+                return false;
+            };
             for (own, more) in window.pad.iter_mut().zip([top, left, bottom, right]) {
                 *own += more;
             }

@@ -18,7 +18,9 @@ fn signature(graph: &Graph, value: Value) -> Option<Signature<'_>> {
     let channels = graph.shape(matrix)[0];
     let is_channel_vector = |operand: Value| {
         let shape = graph.shape(operand);
-        graph.weight(operand).is_some() && shape.last() == Some(&channels) && shape.iter().product::<usize>() == channels
+        graph.weight(operand).is_some()
+            && shape.last() == Some(&channels)
+            && shape.iter().product::<usize>() == channels
     };
     let functions = node.epilogue.iter().map(|step| step.function).collect();
     let mut operands = node.epilogue.iter().filter_map(|step| step.operand);

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{AdapterKind, Capabilities};
+use crate::Error;
 
 pub const INDEX_FILE: &str = "artifact.json";
 pub const ARTIFACT_FORMAT: &str = "diffc-artifact";
@@ -39,6 +40,22 @@ pub struct Stage {
     pub pack: String,
     /// The first is the default.
     pub sizes: Vec<StageSize>,
+}
+
+impl Stage {
+    /// The size with this width and height, or the default.
+    pub fn size(&self, wanted: Option<(usize, usize)>) -> Result<&StageSize, Error> {
+        self.sizes.iter().find(|size| wanted.is_none() || size.picture_size() == wanted).ok_or_else(|| {
+            let spell = |(width, height)| format!("{width}x{height}");
+            let offered: Vec<String> =
+                self.sizes.iter().filter_map(StageSize::picture_size).map(spell).collect();
+            Error::Request(format!(
+                "the artifact has no size {}; it has {}. Compile it again with --size",
+                wanted.map(spell).unwrap_or_default(),
+                offered.join(", ")
+            ))
+        })
+    }
 }
 
 /// A stage compiled for one set of input shapes.

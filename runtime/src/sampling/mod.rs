@@ -34,25 +34,21 @@ impl<'a> Job<'a> {
                  timestep to a prediction of the same shape. `diffc run` can still run its stages"
             )));
         };
-        let sizes = &artifact.stage(DENOISER)?.sizes;
-        let size = sizes.iter().find(|size| settings.size.is_none() || size.picture_size() == settings.size);
-        let size = size.ok_or_else(|| {
-            let spell = |(width, height)| format!("{width}x{height}");
-            let offered: Vec<String> = sizes.iter().filter_map(StageSize::picture_size).map(spell).collect();
-            Error::Request(format!(
-                "the artifact has no size {}; it has {}. Compile it again with --size",
-                settings.size.map(spell).unwrap_or_default(),
-                offered.join(", ")
-            ))
-        })?;
+        let size = artifact.stage(DENOISER)?.size(settings.size)?;
         let sampler = settings.sampler.map_or_else(|| sampling.default_sampler.parse(), Ok)?;
         let steps = table::steps(sampling, sampler, settings.steps.unwrap_or(sampling.default_steps))?;
         Ok(Self { size, sampler, seed: settings.seed, steps })
     }
 
-    pub(crate) fn paint(&self, gpu: &Gpu, executor: &Executor, observer: &mut Observer<'_>) -> Result<Picture, Error> {
+    pub(crate) fn paint(
+        &self,
+        gpu: &Gpu,
+        executor: &Executor,
+        observer: &mut Observer<'_>,
+    ) -> Result<Picture, Error> {
         let port = |name: &str| self.size.inputs.iter().find(|port: &&Port| port.name == name);
-        let (Some(plan), Some(sample_port), Some(timestep_port)) = (&executor.plan.sampler, port(SAMPLE), port(TIMESTEP))
+        let (Some(plan), Some(sample_port), Some(timestep_port)) =
+            (&executor.plan.sampler, port(SAMPLE), port(TIMESTEP))
         else {
             return Err(executor.damaged("has no sampler"));
         };

@@ -33,10 +33,13 @@ impl FromStr for Sampler {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        Self::ALL.into_iter().find(|sampler| name.trim().eq_ignore_ascii_case(&sampler.to_string())).ok_or_else(|| {
-            let names = Self::ALL.map(|sampler| sampler.to_string()).join(", ");
-            Error::Request(format!("there is no sampler {name:?}; choose one of: {names}"))
-        })
+        Self::ALL
+            .into_iter()
+            .find(|sampler| name.trim().eq_ignore_ascii_case(&sampler.to_string()))
+            .ok_or_else(|| {
+                let names = Self::ALL.map(|sampler| sampler.to_string()).join(", ");
+                Error::Request(format!("there is no sampler {name:?}; choose one of: {names}"))
+            })
     }
 }
 

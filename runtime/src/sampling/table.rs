@@ -46,7 +46,11 @@ pub(super) fn steps(sampling: &Sampling, sampler: Sampler, count: u32) -> Result
         let step = match sampler {
             Sampler::Ddpm => ddpm(sampling, timestep, timesteps.get(index + 1).copied()),
             // DDIM steps back by a fixed distance, wherever the next timestep is.
-            Sampler::Ddim => ddim(sampling, timestep, timestep.checked_sub(sampling.alphas_cumprod.len() / timesteps.len())),
+            Sampler::Ddim => ddim(
+                sampling,
+                timestep,
+                timestep.checked_sub(sampling.alphas_cumprod.len() / timesteps.len()),
+            ),
         };
         if !step.coefficients.to_array().iter().all(|coefficient| coefficient.is_finite()) {
             return Err(Error::Request(format!(
@@ -95,7 +99,12 @@ fn denoise(sampling: &Sampling, alpha: f32) -> Coefficients {
         Prediction::VPrediction => (signal, -noise),
         Prediction::Sample => (0.0, 1.0),
     };
-    Coefficients { clean_from_sample, clean_from_prediction, clip: sampling.clip.unwrap_or(f32::MAX), ..Default::default() }
+    Coefficients {
+        clean_from_sample,
+        clean_from_prediction,
+        clip: sampling.clip.unwrap_or(f32::MAX),
+        ..Default::default()
+    }
 }
 
 fn ddpm(sampling: &Sampling, timestep: usize, next: Option<usize>) -> Step {

@@ -1,0 +1,57 @@
+//! The artifacts that `generate MODEL` compiles, kept by content and options.
+
+use std::path::PathBuf;
+
+use diffc_runtime::internal::{Artifact, hex};
+use sha2::{Digest, Sha256};
+
+use super::output;
+use crate::emit::{Destination, Platform};
+use crate::error::IoContext;
+use crate::models::Model;
+use crate::{Error, Options, Result};
+
+const CACHE_VARIABLE: &str = "DIFFC_CACHE";
+
+/// The place of one model's artifact in the cache.
+pub(super) struct Entry<'a> {
+    pub(super) folder: PathBuf,
+    model: &'a Model,
+    options: &'a Options,
+    platform: Platform,
+}
+
+impl<'a> Entry<'a> {
+    pub(super) fn new(model: &'a Model, options: &'a Options) -> Result<Self> {
+        let given = std::env::var_os(CACHE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let root = given.or_else(|| Some(dirs::cache_dir()?.join("diffc")));
+        let root = root.ok_or_else(|| {
+            Error::Output(format!("this user has no cache folder; set {CACHE_VARIABLE} to one"))
+        })?;
+        let platform = Platform::new(options.target)?;
+
+        // Two builds of one version may write different kernels, so the key names the program's file.
+        let program = std::env::current_exe().and_then(|path| path.metadata()).ok();
+        let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.modified().ok())));
+        let mut hasher = Sha256::new();
+        hasher.update(format!("{:?}", (build, &platform, options.precision, &options.skip_passes)));
+        model.hash_into(&mut hasher);
+        Ok(Self { folder: root.join(hex(&hasher.finalize()[..16])), model, options, platform })
+    }
+
+    pub(super) fn is_filled(&self) -> bool {
+        Artifact::is_at(&self.folder)
+    }
+
+    pub(super) fn compile(&self) -> Result<()> {
+        output::note(&format!("compiling into {}", self.folder.display()));
+        if let Some(root) = self.folder.parent() {
+            std::fs::create_dir_all(root).writing(root)?;
+        }
+        // The folder is the cache's own, so whatever is there in place of an artifact can go.
+        if self.folder.exists() && !self.is_filled() {
+            std::fs::remove_dir_all(&self.folder).writing(&self.folder)?;
+        }
+        crate::build(self.model, &self.platform, Destination::new(&self.folder)?, self.options)
+    }
+}

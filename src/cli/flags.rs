@@ -1,0 +1,102 @@
+//! The flags that say how to compile, which several commands take.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use diffc_passes::OPTIONAL_PASSES;
+
+use crate::{Error, Options, Precision, Prediction, Result, Size, Target, Weights};
+
+pub(super) const MODEL_HELP: &str = "A safetensors file, a diffusers folder, a Hugging Face name, a description in JSON, or a graph in the IR's text form";
+
+#[derive(Args)]
+#[command(next_help_heading = "Compile options")]
+pub(super) struct CompileFlags {
+    /// The values for a description or a graph: a safetensors file or a diffusers folder
+    #[arg(long, value_name = "PATH")]
+    weights: Option<PathBuf>,
+
+    /// Use seeded random values in place of weights
+    #[arg(long, value_name = "SEED", conflicts_with = "weights")]
+    random_weights: Option<u64>,
+
+    /// The picture's size in pixels; may repeat [default: the model's own]
+    #[arg(long = "size", value_name = "WxH")]
+    pub(super) sizes: Vec<Size>,
+
+    /// Compile only this stage; may repeat
+    #[arg(long = "stage", value_name = "NAME")]
+    stages: Vec<String>,
+
+    /// How weights are stored [default: f16]
+    #[arg(long, value_parser = one_of(Precision::ALL, Precision::name))]
+    precision: Option<Precision>,
+
+    /// Shaders for any WebGPU device, or for this machine's adapter [default: portable; for `generate`, native]
+    #[arg(long, value_parser = one_of(Target::ALL, Target::name))]
+    target: Option<Target>,
+
+    /// What the model predicts [default: as its scheduler config says]
+    #[arg(long, value_parser = one_of(Prediction::ALL, Prediction::name))]
+    prediction: Option<Prediction>,
+
+    /// Leave out an optional pass, to find a fault; may repeat
+    #[arg(long = "no-pass", value_name = "NAME", value_parser = OPTIONAL_PASSES)]
+    skip_passes: Vec<String>,
+
+    /// Write the graph to this folder, as built and after each pass
+    #[arg(long, value_name = "DIR")]
+    dump_ir: Option<PathBuf>,
+}
+
+/// Parses an enum by its names, so that the library's types need not know of clap.
+fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    all: [T; N],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(all.map(name))
+        .try_map(move |text| all.into_iter().find(|&value| name(value) == text).ok_or("unknown value"))
+}
+
+impl CompileFlags {
+    pub(super) fn options(&self, default_target: Target) -> Options {
+        Options {
+            weights: self
+                .weights
+                .clone()
+                .map(Weights::File)
+                .or(self.random_weights.map(Weights::Random))
+                .unwrap_or_default(),
+            sizes: self.sizes.clone(),
+            stages: self.stages.clone(),
+            precision: self.precision.unwrap_or_default(),
+            target: self.target.unwrap_or(default_target),
+            prediction: self.prediction,
+            skip_passes: self.skip_passes.clone(),
+            dump_ir: self.dump_ir.clone(),
+            show_downloads: true,
+        }
+    }
+
+    /// Fails on a flag that would be ignored because the model is already compiled. `--size` is
+    /// not one: it chooses among the artifact's sizes.
+    pub(super) fn refuse_for_artifact(&self) -> Result<()> {
+        let given = [
+            ("--weights", self.weights.is_some()),
+            ("--random-weights", self.random_weights.is_some()),
+            ("--stage", !self.stages.is_empty()),
+            ("--precision", self.precision.is_some()),
+            ("--target", self.target.is_some()),
+            ("--prediction", self.prediction.is_some()),
+            ("--no-pass", !self.skip_passes.is_empty()),
+            ("--dump-ir", self.dump_ir.is_some()),
+        ];
+        match given.into_iter().find(|&(_, is_given)| is_given) {
+            Some((flag, _)) => Err(Error::Options(format!(
+                "{flag} cannot change an artifact that is already compiled; give it to `diffc compile`"
+            ))),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The command line: one file per command.
+//!
+//! Results go to standard output, and everything else to standard error. A failure exits with 1,
+//! and a wrong command line with 2.
+
+mod bench;
+mod cache;
+mod compile;
+mod flags;
+mod generate;
+mod inspect;
+mod output;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// An ahead-of-time compiler from diffusion models to WGSL.
+#[derive(Parser)]
+#[command(name = "diffc", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  diffc generate google/ddpm-cifar10-32 -o out.png
+  diffc compile my-model/ --size 64x64 -o site/
+  diffc generate site/ --seed 7 --count 4 -o out.png
+
+Environment:
+  WGPU_ADAPTER_NAME, WGPU_BACKEND, WGPU_POWER_PREF  choose the adapter
+  DIFFC_CACHE                                       where `generate` keeps what it compiles
+  DIFFC_VARIANT                                     runs this variant of an artifact's shaders
+  HF_HOME, HF_TOKEN, HF_HUB_OFFLINE                 as for Hugging Face's own clients";
+
+#[derive(Subcommand)]
+enum Command {
+    Compile(compile::Arguments),
+    Generate(generate::Arguments),
+    Inspect(inspect::Arguments),
+    Run(run::Arguments),
+    Bench(bench::Arguments),
+}
+
+/// Runs the command that the process was started with.
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Compile(arguments) => compile::run(arguments),
+        Command::Generate(arguments) => generate::run(arguments),
+        Command::Inspect(arguments) => inspect::run(arguments),
+        Command::Run(arguments) => run::run(arguments),
+        Command::Bench(arguments) => bench::run(arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(&format!("error: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}

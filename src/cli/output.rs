@@ -1,0 +1,81 @@
+//! Everything that commands print or save.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use crate::Report;
+use crate::error::{Error, IoContext, Result, first_few};
+
+/// Names come from users' files, and must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}
+
+pub(super) fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{}", printable(text));
+}
+
+/// Prints a result. A reader that has seen enough, such as `head`, is no failure.
+pub(super) fn print(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{}", printable(text)) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).writing(Path::new("standard output"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn note_report(report: &Report) {
+    for assumption in &report.assumptions {
+        note(&format!("assuming: {assumption}"));
+    }
+    if !report.unused.is_empty() {
+        note(&format!("unused tensors: {}", first_few(report.unused.iter().map(|name| format!("{name:?}")))));
+    }
+}
+
+/// Opens an artifact on the best adapter, and says which that is.
+pub(super) fn load_model(folder: &Path) -> Result<diffc_runtime::Model> {
+    let model = diffc_runtime::Model::load(folder)?;
+    note(&format!("adapter: {}", model.adapter()));
+    Ok(model)
+}
+
+/// A file that appears whole or not at all.
+pub(super) struct OutputFile(PathBuf);
+
+impl OutputFile {
+    /// Checks the place before any work is spent on the contents.
+    pub(super) fn new(path: &Path) -> Result<Self> {
+        if path.is_dir() || path.file_name().is_none() {
+            return Err(Error::Output(format!("{path:?} is a folder; give -o a file's name")));
+        }
+        let file = Self(path.into());
+        if !file.folder().is_dir() {
+            return Err(Error::Output(format!(
+                "cannot write {path:?}: its folder does not exist; create it first"
+            )));
+        }
+        Ok(file)
+    }
+
+    fn folder(&self) -> &Path {
+        self.0.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    }
+
+    /// Writes the file, and prints its path.
+    pub(super) fn save(&self, contents: &[u8]) -> Result<()> {
+        // A rename would replace a link or a device instead of writing through it.
+        if self.0.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) {
+            fs::write(&self.0, contents).writing(&self.0)?;
+        } else {
+            let draft = tempfile::Builder::new()
+                .prefix(".diffc-")
+                .make_in(self.folder(), |path| fs::File::create_new(path));
+            let mut draft = draft.writing(&self.0)?;
+            draft.write_all(contents).and_then(|()| Ok(draft.persist(&self.0)?)).writing(&self.0)?;
+        }
+        print(&self.0.display().to_string())
+    }
+}

@@ -1,0 +1,61 @@
+//! `diffc run`
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use diffc_runtime::Tensor;
+use diffc_runtime::internal::Artifact;
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+
+use super::output::{self, OutputFile};
+use crate::{Error, Result, source};
+
+/// Run one stage of an artifact on tensors from a file
+///
+/// Stages take and give diffusers' tensors. `unet` takes `sample` [1,C,H,W] and `timestep` [1], and
+/// gives `out_sample`. The inputs' shapes choose among the artifact's sizes.
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// A folder from `diffc compile`
+    #[arg(value_name = "DIR")]
+    artifact: PathBuf,
+
+    /// The stage to run, such as unet
+    #[arg(long, value_name = "NAME")]
+    stage: String,
+
+    /// The stage's inputs, by name, of any number type
+    #[arg(long, value_name = "IN.safetensors")]
+    inputs: PathBuf,
+
+    /// Where to write the outputs, as f32
+    #[arg(short, long, value_name = "OUT.safetensors")]
+    output: PathBuf,
+}
+
+pub(super) fn run(arguments: Arguments) -> Result<()> {
+    let file = OutputFile::new(&arguments.output)?;
+    Artifact::open(&arguments.artifact)?.stage(&arguments.stage)?;
+    let inputs = read_tensors(&arguments.inputs)?;
+    let outputs = output::load_model(&arguments.artifact)?.run(&arguments.stage, &inputs)?;
+
+    let view = |(name, tensor): (&'_ String, _)| Ok((name.clone(), as_view(tensor)?));
+    let views: Result<Vec<_>, _> = outputs.iter().map(view).collect();
+    let bytes = views.and_then(|views| safetensors::serialize(views, None));
+    file.save(&bytes.map_err(|error| Error::Internal(format!("the outputs could not be encoded: {error}")))?)
+}
+
+fn as_view(tensor: &Tensor) -> Result<TensorView<'_>, safetensors::SafeTensorError> {
+    TensorView::new(Dtype::F32, tensor.shape().to_vec(), bytemuck::cast_slice(tensor.data()))
+}
+
+fn read_tensors(path: &Path) -> Result<BTreeMap<String, Tensor>> {
+    let file = source::open_safetensors(path)?;
+    let tensor = |name: &str| {
+        // PyTorch saves a lone timestep without axes.
+        let shape = file.shape(name).filter(|shape| !shape.is_empty()).unwrap_or(&[1]);
+        Ok((name.to_owned(), Tensor::new(shape, file.values(name)?)?))
+    };
+    file.names().map(tensor).collect()
+}

@@ -1,0 +1,297 @@
+//! From a graph to a plan: gives each value a view, collects the kernels' dispatches, and holds
+//! each to the device's rules, since drivers do not all check them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use diffc_ir::{Graph, Op, Value};
+use diffc_runtime::internal::{
+    self as format, Capabilities, Coefficients, Dispatch, PREDICTION, Plan, Region, SAMPLE, SUBGROUPS,
+    SamplerPlan, Storage,
+};
+
+use super::memory::{self, Allocation, Placement};
+use super::pack::{Layout, Pack};
+use super::platform::Platform;
+use super::shaders::Shaders;
+use crate::kernels::{self, Access, Binding, Launch, Memory, Queue, SamplerViews, Tuning, View};
+use crate::models::can_paint;
+use crate::{Error, Result, Target};
+
+/// Mesa 22.3 silently ends a thread's loops after this many turns in all.
+const LOOP_BUDGET: usize = 65_535;
+
+type Ports<'a> = BTreeMap<&'a str, View>;
+
+/// A graph's plan under one tuning, and what it needs of a device.
+pub(super) fn plan(
+    graph: &Graph,
+    tuning: &Tuning,
+    platform: &Platform,
+    pack: &mut Pack,
+    shaders: &mut Shaders,
+) -> Result<(Plan, Capabilities)> {
+    let features = tuning.subgroup_size.map(|_| SUBGROUPS.into()).into_iter().collect();
+    let needs = Capabilities { features, subgroup_size: tuning.subgroup_size, limits: BTreeMap::new() };
+    let mut lowering = Lowering {
+        graph,
+        tuning,
+        platform,
+        pack,
+        shaders,
+        needs,
+        views: HashMap::new(),
+        allocations: Vec::new(),
+        pipelines: HashMap::new(),
+        dispatches: Vec::new(),
+        label: String::new(),
+    };
+
+    let inputs: Ports<'_> = graph.inputs().map(|(name, value)| (name, lowering.input(value))).collect();
+    let setup = lowering.nodes(true)?;
+    let first_step = lowering.nodes(false)?.start;
+    let outputs = graph
+        .outputs()
+        .map(|(name, value)| Ok((name, lowering.output(name, value)?)))
+        .collect::<Result<Ports<'_>>>()?;
+    let step = first_step..lowering.dispatches.len();
+    let sampler =
+        can_paint(graph).then(|| lowering.sampler(&inputs[SAMPLE], &outputs[PREDICTION])).transpose()?;
+    let update = step.end..lowering.dispatches.len();
+
+    let placement = lowering.place(step.start)?;
+    let whole = |view: &View| {
+        let bytes = 4 * view.shape.iter().product::<usize>() as u64;
+        lowering.region(&placement, Binding { memory: view.memory, offset: 0, bytes, access: Access::Read })
+    };
+    let ports =
+        |ports: &Ports<'_>| ports.iter().map(|(name, view)| ((*name).to_owned(), whole(view))).collect();
+    let dispatches = |range: Range<usize>| {
+        lowering.dispatches[range].iter().map(|pending| lowering.dispatch(&placement, pending)).collect()
+    };
+    let mut pipelines: Vec<(&String, &usize)> = lowering.pipelines.iter().collect();
+    pipelines.sort_by_key(|&(_, &index)| index);
+    let plan = Plan {
+        buffers: placement.buffers.clone(),
+        pipelines: pipelines.into_iter().map(|(file, _)| file.clone()).collect(),
+        inputs: ports(&inputs),
+        outputs: ports(&outputs),
+        setup: dispatches(setup),
+        step: dispatches(step),
+        sampler: sampler.map(|views| SamplerPlan {
+            coefficients: whole(&views.coefficients),
+            noise: whole(&views.noise),
+            fault: whole(&views.fault),
+            update: dispatches(update),
+        }),
+    };
+    Ok((plan, lowering.needs))
+}
+
+struct Lowering<'a> {
+    graph: &'a Graph,
+    tuning: &'a Tuning,
+    platform: &'a Platform,
+    pack: &'a mut Pack,
+    shaders: &'a mut Shaders,
+    needs: Capabilities,
+    /// Of every value so far that is not a weight.
+    views: HashMap<Value, View>,
+    allocations: Vec<Allocation>,
+    /// Each shader file's number in the plan.
+    pipelines: HashMap<String, usize>,
+    dispatches: Vec<Pending>,
+    /// Of the node being lowered.
+    label: String,
+}
+
+/// A dispatch whose memory has no place yet.
+struct Pending {
+    label: String,
+    pipeline: usize,
+    workgroups: [u32; 3],
+    bindings: Vec<Binding>,
+}
+
+impl Lowering<'_> {
+    /// Memory that the host writes, and so must be its own from start to end.
+    fn host_written(&mut self, shape: &[usize]) -> View {
+        let (index, view) = (self.allocations.len(), self.scratch(shape));
+        self.allocations[index].host_writes = true;
+        view
+    }
+
+    fn input(&mut self, value: Value) -> View {
+        let view = self.host_written(self.graph.shape(value));
+        self.views.insert(value, view.clone());
+        view
+    }
+
+    /// Lowers the nodes that are hoisted, or those that are not, and returns their dispatches.
+    fn nodes(&mut self, hoisted: bool) -> Result<Range<usize>> {
+        let (graph, first) = (self.graph, self.dispatches.len());
+        for value in graph.values() {
+            let node = &graph[value];
+            if node.hoisted != hoisted || matches!(node.op, Op::Input { .. } | Op::Weight(_)) {
+                continue;
+            }
+            self.label.clone_from(&node.label);
+            let is_matrix = |position| matches!(node.op, Op::Contract(_)) && position + 1 == node.args.len();
+            let layout = |position| if is_matrix(position) { Layout::Blocked } else { Layout::Dense };
+            let operands: Vec<View> = node
+                .operands()
+                .enumerate()
+                .map(|(position, operand)| self.view(operand, layout(position)))
+                .collect();
+            let alias = match &node.op {
+                &Op::Slice { axis, start, len } => Some(operands[0].slice(axis, start, len)),
+                Op::Reshape { shape } => operands[0].reshape(shape),
+                _ => None,
+            };
+            let view = match alias {
+                Some(view) => view,
+                None => {
+                    let output = self.scratch(graph.shape(value));
+                    kernels::compute(node, &operands, &output, self.tuning, self)?;
+                    output
+                }
+            };
+            self.views.insert(value, view);
+        }
+        Ok(first..self.dispatches.len())
+    }
+
+    fn view(&mut self, value: Value, layout: Layout) -> View {
+        let Some(weight) = self.graph.weight(value) else { return self.views[&value].clone() };
+        let ty = self.graph.ty(value);
+        View::dense(Memory::Weight(self.pack.add(weight, ty, layout)), &ty.shape).stored_as(ty.dtype)
+    }
+
+    /// The host reads an output as one range. The sampler needs it apart from the inputs.
+    fn output(&mut self, name: &str, value: Value) -> Result<View> {
+        let view = self.view(value, Layout::Dense);
+        let (index, view) = match view.memory {
+            Memory::Activation(index)
+                if view.is_dense_from_start() && !self.allocations[index].host_writes =>
+            {
+                (index, view)
+            }
+            _ => {
+                let (index, copy) = (self.allocations.len(), self.scratch(&view.shape));
+                self.label = name.into();
+                self.launch(kernels::copy("output", &view, &copy))?;
+                (index, copy)
+            }
+        };
+        self.allocations[index].host_reads = true;
+        Ok(view)
+    }
+
+    fn sampler(&mut self, sample: &View, prediction: &View) -> Result<SamplerViews> {
+        let views = SamplerViews {
+            noise: self.host_written(&sample.shape),
+            coefficients: self.host_written(&[Coefficients::NAMES.len()]),
+            fault: self.host_written(&[1]),
+            sample: sample.clone(),
+            prediction: prediction.clone(),
+        };
+        self.label = "sampler".into();
+        self.launch(kernels::sampler_update(&views))?;
+        Ok(views)
+    }
+
+    fn place(&mut self, first_step: usize) -> Result<Placement> {
+        let uses: Vec<&[Binding]> = self.dispatches.iter().map(|pending| &pending.bindings[..]).collect();
+        let placement = memory::place(&self.allocations, &uses, first_step);
+        self.label = "the largest buffer".into();
+        self.require(format::MAX_BUFFER_SIZE, placement.buffers.iter().copied().max().unwrap_or(0))?;
+        Ok(placement)
+    }
+
+    fn region(&self, placement: &Placement, binding: Binding) -> Region {
+        let (storage, start) = match binding.memory {
+            Memory::Activation(index) => {
+                (Storage::Buffer(placement.places[index].buffer), placement.places[index].offset)
+            }
+            Memory::Weight(index) => (Storage::Weight(self.pack.name(index).into()), 0),
+        };
+        Region { storage, offset: start + binding.offset, bytes: binding.bytes }
+    }
+
+    fn dispatch(&self, placement: &Placement, pending: &Pending) -> Dispatch {
+        let bindings = pending.bindings.iter().map(|&binding| self.region(placement, binding)).collect();
+        Dispatch {
+            label: pending.label.clone(),
+            pipeline: pending.pipeline,
+            workgroups: pending.workgroups,
+            bindings,
+        }
+    }
+
+    /// Records a need, and fails if the target cannot meet it.
+    fn require(&mut self, limit: &str, amount: u64) -> Result<()> {
+        let offered = self.platform.offered.limit(limit);
+        if amount > offered {
+            let (whose, or_else) = match self.platform.target {
+                Target::Portable => {
+                    ("WebGPU's default", ", or --target native on a device with higher limits")
+                }
+                Target::Native => ("this adapter's", ""),
+            };
+            return Err(self.too_large(
+                &format!("needs a {limit} of {amount}, but {whose} limit is {offered}"),
+                or_else,
+            ));
+        }
+        let needed = self.needs.limits.entry(limit.into()).or_default();
+        *needed = amount.max(*needed);
+        Ok(())
+    }
+
+    fn too_large(&self, problem: &str, or_else: &str) -> Error {
+        Error::TooLarge(format!(
+            "stage `{}` is too large at this size: {} {problem}. Use a smaller --size{or_else}",
+            self.graph.stage(),
+            self.label
+        ))
+    }
+}
+
+impl Queue for Lowering<'_> {
+    fn scratch(&mut self, shape: &[usize]) -> View {
+        let bytes = shape.iter().map(|&extent| extent as u64).product::<u64>() * 4;
+        self.allocations.push(Allocation { bytes, host_writes: false, host_reads: false });
+        View::dense(Memory::Activation(self.allocations.len() - 1), shape)
+    }
+
+    fn launch(&mut self, launch: Launch) -> Result<()> {
+        for binding in &launch.bindings {
+            self.require(format::MAX_BINDING_SIZE, binding.bytes)?;
+            if let Memory::Weight(index) = binding.memory {
+                self.require(format::MAX_BUFFER_SIZE, self.pack.bytes(index))?;
+            }
+        }
+        self.require(format::MAX_BINDINGS, launch.bindings.len() as u64)?;
+        self.require(format::MAX_WORKGROUPS, launch.workgroups.into_iter().max().unwrap_or(1).into())?;
+        if launch.loop_turns > LOOP_BUDGET {
+            let problem = format!(
+                "would loop {} times in one thread, and some drivers stop at {LOOP_BUDGET}",
+                launch.loop_turns
+            );
+            return Err(self.too_large(&problem, ""));
+        }
+        let shader = self.shaders.add(&launch, self.tuning)?;
+        self.require(format::MAX_INVOCATIONS, shader.invocations)?;
+        self.require(format::MAX_WORKGROUP_BYTES, shader.workgroup_bytes)?;
+
+        let next = self.pipelines.len();
+        let pipeline = *self.pipelines.entry(shader.file).or_insert(next);
+        self.dispatches.push(Pending {
+            label: self.label.clone(),
+            pipeline,
+            workgroups: launch.workgroups,
+            bindings: launch.bindings,
+        });
+        Ok(())
+    }
+}

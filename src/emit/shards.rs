@@ -1,0 +1,89 @@
+//! Writes shard files, hashing them as they grow.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use diffc_runtime::internal::{ALIGNMENT, Shard, ShardRange, hex};
+use sha2::{Digest, Sha256};
+
+use crate::error::{Error, IoContext, Result};
+
+/// Deals a stream of bytes into the arranged ranges, and names each shard once it is full.
+pub(super) struct ShardWriter<'a> {
+    folder: PathBuf,
+    shards: &'a mut [Shard],
+    ranges: std::vec::IntoIter<ShardRange>,
+    /// What the current range still lacks.
+    left: u64,
+    open: Option<OpenShard>,
+}
+
+struct OpenShard {
+    number: usize,
+    path: PathBuf,
+    file: BufWriter<File>,
+    hasher: Sha256,
+    written: u64,
+}
+
+impl OpenShard {
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.hasher.update(bytes);
+        self.written += bytes.len() as u64;
+        self.file.write_all(bytes).writing(&self.path)
+    }
+}
+
+impl<'a> ShardWriter<'a> {
+    pub(super) fn new(folder: PathBuf, shards: &'a mut [Shard], ranges: Vec<ShardRange>) -> Self {
+        Self { folder, shards, ranges: ranges.into_iter(), left: 0, open: None }
+    }
+
+    pub(super) fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        while !bytes.is_empty() {
+            let mut shard = match self.open.take() {
+                Some(shard) if self.left > 0 => shard,
+                open => self.start_range(open)?,
+            };
+            let (now, later) = bytes.split_at(bytes.len().min(self.left as usize));
+            shard.append(now)?;
+            (bytes, self.left) = (later, self.left - now.len() as u64);
+            if shard.written == self.shards[shard.number].bytes {
+                self.close(shard)?;
+            } else {
+                self.open = Some(shard);
+            }
+        }
+        Ok(())
+    }
+
+    fn start_range(&mut self, open: Option<OpenShard>) -> Result<OpenShard> {
+        let range = self
+            .ranges
+            .next()
+            .ok_or_else(|| Error::Internal("a weight is larger than its place in the pack".into()))?;
+        let mut shard = match open {
+            Some(shard) => shard,
+            None => {
+                let path = self.folder.join("unfinished.bin");
+                let file = BufWriter::new(File::create(&path).writing(&path)?);
+                OpenShard { number: range.shard, path, file, hasher: Sha256::new(), written: 0 }
+            }
+        };
+        shard.append(&[0; ALIGNMENT as usize][..(range.offset - shard.written) as usize])?;
+        self.left = range.bytes;
+        Ok(shard)
+    }
+
+    fn close(&mut self, shard: OpenShard) -> Result<()> {
+        let OpenShard { number, path, mut file, hasher, .. } = shard;
+        file.flush().writing(&path)?;
+        drop(file);
+        let sha256 = hex(&hasher.finalize());
+        let name = format!("stage-{number:03}-{sha256}.bin");
+        fs::rename(&path, self.folder.join(&name)).writing(&path)?;
+        (self.shards[number].file, self.shards[number].sha256) = (Some(name), Some(sha256));
+        Ok(())
+    }
+}

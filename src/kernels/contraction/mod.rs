@@ -1,0 +1,143 @@
+//! The one generator behind every matrix product: loaders × a schedule × an epilogue.
+//!
+//! The caller writes four WGSL functions, and the schedule calls them only with arguments in range:
+//!
+//! - `locate(row, tap) -> u32`: whatever `load_left` needs to know of a row under a tap;
+//! - `load_left(place, quad) -> vec4f`: four consecutive terms of the sum, zero past its end;
+//! - `load_right(k, quad) -> vec4f`: four consecutive columns for term `k`, counted over all taps;
+//! - `finish(row, quad, sums)`: stores four consecutive columns.
+//!
+//! With several instances, the variable `instance` says which product they are called for.
+
+mod direct;
+mod schedule;
+mod staged;
+
+pub(super) use self::schedule::{Problem, Schedule, Sharing};
+use super::shader::{Launch, Shader, plus, times, wgsl};
+
+/// Adds the entry point to a shader that has the four functions.
+pub(super) fn write(mut shader: Shader, problem: Problem, schedule: Schedule) -> Launch {
+    shader.describe(&schedule.to_string());
+    if problem.instances > 1 {
+        shader.lines("\nvar<private> instance: u32;");
+    }
+    shader.lines(
+        "
+        // Adds four terms to four sums.
+        fn accumulate(sums: vec4f, a: vec4f, b0: vec4f, b1: vec4f, b2: vec4f, b3: vec4f) -> vec4f {
+            return fma(vec4f(a.w), b3, fma(vec4f(a.z), b2, fma(vec4f(a.y), b1, fma(vec4f(a.x), b0, sums))));
+        }",
+    );
+    let tile = Tile { problem, schedule };
+    match schedule.sharing {
+        Sharing::None | Sharing::Subgroup => direct::write(&mut shader, tile),
+        Sharing::Workgroup { depth } => staged::write(&mut shader, tile, depth),
+    }
+    shader.finish()
+}
+
+/// The parts of an entry point that all schedules share.
+///
+/// A thread's rows and quads are interleaved with its neighbours', so that neighbours touch
+/// neighbouring memory. Its sums are separate variables, which drivers keep in registers.
+#[derive(Clone, Copy)]
+struct Tile {
+    problem: Problem,
+    schedule: Schedule,
+}
+
+impl Tile {
+    /// Opens the entry point, with `first_row` and `first_quad` at the workgroup's tile.
+    fn open(self, shader: &mut Shader) {
+        let Self { problem, schedule } = self;
+        let [row_tiles, quad_tiles] = schedule.tiles(problem);
+        let count = schedule.workgroups(problem);
+        match schedule.sharing {
+            Sharing::Subgroup => shader.subgroup_entry("tile", count, schedule.threads()),
+            _ => shader.workgroup_entry("tile", count, schedule.threads()),
+        }
+        if problem.instances > 1 {
+            wgsl!(shader, "instance = tile / {}u;", row_tiles * quad_tiles);
+        }
+        wgsl!(
+            shader,
+            "let first_row = tile / {quad_tiles}u % {row_tiles}u * {}u;
+            let first_quad = tile % {quad_tiles}u * {}u;",
+            schedule.tile_rows(),
+            schedule.tile_quads()
+        );
+        for row in 0..schedule.rows {
+            let sums: Vec<String> =
+                (0..schedule.quads).map(|quad| format!("var sum{row}_{quad} = vec4f();")).collect();
+            shader.lines(&sums.join(" "));
+        }
+    }
+
+    /// How far the tiles reach, in rows and in quads, which may be past the problem's edges.
+    fn reach(self) -> [usize; 2] {
+        let [row_tiles, quad_tiles] = self.schedule.tiles(self.problem);
+        [row_tiles * self.schedule.tile_rows(), quad_tiles * self.schedule.tile_quads()]
+    }
+
+    /// Adds four terms to every sum. Row `r`'s terms are in `a{r}`, and `right` gives a term's
+    /// values for one of the thread's quads.
+    fn accumulate(self, shader: &mut Shader, right: impl Fn(usize, usize) -> String) {
+        for quad in 0..self.schedule.quads {
+            shader.lines("{");
+            for term in 0..4 {
+                wgsl!(shader, "let b{term} = {};", right(term, quad));
+            }
+            for row in 0..self.schedule.rows {
+                wgsl!(shader, "sum{row}_{quad} = accumulate(sum{row}_{quad}, a{row}, b0, b1, b2, b3);");
+            }
+            shader.lines("}");
+        }
+    }
+
+    /// Hands one quad of sums to `finish`, if it lies inside the problem.
+    fn finish(self, row: &str, quad: &str, sums: &str) -> String {
+        let [rows, quads] = self.reach();
+        let limits = [(row, rows, self.problem.rows), (quad, quads, self.problem.quads)];
+        let checks = limits.iter().filter(|(_, reach, limit)| reach > limit);
+        let checks: Vec<String> = checks.map(|(index, _, limit)| format!("{index} < {limit}u")).collect();
+        let call = format!("finish({row}, {quad}, {sums});");
+        if checks.is_empty() { call } else { format!("if {} {{ {call} }}", checks.join(" && ")) }
+    }
+
+    /// Stores every sum, given `own_row` and `own_quad` at the thread's first.
+    fn store_unrolled(self, shader: &mut Shader) {
+        let Schedule { rows, quads, team: [down, across], .. } = self.schedule;
+        for (row, quad) in (0..rows).flat_map(|row| (0..quads).map(move |quad| (row, quad))) {
+            shader.lines(&self.finish(
+                &plus("own_row", row * down),
+                &plus("own_quad", quad * across),
+                &format!("sum{row}_{quad}"),
+            ));
+        }
+    }
+
+    /// As [`Self::store_unrolled`], with one copy of the epilogue. A software adapter expands every
+    /// load and store lane by lane, so the copies would be most of what it compiles.
+    fn store_in_loop(self, shader: &mut Shader) {
+        let Schedule { rows, quads, team: [down, across], .. } = self.schedule;
+        wgsl!(shader, "var sums = array(");
+        for row in 0..rows {
+            shader.lines(&(0..quads).map(|quad| format!("sum{row}_{quad}, ")).collect::<String>());
+        }
+        wgsl!(
+            shader,
+            ");
+            for (var index = 0u; index < {}u; index++) {{
+                let row = own_row + {};
+                let quad = own_quad + {};
+                {}
+            }}",
+            rows * quads,
+            times(&format!("index / {quads}u"), down),
+            times(&format!("index % {quads}u"), across),
+            self.finish("row", "quad", "sums[index]")
+        );
+        shader.loop_turns += rows * quads + 1;
+    }
+}

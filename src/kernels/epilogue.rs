@@ -1,0 +1,72 @@
+//! The pointwise steps between a kernel's result and its store.
+
+use diffc_ir::{Pointwise, Step};
+
+use super::access::Bound;
+use super::shader::{Access, Shader, wgsl};
+use super::view::{Memory, View};
+
+#[derive(Default)]
+pub(super) struct Epilogue<'a>(Vec<(Pointwise, Option<&'a View>)>);
+
+impl<'a> Epilogue<'a> {
+    /// `operands` has a view for each step that has an operand.
+    pub(super) fn new(steps: &[Step], operands: &'a [View]) -> Self {
+        let mut operands = operands.iter();
+        Self(steps.iter().map(|step| (step.function, step.operand.and_then(|_| operands.next()))).collect())
+    }
+
+    /// These steps, after another.
+    pub(super) fn after(mut self, function: Pointwise, operand: Option<&'a View>) -> Self {
+        self.0.insert(0, (function, operand));
+        self
+    }
+
+    /// What each step is called, by what it does to `output`.
+    fn roles(&self, output: &View) -> Vec<&'static str> {
+        let role = |&(function, operand): &(Pointwise, Option<&View>)| match (function, operand) {
+            (Pointwise::Add, Some(View { memory: Memory::Weight(_), .. })) => "bias",
+            (Pointwise::Add, Some(operand)) if operand.shape == output.shape => "residual",
+            (Pointwise::Add, _) => "offset",
+            (Pointwise::Mul, _) => "factor",
+            (Pointwise::Silu, _) => "silu",
+        };
+        self.0.iter().map(role).collect()
+    }
+
+    /// The steps as the end of a kernel's name: `_bias_silu`.
+    pub(super) fn suffix(&self, output: &View) -> String {
+        self.roles(output).iter().map(|role| format!("_{role}")).collect()
+    }
+
+    /// Binds the operands and `output`, and writes `finish(row, quad, result)`.
+    pub(super) fn write(&self, shader: &mut Shader, output: &View) {
+        let roles = self.roles(output);
+        let mut statements = Vec::new();
+        for (position, &(function, operand)) in self.0.iter().enumerate() {
+            let earlier = roles[..position].iter().filter(|&&role| role == roles[position]).count();
+            let name =
+                if earlier == 0 { roles[position].into() } else { format!("{}{earlier}", roles[position]) };
+            let operand =
+                operand.map(|view| Bound::quads(shader, &name, &view.broadcast(&output.shape), Access::Read));
+            let operand = operand.map(|bound| bound.quad("row", "quad")).unwrap_or_default();
+            statements.push(match function {
+                Pointwise::Add => format!("value += {operand};"),
+                Pointwise::Mul => format!("value *= {operand};"),
+                // WGSL lets a device assume that nothing is infinite, so the exponent is bounded.
+                Pointwise::Silu => "value /= 1.0 + exp(min(-value, vec4f(80.0)));".into(),
+            });
+        }
+        statements
+            .push(Bound::quads(shader, "output", output, Access::ReadWrite).store("row", "quad", "value"));
+        wgsl!(
+            shader,
+            "
+            fn finish(row: u32, quad: u32, result: vec4f) {{
+                var value = result;
+                {}
+            }}",
+            statements.join("\n")
+        );
+    }
+}

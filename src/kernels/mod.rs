@@ -1,0 +1,90 @@
+//! WGSL generation: a node, views of its operands and a [`Tuning`] in, dispatches out.
+//!
+//! Shapes and strides are constants in the text. Layer names never are, so equal layers get equal
+//! text and share a pipeline, and no user's text reaches a shader.
+
+mod access;
+mod attention;
+mod contraction;
+mod convolution;
+mod epilogue;
+mod group_norm;
+mod map;
+mod reduce;
+mod sampler;
+mod shader;
+#[cfg(test)]
+mod tests;
+mod timestep;
+mod tuning;
+mod view;
+
+use diffc_ir::{Node, Op};
+
+pub(crate) use self::convolution::BlockedMatrix;
+use self::epilogue::Epilogue;
+pub(crate) use self::map::copy;
+pub(crate) use self::sampler::{SamplerViews, sampler_update};
+pub(crate) use self::shader::{Access, Binding, Launch};
+pub(crate) use self::tuning::Tuning;
+pub(crate) use self::view::{Memory, View};
+use crate::Result;
+
+/// Where kernels get temporary memory and send their dispatches.
+pub(crate) trait Queue {
+    fn scratch(&mut self, shape: &[usize]) -> View;
+    fn launch(&mut self, launch: Launch) -> Result<()>;
+}
+
+/// Queues the dispatches that compute `node` into `output`. `operands` follow [`Node::operands`].
+pub(crate) fn compute(
+    node: &Node,
+    operands: &[View],
+    output: &View,
+    tuning: &Tuning,
+    queue: &mut dyn Queue,
+) -> Result<()> {
+    let (args, step_operands) = operands.split_at(node.args.len());
+    let epilogue = Epilogue::new(&node.epilogue, step_operands);
+    match &node.op {
+        &Op::Contract(window) => {
+            queue.launch(convolution::convolution(args, window, &epilogue, output, tuning))
+        }
+        &Op::Normalize { groups, eps } => {
+            group_norm::group_norm(args, groups, eps, &epilogue, output, tuning, queue)
+        }
+        &Op::Attention { heads, scale } => attention::attention(args, heads, scale, output, tuning, queue),
+        &Op::TimestepEmbedding { cos_first, shift, .. } => {
+            queue.launch(timestep::embedding(&args[0], cos_first, shift, output))
+        }
+        &Op::Pointwise(function) => {
+            queue.launch(map::pointwise(&args[0], &epilogue.after(function, args.get(1)), output))
+        }
+        Op::Pad { before, .. } => {
+            queue.launch(map::zeros(output))?;
+            let interior = (0..before.len())
+                .fold(output.clone(), |view, axis| view.slice(axis, before[axis], args[0].shape[axis]));
+            queue.launch(copy("pad", &args[0], &interior))
+        }
+        Op::Upsample { factors } => {
+            let repeated = args[0].repeat(factors);
+            queue.launch(copy("upsample", &repeated, &View::dense(output.memory, &repeated.shape)))
+        }
+        &Op::Concat { axis } => {
+            let mut start = 0;
+            args.iter().try_for_each(|part| {
+                let range = output.slice(axis, start, part.shape[axis]);
+                start += part.shape[axis];
+                queue.launch(copy("concat", part, &range))
+            })
+        }
+        Op::Transpose { perm } => queue.launch(copy("transpose", &args[0].transpose(perm), output)),
+        Op::Reshape { .. } => {
+            queue.launch(copy("reshape", &args[0], &View::dense(output.memory, &args[0].shape)))
+        }
+        Op::Input { .. } | Op::Weight(_) | Op::Slice { .. } => {
+            unreachable!("inputs, weights and slices are views")
+        }
+        Op::Conv2d { .. } | Op::Linear | Op::GroupNorm { .. } => unreachable!("`channels-last` always runs"),
+    }
+}

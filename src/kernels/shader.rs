@@ -1,0 +1,190 @@
+//! The writer that all WGSL goes through.
+
+use diffc_runtime::internal::ALIGNMENT;
+
+use super::view::{Memory, View};
+
+/// WebGPU's default limit on workgroups in one dimension. Larger grids continue in a second.
+const GRID_WIDTH: usize = 65_535;
+
+/// The workgroup size of kernels whose threads share nothing.
+const INDEPENDENT_THREADS: usize = 64;
+
+/// Appends formatted lines to a [`Shader`].
+macro_rules! wgsl {
+    ($shader:expr, $($format:tt)+) => {{
+        let text = format!($($format)+);
+        $shader.lines(&text)
+    }};
+}
+pub(super) use wgsl;
+
+/// A shader and one dispatch of it.
+#[derive(Debug)]
+pub(crate) struct Launch {
+    /// Says what the shader computes, and is safe as a file name.
+    pub(crate) name: String,
+    pub(crate) source: String,
+    pub(crate) bindings: Vec<Binding>,
+    pub(crate) workgroups: [u32; 3],
+    /// An upper bound on the loop tests that one thread makes, over all its loops.
+    pub(crate) loop_turns: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Binding {
+    pub(crate) memory: Memory,
+    pub(crate) offset: u64,
+    pub(crate) bytes: u64,
+    pub(crate) access: Access,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    ReadWrite,
+}
+
+pub(super) struct Shader {
+    name: String,
+    heading: String,
+    declarations: String,
+    code: String,
+    depth: usize,
+    bindings: Vec<Binding>,
+    workgroups: [u32; 3],
+    /// Kernels add to this for each loop that they write.
+    pub(super) loop_turns: usize,
+}
+
+impl Shader {
+    pub(super) fn new(name: String, summary: &str) -> Self {
+        let mut shader = Self {
+            name,
+            heading: String::new(),
+            declarations: String::new(),
+            code: String::new(),
+            depth: 0,
+            bindings: Vec::new(),
+            workgroups: [1; 3],
+            loop_turns: 0,
+        };
+        shader.describe(summary);
+        shader
+    }
+
+    /// Adds to the heading comment.
+    pub(super) fn describe(&mut self, text: &str) {
+        self.heading.extend(text.lines().map(|line| format!("// {}\n", line.trim())));
+    }
+
+    /// Appends code, indented by its braces.
+    pub(super) fn lines(&mut self, text: &str) {
+        for line in text.split('\n').map(str::trim) {
+            self.depth -= usize::from(line.starts_with('}'));
+            if !line.is_empty() {
+                self.code.push_str(&"    ".repeat(self.depth));
+            }
+            self.code.extend([line, "\n"]);
+            self.depth += usize::from(line.ends_with('{'));
+        }
+    }
+
+    /// Declares the next binding over the memory that `view` reaches. Returns the index, in the
+    /// view's own elements, at which the view starts in the binding.
+    ///
+    /// The binding takes as much of the offset as alignment allows, so that views which differ
+    /// only in place share a shader.
+    pub(super) fn bind(&mut self, name: &str, ty: &str, view: &View, access: Access) -> usize {
+        let element = view.dtype.bytes();
+        let start = view.offset % (ALIGNMENT as usize / element);
+        let first = view.offset - start;
+        let mode = if access == Access::Read { "read" } else { "read_write" };
+        let number = self.bindings.len();
+        self.declarations += &format!("@group(0) @binding({number}) var<storage, {mode}> {name}: {ty};\n");
+        let (offset, bytes) = ((first * element) as u64, ((view.end() - first) * element) as u64);
+        self.bindings.push(Binding { memory: view.memory, offset, bytes, access });
+        start
+    }
+
+    /// Opens an entry point with one workgroup of `threads` for each of `count` values of `index`.
+    /// A thread's number in its workgroup is `thread`.
+    pub(super) fn workgroup_entry(&mut self, index: &str, count: usize, threads: usize) {
+        self.entry(index, count, threads, "local_invocation_index");
+    }
+
+    /// As [`Self::workgroup_entry`], where the workgroup is one subgroup and `thread` is the lane.
+    pub(super) fn subgroup_entry(&mut self, index: &str, count: usize, lanes: usize) {
+        self.entry(index, count, lanes, "subgroup_invocation_id");
+    }
+
+    fn entry(&mut self, index: &str, count: usize, threads: usize, builtin: &str) {
+        let group = self.open(count, threads, builtin);
+        wgsl!(self, "let {index} = {group};");
+        if self.workgroups[1] > 1 {
+            wgsl!(self, "if {index} >= {count}u {{ return; }}");
+        }
+    }
+
+    /// Opens an entry point with one thread for each of `count` values of `index`.
+    pub(super) fn thread_entry(&mut self, count: usize) {
+        let group =
+            self.open(count.div_ceil(INDEPENDENT_THREADS), INDEPENDENT_THREADS, "local_invocation_index");
+        wgsl!(
+            self,
+            "let index = {group} * {INDEPENDENT_THREADS}u + thread;\nif index >= {count}u {{ return; }}"
+        );
+    }
+
+    /// Opens an entry point with one thread for each `row` and `quad` of a view.
+    pub(super) fn quad_entry(&mut self, view: &View) {
+        let quads = view.quads();
+        self.thread_entry(view.rows() * quads);
+        wgsl!(self, "let row = index / {quads}u;\nlet quad = index % {quads}u;");
+    }
+
+    /// Returns the workgroup's number.
+    fn open(&mut self, workgroups: usize, threads: usize, builtin: &str) -> String {
+        let height = workgroups.div_ceil(GRID_WIDTH);
+        let width = workgroups.div_ceil(height);
+        self.workgroups = [width as u32, height as u32, 1];
+        wgsl!(
+            self,
+            "
+            @compute @workgroup_size({threads})
+            fn main(@builtin(workgroup_id) group: vec3u, @builtin({builtin}) thread: u32) {{"
+        );
+        if height == 1 { "group.x".into() } else { format!("(group.y * {width}u + group.x)") }
+    }
+
+    /// Closes the entry point.
+    pub(super) fn finish(mut self) -> Launch {
+        self.lines("}");
+        let Self { name, heading, declarations, code, bindings, workgroups, loop_turns, .. } = self;
+        Launch { name, source: format!("{heading}\n{declarations}{code}"), bindings, workgroups, loop_turns }
+    }
+}
+
+/// Extents as part of a name: `32x32x128`.
+pub(super) fn extents(shape: &[usize]) -> String {
+    shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x")
+}
+
+/// `expression`, which is below `reach`, kept below `limit`.
+pub(super) fn clamped(expression: &str, reach: usize, limit: usize) -> String {
+    if reach <= limit { expression.into() } else { format!("min({expression}, {}u)", limit - 1) }
+}
+
+/// `expression · factor`, without a needless multiplication.
+pub(super) fn times(expression: &str, factor: usize) -> String {
+    match factor {
+        1 => expression.into(),
+        _ if expression.contains(['+', '-']) => format!("({expression}) * {factor}u"),
+        _ => format!("{expression} * {factor}u"),
+    }
+}
+
+/// `expression + amount`, without a needless addition.
+pub(super) fn plus(expression: &str, amount: usize) -> String {
+    if amount == 0 { expression.into() } else { format!("{expression} + {amount}u") }
+}

@@ -1,0 +1,80 @@
+//! An ahead-of-time compiler from diffusion models to WGSL.
+//!
+//! ```no_run
+//! let mut options = diffc::Options::default();
+//! options.precision = diffc::Precision::F32;
+//! diffc::compile("google/ddpm-cifar10-32", "site", &options)?;
+//! # Ok::<(), diffc::Error>(())
+//! ```
+//!
+//! The `diffc-runtime` crate runs the result.
+
+#[doc(hidden)]
+pub mod cli;
+mod dump;
+mod emit;
+mod error;
+mod kernels;
+mod models;
+mod options;
+mod progress;
+mod source;
+
+use std::path::Path;
+
+use self::dump::IrDump;
+use self::emit::{Destination, Platform};
+pub use self::error::Error;
+use self::error::Result;
+use self::models::Model;
+pub use self::options::{Options, Precision, Prediction, Size, Target, Weights};
+
+/// What a user should know about a finished compile. The artifact records both lists too.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// Settings that the model's files did not give, and the values taken for them.
+    pub assumptions: Vec<String>,
+    /// Tensors of the checkpoint that nothing reads.
+    pub unused: Vec<String>,
+}
+
+/// Compiles a model into the folder `output`, which appears whole or not at all.
+///
+/// `model` is a safetensors file, a diffusers folder, a Hugging Face name, a description, or a
+/// graph in the IR's text form.
+pub fn compile(
+    model: impl AsRef<Path>,
+    output: impl AsRef<Path>,
+    options: &Options,
+) -> Result<Report, Error> {
+    let destination = Destination::new(output.as_ref())?;
+    let platform = Platform::new(options.target)?;
+    let model = Model::load(model.as_ref(), options)?;
+    build(&model, &platform, destination, options)?;
+    Ok(model.report)
+}
+
+fn build(model: &Model, platform: &Platform, destination: Destination, options: &Options) -> Result<()> {
+    let passes = diffc_passes::Options {
+        skip: &options.skip_passes,
+        narrow: options.precision == Precision::F16,
+        weights: model.weights(),
+    };
+    let mut dump = IrDump::new(options.dump_ir.as_deref());
+    let folder = destination.stage()?;
+
+    let mut stages = Vec::new();
+    for stage in &model.stages {
+        let mut graphs = Vec::new();
+        for graph in &stage.graphs {
+            dump.start(graph);
+            graphs
+                .push(diffc_passes::optimize(graph.clone(), passes, |pass, graph| dump.record(pass, graph))?);
+            dump.check()?;
+        }
+        stages.push(emit::stage(&folder, model, stage, &graphs, platform)?);
+    }
+    emit::index(&folder, model, stages, options)?;
+    folder.publish()
+}

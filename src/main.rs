@@ -1,0 +1,5 @@
+//! The `diffc` command.
+
+fn main() -> std::process::ExitCode {
+    diffc::cli::main()
+}

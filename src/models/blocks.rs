@@ -1,0 +1,161 @@
+//! Layers and blocks as diffusers publishes them: NCHW, one operation at a time.
+//!
+//! A layer's name is its path in diffusers, which also names its tensors. Input widths come from
+//! the values, so a block fits whatever precedes it.
+
+use diffc_ir::{Graph, Node, Op, Pointwise, TypeError, Value, Weight};
+
+use super::naming::Naming;
+
+type Built = Result<Value, TypeError>;
+
+#[derive(Clone, Copy)]
+pub(super) struct Norm {
+    pub(super) groups: usize,
+    pub(super) eps: f32,
+}
+
+pub(super) struct Builder<'a> {
+    pub(super) graph: Graph,
+    naming: &'a Naming,
+}
+
+impl<'a> Builder<'a> {
+    pub(super) fn new(stage: &str, naming: &'a Naming) -> Self {
+        Self { graph: Graph::new(stage), naming }
+    }
+
+    pub(super) fn op(&mut self, label: impl Into<String>, op: Op, args: &[Value]) -> Built {
+        self.graph.add(Node::new(label, op, args))
+    }
+
+    pub(super) fn input(&mut self, name: &str, shape: &[usize]) -> Built {
+        self.op(name, Op::Input { name: name.into(), shape: shape.to_vec(), fixed: false }, &[])
+    }
+
+    fn channels(&self, x: Value) -> usize {
+        self.graph.shape(x)[1]
+    }
+
+    /// An operation on `x` with the layer's weight, and its bias for each of the weight's rows.
+    fn layer(&mut self, name: &str, op: Op, x: Value, weight: &[usize]) -> Built {
+        let mut parameter = |parameter: &str, shape: &[usize]| {
+            self.graph.add_weight(Weight::Source {
+                name: self.naming.tensor(name, parameter),
+                shape: shape.to_vec(),
+            })
+        };
+        let args = [x, parameter("weight", weight)?, parameter("bias", &weight[..1])?];
+        self.op(name, op, &args)
+    }
+
+    /// A convolution that keeps the picture's size.
+    pub(super) fn conv(&mut self, name: &str, x: Value, width: usize, side: usize) -> Built {
+        self.layer(
+            name,
+            Op::Conv2d { stride: 1, pad: [side / 2; 4] },
+            x,
+            &[width, self.channels(x), side, side],
+        )
+    }
+
+    pub(super) fn linear(&mut self, name: &str, x: Value, width: usize) -> Built {
+        let shape = self.graph.shape(x);
+        self.layer(name, Op::Linear, x, &[width, shape[shape.len() - 1]])
+    }
+
+    pub(super) fn group_norm(&mut self, name: &str, x: Value, Norm { groups, eps }: Norm) -> Built {
+        self.layer(name, Op::GroupNorm { groups, eps }, x, &[self.channels(x)])
+    }
+
+    pub(super) fn silu(&mut self, x: Value) -> Built {
+        self.op(format!("{}.silu", self.graph[x].label), Op::Pointwise(Pointwise::Silu), &[x])
+    }
+
+    /// `x · factor + offset`
+    pub(super) fn affine(&mut self, mut x: Value, factor: f32, offset: f32) -> Built {
+        for (function, value, neutral) in [(Pointwise::Mul, factor, 1.0), (Pointwise::Add, offset, 0.0)] {
+            if value != neutral {
+                let constant = self
+                    .graph
+                    .add_weight(Weight::Fill { value, shape: vec![1; self.graph.shape(x).len()] })?;
+                x = self.op(
+                    format!("{}.{}", self.graph[x].label, function.name()),
+                    Op::Pointwise(function),
+                    &[x, constant],
+                )?;
+            }
+        }
+        Ok(x)
+    }
+
+    fn add(&mut self, label: impl Into<String>, a: Value, b: Value) -> Built {
+        self.op(label, Op::Pointwise(Pointwise::Add), &[a, b])
+    }
+
+    /// `ResnetBlock2D`, with the timestep's embedding added between its convolutions.
+    pub(super) fn resnet(&mut self, name: &str, x: Value, time: Value, width: usize, norm: Norm) -> Built {
+        let h = self.group_norm(&format!("{name}.norm1"), x, norm)?;
+        let h = self.silu(h)?;
+        let h = self.conv(&format!("{name}.conv1"), h, width, 3)?;
+
+        let time = self.silu(time)?;
+        let time = self.linear(&format!("{name}.time_emb_proj"), time, width)?;
+        let shape = vec![self.graph.shape(time)[0], width, 1, 1];
+        let time = self.op(format!("{name}.time"), Op::Reshape { shape }, &[time])?;
+        let h = self.add(format!("{name}.timed"), h, time)?;
+
+        let h = self.group_norm(&format!("{name}.norm2"), h, norm)?;
+        let h = self.silu(h)?;
+        let shortcut = if self.channels(x) == width {
+            x
+        } else {
+            self.conv(&format!("{name}.conv_shortcut"), x, width, 1)?
+        };
+        let h = self.conv(&format!("{name}.conv2"), h, width, 3)?;
+        self.add(name, h, shortcut)
+    }
+
+    /// Attention among a picture's pixels, with a norm before and a residual after. Channels that
+    /// do not fill a last head are dropped, as diffusers drops them.
+    pub(super) fn spatial_attention(&mut self, name: &str, x: Value, head_width: usize, norm: Norm) -> Built {
+        let shape = self.graph.shape(x).to_vec();
+        let (channels, heads) = (shape[1], shape[1] / head_width);
+        let swap = || Op::Transpose { perm: vec![0, 2, 1] };
+
+        let h = self.group_norm(&format!("{name}.group_norm"), x, norm)?;
+        let h = self.op(
+            format!("{name}.flat"),
+            Op::Reshape { shape: vec![shape[0], channels, shape[2] * shape[3]] },
+            &[h],
+        )?;
+        let tokens = self.op(format!("{name}.tokens"), swap(), &[h])?;
+        let mut project = |layer: &str| self.linear(&format!("{name}.{layer}"), tokens, heads * head_width);
+        let qkv = [project("to_q")?, project("to_k")?, project("to_v")?];
+        let scale = (head_width as f64).powf(-0.5) as f32;
+        let h = self.op(format!("{name}.mixed"), Op::Attention { heads, scale }, &qkv)?;
+        let h = self.linear(&format!("{name}.to_out.0"), h, channels)?;
+        let h = self.op(format!("{name}.planes"), swap(), &[h])?;
+        let h = self.op(format!("{name}.picture"), Op::Reshape { shape }, &[h])?;
+        self.add(name, h, x)
+    }
+
+    /// `Downsample2D`. Without `symmetric` padding, zeros go below and to the right only.
+    pub(super) fn downsample(&mut self, name: &str, mut x: Value, symmetric: bool) -> Built {
+        if !symmetric {
+            x = self.op(
+                format!("{name}.padded"),
+                Op::Pad { before: vec![0; 4], after: vec![0, 0, 1, 1] },
+                &[x],
+            )?;
+        }
+        let (channels, op) = (self.channels(x), Op::Conv2d { stride: 2, pad: [symmetric.into(); 4] });
+        self.layer(&format!("{name}.conv"), op, x, &[channels, channels, 3, 3])
+    }
+
+    /// `Upsample2D`.
+    pub(super) fn upsample(&mut self, name: &str, x: Value) -> Built {
+        let x = self.op(format!("{name}.doubled"), Op::Upsample { factors: vec![1, 1, 2, 2] }, &[x])?;
+        self.conv(&format!("{name}.conv"), x, self.channels(x), 3)
+    }
+}

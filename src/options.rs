@@ -1,0 +1,137 @@
+//! What a caller chooses about a compile.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use crate::Error;
+
+/// The settings of a compile. Start from [`Options::default`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// Where the weights' values come from.
+    pub weights: Weights,
+    /// The picture sizes to compile for. With none, the model's own.
+    pub sizes: Vec<Size>,
+    /// The stages to compile. With none, all.
+    pub stages: Vec<String>,
+    /// How weights are stored.
+    pub precision: Precision,
+    /// Which adapters the shaders are for.
+    pub target: Target,
+    /// What the model predicts, in place of what its scheduler config says.
+    pub prediction: Option<Prediction>,
+    /// Optional passes to leave out: `fuse`, `hoist`.
+    pub skip_passes: Vec<String>,
+    /// A folder to write the graph to after each pass.
+    pub dump_ir: Option<PathBuf>,
+    /// Whether downloads draw a progress bar on standard error.
+    pub show_downloads: bool,
+}
+
+/// Where the weights' values come from.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub enum Weights {
+    /// The model's own. For a description or a graph, the artifact gets no shards.
+    #[default]
+    Own,
+    /// A safetensors file or a diffusers folder.
+    File(PathBuf),
+    /// Seeded values that keep activations lively, for tests and benchmarks.
+    Random(u64),
+}
+
+/// How matrices are stored. Sums, norms, softmax and activations are f32 under both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Exactly.
+    F32,
+    /// In half the space.
+    #[default]
+    F16,
+}
+
+/// Which adapters the shaders are for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Target {
+    /// Any WebGPU device: default limits, and no optional feature.
+    #[default]
+    Portable,
+    /// This machine's adapter, with its features and limits.
+    Native,
+}
+
+/// What a denoiser's output means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Prediction {
+    /// The noise in the sample.
+    Epsilon,
+    /// The velocity.
+    V,
+}
+
+impl Precision {
+    pub(crate) const ALL: [Self; 2] = [Self::F32, Self::F16];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+        }
+    }
+}
+
+impl Target {
+    pub(crate) const ALL: [Self; 2] = [Self::Portable, Self::Native];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Native => "native",
+        }
+    }
+}
+
+impl Prediction {
+    pub(crate) const ALL: [Self; 2] = [Self::Epsilon, Self::V];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Epsilon => "epsilon",
+            Self::V => "v",
+        }
+    }
+}
+
+/// A picture's size in pixels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Size {
+    /// Pixels in a row.
+    pub width: u32,
+    /// Rows.
+    pub height: u32,
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}", self.width, self.height)
+    }
+}
+
+impl FromStr for Size {
+    type Err = Error;
+
+    /// Reads `WIDTHxHEIGHT`.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let side = |text: &str| text.trim().parse().ok();
+        let size = text
+            .split_once(['x', 'X', '×'])
+            .and_then(|(width, height)| Some(Self { width: side(width)?, height: side(height)? }));
+        size.ok_or_else(|| Error::Options("a size is WIDTHxHEIGHT in pixels, such as 64x32".into()))
+    }
+}

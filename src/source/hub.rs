@@ -1,0 +1,132 @@
+//! Models by their Hugging Face name, through the cache that the hub's other clients use.
+
+use std::cell::Cell;
+use std::error::Error as _;
+use std::path::PathBuf;
+
+use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
+use indicatif::{ProgressBar, ProgressDrawTarget};
+
+use super::folder::{self, Folder};
+use super::{Source, Structure};
+use crate::error::{Error, Result};
+use crate::progress::bar_style;
+
+/// A model that is whole in the cache is used without asking the hub. That works offline, and a
+/// change upstream cannot change a compile.
+pub(super) fn open(owner: &str, name: &str, needs_weights: bool, show_progress: bool) -> Result<Source> {
+    let client = HFClient::builder().retry_max_attempts(3).build_sync().map_err(|error| {
+        Error::Download(format!(
+            "cannot set up the download of {owner}/{name}: {error}. Check HF_ENDPOINT and HF_TOKEN"
+        ))
+    })?;
+    let repository = |cached_only| Repository {
+        files: client.model(owner, name),
+        cached_only,
+        show_progress,
+        found: Cell::new(false),
+    };
+
+    let cached = folder::open(&repository(true), needs_weights);
+    if matches!(&cached, Ok(Source { structure: Structure::Described(parts), .. }) if parts.unet.is_some() && parts.scheduler.is_some())
+    {
+        return cached;
+    }
+    if std::env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
+    {
+        let problem = format!(
+            "{owner}/{name} is not a local path or in the cache, and HF_HUB_OFFLINE forbids a download; unset it"
+        );
+        return cached.map_err(|_| Error::Download(problem));
+    }
+    let online = repository(false);
+    match folder::open(&online, needs_weights) {
+        Err(Error::Download(_)) if cached.is_ok() => cached,
+        Err(Error::Model(_)) if !online.found.get() => Err(online.not_found()),
+        outcome => outcome,
+    }
+}
+
+struct Repository {
+    files: HFRepositorySync<RepoTypeModel>,
+    cached_only: bool,
+    show_progress: bool,
+    /// Whether any file has been found. The hub answers alike for a missing file and model.
+    found: Cell<bool>,
+}
+
+impl Repository {
+    fn not_found(&self) -> Error {
+        Error::Download(format!(
+            "{} is not a local path, and no diffusers model of that name was found on Hugging Face. Check the name; \
+             for a private or gated model, set HF_TOKEN",
+            self.name()
+        ))
+    }
+}
+
+impl Folder for Repository {
+    fn name(&self) -> String {
+        self.files.repo_path()
+    }
+
+    fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        let bar = ProgressBar::hidden()
+            .with_style(bar_style("{bytes}/{total_bytes}"))
+            .with_message(format!("downloading {name}"));
+        let progress =
+            (self.show_progress && !self.cached_only).then(|| Progress::new(DownloadBar(bar.clone())));
+        let outcome = self
+            .files
+            .download_file()
+            .filename(name)
+            .local_files_only(self.cached_only)
+            .maybe_progress(progress)
+            .send();
+        bar.finish_and_clear();
+        match outcome {
+            Ok(path) => {
+                self.found.set(true);
+                Ok(Some(path))
+            }
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => {
+                Err(self.not_found())
+            }
+            Err(HFError::Io(error)) => Err(Error::Download(format!(
+                "cannot store {name} of {} in the Hugging Face cache: {error}. Free some space, or set HF_HOME",
+                self.name()
+            ))),
+            Err(error) => {
+                let root = std::iter::successors(error.source(), |&cause| cause.source()).last();
+                Err(Error::Download(format!(
+                    "{} is not a local path, and cannot be downloaded from Hugging Face: {}. Check the network \
+                     connection, or give the model's folder instead",
+                    self.name(),
+                    root.map_or_else(|| error.to_string(), ToString::to_string)
+                )))
+            }
+        }
+    }
+}
+
+struct DownloadBar(ProgressBar);
+
+impl ProgressHandler for DownloadBar {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let ProgressEvent::Download(event) = event else { return };
+        match event {
+            DownloadEvent::Start { total_bytes, .. } => {
+                self.0.set_length(*total_bytes);
+                self.0.set_draw_target(ProgressDrawTarget::stderr());
+            }
+            DownloadEvent::Progress { files } => {
+                self.0.set_position(files.iter().map(|file| file.bytes_completed).sum())
+            }
+            DownloadEvent::AggregateProgress { bytes_completed, .. } => self.0.set_position(*bytes_completed),
+            DownloadEvent::Complete => {}
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! A JSON object whose keys must all be accounted for, so that no setting is silently ignored.
+
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Config {
+    /// Where the settings come from, for messages.
+    origin: String,
+    unread: Map<String, Value>,
+}
+
+impl Config {
+    pub(crate) fn new(origin: impl Into<String>, settings: Map<String, Value>) -> Self {
+        Self { origin: origin.into(), unread: settings }
+    }
+
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        Self::parse(path, &super::read_text(path)?)
+    }
+
+    pub(super) fn parse(path: &Path, text: &str) -> Result<Self> {
+        let settings = serde_json::from_str(text)
+            .map_err(|error| Error::Model(format!("{path:?} is not a JSON object: {error}")))?;
+        Ok(Self::new(format!("{path:?}"), settings))
+    }
+
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.unread.contains_key(key)
+    }
+
+    /// A setting, or `default` where the key is absent. `null` is a value like any other.
+    pub(crate) fn take<T: DeserializeOwned>(&mut self, key: &str, default: T) -> Result<T> {
+        let Some(value) = self.unread.remove(key) else { return Ok(default) };
+        T::deserialize(&value).map_err(|error| self.unsupported(key, &value, &error.to_string()))
+    }
+
+    /// A nested object.
+    pub(super) fn section(&mut self, key: &str) -> Result<Option<Self>> {
+        Ok(self.take(key, None)?.map(|settings| Self::new(format!("`{key}` in {}", self.origin), settings)))
+    }
+
+    /// A setting that has to be absent or one of `allowed`.
+    pub(crate) fn require(&mut self, key: &str, allowed: &[Value]) -> Result<()> {
+        match self.unread.remove(key) {
+            Some(value) if !allowed.contains(&value) => {
+                let allowed: Vec<String> = allowed.iter().map(Value::to_string).collect();
+                Err(self.unsupported(key, &value, &format!("expected {}", allowed.join(" or "))))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Settings that have no effect on the result.
+    pub(crate) fn ignore(&mut self, keys: &[&str]) {
+        self.unread.retain(|key, _| !keys.contains(&key.as_str()));
+    }
+
+    /// Fails on any setting that is left. Keys that start with `_` are diffusers' own notes.
+    pub(crate) fn finish(&self) -> Result<()> {
+        match self.unread.iter().find(|(key, _)| !key.starts_with('_')) {
+            Some((key, value)) => Err(self.unsupported(key, value, "no such setting is known")),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn invalid(&self, problem: &str) -> Error {
+        Error::Model(format!("{}: {problem}", self.origin))
+    }
+
+    fn unsupported(&self, key: &str, value: &Value, detail: &str) -> Error {
+        let shorten = |text: &str| text.chars().take(160).collect::<String>();
+        self.invalid(&format!(
+            "{key:?} is {}, which diffc does not implement ({})",
+            shorten(&value.to_string()),
+            shorten(detail)
+        ))
+    }
+}
