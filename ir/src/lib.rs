@@ -8,6 +8,8 @@ mod infer;
 mod interpret;
 mod op;
 mod tensor;
+#[cfg(feature = "testing")]
+pub mod testing;
 mod text;
 mod types;
 mod verify;

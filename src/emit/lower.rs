@@ -203,6 +203,9 @@ impl Lowering<'_> {
     fn place(&mut self, first_step: usize) -> Result<Placement> {
         let uses: Vec<&[Binding]> = self.dispatches.iter().map(|pending| &pending.bindings[..]).collect();
         let placement = memory::place(&self.allocations, &uses, first_step);
+        if let Some(pending) = self.dispatches.iter().find(|pending| placement.aliases(&pending.bindings)) {
+            return Err(Error::Internal(format!("{} binds the buffer that it writes twice", pending.label)));
+        }
         self.label = "the largest buffer".into();
         self.require(format::MAX_BUFFER_SIZE, placement.buffers.iter().copied().max().unwrap_or(0))?;
         Ok(placement)

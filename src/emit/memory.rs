@@ -30,6 +30,16 @@ pub(super) struct Placement {
     pub(super) places: Vec<Place>,
 }
 
+impl Placement {
+    /// Whether a dispatch would bind a buffer that it writes a second time. wgpu does not catch
+    /// every such case, but browsers do.
+    pub(super) fn aliases(&self, bindings: &[Binding]) -> bool {
+        let buffers = || activations(bindings).map(|(index, access)| (self.places[index].buffer, access));
+        let mut written = buffers().filter(|&(_, access)| access == Access::ReadWrite);
+        written.any(|(buffer, _)| buffers().filter(|&(other, _)| other == buffer).count() > 1)
+    }
+}
+
 /// `dispatches` gives each one's bindings, in order. Those from `first_step` on run repeatedly.
 pub(super) fn place(allocations: &[Allocation], dispatches: &[&[Binding]], first_step: usize) -> Placement {
     let overlapping = overlapping(&lifetimes(allocations, dispatches, first_step));
@@ -135,4 +145,77 @@ fn kept_apart(count: usize, dispatches: &[&[Binding]]) -> Vec<Vec<usize>> {
         }
     }
     apart
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn binding(index: usize, access: Access) -> Binding {
+        Binding { memory: Memory::Activation(index), offset: 0, bytes: 4, access }
+    }
+
+    fn allocation(bytes: u64) -> Allocation {
+        Allocation { bytes, host_writes: false, host_reads: false }
+    }
+
+    fn placed(allocations: &[Allocation], dispatches: &[Vec<Binding>], first_step: usize) -> Placement {
+        place(allocations, &dispatches.iter().map(Vec::as_slice).collect::<Vec<_>>(), first_step)
+    }
+
+    #[test]
+    fn a_chain_of_any_length_needs_two_buffers() {
+        let allocations: Vec<_> = (0..100).map(|_| allocation(1024)).collect();
+        let dispatches: Vec<_> =
+            (1..100).map(|i| vec![binding(i - 1, Access::Read), binding(i, Access::ReadWrite)]).collect();
+        assert_eq!(placed(&allocations, &dispatches, 0).buffers, [1024, 1024]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        /// Plays the setup and two steps on words that remember who wrote them last.
+        #[test]
+        fn every_read_finds_what_was_written(
+            nodes in prop::collection::vec((1..400u64, prop::collection::vec(any::<usize>(), 0..4)), 1..40),
+            first_step in any::<usize>(),
+        ) {
+            let mut allocations = vec![Allocation { host_writes: true, ..allocation(64) }];
+            let mut dispatches = Vec::new();
+            for (words, reads) in &nodes {
+                let own = allocations.len();
+                allocations.push(Allocation { host_reads: own == nodes.len() || words % 7 == 0, ..allocation(words * 4) });
+                let reads = reads.iter().map(|read| binding(read % own, Access::Read));
+                dispatches.push(reads.chain([binding(own, Access::ReadWrite)]).collect::<Vec<_>>());
+            }
+            let first_step = first_step % nodes.len();
+            let placement = placed(&allocations, &dispatches, first_step);
+
+            let mut memory: Vec<Vec<usize>> = placement.buffers.iter().map(|&bytes| vec![usize::MAX; bytes as usize / 4]).collect();
+            let range = |index: usize| {
+                let Place { buffer, offset } = placement.places[index];
+                assert_eq!(offset % ALIGNMENT, 0);
+                (buffer, offset as usize / 4..(offset + allocations[index].bytes) as usize / 4)
+            };
+            let (buffer, words) = range(0);
+            memory[buffer][words].fill(0);
+            for bindings in dispatches.iter().chain(&dispatches[first_step..]) {
+                prop_assert!(!placement.aliases(bindings));
+                for (index, access) in activations(bindings) {
+                    let (buffer, words) = range(index);
+                    match access {
+                        Access::Read => prop_assert!(memory[buffer][words].iter().all(|&writer| writer == index)),
+                        Access::ReadWrite => memory[buffer][words].fill(index),
+                    }
+                }
+            }
+            for index in (0..allocations.len()).filter(|&index| allocations[index].host_reads) {
+                let (buffer, words) = range(index);
+                prop_assert!(memory[buffer][words].iter().all(|&writer| writer == index));
+            }
+        }
+    }
 }

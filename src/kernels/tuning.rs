@@ -18,7 +18,7 @@ pub(crate) struct Tuning {
     /// How many attention scores to hold at once, where a band of 64 queries allows.
     pub(super) band_scores: usize,
     /// With fewer threads than this, part of the device idles.
-    saturation: usize,
+    pub(super) saturation: usize,
 }
 
 const BAND_SCORES: usize = 1 << 22;
@@ -46,31 +46,26 @@ impl Tuning {
 
     /// For software adapters. It needs nothing beyond WebGPU's defaults.
     pub(crate) fn software() -> Self {
-        Self::direct("software", 8, Sharing::None)
+        let tiles = [(8, 4), (4, 4), (2, 8), (1, 8), (4, 2), (4, 1)];
+        Self::direct("software", 8, &tiles.map(|(rows, quads)| (rows, quads, Sharing::None)))
     }
 
     /// For software adapters whose subgroups have exactly `lanes` threads.
     pub(crate) fn software_subgroups(lanes: u32) -> Self {
-        Self {
-            subgroup_size: Some(lanes),
-            ..Self::direct("software-subgroups", lanes as usize, Sharing::Subgroup)
-        }
+        let (broadcast, narrow) = (Sharing::Subgroup, Sharing::None);
+        let tiles = [(4, 8, broadcast), (2, 8, broadcast), (1, 8, broadcast), (4, 2, narrow), (4, 1, narrow)];
+        Self { subgroup_size: Some(lanes), ..Self::direct("software-subgroups", lanes as usize, &tiles) }
     }
 
-    fn direct(name: &'static str, lanes: usize, sharing: Sharing) -> Self {
-        let direct = |rows, quads, sharing| Schedule { rows, quads, team: [lanes, 1], sharing };
+    /// Tiles stop at 128 sums a thread. Twice that gains little, and Mesa 22.3 takes four times as
+    /// long to compile it.
+    fn direct(name: &'static str, lanes: usize, tiles: &[(usize, usize, Sharing)]) -> Self {
+        let schedule = |&(rows, quads, sharing)| Schedule { rows, quads, team: [lanes, 1], sharing };
         Self {
             name,
             kind: AdapterKind::Software,
             subgroup_size: None,
-            schedules: vec![
-                direct(8, 8, sharing),
-                direct(4, 8, sharing),
-                direct(2, 8, sharing),
-                direct(1, 8, sharing),
-                direct(4, 2, Sharing::None),
-                direct(4, 1, Sharing::None),
-            ],
+            schedules: tiles.iter().map(schedule).collect(),
             team: 8,
             band_scores: BAND_SCORES,
             saturation: 32,
@@ -79,15 +74,6 @@ impl Tuning {
 
     /// The schedule of least estimated time, which counts the waste in ragged tiles and idle cores.
     pub(super) fn schedule(&self, problem: Problem) -> Schedule {
-        if let Ok(spec) = std::env::var("SCHED") {
-            let n: Vec<usize> = spec.split(',').map(|x| x.parse().unwrap()).collect();
-            let sharing = match n[4] {
-                0 => Sharing::None,
-                99 => Sharing::Subgroup,
-                depth => Sharing::Workgroup { depth },
-            };
-            return Schedule { rows: n[0], quads: n[1], team: [n[2], n[3]], sharing };
-        }
         let time = |schedule: &&Schedule| {
             let threads = schedule.workgroups(problem) * schedule.threads();
             threads.max(self.saturation) * thread_cost(**schedule)
@@ -98,13 +84,16 @@ impl Tuning {
 
 /// What one thread spends on four terms, in multiply-adds of a quad.
 fn thread_cost(schedule: Schedule) -> usize {
-    let Schedule { rows, quads, .. } = schedule;
+    const STORAGE_LOAD: usize = 8;
+    const WORKGROUP_LOAD: usize = 2;
+    const BROADCAST: usize = 1;
+    let (Schedule { rows, quads, .. }, threads) = (schedule, schedule.threads());
     let loads = match schedule.sharing {
-        Sharing::None => 24 * rows + 16 * quads,
-        Sharing::Subgroup => 24 * (rows + 4 * quads.div_ceil(schedule.threads())) + 4 * quads,
+        Sharing::None => STORAGE_LOAD * (rows + 4 * quads),
+        Sharing::Subgroup => STORAGE_LOAD * (rows + 4 * quads.div_ceil(threads)) + BROADCAST * 4 * quads,
         Sharing::Workgroup { .. } => {
-            2 * (rows + 4 * quads)
-                + 8 * (schedule.tile_rows() + 4 * schedule.tile_quads()) / schedule.threads()
+            let staging = STORAGE_LOAD * (schedule.tile_rows() + 4 * schedule.tile_quads()) / threads;
+            staging + WORKGROUP_LOAD * (rows + 4 * quads)
         }
     };
     4 * rows * quads + loads

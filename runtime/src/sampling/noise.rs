@@ -58,3 +58,24 @@ fn box_muller(block: &mut [f32]) {
         (*first, *second) = (radius * angle.cos(), radius * angle.sin());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn noise_is_pytorchs() {
+        let vectors: serde_json::Value =
+            serde_json::from_str(include_str!("../../vectors/sampling.json")).unwrap();
+        for case in vectors["noise"].as_array().unwrap() {
+            let mut noise = Noise::new(case["seed"].as_u64().unwrap());
+            for expected in serde_json::from_value::<Vec<Vec<f32>>>(case["draws"].clone()).unwrap() {
+                let actual = noise.draw(expected.len());
+                assert!(
+                    actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 2e-6),
+                    "{actual:?}\n{expected:?}"
+                );
+            }
+        }
+    }
+}

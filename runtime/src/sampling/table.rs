@@ -145,3 +145,57 @@ fn ddim(sampling: &Sampling, timestep: usize, next: Option<usize>) -> Step {
     };
     Step { timestep, coefficients, draws_noise: false }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sampling(spacing: Spacing) -> Sampling {
+        Sampling {
+            default_sampler: "ddim".into(),
+            default_steps: 20,
+            prediction: Prediction::Epsilon,
+            spacing,
+            steps_offset: 0,
+            clip: None,
+            variance: Variance::FixedSmall,
+            set_alpha_to_one: true,
+            alphas_cumprod: vec![0.5; 1000],
+        }
+    }
+
+    #[test]
+    fn timesteps_are_diffusers() {
+        let vectors: serde_json::Value =
+            serde_json::from_str(include_str!("../../vectors/sampling.json")).unwrap();
+        for case in vectors["timesteps"].as_array().unwrap() {
+            let spacing = serde_json::from_value(case["spacing"].clone()).unwrap();
+            let expected: Vec<usize> = serde_json::from_value(case["timesteps"].clone()).unwrap();
+            assert_eq!(timesteps(&sampling(spacing), expected.len()).unwrap(), expected, "{spacing:?}");
+        }
+    }
+
+    #[test]
+    fn every_count_gives_descending_timesteps_of_the_model() {
+        for spacing in [Spacing::Leading, Spacing::Trailing, Spacing::Linspace] {
+            for count in 1..=1000 {
+                let timesteps = timesteps(&sampling(spacing), count).unwrap();
+                assert!(timesteps[0] < 1000 && timesteps.is_sorted_by(|a, b| a > b), "{spacing:?} {count}");
+            }
+        }
+    }
+
+    #[test]
+    fn schedules_that_cannot_be_followed_are_refused() {
+        let refusal =
+            |sampling: &Sampling, count| steps(sampling, Sampler::Ddim, count).err().unwrap().to_string();
+        assert!(refusal(&sampling(Spacing::Leading), 1001).contains("1 to 1000 steps"));
+        assert!(
+            refusal(&Sampling { steps_offset: 1, ..sampling(Spacing::Leading) }, 1000)
+                .contains("steps_offset")
+        );
+        let mut ends_in_noise = sampling(Spacing::Trailing);
+        ends_in_noise.alphas_cumprod[999] = 0.0;
+        assert!(refusal(&ends_in_noise, 4).contains("v-prediction"));
+    }
+}

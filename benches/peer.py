@@ -1,0 +1,73 @@
+"""The peer: one UNet step on ONNX Runtime's WebGPU provider.
+
+`export MODEL FILE` writes the ONNX file. `time FILE RUNS` prints figures as `diffc bench --json`
+does. Only `export` imports PyTorch, so that it does not count in the peer's memory.
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+SAMPLE_SHAPE = (1, 3, 32, 32)
+
+
+def export(model: str, file: str) -> None:
+    import torch
+    from diffusers import UNet2DModel
+
+    # A float timestep keeps every operation on the provider, which has few int64 kernels.
+    example = (torch.zeros(SAMPLE_SHAPE), torch.tensor([500.0]))
+    torch.onnx.export(
+        UNet2DModel.from_pretrained(model).eval(),
+        example,
+        file,
+        kwargs={"return_dict": False},
+        input_names=["sample", "timestep"],
+        output_names=["out_sample"],
+        external_data=False,
+    )
+
+
+def open_session(file: str) -> Any:
+    os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
+    import onnxruntime
+    import onnxruntime_ep_webgpu as provider
+
+    onnxruntime.register_execution_provider_library("webgpu", provider.get_library_path())
+    devices = [d for d in onnxruntime.get_ep_devices() if d.ep_name == provider.get_ep_name()]
+    if not devices:
+        sys.exit("ONNX Runtime found no WebGPU adapter; it needs a GPU, or Mesa 26")
+    options = onnxruntime.SessionOptions()
+    options.add_provider_for_devices(devices[:1], {})
+    # Work that fell back to the CPU would not be the WebGPU provider's.
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    return onnxruntime.InferenceSession(file, options)
+
+
+def measure(file: str, runs: int) -> dict[str, Any]:
+    start = time.perf_counter()
+    session = open_session(file)
+    load_ms = (time.perf_counter() - start) * 1e3
+    sample = np.random.default_rng(0).uniform(-1, 1, SAMPLE_SHAPE).astype(np.float32)
+    inputs = {"sample": sample, "timestep": np.array([500], np.float32)}
+
+    def run() -> float:
+        start = time.perf_counter()
+        session.run(None, inputs)
+        return (time.perf_counter() - start) * 1e3
+
+    first_ms = run()
+    median_ms = statistics.median(run() for _ in range(runs))
+    return {"load_ms": load_ms, "first_ms": first_ms, "median_ms": median_ms}
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "export":
+        export(sys.argv[2], sys.argv[3])
+    else:
+        print(json.dumps(measure(sys.argv[2], int(sys.argv[3]))))

@@ -1,0 +1,103 @@
+//! Each pass against the interpreter, and the form of what it leaves.
+
+use diffc_ir::testing::{random_graph, seeded_inputs};
+use diffc_ir::{DType, Graph, Op, SeededWeights, interpret, parse, print};
+use diffc_passes::{Options, optimize};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const WEIGHTS: SeededWeights = SeededWeights(5);
+
+fn blocks() -> Graph {
+    parse(include_str!("blocks.ir")).unwrap().remove(0)
+}
+
+/// Optimises a graph, comparing its results after each pass with those before any.
+fn optimize_checked(graph: &Graph, options: Options<'_>) -> Graph {
+    let inputs = seeded_inputs(graph);
+    let expected = interpret(graph, &WEIGHTS, &inputs).unwrap();
+    let check = |pass: &str, after: &Graph| {
+        // f16 rounds each weight by up to 2⁻¹¹.
+        let tolerance = if pass == "narrow" { 5e-3 } else { 1e-5 };
+        for (name, actual) in interpret(after, &WEIGHTS, &inputs).unwrap() {
+            let error = actual.relative_error(&expected[&name]);
+            assert!(error < tolerance, "`{pass}` moved {name} by {error}:\n{graph}\n{after}");
+        }
+    };
+    optimize(graph.clone(), options, check).unwrap()
+}
+
+fn labels(graph: &Graph, keep: impl Fn(&diffc_ir::Node) -> bool) -> Vec<&str> {
+    graph
+        .values()
+        .map(|value| &graph[value])
+        .filter(|node| keep(node))
+        .map(|node| node.label.as_str())
+        .collect()
+}
+
+#[test]
+fn the_graph_after_each_pass() {
+    let options = Options { narrow: true, ..Options::default() };
+    optimize(blocks(), options, |pass, graph| insta::assert_snapshot!(pass, print([graph]))).unwrap();
+}
+
+#[test]
+fn only_the_edges_transpose_and_the_rest_rides_on_contractions() {
+    let graph = optimize_checked(&blocks(), Options { narrow: true, ..Options::default() });
+    assert_eq!(
+        labels(&graph, |node| matches!(node.op, Op::Transpose { .. })),
+        ["x.transposed", "y.transposed"]
+    );
+    assert_eq!(
+        labels(&graph, |node| matches!(node.op, Op::Pad { .. } | Op::Upsample { .. } | Op::Concat { .. })),
+        [""; 0]
+    );
+    let contractions = labels(&graph, |node| matches!(node.op, Op::Contract(_)));
+    assert_eq!(contractions, ["class", "down", "q.and_2_more", "out", "up", "shortcut", "conv"]);
+    // The sum with the timestep stays apart, or the label's layer would run at every step.
+    assert_eq!(labels(&graph, |node| matches!(node.op, Op::Pointwise(_))), ["time"]);
+    assert_eq!(labels(&graph, |node| node.hoisted), ["class"]);
+}
+
+#[test]
+fn a_pass_that_is_left_out_does_nothing() {
+    let without =
+        |pass: &str| optimize_checked(&blocks(), Options { skip: &[pass.into()], ..Options::default() });
+    assert!(labels(&without("fuse"), |node| !node.epilogue.is_empty()).is_empty());
+    assert!(labels(&without("hoist"), |node| node.hoisted).is_empty());
+}
+
+#[test]
+fn a_matrix_that_overflows_f16_stays_f32() {
+    let text = r#"diffc-ir 1 stage s {
+        %x = input "x" : f32[1,4]
+        %small = linear(%x, @"small"[4,4])
+        %large = linear(%small, scale(@"large"[4,4], 1e6))
+        output "y" = %large
+    }"#;
+    let options = Options { narrow: true, weights: Some(&WEIGHTS), ..Options::default() };
+    let graph = optimize_checked(&parse(text).unwrap()[0], options);
+    let matrices = graph.values().filter(|&value| graph.weight(value).is_some());
+    assert_eq!(matrices.map(|value| graph.ty(value).dtype).collect::<Vec<_>>(), [DType::F16, DType::F32]);
+}
+
+#[test]
+fn fusing_stops_at_the_limit_on_bindings() {
+    let additions: String = (0..20).map(|i| format!("%v{} = add(%v{i}, @\"b{i}\"[1,4])\n", i + 1)).collect();
+    let text =
+        format!("diffc-ir 1 stage s {{ %v0 = input \"x\" : f32[3,4] {additions} output \"y\" = %v20 }}");
+    let graph = optimize_checked(&parse(&text).unwrap()[0], Options::default());
+    assert_eq!(labels(&graph, |node| matches!(node.op, Op::Pointwise(_))).len(), 4);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn passes_keep_the_results_of_random_graphs(seed: u64, length in 1..16usize) {
+        let optimized = optimize_checked(&random_graph(seed, length), Options::default());
+        // What --dump-ir writes is a model too.
+        optimize_checked(&parse(&print([&optimized])).unwrap()[0], Options::default());
+    }
+}

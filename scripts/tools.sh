@@ -1,0 +1,67 @@
+# Shell functions that set a machine up. The scripts beside this file, the benchmark and CI source it.
+# shellcheck shell=bash
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# What these functions install outside the system's packages. It is safe to delete.
+TOOLS=${DIFFC_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/diffc-tools}
+
+# Installs Debian packages, or fails with the command that would.
+apt_install() {
+    local as_root=()
+    [ "$(id -u)" -eq 0 ] || as_root=(sudo)
+    echo "Installing $*" >&2
+    if command -v apt-get >/dev/null && "${as_root[@]}" apt-get update -qq >&2 &&
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >&2; then
+        return
+    fi
+    echo "Could not install them. On Debian or Ubuntu, run as root: apt-get install $*" >&2
+    return 1
+}
+
+has_vulkan_loader() {
+    [[ $(PATH=$PATH:/sbin:/usr/sbin ldconfig -p 2>/dev/null) == *libvulkan.so.1* ]]
+}
+
+# macOS has Metal and Windows has DirectX 12. Linux needs Vulkan's loader and a driver for it.
+ensure_driver() {
+    [ "$(uname -s)" = Linux ] || return 0
+    local drivers=${VK_DRIVER_FILES:-${VK_ICD_FILENAMES:-}}
+    drivers+=$(find /usr/share/vulkan/icd.d /usr/local/share/vulkan/icd.d /etc/vulkan/icd.d -name '*.json' 2>/dev/null || true)
+    if [ -n "$drivers" ] && has_vulkan_loader; then
+        return
+    fi
+    echo "This machine has no Vulkan driver. Mesa has drivers for most GPUs, and one that needs none." >&2
+    apt_install libvulkan1 mesa-vulkan-drivers && return
+    echo "On Fedora: dnf install vulkan-loader mesa-vulkan-drivers" >&2
+    echo "On Arch:   pacman -S vulkan-icd-loader vulkan-swrast" >&2
+    return 1
+}
+
+# Prints the VK_DRIVER_FILES value for Mesa 26.2's software driver, installing it first if need be.
+mesa_26() {
+    local prefix=$TOOLS/mesa-26.2
+    local manifest
+    manifest=$prefix/share/vulkan/icd.d/lvp_icd.$(uname -m).json
+    if [ ! -e "$manifest" ]; then
+        if ! command -v micromamba >/dev/null; then
+            echo "Mesa 26.2 comes from conda-forge: install micromamba, and run this again." >&2
+            return 1
+        fi
+        micromamba create -y -q -p "$prefix" -c conda-forge 'mesa-lavapipe=26.2' >&2 || return 1
+    fi
+    has_vulkan_loader || apt_install libvulkan1 || return 1
+    echo "$manifest"
+}
+
+# python_environment NAME REQUIREMENTS prints the bin folder of an environment with those packages.
+python_environment() {
+    local folder=$TOOLS/$1
+    [ -x "$folder/bin/pip" ] || python3 -m venv "$folder" >&2 || return 1
+    "$folder/bin/pip" install -q -r "$2" >&2 || return 1
+    echo "$folder/bin"
+}
+
+# Builds the release binary, and prints its path.
+release_binary() {
+    (cd "$ROOT" && cargo build --release --locked -p diffc >&2 && cd "${CARGO_TARGET_DIR:-target}" && echo "$PWD/release/diffc")
+}

@@ -1,0 +1,38 @@
+//! Index expressions with constants, written without the operations that would do nothing.
+
+const ZERO: &str = "0u";
+
+/// `expression`, ready to be multiplied or divided.
+fn factor(expression: &str) -> String {
+    if expression.contains(['+', '-']) { format!("({expression})") } else { expression.into() }
+}
+
+pub(super) fn times(expression: &str, constant: usize) -> String {
+    if constant == 1 || expression == ZERO { expression.into() } else { format!("{} * {constant}u", factor(expression)) }
+}
+
+pub(super) fn quotient(expression: &str, constant: usize) -> String {
+    if constant == 1 { expression.into() } else { format!("{} / {constant}u", factor(expression)) }
+}
+
+pub(super) fn remainder(expression: &str, constant: usize) -> String {
+    if constant == 1 { ZERO.into() } else { format!("{} % {constant}u", factor(expression)) }
+}
+
+pub(super) fn plus(expression: &str, constant: usize) -> String {
+    sum([expression, &format!("{constant}u")])
+}
+
+pub(super) fn minus(expression: &str, constant: usize) -> String {
+    if constant == 0 { expression.into() } else { format!("{expression} - {constant}u") }
+}
+
+pub(super) fn sum<'a>(terms: impl IntoIterator<Item = &'a str>) -> String {
+    let terms: Vec<&str> = terms.into_iter().filter(|&term| term != ZERO).collect();
+    if terms.is_empty() { ZERO.into() } else { terms.join(" + ") }
+}
+
+/// `expression`, which is below `reach`, kept below `limit`.
+pub(super) fn clamped(expression: &str, reach: usize, limit: usize) -> String {
+    if reach <= limit { expression.into() } else { format!("min({expression}, {}u)", limit - 1) }
+}

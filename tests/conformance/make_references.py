@@ -1,0 +1,80 @@
+"""Writes the values that `cargo test` compares with, from diffusers and PyTorch.
+
+Run it through `tests/conformance/run references`.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import seeded
+import torch
+from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
+from safetensors.torch import save_file
+
+ROOT = Path(__file__).resolve().parents[2]
+REFERENCES = ROOT / "tests" / "references"
+REAL_MODEL = "google/ddpm-cifar10-32"
+SAMPLERS = {"ddpm": DDPMScheduler, "ddim": DDIMScheduler}
+
+
+def paint(unet: Any, scheduler: dict[str, Any], sampler: str, seed: int, steps: int) -> Any:
+    """The pipeline's picture, as a PIL image."""
+    pipeline = DDPMPipeline(unet=unet, scheduler=SAMPLERS[sampler].from_config(scheduler))
+    pipeline.set_progress_bar_config(disable=True)
+    generator = torch.Generator().manual_seed(seed)
+    return pipeline(generator=generator, num_inference_steps=steps).images[0]
+
+
+def step(unet: Any, timestep: int) -> dict[str, torch.Tensor]:
+    """One step's inputs and output, under the stage's names."""
+    size = unet.config.sample_size
+    height, width = (size, size) if isinstance(size, int) else size
+    generator = torch.Generator().manual_seed(timestep)
+    sample = torch.randn(1, unet.config.in_channels, height, width, generator=generator)
+    timesteps = torch.tensor([timestep])
+    with torch.no_grad():
+        prediction = unet(sample, timesteps).sample
+    return {"sample": sample, "timestep": timesteps, "out_sample": prediction.contiguous()}
+
+
+def sampling_vectors() -> dict[str, Any]:
+    """What a runtime's host code must reproduce: noise, and each spacing's timesteps."""
+    noise = []
+    for seed, counts in [(0, [32, 16]), (7, [21, 17]), (2**32 + 5, [3, 4, 16, 2])]:
+        generator = torch.Generator().manual_seed(seed)
+        draws = [torch.randn(count, generator=generator).tolist() for count in counts]
+        noise.append({"seed": seed, "draws": [np.round(draw, 7).tolist() for draw in draws]})
+    timesteps = []
+    for spacing in ["leading", "trailing", "linspace"]:
+        for count in [1, 3, 16, 19, 48]:
+            scheduler = DDPMScheduler(timestep_spacing=spacing)
+            scheduler.set_timesteps(count)
+            timesteps.append({"spacing": spacing, "timesteps": scheduler.timesteps.tolist()})
+    return {"noise": noise, "timesteps": timesteps}
+
+
+def main() -> None:
+    cases = json.loads((REFERENCES / "cases.json").read_text())
+    unets = {name: seeded.unet(config, cases["seed"]) for name, config in cases["unets"].items()}
+    for name, unet in unets.items():
+        save_file(step(unet, 937), REFERENCES / f"{name}.safetensors")
+    for sampler in SAMPLERS:
+        for name, scheduler in cases["schedulers"].items():
+            picture = paint(unets["one-level"], scheduler, sampler, 3, cases["steps"])
+            picture.save(REFERENCES / f"{name}-{sampler}.png")
+    paint(unets["ddpm-settings-grey"], {}, "ddpm", 3, cases["steps"]).save(REFERENCES / "grey.png")
+
+    real = UNet2DModel.from_pretrained(REAL_MODEL).eval()
+    save_file(step(real, 500), REFERENCES / "real-ddpm.safetensors")
+    for sampler in SAMPLERS:
+        picture = paint(real, DDPMScheduler.load_config(REAL_MODEL), sampler, 1, 20)
+        picture.save(REFERENCES / f"real-ddpm-{sampler}.png")
+
+    vectors = json.dumps(sampling_vectors())
+    (ROOT / "runtime" / "vectors" / "sampling.json").write_text(vectors + "\n")
+
+
+if __name__ == "__main__":
+    main()

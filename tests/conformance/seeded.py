@@ -1,0 +1,43 @@
+"""The weights of `--random-weights`, in PyTorch. `ir/src/weight.rs` has the same formula."""
+
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from diffusers import UNet2DModel
+
+Words = npt.NDArray[np.uint64]
+
+
+def mix(z: Words) -> Words:
+    """SplitMix64's output function."""
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+def uniform(seed: int, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """Values in [-1, 1) from the seed, the name's FNV-1a hash and each element's index."""
+    name_hash = 0xCBF29CE484222325
+    for byte in name.encode():
+        name_hash = (name_hash ^ byte) * 0x100000001B3 % 2**64
+    start = np.uint64(name_hash) ^ mix(np.array([seed], dtype=np.uint64))
+    counters = np.arange(1, math.prod(shape) + 1, dtype=np.uint64)
+    top_bits = mix(start + np.uint64(0x9E3779B97F4A7C15) * counters) >> np.uint64(40)
+    return torch.from_numpy(top_bits.astype(np.float32)).reshape(shape) / 2**23 - 1
+
+
+def weight(seed: int, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    values = uniform(seed, name, shape)
+    if len(shape) > 1:
+        return values * math.sqrt(3 / math.prod(shape[1:]))
+    return 1 + 0.25 * values if name.endswith("weight") else 0.125 * values
+
+
+def unet(config: dict[str, Any], seed: int) -> Any:
+    model = UNet2DModel(**config).eval()
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    model.load_state_dict({name: weight(seed, name, shape) for name, shape in shapes.items()})
+    return model

@@ -1,0 +1,97 @@
+// A linear layer.
+// input: [1,4,6,8]
+// weights: f32[3,1,1,8], stored in blocks as [1,8,32]
+// bias: [1,1,1,3]
+// output: [1,4,6,3]
+// Tiles of 32×4, 4×4 per thread, in registers.
+
+@group(0) @binding(0) var<storage, read> input: array<vec4f>;
+@group(0) @binding(1) var<storage, read> weights: array<vec4f>;
+@group(0) @binding(2) var<storage, read> bias: array<f32>;
+@group(0) @binding(3) var<storage, read_write> output: array<f32>;
+
+fn load_input(row: u32, quad: u32) -> vec4f {
+    return input[row * 2u + quad];
+}
+
+fn locate(row: u32, tap: u32) -> u32 { return row; }
+
+fn load_left(place: u32, quad: u32) -> vec4f { return load_input(place, quad); }
+
+fn load_right(k: u32, quad: u32) -> vec4f {
+    let stored = weights[(quad / 8u * 8u + k) * 8u + quad % 8u];
+    return stored;
+}
+
+fn gather_bias(row: u32, quad: u32) -> vec4f {
+    let columns = quad * 4u + vec4u(0u, 1u, 2u, 3u);
+    let inside = min(columns, vec4u(2u));
+    let values = vec4f(bias[inside.x], bias[inside.y], bias[inside.z], bias[inside.w]);
+    return select(vec4f(), values, columns == inside);
+}
+
+fn scatter_output(row: u32, quad: u32, values: vec4f) {
+    output[row * 3u + quad * 4u + 0u] = values.x;
+    output[row * 3u + quad * 4u + 1u] = values.y;
+    output[row * 3u + quad * 4u + 2u] = values.z;
+}
+
+fn finish(row: u32, quad: u32, result: vec4f) {
+    var value = result;
+    value += gather_bias(row, quad);
+    scatter_output(row, quad, value);
+}
+
+// Adds four terms to four sums.
+fn accumulate(sums: vec4f, a: vec4f, b0: vec4f, b1: vec4f, b2: vec4f, b3: vec4f) -> vec4f {
+    return fma(vec4f(a.w), b3, fma(vec4f(a.z), b2, fma(vec4f(a.y), b1, fma(vec4f(a.x), b0, sums))));
+}
+
+@compute @workgroup_size(8)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let tile = group.x;
+    let first_row = tile / 1u % 1u * 32u;
+    let first_quad = tile % 1u * 1u;
+    var sum0_0 = vec4f();
+    var sum1_0 = vec4f();
+    var sum2_0 = vec4f();
+    var sum3_0 = vec4f();
+    let own_row = first_row + thread;
+    let own_quad = first_quad;
+
+    for (var tap = 0u; tap < 1u; tap++) {
+        let place0 = locate(min(own_row, 23u), tap);
+        let place1 = locate(min(own_row + 8u, 23u), tap);
+        let place2 = locate(min(own_row + 16u, 23u), tap);
+        let place3 = locate(min(own_row + 24u, 23u), tap);
+        for (var quad = 0u; quad < 2u; quad++) {
+            let k = (tap * 2u + quad) * 4u;
+            let a0 = load_left(place0, quad);
+            let a1 = load_left(place1, quad);
+            let a2 = load_left(place2, quad);
+            let a3 = load_left(place3, quad);
+            {
+                let b0 = load_right(k, own_quad);
+                let b1 = load_right(k + 1u, own_quad);
+                let b2 = load_right(k + 2u, own_quad);
+                let b3 = load_right(k + 3u, own_quad);
+                sum0_0 = accumulate(sum0_0, a0, b0, b1, b2, b3);
+                sum1_0 = accumulate(sum1_0, a1, b0, b1, b2, b3);
+                sum2_0 = accumulate(sum2_0, a2, b0, b1, b2, b3);
+                sum3_0 = accumulate(sum3_0, a3, b0, b1, b2, b3);
+            }
+        }
+    }
+
+    var sums = array(
+    sum0_0,
+    sum1_0,
+    sum2_0,
+    sum3_0,
+    );
+    for (var index = 0u; index < 4u; index++) {
+        let row = own_row + index / 1u * 8u;
+        let quad = own_quad + index % 1u;
+        if row < 24u { finish(row, quad, sums[index]); }
+    }
+}

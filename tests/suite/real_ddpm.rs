@@ -1,0 +1,70 @@
+//! `google/ddpm-cifar10-32`, with its real weights, against values stored from diffusers.
+
+use crate::support::{Sandbox, in_repository, psnr, reference};
+
+const MODEL: &str = "google/ddpm-cifar10-32";
+
+/// Tests run side by side, and the hub's cache lets only one download a file.
+fn sandbox() -> Sandbox {
+    static DOWNLOAD: std::sync::Once = std::sync::Once::new();
+    DOWNLOAD.call_once(|| drop(Sandbox::new().ok(&format!("inspect {MODEL}"))));
+    Sandbox::new()
+}
+
+#[track_caller]
+fn check_step(flags: &str, variant: &str, tolerance: f64) {
+    let mut sandbox = sandbox();
+    sandbox.ok(&format!("compile {MODEL} -o out {flags}"));
+    sandbox.set("DIFFC_VARIANT", variant);
+    let error = sandbox.step_error("out", "real-ddpm");
+    assert!(error < tolerance, "{error}");
+}
+
+#[test]
+fn a_native_step() {
+    check_step("--precision f32 --target native", "", 1e-4);
+}
+
+#[test]
+fn a_portable_step() {
+    check_step("--precision f32", "", 1e-4);
+}
+
+#[test]
+fn a_portable_step_with_the_gpu_schedules() {
+    check_step("--precision f32", "hardware", 1e-4);
+}
+
+#[test]
+fn a_step_without_fusing() {
+    check_step("--precision f32 --target native --no-pass fuse", "", 1e-4);
+}
+
+#[test]
+fn a_step_at_f16() {
+    check_step("--target native", "", 5e-3);
+}
+
+#[test]
+fn both_samplers_paint_the_pipelines_picture() {
+    let sandbox = sandbox();
+    for sampler in ["ddim", "ddpm"] {
+        sandbox.ok(&format!("generate {MODEL} --precision f32 --seed 1 --sampler {sampler} -o out.png"));
+        let decibels = psnr(&sandbox.path("out.png"), &reference(&format!("real-ddpm-{sampler}.png")));
+        assert!(decibels > 45.0, "{sampler}: {decibels} dB");
+    }
+}
+
+#[test]
+fn the_example_description_is_this_model() {
+    let sandbox = sandbox();
+    sandbox.write("example.json", std::fs::read(in_repository("examples/ddpm-cifar10.json")).unwrap());
+    let summary = sandbox.inspect(MODEL);
+    // As `sum(p.numel() for p in unet.parameters())` counts them.
+    assert_eq!(summary["stages"][0]["parameters"], 35_746_307);
+    assert_eq!(summary, sandbox.inspect("example.json"));
+
+    sandbox.ok(&format!("compile {MODEL} --random-weights 1 -o real"));
+    sandbox.ok("compile example.json --random-weights 1 -o described");
+    assert!(sandbox.tree("real") == sandbox.tree("described"));
+}

@@ -1,0 +1,113 @@
+//! Every form of one model gives diffusers' step.
+
+use diffc_ir::Tensor;
+use safetensors::Dtype;
+use serde_json::json;
+
+use crate::support::{Sandbox, Tensors, description, encode, unet_config, weights};
+
+const CASE: &str = "class-defaults";
+const WEIGHTS_FILE: &str = "diffusion_pytorch_model.safetensors";
+
+fn with_old_names(tensors: &Tensors) -> Tensors {
+    let renames =
+        [(".to_q.", ".query."), (".to_k.", ".key."), (".to_v.", ".value."), (".to_out.0.", ".proj_attn.")];
+    let rename = |name: &String| renames.iter().fold(name.clone(), |name, (new, old)| name.replace(new, old));
+    tensors.iter().map(|(name, tensor)| (rename(name), tensor.clone())).collect()
+}
+
+#[track_caller]
+fn check(sandbox: &Sandbox, model: &str, tolerance: f64) -> String {
+    let notes = sandbox.ok(&format!("compile {model} --precision f32 --target native -o out")).stderr;
+    let error = sandbox.step_error("out", CASE);
+    assert!(error < tolerance, "{model}: {error}");
+    notes
+}
+
+#[test]
+fn folders_flat_and_nested_under_old_and_new_names() {
+    let (sandbox, tensors) = (Sandbox::new(), weights(CASE));
+    let scheduler =
+        json!({ "_class_name": "PNDMScheduler", "skip_prk_steps": true, "steps_offset": 1 }).to_string();
+    sandbox.write("flat/config.json", unet_config(CASE).to_string());
+    sandbox.write("flat/scheduler_config.json", &scheduler);
+    sandbox.write(&format!("flat/{WEIGHTS_FILE}"), encode(&with_old_names(&tensors), Dtype::F32));
+    sandbox.write(
+        "my pipeline/unet/config.json",
+        format!("\u{feff}{:#}", unet_config(CASE)).replace('\n', "\r\n"),
+    );
+    sandbox.write("my pipeline/scheduler/scheduler_config.json", &scheduler);
+    sandbox.write(&format!("my pipeline/unet/{WEIGHTS_FILE}"), encode(&tensors, Dtype::F32));
+
+    let file = format!("my␣pipeline/unet/{WEIGHTS_FILE}");
+    for model in ["flat", "my␣pipeline/", "my␣pipeline/unet", &file, "flat/config.json --weights my␣pipeline"]
+    {
+        assert_eq!(check(&sandbox, model, 1e-4), "", "{model} needs no assumption");
+        assert_eq!(sandbox.json("out/artifact.json")["sampling"]["steps_offset"], 1, "{model}");
+    }
+}
+
+#[test]
+fn a_lone_file_is_read_by_content_and_its_assumptions_are_said() {
+    let (sandbox, mut tensors) = (Sandbox::new(), weights(CASE));
+    let (count, parameters) =
+        (tensors.len(), tensors.values().map(|tensor| tensor.data.len()).sum::<usize>());
+    tensors = tensors.into_iter().map(|(name, tensor)| (format!("module.{name}"), tensor)).collect();
+    tensors.insert("global_step\u{1b}[2J".into(), Tensor { shape: vec![], data: vec![9.0] });
+    sandbox.write("model.txt", encode(&tensors, Dtype::F32));
+
+    let notes = check(&sandbox, "model.txt --size 8x8", 1e-4);
+    for phrase in [
+        "assuming: norm_eps is",
+        "assuming: attention_head_dim is 8",
+        "--prediction",
+        "unused tensors: \"global_step",
+    ] {
+        assert!(notes.contains(phrase), "{notes}");
+    }
+    assert!(!sandbox.ok("inspect model.txt").stdout.contains('\u{1b}'));
+    let summary = sandbox.inspect("model.txt");
+    assert_eq!(
+        summary["stages"],
+        json!([{ "name": "unet", "tensors": count, "parameters": parameters, "inferred": 0, "sizes": ["32x32"] }])
+    );
+    assert_eq!(summary["unused"], json!(["global_step\u{1b}[2J"]));
+}
+
+#[test]
+fn a_lone_file_with_the_old_names_takes_ddpms_settings() {
+    let sandbox = Sandbox::new();
+    sandbox.write("model.safetensors", encode(&with_old_names(&weights(CASE)), Dtype::F32));
+    let assumptions = sandbox.inspect("model.safetensors")["assumptions"].to_string();
+    for phrase in [
+        "norm_eps is 1e-6",
+        "freq_shift is 1",
+        "flip_sin_to_cos is false",
+        "downsample_padding is 0",
+        "attention_head_dim is null",
+    ] {
+        assert!(assumptions.contains(phrase), "{assumptions}");
+    }
+}
+
+#[test]
+fn weights_of_every_float_type() {
+    let (sandbox, tensors) = (Sandbox::new(), weights(CASE));
+    sandbox.write("model.json", description(CASE, &json!({})));
+    // The tolerances are the files' own rounding: 11 and 8 bits.
+    for (dtype, tolerance) in [(Dtype::F64, 1e-4), (Dtype::F16, 5e-3), (Dtype::BF16, 4e-2)] {
+        sandbox.write("weights.safetensors", encode(&tensors, dtype));
+        check(&sandbox, "model.json --weights weights.safetensors", tolerance);
+    }
+}
+
+#[test]
+fn a_dumped_graph_is_a_model() {
+    let sandbox = Sandbox::new();
+    sandbox.write("model.json", description(CASE, &json!({})));
+    sandbox.write("weights.safetensors", encode(&weights(CASE), Dtype::F32));
+    sandbox.ok("compile model.json --precision f32 --dump-ir ir -o first");
+    for dump in ["0-source", "3-fuse"] {
+        check(&sandbox, &format!("ir/unet-8x8-{dump}.ir --weights weights.safetensors"), 1e-4);
+    }
+}
