@@ -36,7 +36,7 @@ pub(crate) fn stage(
         let mut variants = Vec::new();
         for tuning in &platform.tunings {
             let (plan, needs) = lower::plan(graph, tuning, platform, &mut pack, &mut shaders)?;
-            let file = format!("{name}/plan{}-{}.json", size_suffix(graph), tuning.name);
+            let file = format!("{name}/plan{}.{}.json", size_suffix(graph), tuning.name);
             folder.write(&file, json::to_text(&plan)?)?;
             variants.push(Variant { name: tuning.name.into(), tuned_for: tuning.kind, needs, plan: file });
         }

@@ -1,4 +1,4 @@
-//! A stage's shader files. Equal text is one file, and naga validates each.
+//! A stage's shader files. In each variant equal text is one file, and naga validates each.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 use crate::kernels::{Launch, Tuning};
 use crate::{Error, Result};
 
-/// Leaves room in a file name for a number and the extension.
+/// Leaves room in a file name for the variant, a number and the extension.
 const MAX_NAME_BYTES: usize = 120;
 
 /// A validated shader, and what it asks of a device.
@@ -20,28 +20,26 @@ pub(super) struct Shader {
 
 pub(super) struct Shaders {
     stage: String,
-    by_source: HashMap<String, Shader>,
+    /// By variant and text.
+    shaders: HashMap<(&'static str, String), Shader>,
     name_uses: HashMap<String, usize>,
 }
 
 impl Shaders {
     pub(super) fn new(stage: &str) -> Self {
-        Self { stage: stage.into(), by_source: HashMap::new(), name_uses: HashMap::new() }
+        Self { stage: stage.into(), shaders: HashMap::new(), name_uses: HashMap::new() }
     }
 
     pub(super) fn add(&mut self, launch: &Launch, tuning: &Tuning) -> Result<Shader> {
-        if let Some(shader) = self.by_source.get(&launch.source) {
+        let key = (tuning.name, launch.source.clone());
+        if let Some(shader) = self.shaders.get(&key) {
             return Ok(shader.clone());
         }
-        // Names never hold a dot, so no other name ends in such a number.
-        let name = &launch.name[..launch.name.len().min(MAX_NAME_BYTES)];
-        let uses = self.name_uses.entry(name.into()).or_default();
+        let name = format!("{}.{}", &launch.name[..launch.name.len().min(MAX_NAME_BYTES)], tuning.name);
+        let uses = self.name_uses.entry(name.clone()).or_default();
         *uses += 1;
-        let file = format!(
-            "{}/shaders/{name}{}.wgsl",
-            self.stage,
-            if *uses == 1 { String::new() } else { format!(".{uses}") }
-        );
+        let number = if *uses == 1 { String::new() } else { format!(".{uses}") };
+        let file = format!("{}/{name}{number}.wgsl", self.stage);
 
         let module = validate(&launch.source, tuning)
             .map_err(|problem| Error::Internal(format!("naga rejects {file}:\n{problem}")))?;
@@ -55,13 +53,13 @@ impl Shaders {
         let invocations =
             module.entry_points.iter().flat_map(|entry| entry.workgroup_size).map(u64::from).product();
         let shader = Shader { file, invocations, workgroup_bytes: sizes.map(u64::from).sum() };
-        self.by_source.insert(launch.source.clone(), shader.clone());
+        self.shaders.insert(key, shader.clone());
         Ok(shader)
     }
 
     /// Each file's path in the artifact, and its text.
     pub(super) fn files(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.by_source.iter().map(|(source, shader)| (shader.file.as_str(), source.as_str()))
+        self.shaders.iter().map(|((_, source), shader)| (shader.file.as_str(), source.as_str()))
     }
 }
 

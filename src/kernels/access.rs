@@ -6,7 +6,8 @@
 
 use diffc_ir::List;
 
-use super::shader::{Access, Shader, times, wgsl};
+use super::arithmetic::{quotient, remainder, sum, times};
+use super::shader::{Access, Shader, wgsl};
 use super::view::{View, merged};
 
 /// A view bound to a shader.
@@ -90,14 +91,11 @@ impl Bound {
         let axes: Vec<(usize, usize)> = self.view.axes().collect();
         let (instances, matrix) = axes.split_at(self.instance_axes);
         let (rows, columns) = matrix.split_at(matrix.len() - 1);
-        let mut terms = Vec::new();
-        if self.start > 0 {
-            terms.push(format!("{}u", self.start / self.width));
-        }
+        let mut terms = vec![format!("{}u", self.start / self.width)];
         terms.extend(coordinates("instance", instances, self.width));
         terms.extend(coordinates(row, rows, self.width));
         terms.extend(coordinates(column, columns, 1));
-        if terms.is_empty() { "0u".into() } else { terms.join(" + ") }
+        sum(terms.iter().map(String::as_str))
     }
 
     fn write_gather(&self, shader: &mut Shader) {
@@ -136,12 +134,11 @@ impl Bound {
 /// The terms of the address of the `index`th element of some axes, in units of `width` elements.
 fn coordinates(index: &str, axes: &[(usize, usize)], width: usize) -> Vec<String> {
     let runs = merged(axes.iter().copied());
-    let index = if runs.len() > 1 && index.contains(' ') { format!("({index})") } else { index.into() };
     let term = |(position, &(extent, stride)): (usize, &(usize, usize))| {
         let inner: usize = runs[position + 1..].iter().map(|&(extent, _)| extent).product();
-        let divide = if inner > 1 { format!(" / {inner}u") } else { String::new() };
-        let wrap = if position > 0 { format!(" % {extent}u") } else { String::new() };
-        (stride > 0).then(|| times(&format!("{index}{divide}{wrap}"), stride / width))
+        let outer = quotient(index, inner);
+        let coordinate = if position == 0 { outer } else { remainder(&outer, extent) };
+        (stride > 0).then(|| times(&coordinate, stride / width))
     };
     runs.iter().enumerate().filter_map(term).collect()
 }

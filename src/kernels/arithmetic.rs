@@ -8,7 +8,11 @@ fn factor(expression: &str) -> String {
 }
 
 pub(super) fn times(expression: &str, constant: usize) -> String {
-    if constant == 1 || expression == ZERO { expression.into() } else { format!("{} * {constant}u", factor(expression)) }
+    if constant == 1 || expression == ZERO {
+        expression.into()
+    } else {
+        format!("{} * {constant}u", factor(expression))
+    }
 }
 
 pub(super) fn quotient(expression: &str, constant: usize) -> String {

@@ -4,9 +4,10 @@
 //! Only one band's scores exist at once.
 
 use super::access::Bound;
+use super::arithmetic::clamped;
 use super::contraction::{self, Problem};
 use super::reduce::{Reduction, pass_turns, write_reductions};
-use super::shader::{Access, Launch, Shader, clamped, extents, wgsl};
+use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 use super::{Queue, Tuning};
 use crate::Result;

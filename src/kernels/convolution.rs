@@ -7,9 +7,10 @@ use diffc_ir::{DType, List, Tensor, Window};
 
 use super::Tuning;
 use super::access::write_joined_input;
+use super::arithmetic::{minus, quotient, remainder, sum, times};
 use super::contraction::{self, Problem};
 use super::epilogue::Epilogue;
-use super::shader::{Access, Launch, Shader, extents, times, wgsl};
+use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 
 /// The pack's layout of a matrix `[O, kh, kw, C]`, which every schedule reads:
@@ -115,7 +116,9 @@ fn describe(taps_y: usize, taps_x: usize, window: Window) -> (String, String) {
 fn write_locate(shader: &mut Shader, input: &[usize], output: &[usize], taps_x: usize, window: Window) {
     let Window { upsample, pad: [top, left, ..], stride } = window;
     let (height, width, out_height, out_width) = (input[1], input[2], output[1], output[2]);
-    let source = |side: &str| if upsample == 1 { side.into() } else { format!("{side} / {upsample}u") };
+    let coordinate = |pixel: String, tap: String, before: usize| {
+        minus(&sum([&times(&pixel, stride), &tap].map(String::as_str)), before)
+    };
     wgsl!(
         shader,
         "
@@ -123,16 +126,16 @@ fn write_locate(shader: &mut Shader, input: &[usize], output: &[usize], taps_x: 
 
         // The input pixel under one tap of an output pixel. Coordinates before an edge wrap around.
         fn locate(row: u32, tap: u32) -> u32 {{
-            let item = row / {}u;
-            let y = {} + tap / {taps_x}u - {top}u;
-            let x = {} + tap % {taps_x}u - {left}u;
+            let item = {};
+            let y = {};
+            let x = {};
             return select(PADDING, (item * {height}u + {}) * {width}u + {}, y < {}u && x < {}u);
         }}",
-        out_height * out_width,
-        times(&format!("row / {out_width}u % {out_height}u"), stride),
-        times(&format!("row % {out_width}u"), stride),
-        source("y"),
-        source("x"),
+        quotient("row", out_height * out_width),
+        coordinate(remainder(&quotient("row", out_width), out_height), quotient("tap", taps_x), top),
+        coordinate(remainder("row", out_width), remainder("tap", taps_x), left),
+        quotient("y", upsample),
+        quotient("x", upsample),
         height * upsample,
         width * upsample,
     );

@@ -4,6 +4,7 @@
 //! text and share a pipeline, and no user's text reaches a shader.
 
 mod access;
+mod arithmetic;
 mod attention;
 mod contraction;
 mod convolution;

@@ -2,6 +2,7 @@
 
 use diffc_runtime::internal::ALIGNMENT;
 
+use super::arithmetic::{quotient, remainder};
 use super::view::{Memory, View};
 
 /// WebGPU's default limit on workgroups in one dimension. Larger grids continue in a second.
@@ -78,15 +79,15 @@ impl Shader {
         self.heading.extend(text.lines().map(|line| format!("// {}\n", line.trim())));
     }
 
-    /// Appends code, indented by its braces.
+    /// Appends code, indented by the brackets that its lines open and close.
     pub(super) fn lines(&mut self, text: &str) {
         for line in text.split('\n').map(str::trim) {
-            self.depth -= usize::from(line.starts_with('}'));
+            self.depth -= usize::from(line.starts_with(['}', ')']));
             if !line.is_empty() {
                 self.code.push_str(&"    ".repeat(self.depth));
             }
             self.code.extend([line, "\n"]);
-            self.depth += usize::from(line.ends_with('{'));
+            self.depth += usize::from(line.ends_with(['{', '(']));
         }
     }
 
@@ -140,7 +141,7 @@ impl Shader {
     pub(super) fn quad_entry(&mut self, view: &View) {
         let quads = view.quads();
         self.thread_entry(view.rows() * quads);
-        wgsl!(self, "let row = index / {quads}u;\nlet quad = index % {quads}u;");
+        wgsl!(self, "let row = {};\nlet quad = {};", quotient("index", quads), remainder("index", quads));
     }
 
     /// Returns the workgroup's number.
@@ -168,23 +169,4 @@ impl Shader {
 /// Extents as part of a name: `32x32x128`.
 pub(super) fn extents(shape: &[usize]) -> String {
     shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x")
-}
-
-/// `expression`, which is below `reach`, kept below `limit`.
-pub(super) fn clamped(expression: &str, reach: usize, limit: usize) -> String {
-    if reach <= limit { expression.into() } else { format!("min({expression}, {}u)", limit - 1) }
-}
-
-/// `expression · factor`, without a needless multiplication.
-pub(super) fn times(expression: &str, factor: usize) -> String {
-    match factor {
-        1 => expression.into(),
-        _ if expression.contains(['+', '-']) => format!("({expression}) * {factor}u"),
-        _ => format!("{expression} * {factor}u"),
-    }
-}
-
-/// `expression + amount`, without a needless addition.
-pub(super) fn plus(expression: &str, amount: usize) -> String {
-    if amount == 0 { expression.into() } else { format!("{expression} + {amount}u") }
 }

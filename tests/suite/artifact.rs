@@ -113,7 +113,10 @@ fn a_large_portable_model_keeps_webgpus_default_limits_and_reuses_memory() {
                 && binding["bytes"].as_u64().unwrap() <= 128 << 20));
         }
     }
-    for text in sandbox.tree("out/unet/shaders").values().map(|bytes| str::from_utf8(bytes).unwrap()) {
+    let mut shaders = sandbox.tree("out");
+    shaders.retain(|path, _| path.extension().is_some_and(|end| end == "wgsl"));
+    assert!(shaders.len() > 100);
+    for text in shaders.values().map(|bytes| str::from_utf8(bytes).unwrap()) {
         assert!(!text.contains("subgroup") && !text.contains("enable"), "{text}");
     }
     // The widest activation is 24 MiB, and one attention's scores, held whole, would be 64 MiB.
@@ -151,7 +154,7 @@ fn hoisted_work_is_in_the_setup() {
     sandbox.write("model.ir", graph);
     for (flags, in_setup) in [("", 1), (" --no-pass hoist", 0)] {
         sandbox.ok(&format!("compile model.ir --random-weights 1 --precision f32 -o out{flags}"));
-        assert_eq!(sandbox.json("out/unet/plan-hardware.json")["setup"].as_array().unwrap().len(), in_setup);
+        assert_eq!(sandbox.json("out/unet/plan.hardware.json")["setup"].as_array().unwrap().len(), in_setup);
         assert!(error_against(&sandbox, "out", graph) < 1e-5);
     }
 }

@@ -240,11 +240,11 @@ fn damaged_artifacts() {
         &["stage-000-", "cannot be read"],
     );
     refuses(
-        &|sandbox, _| sandbox.write("tiny/unet/shaders/sampler_update_1x3x4x6.wgsl", "fn"),
+        &|sandbox, _| sandbox.write("tiny/unet/sampler_update_1x3x4x6.software.wgsl", "fn"),
         &["device failed", "sampler_update"],
     );
 
-    let (manifest, plan) = ("tiny/unet/manifest.json", "tiny/unet/plan-6x4-software.json");
+    let (manifest, plan) = ("tiny/unet/manifest.json", "tiny/unet/plan-6x4.software.json");
     for (file, pointer, value, phrase) in [
         ("tiny/artifact.json", "/version", json!(2), "upgrade"),
         ("tiny/artifact.json", "/stages/0/sizes", json!([]), "without a plan"),

@@ -18,9 +18,9 @@ fn shaders(sandbox: &Sandbox, artifact: &str, plan: &str) -> String {
 #[test]
 fn a_tiny_denoiser() {
     let sandbox = Sandbox::with_tiny_artifact();
-    insta::assert_snapshot!("plan", text(&sandbox, "tiny/unet/plan-6x4-hardware.json"));
+    insta::assert_snapshot!("plan", text(&sandbox, "tiny/unet/plan-6x4.hardware.json"));
     insta::assert_snapshot!("manifest", text(&sandbox, "tiny/unet/manifest.json"));
-    insta::assert_snapshot!("hardware_shaders", shaders(&sandbox, "tiny", "unet/plan-6x4-hardware.json"));
+    insta::assert_snapshot!("hardware_shaders", shaders(&sandbox, "tiny", "unet/plan-6x4.hardware.json"));
     insta::assert_snapshot!("inspect", sandbox.ok("inspect tiny").stdout);
 }
 
@@ -30,5 +30,5 @@ fn attention_on_a_software_adapter() {
     let graph = r#"diffc-ir 1 stage s { %x = input "x" : f32[1,32,16] %y = attention(%x, %x, %x) heads=2 scale=0.5 output "y" = %y }"#;
     sandbox.write("model.ir", graph);
     sandbox.ok("compile model.ir -o out");
-    insta::assert_snapshot!("software_attention", shaders(&sandbox, "out", "s/plan-software.json"));
+    insta::assert_snapshot!("software_attention", shaders(&sandbox, "out", "s/plan.software.json"));
 }

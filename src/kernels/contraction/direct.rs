@@ -2,7 +2,8 @@
 //! a multiply-add, and workgroup memory is no faster than any other.
 
 use super::{Sharing, Tile};
-use crate::kernels::shader::{Shader, clamped, plus, wgsl};
+use crate::kernels::arithmetic::{clamped, plus, times};
+use crate::kernels::shader::{Shader, wgsl};
 
 pub(super) fn write(shader: &mut Shader, tile: Tile) {
     let Tile { problem, schedule } = tile;
@@ -24,7 +25,11 @@ pub(super) fn write(shader: &mut Shader, tile: Tile) {
             clamped(&plus("own_row", row * lanes), row_reach, problem.rows)
         );
     }
-    wgsl!(shader, "for (var quad = 0u; quad < {depth}u; quad++) {{\nlet k = (tap * {depth}u + quad) * 4u;");
+    wgsl!(
+        shader,
+        "for (var quad = 0u; quad < {depth}u; quad++) {{\nlet k = ({} + quad) * 4u;",
+        times("tap", depth)
+    );
     for row in 0..schedule.rows {
         wgsl!(shader, "let a{row} = load_left(place{row}, quad);");
     }

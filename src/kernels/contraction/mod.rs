@@ -14,7 +14,8 @@ mod schedule;
 mod staged;
 
 pub(super) use self::schedule::{Problem, Schedule, Sharing};
-use super::shader::{Launch, Shader, plus, times, wgsl};
+use super::arithmetic::{plus, quotient, remainder, sum, times};
+use super::shader::{Launch, Shader, wgsl};
 
 /// Adds the entry point to a shader that has the four functions.
 pub(super) fn write(mut shader: Shader, problem: Problem, schedule: Schedule) -> Launch {
@@ -58,14 +59,13 @@ impl Tile {
             _ => shader.workgroup_entry("tile", count, schedule.threads()),
         }
         if problem.instances > 1 {
-            wgsl!(shader, "instance = tile / {}u;", row_tiles * quad_tiles);
+            wgsl!(shader, "instance = {};", quotient("tile", row_tiles * quad_tiles));
         }
         wgsl!(
             shader,
-            "let first_row = tile / {quad_tiles}u % {row_tiles}u * {}u;
-            let first_quad = tile % {quad_tiles}u * {}u;",
-            schedule.tile_rows(),
-            schedule.tile_quads()
+            "let first_row = {};\nlet first_quad = {};",
+            times(&remainder(&quotient("tile", quad_tiles), row_tiles), schedule.tile_rows()),
+            times(&remainder("tile", quad_tiles), schedule.tile_quads())
         );
         for row in 0..schedule.rows {
             let sums: Vec<String> =
@@ -129,13 +129,13 @@ impl Tile {
             shader,
             ");
             for (var index = 0u; index < {}u; index++) {{
-                let row = own_row + {};
-                let quad = own_quad + {};
+                let row = {};
+                let quad = {};
                 {}
             }}",
             rows * quads,
-            times(&format!("index / {quads}u"), down),
-            times(&format!("index % {quads}u"), across),
+            sum(["own_row", &times(&quotient("index", quads), down)]),
+            sum(["own_quad", &times(&remainder("index", quads), across)]),
             self.finish("row", "quad", "sums[index]")
         );
         shader.loop_turns += rows * quads + 1;

@@ -2,7 +2,8 @@
 //! load neighbouring quads, and each loaded value is used by a whole row or column of the team.
 
 use super::Tile;
-use crate::kernels::shader::{Shader, clamped, plus, wgsl};
+use crate::kernels::arithmetic::{clamped, plus, quotient, remainder};
+use crate::kernels::shader::{Shader, wgsl};
 
 /// `stage` is how many quads of terms are staged at a time.
 pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
@@ -25,35 +26,38 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
             let row = first_row + slot / {stage}u;
             let term = first_term + slot % {stage}u;
             let inside = {};
-            let value = load_left(locate({}, inside / {depth}u), inside % {depth}u);
+            let value = load_left(locate({}, {}), {});
             left_tile[slot / {stage}u * {pitch}u + slot % {stage}u] = {};
         }}
 
         fn stage_right(first_quad: u32, first_term: u32, slot: u32) {{
-            let k = first_term * 4u + slot / {tile_quads}u;
-            let quad = first_quad + slot % {tile_quads}u;
+            let k = first_term * 4u + {};
+            let quad = first_quad + {};
             right_tile[slot] = load_right({}, {});
         }}",
         tile_rows * pitch,
         stage * 4 * tile_quads,
         clamped("term", staged, total),
         clamped("row", row_reach, problem.rows),
+        quotient("inside", depth),
+        remainder("inside", depth),
         if staged == total { "value" } else { "select(vec4f(), value, term == inside)" },
+        quotient("slot", tile_quads),
+        remainder("slot", tile_quads),
         clamped("k", staged * 4, total * 4),
         clamped("quad", quad_reach, problem.quads),
     );
 
     tile.open(shader);
     // A literal zero tells the driver that all threads read one address.
-    let coordinate = |count: usize, expression: String| if count == 1 { "0u".into() } else { expression };
+    let team_row = if down == 1 { "0u".into() } else { quotient("thread", across) };
     wgsl!(
         shader,
-        "let down = {};
+        "let down = {team_row};
         let across = {};
 
         for (var first_term = 0u; first_term < {total}u; first_term += {stage}u) {{",
-        coordinate(down, format!("thread / {across}u")),
-        coordinate(across, format!("thread % {across}u")),
+        remainder("thread", across),
     );
     for (side, first, slots) in
         [("left", "first_row", tile_rows * stage), ("right", "first_quad", stage * 4 * tile_quads)]

@@ -58,8 +58,8 @@ fn accumulate(sums: vec4f, a: vec4f, b0: vec4f, b1: vec4f, b2: vec4f, b3: vec4f)
 @compute @workgroup_size(8)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let tile = group.x;
-    let first_row = tile / 2u % 1u * 32u;
-    let first_quad = tile % 2u * 1u;
+    let first_row = 0u;
+    let first_quad = tile % 2u;
     var sum0_0 = vec4f();
     var sum1_0 = vec4f();
     var sum2_0 = vec4f();
@@ -73,7 +73,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         let place2 = locate(min(own_row + 16u, 23u), tap);
         let place3 = locate(min(own_row + 24u, 23u), tap);
         for (var quad = 0u; quad < 1u; quad++) {
-            let k = (tap * 1u + quad) * 4u;
+            let k = (tap + quad) * 4u;
             let a0 = load_left(place0, quad);
             let a1 = load_left(place1, quad);
             let a2 = load_left(place2, quad);
@@ -92,14 +92,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
 
     var sums = array(
-    sum0_0,
-    sum1_0,
-    sum2_0,
-    sum3_0,
+        sum0_0,
+        sum1_0,
+        sum2_0,
+        sum3_0,
     );
     for (var index = 0u; index < 4u; index++) {
-        let row = own_row + index / 1u * 8u;
-        let quad = own_quad + index % 1u;
+        let row = own_row + index * 8u;
+        let quad = own_quad;
         if row < 24u { finish(row, quad, sums[index]); }
     }
 }

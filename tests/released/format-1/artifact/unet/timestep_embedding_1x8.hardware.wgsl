@@ -6,7 +6,7 @@
 @group(0) @binding(1) var<storage, read_write> output: array<f32>;
 
 const FREQUENCIES = array<f32, 4>(
-1.0, 0.099999994, 0.01, 0.0009999999,
+    1.0, 0.099999994, 0.01, 0.0009999999,
 );
 
 // sin(angle + quarter_turns · π/2)

@@ -59,18 +59,18 @@ fn stage_left(first_row: u32, first_term: u32, slot: u32) {
 }
 
 fn stage_right(first_quad: u32, first_term: u32, slot: u32) {
-    let k = first_term * 4u + slot / 1u;
-    let quad = first_quad + slot % 1u;
+    let k = first_term * 4u + slot;
+    let quad = first_quad + 0u;
     right_tile[slot] = load_right(min(k, 7u), quad);
 }
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let tile = group.x;
-    let first_row = tile / 1u % 1u * 64u;
-    let first_quad = tile % 1u * 1u;
+    let first_row = 0u;
+    let first_quad = 0u;
     var sum0_0 = vec4f();
-    let down = thread / 1u;
+    let down = thread;
     let across = 0u;
 
     for (var first_term = 0u; first_term < 2u; first_term += 4u) {

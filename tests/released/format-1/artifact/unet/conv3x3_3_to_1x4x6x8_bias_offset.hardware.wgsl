@@ -62,23 +62,23 @@ fn stage_left(first_row: u32, first_term: u32, slot: u32) {
     let row = first_row + slot / 4u;
     let term = first_term + slot % 4u;
     let inside = min(term, 8u);
-    let value = load_left(locate(min(row, 23u), inside / 1u), inside % 1u);
+    let value = load_left(locate(min(row, 23u), inside), 0u);
     left_tile[slot / 4u * 5u + slot % 4u] = select(vec4f(), value, term == inside);
 }
 
 fn stage_right(first_quad: u32, first_term: u32, slot: u32) {
-    let k = first_term * 4u + slot / 1u;
-    let quad = first_quad + slot % 1u;
+    let k = first_term * 4u + slot;
+    let quad = first_quad + 0u;
     right_tile[slot] = load_right(min(k, 35u), quad);
 }
 
 @compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let tile = group.x;
-    let first_row = tile / 2u % 1u * 64u;
-    let first_quad = tile % 2u * 1u;
+    let first_row = 0u;
+    let first_quad = tile % 2u;
     var sum0_0 = vec4f();
-    let down = thread / 1u;
+    let down = thread;
     let across = 0u;
 
     for (var first_term = 0u; first_term < 9u; first_term += 4u) {

@@ -27,7 +27,7 @@ fn finish(row: u32, quad: u32, result: vec4f) {
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let index = group.x * 64u + thread;
     if index >= 24u { return; }
-    let row = index / 1u;
-    let quad = index % 1u;
+    let row = index;
+    let quad = 0u;
     finish(row, quad, gather_input(row, quad));
 }

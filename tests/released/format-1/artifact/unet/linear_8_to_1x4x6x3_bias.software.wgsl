@@ -50,8 +50,8 @@ fn accumulate(sums: vec4f, a: vec4f, b0: vec4f, b1: vec4f, b2: vec4f, b3: vec4f)
 @compute @workgroup_size(8)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let tile = group.x;
-    let first_row = tile / 1u % 1u * 32u;
-    let first_quad = tile % 1u * 1u;
+    let first_row = 0u;
+    let first_quad = 0u;
     var sum0_0 = vec4f();
     var sum1_0 = vec4f();
     var sum2_0 = vec4f();
@@ -84,14 +84,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
 
     var sums = array(
-    sum0_0,
-    sum1_0,
-    sum2_0,
-    sum3_0,
+        sum0_0,
+        sum1_0,
+        sum2_0,
+        sum3_0,
     );
     for (var index = 0u; index < 4u; index++) {
-        let row = own_row + index / 1u * 8u;
-        let quad = own_quad + index % 1u;
+        let row = own_row + index * 8u;
+        let quad = own_quad;
         if row < 24u { finish(row, quad, sums[index]); }
     }
 }
