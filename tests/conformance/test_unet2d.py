@@ -20,7 +20,9 @@ def diffc(tmp_path):
     def run(*arguments, variant=""):
         variables = os.environ | {"DIFFC_CACHE": str(tmp_path / "cache"), "DIFFC_VARIANT": variant}
         command = [os.environ["DIFFC"], *map(str, arguments)]
-        result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=False
+        )
         assert result.returncode == 0, result.stderr
         return result
 
