@@ -23,7 +23,7 @@ mod source;
 use std::path::Path;
 
 use self::dump::IrDump;
-use self::emit::{Destination, Platform};
+use self::emit::{Contents, Destination, Platform};
 pub use self::error::Error;
 use self::error::Result;
 use self::models::Model;
@@ -41,18 +41,23 @@ pub struct Report {
 
 /// Compiles a model into the folder `output`, which appears whole or not at all.
 ///
-/// `model` is a safetensors file, a diffusers folder, a Hugging Face name, a description, or a
-/// graph in the IR's text form.
+/// `model` is a checkpoint, a diffusers folder, a Hugging Face name, a listing, a pack manifest, a
+/// description, or a graph in the IR's text form.
 pub fn compile(
     model: impl AsRef<Path>,
     output: impl AsRef<Path>,
     options: &Options,
 ) -> Result<Report, Error> {
-    let destination = Destination::new(output.as_ref())?;
+    Ok(compile_model(model.as_ref(), output.as_ref(), options)?.report)
+}
+
+fn compile_model(model: &Path, output: &Path, options: &Options) -> Result<Model> {
+    let destination = Destination::new(output, Contents::Artifact)?;
+    destination.check_outside(options.dump_ir.as_deref())?;
     let platform = Platform::new(options.target)?;
-    let model = Model::load(model.as_ref(), options)?;
+    let model = Model::load(model, options)?;
     build(&model, &platform, destination, options)?;
-    Ok(model.report)
+    Ok(model)
 }
 
 fn build(model: &Model, platform: &Platform, destination: Destination, options: &Options) -> Result<()> {
@@ -60,6 +65,7 @@ fn build(model: &Model, platform: &Platform, destination: Destination, options: 
         skip: &options.skip_passes,
         narrow: options.precision == Precision::F16,
         weights: model.weights(),
+        limits: platform.limits,
     };
     let mut dump = IrDump::new(options.dump_ir.as_deref());
     let folder = destination.stage()?;
@@ -68,6 +74,7 @@ fn build(model: &Model, platform: &Platform, destination: Destination, options: 
     for stage in &model.stages {
         let mut graphs = Vec::new();
         for graph in &stage.graphs {
+            platform.admit(graph)?;
             dump.start(graph);
             graphs
                 .push(diffc_passes::optimize(graph.clone(), passes, |pass, graph| dump.record(pass, graph))?);

@@ -28,16 +28,18 @@ pub struct Options {
     pub dump_ir: Option<PathBuf>,
     /// Whether downloads draw a progress bar on standard error.
     pub show_downloads: bool,
+    /// The size of a picture to be encoded. Without `sizes`, the nearest size below it is compiled.
+    pub(crate) picture_size: Option<Size>,
 }
 
 /// Where the weights' values come from.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub enum Weights {
-    /// The model's own. For a description or a graph, the artifact gets no shards.
+    /// The model's own. For a listing, a description or a graph, the artifact gets no shards.
     #[default]
     Own,
-    /// A safetensors file or a diffusers folder.
+    /// A safetensors or `.npz` file, a pack's manifest, or a diffusers folder.
     File(PathBuf),
     /// Seeded values that keep activations lively, for tests and benchmarks.
     Random(u64),

@@ -94,8 +94,31 @@ fn op_shape(graph: &Graph, node: &Node) -> Shape {
             let last = sources[0].len() - 1;
             normalize(&concat(sources, last)?, last, groups, eps, &[scale, shift])
         }
-        (&Op::Attention { heads, scale }, [q, k, v]) => {
-            let (&[n, _, c], &[key_n, _, key_c]) = (*q, *k) else {
+        (&Op::Moments { chunk }, [first, ..]) => {
+            let x = concat(&args, first.len() - 1)?;
+            require!(
+                x.len() >= 2 && chunk > 0,
+                "it needs a batch axis, a channel axis and a chunk of at least 1"
+            );
+            let pixels: usize = x[1..x.len() - 1].iter().product();
+            Ok(vec![x[0], pixels.div_ceil(chunk), 3, x[x.len() - 1]])
+        }
+        (&Op::MergeMoments { groups, eps }, [moments, scale, shift]) => {
+            let &[n, _, 3, c] = *moments else {
+                return Err("its moments must be [batch,chunks,3,channels]".into());
+            };
+            normalize(&[n, 2, c], 2, groups, eps, &[scale, shift])
+        }
+        (Op::ApplyNorm, [sources @ .., coefficients]) if !sources.is_empty() => {
+            let x = concat(sources, sources[0].len() - 1)?;
+            require!(
+                x.len() >= 2 && *coefficients == [x[0], 2, x[x.len() - 1]],
+                "its coefficients must be [batch,2,channels]"
+            );
+            Ok(x)
+        }
+        (&(Op::Attention { heads, scale } | Op::PartialAttention { heads, scale }), [q, k, v]) => {
+            let (&[n, t, c], &[key_n, _, key_c]) = (*q, *k) else {
                 return Err("its operands must be [batch,tokens,channels]".into());
             };
             require!(
@@ -107,7 +130,7 @@ fn op_shape(graph: &Graph, node: &Node) -> Shape {
             );
             require!(heads > 0 && c.is_multiple_of(heads), "{c} channels are not {heads} equal heads");
             require!(scale.is_finite() && scale > 0.0, "its scale must be positive");
-            Ok(q.to_vec())
+            Ok(vec![n, t, if matches!(node.op, Op::Attention { .. }) { c } else { c + 4 * heads }])
         }
         (&Op::TimestepEmbedding { width, shift, .. }, [t]) => {
             require!(t.len() == 1, "its input must have 1 axis, not {}", List(t));
@@ -164,10 +187,12 @@ fn contract(x: &[usize], weight: &[usize], window: Window) -> Shape {
     let &[n, h, w, _] = x else { return Err("a window needs an input of 4 axes".into()) };
     let Window { upsample, pad: [top, left, bottom, right], stride } = window;
     require!(stride > 0 && upsample > 0, "its stride and upsampling must be at least 1");
-    let side = |extent: usize, before: usize, after: usize, taps: usize| {
-        let padded = extent.saturating_mul(upsample).saturating_add(before).saturating_add(after);
+    let side = |extent: usize, before: isize, after: isize, taps: usize| {
+        let upsampled = extent.saturating_mul(upsample);
+        let numbers = [upsampled, before.unsigned_abs(), after.unsigned_abs(), stride];
+        require!(numbers.iter().all(|&number| number < 1 << 30), "its input, padding or stride is too large");
+        let padded = upsampled.saturating_add_signed(before + after);
         require!(padded >= taps, "its window is larger than its input");
-        require!(padded.max(stride) <= i32::MAX as usize, "its padded input or its stride is too large");
         Ok((padded - taps) / stride + 1)
     };
     Ok(vec![n, side(h, top, bottom, kh)?, side(w, left, right, kw)?, o])

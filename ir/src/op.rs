@@ -5,18 +5,19 @@ use crate::Weight;
 /// What a node computes. Each variant lists its operands in order.
 ///
 /// `Conv2d`, `Linear` and `GroupNorm` are how models are published. The `channels-last` pass
-/// turns them into `Contract` and `Normalize`, which are what kernels are made from.
+/// turns them into `Contract` and `Normalize`, and `split` turns `Normalize` into its three parts.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Op {
-    /// A tensor that the caller gives. A `fixed` one is the same at every sampling step.
-    Input { name: String, shape: Vec<usize>, fixed: bool },
+    /// A tensor that the caller gives. A `fixed` one is the same at every sampling step, and an
+    /// `optional` one is zero unless it is given.
+    Input { name: String, shape: Vec<usize>, fixed: bool, optional: bool },
     /// A constant, computed from the checkpoint when the pack is written.
     Weight(Weight),
 
     /// `x [N,C,H,W]`, `weight [O,C,kh,kw]` and optionally `bias [O]`. `pad` is top, left,
-    /// bottom, right.
-    Conv2d { stride: usize, pad: [usize; 4] },
+    /// bottom, right; a negative amount crops.
+    Conv2d { stride: usize, pad: [isize; 4] },
     /// `x [..,C]`, `weight [O,C]` and optionally `bias [O]`.
     Linear,
     /// `x [N,C,..]`, `scale [C]`, `shift [C]`.
@@ -28,10 +29,21 @@ pub enum Op {
     /// Group normalisation of one or more sources `[N,..,Ci]`, read as if joined along their
     /// channels, then `scale [C]` and `shift [C]`.
     Normalize { groups: usize, eps: f32 },
+    /// Sources as for `Normalize`, to `[N,chunks,3,C]`: for each `chunk` pixels and each channel,
+    /// the count, the mean and the sum of squared deviations.
+    Moments { chunk: usize },
+    /// `moments [N,chunks,3,C]`, `scale [C]`, `shift [C]` to `[N,2,C]`: the factor and the offset
+    /// that normalise each channel.
+    MergeMoments { groups: usize, eps: f32 },
+    /// Sources as for `Normalize`, then the result of `MergeMoments`.
+    ApplyNorm,
 
     /// `q [N,T,C]`, `k [N,S,C]`, `v [N,S,C]`: softmax(scale · q·kᵀ)·v for each of `heads` equal
     /// ranges of channels.
     Attention { heads: usize, scale: f32 },
+    /// Attention over some of the keys, to `[N,T,C+4·heads]`. After the result comes, four times for
+    /// each head, the logarithm of its softmax's denominator, by which such parts are weighed.
+    PartialAttention { heads: usize, scale: f32 },
     /// `t [N]` to `[N,width]`: the sines, then the cosines (the other way round with
     /// `cos_first`), of t · 10000^(−i / (width/2 − shift)). An odd width ends with a zero.
     TimestepEmbedding { width: usize, cos_first: bool, shift: f32 },
@@ -63,7 +75,11 @@ impl Op {
             Self::GroupNorm { .. } => "group_norm",
             Self::Contract(_) => "contract",
             Self::Normalize { .. } => "normalize",
+            Self::Moments { .. } => "moments",
+            Self::MergeMoments { .. } => "merge_moments",
+            Self::ApplyNorm => "apply_norm",
             Self::Attention { .. } => "attention",
+            Self::PartialAttention { .. } => "partial_attention",
             Self::TimestepEmbedding { .. } => "timestep_embedding",
             Self::Pointwise(function) => function.name(),
             Self::Pad { .. } => "pad",
@@ -77,7 +93,7 @@ impl Op {
 
     /// Whether the operation's kernel can apply pointwise steps to its result before storing it.
     pub fn takes_epilogue(&self) -> bool {
-        matches!(self, Self::Contract(_) | Self::Normalize { .. } | Self::Pointwise(_))
+        matches!(self, Self::Contract(_) | Self::Normalize { .. } | Self::ApplyNorm | Self::Pointwise(_))
     }
 }
 
@@ -90,11 +106,20 @@ pub enum Pointwise {
     Mul,
     /// `a / (1 + exp(−a))`
     Silu,
+    /// The lesser of `a` and `b`.
+    Min,
+    /// The greater of `a` and `b`.
+    Max,
+    /// `exp(a)`
+    Exp,
+    /// `1 / √a`
+    Rsqrt,
 }
 
 impl Pointwise {
     /// Every function.
-    pub const ALL: [Self; 3] = [Self::Add, Self::Mul, Self::Silu];
+    pub const ALL: [Self; 7] =
+        [Self::Add, Self::Mul, Self::Silu, Self::Min, Self::Max, Self::Exp, Self::Rsqrt];
 
     /// The function's name in the text form.
     pub fn name(self) -> &'static str {
@@ -102,13 +127,17 @@ impl Pointwise {
             Self::Add => "add",
             Self::Mul => "mul",
             Self::Silu => "silu",
+            Self::Min => "min",
+            Self::Max => "max",
+            Self::Exp => "exp",
+            Self::Rsqrt => "rsqrt",
         }
     }
 
     /// Whether the function takes a second operand. Those that do are all commutative, which
     /// lets `fuse` attach them to either operand.
     pub fn is_binary(self) -> bool {
-        matches!(self, Self::Add | Self::Mul)
+        matches!(self, Self::Add | Self::Mul | Self::Min | Self::Max)
     }
 }
 
@@ -117,8 +146,8 @@ impl Pointwise {
 pub struct Window {
     /// The nearest-neighbour factor on both sides.
     pub upsample: usize,
-    /// Zeros at the top, left, bottom and right.
-    pub pad: [usize; 4],
+    /// Zeros at the top, left, bottom and right. A negative amount crops.
+    pub pad: [isize; 4],
     /// The step between windows on both sides.
     pub stride: usize,
 }

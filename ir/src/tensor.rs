@@ -62,7 +62,8 @@ impl Tensor {
         Self { shape, data }
     }
 
-    pub(crate) fn transpose(&self, perm: &[usize]) -> Self {
+    /// The tensor whose axis `i` is this one's axis `perm[i]`.
+    pub fn transpose(&self, perm: &[usize]) -> Self {
         let strides = strides(&self.shape);
         let (shape, steps): (Vec<_>, Vec<_>) = perm.iter().map(|&a| (self.shape[a], strides[a])).unzip();
         let mut data = Vec::with_capacity(self.data.len());

@@ -20,7 +20,7 @@ pub fn random_graph(seed: u64, length: usize) -> Graph {
         Maker { graph: Graph::new("random"), pool: Vec::new(), seed: SeededWeights(seed), draws: 0 };
     let shape = vec![maker.between(1, 2), maker.between(1, 9), maker.between(1, 5), maker.between(1, 6)];
     for (name, fixed) in [("context", true), ("x", false)] {
-        maker.add(Op::Input { name: name.into(), shape: shape.clone(), fixed }, &[]);
+        maker.add(Op::Input { name: name.into(), shape: shape.clone(), fixed, optional: false }, &[]);
     }
     while maker.pool.len() < length + 2 {
         maker.grow();
@@ -91,8 +91,10 @@ impl Maker {
         match self.between(0, 15) {
             0..=2 => {
                 let side = self.between(1, 3);
-                let op =
-                    Op::Conv2d { stride: self.between(1, 2), pad: [0; 4].map(|_| self.between(0, side - 1)) };
+                let op = Op::Conv2d {
+                    stride: self.between(1, 2),
+                    pad: [0; 4].map(|_| self.between(0, side - 1) as isize),
+                };
                 self.layer(op, x, &[width, *shape.get(1)?, side, side])
             }
             3 => self.layer(Op::Linear, x, &[width, last]),

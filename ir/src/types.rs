@@ -52,11 +52,11 @@ impl fmt::Display for Type {
 }
 
 /// Prints numbers as the text form does: `[1,3,32,32]`.
-pub struct List<'a>(pub &'a [usize]);
+pub struct List<'a, T = usize>(pub &'a [T]);
 
-impl fmt::Display for List<'_> {
+impl<T: ToString> fmt::Display for List<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let numbers: Vec<String> = self.0.iter().map(usize::to_string).collect();
+        let numbers: Vec<String> = self.0.iter().map(T::to_string).collect();
         write!(f, "[{}]", numbers.join(","))
     }
 }

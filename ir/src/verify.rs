@@ -6,7 +6,7 @@
 //! 2. no two inputs, and no two outputs, share a name;
 //! 3. it has an output, and every output is f32;
 //! 4. a hoisted node reads only weights, fixed inputs and other hoisted nodes;
-//! 5. no node has more than [`MAX_OPERANDS`] operands;
+//! 5. no node but a concatenation, which copies one operand at a time, has more than [`MAX_OPERANDS`] operands;
 //! 6. every mention of a source tensor gives it the same shape.
 
 use std::collections::{HashMap, HashSet};
@@ -62,8 +62,8 @@ fn check_names<'a>(kind: &str, names: impl Iterator<Item = &'a str>) -> Result<(
 fn check_node(graph: &Graph, value: Value) -> Result<(), String> {
     let node = &graph[value];
     let label = &node.label;
-    if node.operands().count() > MAX_OPERANDS {
-        return Err(format!("`{label}` has more than {MAX_OPERANDS} operands; join them in two steps"));
+    if node.operands().count() > MAX_OPERANDS && !matches!(node.op, Op::Concat { .. }) {
+        return Err(format!("`{label}` has more than {MAX_OPERANDS} operands"));
     }
     if node.hoisted {
         if matches!(node.op, Op::Input { .. }) {

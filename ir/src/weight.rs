@@ -33,6 +33,8 @@ pub enum Weight {
     Reshape(Box<Weight>, Vec<usize>),
     /// Every element times a number.
     Scale(Box<Weight>, f32),
+    /// A range of one axis.
+    Slice { inner: Box<Weight>, axis: usize, start: usize, len: usize },
     /// The parts joined along an axis.
     Concat(Vec<Weight>, usize),
     /// Every element rounded to the nearest of a type, and stored as that type.
@@ -69,6 +71,7 @@ impl Weight {
             Self::Permute(inner, _)
             | Self::Reshape(inner, _)
             | Self::Scale(inner, _)
+            | Self::Slice { inner, .. }
             | Self::Cast(inner, _) => std::slice::from_ref(inner),
             Self::Concat(parts, _) => parts,
         }
@@ -77,7 +80,7 @@ impl Weight {
     pub(crate) fn dtype(&self) -> DType {
         match self {
             Self::Cast(_, dtype) => *dtype,
-            Self::Permute(inner, _) | Self::Reshape(inner, _) => inner.dtype(),
+            Self::Permute(inner, _) | Self::Reshape(inner, _) | Self::Slice { inner, .. } => inner.dtype(),
             _ => DType::F32,
         }
     }
@@ -87,6 +90,9 @@ impl Weight {
             Self::Source { shape, .. } | Self::Fill { shape, .. } => shape.clone(),
             Self::Permute(inner, perm) => infer::transpose(&inner.checked_shape()?, perm)?,
             Self::Reshape(inner, shape) => infer::reshape(&inner.checked_shape()?, shape)?,
+            &Self::Slice { ref inner, axis, start, len } => {
+                infer::slice(&inner.checked_shape()?, axis, start, len)?
+            }
             Self::Scale(inner, _) | Self::Cast(inner, _) => inner.checked_shape()?,
             Self::Concat(parts, axis) => {
                 let shapes = parts.iter().map(Self::checked_shape).collect::<Result<Vec<_>, _>>()?;
@@ -95,7 +101,7 @@ impl Weight {
         })
     }
 
-    /// The largest magnitude among the elements, found without rearranging them.
+    /// A bound on the elements' magnitudes, found without rearranging them.
     pub fn largest(&self, weights: &dyn Weights) -> Result<f32, WeightError> {
         Ok(match self {
             Self::Source { name, shape } => {
@@ -123,6 +129,9 @@ impl Weight {
             Self::Fill { value, shape } => Ok(Tensor::from_fn(shape, |_| *value)),
             Self::Permute(inner, perm) => Ok(inner.evaluate(weights)?.transpose(perm)),
             Self::Reshape(inner, shape) => Ok(Tensor { shape: shape.clone(), ..inner.evaluate(weights)? }),
+            &Self::Slice { ref inner, axis, start, len } => {
+                Ok(inner.evaluate(weights)?.slice(axis, start, len))
+            }
             Self::Scale(inner, factor) => map(inner, &|x| x * factor),
             Self::Cast(inner, DType::F16) => map(inner, &|x| f16::from_f32(x).to_f32()),
             Self::Cast(inner, DType::F32) => inner.evaluate(weights),
@@ -137,7 +146,7 @@ impl Weight {
 /// Weights from a formula of a seed, the tensor's name and the element's index.
 ///
 /// A matrix has variance 1 / fan-in, so a layer keeps its input's scale at any depth. A norm's
-/// scale is near 1 and a bias is small. `tests/conformance/seeded.py` repeats the formula.
+/// scale and a variance are near 1, and a bias is small. `tests/conformance/seeded.py` repeats the formula.
 #[derive(Clone, Copy, Debug)]
 pub struct SeededWeights(pub u64);
 
@@ -165,7 +174,7 @@ impl Weights for SeededWeights {
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
         let count: usize = shape.iter().product();
         let (centre, spread) = match shape {
-            [_] if name.ends_with("weight") => (1.0, 0.25),
+            [_] if name.ends_with("weight") || name.ends_with("running_var") => (1.0, 0.25),
             [_] => (0.0, 0.125),
             _ => (0.0, (3.0 / (count / shape[0]) as f64).sqrt() as f32),
         };

@@ -9,14 +9,14 @@ const EVERY_FORM: &str = r#"diffc-ir 1
 
 stage all {
   %x = input "x" : f32[1,4,4,8]
-  %c = input "c" fixed=true : f32[1]
+  %c = input "c" fixed=true optional=true : f32[1]
   hoisted %t = timestep_embedding(%c) width=8 cos_first=true shift=1.0 : f32[1,8]
   %v = reshape(%t) shape=[1,1,1,8] : f32[1,1,1,8]
-  %y = contract(%x, %x, cast(concat([permute(@"a \"b\"\né"[4,16,3,3], [0,2,3,1]), fill(-0.25, [4,3,3,16])], 0), f16)) upsample=2 pad=[0,1,1,0] stride=2
+  %y = contract(%x, %x, cast(concat([permute(@"a \"b\"\né"[4,16,3,3], [0,2,3,1]), fill(-0.25, [4,3,3,16])], 0), f16)) upsample=2 pad=[-1,1,2,0] stride=2
       |> add(%v)
       |> mul(scale(reshape(@"s"[8], [1,1,1,8]), 1e-7))
       |> silu : f32[1,4,4,8]
-  %n = normalize(%y, @"g"[8], @"h"[8]) groups=2 eps=1e-6 : f32[1,4,4,8]
+  %n = normalize(%y, slice(@"g"[12], 0, 3, 8), @"h"[8]) groups=2 eps=1e-6 : f32[1,4,4,8]
   output "y" = %n
 }
 "#;
@@ -64,7 +64,7 @@ fn faults_name_their_place_and_cause() {
         ("output \"../y\" = %x", "must be 1 to 64 letters"),
         ("output \"y\" = %x output \"y\" = %x", "two outputs are named `y`"),
         ("hoisted %y = silu(%x) output \"y\" = %y", "reads `x`, which changes at every step"),
-        ("%y = concat(%x,%x,%x,%x,%x,%x,%x,%x) axis=0 output \"y\" = %y", "more than 7 operands"),
+        ("%y = moments(%x,%x,%x,%x,%x,%x,%x,%x) chunk=1 output \"y\" = %y", "more than 7 operands"),
         ("output \"a\" = @\"w\"[2] output \"b\" = @\"w\"[3]", "given as both [2] and [3]"),
     ] {
         let message = fault(body);

@@ -96,7 +96,11 @@ impl Pass<'_> {
             | Op::Weight(_)
             | Op::Contract(_)
             | Op::Normalize { .. }
+            | Op::Moments { .. }
+            | Op::MergeMoments { .. }
+            | Op::ApplyNorm
             | Op::Attention { .. }
+            | Op::PartialAttention { .. }
             | Op::TimestepEmbedding { .. } => (self.copy(node, Self::as_published)?, published),
         };
         Ok(Placed { value, order })

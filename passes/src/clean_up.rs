@@ -15,7 +15,7 @@ pub(crate) fn clean_up(old: &Graph) -> Result<Graph, TypeError> {
             return Ok(value);
         }
         // Floats are not `Hash`, but their debug form tells any two apart.
-        let key = (format!("{:?}", node.op), node.args.clone(), node.epilogue.clone());
+        let key = (format!("{:?}", node.op), node.args.clone(), node.epilogue.clone(), node.hoisted);
         if let Some(&equal) = seen.get(&key) {
             return Ok(equal);
         }

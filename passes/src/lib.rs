@@ -8,11 +8,13 @@ mod clean_up;
 mod fuse;
 mod hoist;
 mod narrow;
+mod split;
 mod views;
 
 use diffc_ir::{Graph, TypeError, WeightError, Weights, verify};
 
 use crate::clean_up::clean_up;
+pub use crate::split::Limits;
 
 /// The passes that can be switched off.
 pub const OPTIONAL_PASSES: [&str; 2] = ["fuse", "hoist"];
@@ -26,6 +28,8 @@ pub struct Options<'a> {
     pub narrow: bool,
     /// The weights' values, where there are any. A matrix that they show to overflow f16 stays f32.
     pub weights: Option<&'a dyn Weights>,
+    /// What one dispatch may do.
+    pub limits: Limits,
 }
 
 /// Why a graph could not be optimised.
@@ -71,5 +75,6 @@ pub fn optimize(
         let wide = narrow::overflowing(&graph, options.weights)?;
         run(&mut graph, "narrow", &|graph| narrow::narrow(graph, &wide))?;
     }
+    run(&mut graph, "split", &|graph| split::split(graph, options.limits))?;
     Ok(graph)
 }

@@ -2,7 +2,7 @@
 
 use diffc_ir::testing::{random_graph, seeded_inputs};
 use diffc_ir::{DType, Graph, Op, SeededWeights, interpret, parse, print};
-use diffc_passes::{Options, optimize};
+use diffc_passes::{Limits, Options, optimize};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -18,7 +18,7 @@ fn optimize_checked(graph: &Graph, options: Options<'_>) -> Graph {
     let expected = interpret(graph, &WEIGHTS, &inputs).unwrap();
     let check = |pass: &str, after: &Graph| {
         // f16 rounds each weight by up to 2⁻¹¹.
-        let tolerance = if pass == "narrow" { 5e-3 } else { 1e-5 };
+        let tolerance = if options.narrow && ["narrow", "split"].contains(&pass) { 5e-3 } else { 1e-5 };
         for (name, actual) in interpret(after, &WEIGHTS, &inputs).unwrap() {
             let error = actual.relative_error(&expected[&name]);
             assert!(error < tolerance, "`{pass}` moved {name} by {error}:\n{graph}\n{after}");
@@ -91,6 +91,52 @@ fn fusing_stops_at_the_limit_on_bindings() {
     assert_eq!(labels(&graph, |node| matches!(node.op, Op::Pointwise(_))).len(), 4);
 }
 
+/// The largest operand or result of a node, in bytes. A stage's own inputs and outputs stay whole.
+fn largest_binding(graph: &Graph) -> usize {
+    let is_edge = |value| graph.inputs().chain(graph.outputs()).any(|(_, edge)| edge == value);
+    let bytes = |value| graph.shape(value).iter().product::<usize>() * graph.ty(value).dtype.bytes();
+    graph.values().filter(|&value| !is_edge(value)).map(bytes).max().unwrap()
+}
+
+#[test]
+fn a_convolution_in_bands_with_halos() {
+    let text = r#"diffc-ir 1 stage s {
+        %x = input "x" : f32[1,3,40,4]
+        %up = contract(%x, @"up"[4,3,3,4]) upsample=2 pad=[1,1,1,1]
+        %norm = normalize(%up, @"norm.weight"[4], @"norm.bias"[4]) groups=2 eps=1e-6 |> silu
+        %y = contract(%norm, @"down"[4,3,3,4]) pad=[0,0,1,1] stride=2
+        output "y" = %y
+    }"#;
+    let limits = Limits { binding_bytes: 6000, ..Limits::default() };
+    let graph = optimize_checked(&parse(text).unwrap()[0], Options { limits, ..Options::default() });
+    assert!(largest_binding(&graph) <= 6000);
+    insta::assert_snapshot!("bands", print([&graph]));
+}
+
+#[test]
+fn long_sums_large_matrices_and_many_keys_are_cut() {
+    let text = r#"diffc-ir 1 stage s {
+        %x = input "x" : f32[2,45,50]
+        %wide = linear(%x, @"wide"[72,50], @"bias"[72])
+        %y = attention(%wide, %wide, %wide) heads=3 scale=0.4
+        output "y" = %y
+    }"#;
+    let limits = Limits { binding_bytes: 6400, flops: 50_000, terms: 24 };
+    let graph = optimize_checked(&parse(text).unwrap()[0], Options { limits, ..Options::default() });
+    assert!(largest_binding(&graph) <= 6400);
+    for value in graph.values() {
+        let (node, elements) = (&graph[value], graph.shape(value).iter().product::<usize>());
+        match node.op {
+            Op::Contract(_) => {
+                let terms = graph.shape(node.args[1])[3];
+                assert!(terms <= 24 && 2 * terms * elements <= 50_000);
+            }
+            Op::Attention { .. } | Op::PartialAttention { .. } => assert!(graph.shape(node.args[1])[1] <= 24),
+            _ => {}
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -99,5 +145,15 @@ proptest! {
         let optimized = optimize_checked(&random_graph(seed, length), Options::default());
         // What --dump-ir writes is a model too.
         optimize_checked(&parse(&print([&optimized])).unwrap()[0], Options::default());
+    }
+
+    #[test]
+    fn splitting_under_tiny_limits_keeps_the_results(
+        seed: u64, length in 1..12usize, binding_bytes in 100..3000u64, flops in 100..20_000u64, terms in 4..40usize, fuse: bool,
+    ) {
+        let skip = if fuse { vec![] } else { vec!["fuse".into()] };
+        let options = Options { limits: Limits { binding_bytes, flops, terms }, skip: &skip, ..Options::default() };
+        let optimized = optimize_checked(&random_graph(seed, length), options);
+        prop_assert_eq!(print(&parse(&print([&optimized])).unwrap()), print([&optimized]));
     }
 }

@@ -14,6 +14,7 @@ use crate::weights::Weights;
 
 /// Short submissions keep a GPU's watchdog quiet, and start it while the rest is recorded.
 const DISPATCHES_PER_SUBMISSION: usize = 64;
+const FLOPS_PER_SUBMISSION: u64 = 1 << 36;
 
 /// One of a plan's lists of dispatches.
 #[derive(Clone, Copy)]
@@ -27,6 +28,7 @@ struct Command {
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
     workgroups: [u32; 3],
+    flops: u64,
 }
 
 pub(crate) struct Executor {
@@ -89,7 +91,12 @@ impl Executor {
             layout: &pipeline.get_bind_group_layout(0),
             entries: &entries,
         });
-        Ok(Command { pipeline: pipeline.clone(), bindings, workgroups: dispatch.workgroups })
+        Ok(Command {
+            pipeline: pipeline.clone(),
+            bindings,
+            workgroups: dispatch.workgroups,
+            flops: dispatch.flops,
+        })
     }
 
     /// The buffer that holds a region, if it holds all of it.
@@ -137,10 +144,18 @@ impl Executor {
 
     /// Queues a program without waiting for it.
     pub(crate) fn submit(&self, gpu: &Gpu, program: Program) {
-        for commands in self.programs[program as usize].chunks(DISPATCHES_PER_SUBMISSION) {
+        let mut rest = &self.programs[program as usize][..];
+        while !rest.is_empty() {
+            let mut flops = 0u64;
+            let fitting = rest.iter().take(DISPATCHES_PER_SUBMISSION).take_while(|command| {
+                flops = flops.saturating_add(command.flops);
+                flops <= FLOPS_PER_SUBMISSION
+            });
+            let commands;
+            (commands, rest) = rest.split_at(fitting.count().max(1));
             let mut encoder = gpu.device.create_command_encoder(&Default::default());
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            for Command { pipeline, bindings, workgroups: [x, y, z] } in commands {
+            for Command { pipeline, bindings, workgroups: [x, y, z], .. } in commands {
                 pass.set_pipeline(pipeline);
                 pass.set_bind_group(0, bindings, &[]);
                 pass.dispatch_workgroups(*x, *y, *z);

@@ -36,5 +36,5 @@ pub mod internal {
     pub use crate::artifact::Artifact;
     pub use crate::format::*;
     pub use crate::gpu::Gpu;
-    pub use crate::sampling::Coefficients;
+    pub use crate::sampling::{Coefficients, interleave};
 }

@@ -70,7 +70,11 @@ impl Model {
         let observer = &mut Observer(&mut |_| ControlFlow::Continue(()));
         let executor = self.loaded.executor(gpu, &self.artifact, stage, size, observer)?;
         for port in &size.inputs {
-            executor.write(gpu, executor.input(port)?, &inputs[&port.name].data)?;
+            let region = executor.input(port)?;
+            match inputs.get(&port.name) {
+                Some(tensor) => executor.write(gpu, region, &tensor.data)?,
+                None => executor.write(gpu, region, &vec![0.0; region.bytes as usize / 4])?,
+            }
         }
         executor.submit(gpu, Program::Setup);
         executor.submit(gpu, Program::Step);
@@ -122,8 +126,13 @@ impl LoadedStages {
 /// The size of a stage that takes exactly these inputs.
 fn size_for<'a>(stage: &'a Stage, inputs: &BTreeMap<String, Tensor>) -> Result<&'a StageSize, Error> {
     let describe = |size: &StageSize| {
-        let ports: Vec<String> =
-            size.inputs.iter().map(|port| format!("{} {:?}", port.name, port.shape)).collect();
+        let ports: Vec<String> = size
+            .inputs
+            .iter()
+            .map(|port| {
+                format!("{}{} {:?}", if port.optional { "optionally " } else { "" }, port.name, port.shape)
+            })
+            .collect();
         ports.join(", ")
     };
     let refuse = |problem: String| {
@@ -132,6 +141,7 @@ fn size_for<'a>(stage: &'a Stage, inputs: &BTreeMap<String, Tensor>) -> Result<&
     };
     let mismatch = |size: &StageSize| {
         let wrong_port = size.inputs.iter().find_map(|port| match inputs.get(&port.name) {
+            None if port.optional => None,
             None => Some(format!("input {:?} is missing", port.name)),
             Some(tensor) if tensor.shape != port.shape => {
                 Some(format!("input {:?} has shape {:?}", port.name, tensor.shape))

@@ -6,7 +6,7 @@ use diffc_runtime::internal::{Artifact, hex};
 use sha2::{Digest, Sha256};
 
 use super::output;
-use crate::emit::{Destination, Platform};
+use crate::emit::{Contents, Destination, Platform};
 use crate::error::IoContext;
 use crate::models::Model;
 use crate::{Error, Options, Result};
@@ -49,9 +49,14 @@ impl<'a> Entry<'a> {
             std::fs::create_dir_all(root).writing(root)?;
         }
         // The folder is the cache's own, so whatever is there in place of an artifact can go.
-        if self.folder.exists() && !self.is_filled() {
+        if self.folder.exists() && Artifact::open(&self.folder).is_err() {
             std::fs::remove_dir_all(&self.folder).writing(&self.folder)?;
         }
-        crate::build(self.model, &self.platform, Destination::new(&self.folder)?, self.options)
+        crate::build(
+            self.model,
+            &self.platform,
+            Destination::new(&self.folder, Contents::Artifact)?,
+            self.options,
+        )
     }
 }

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use diffc_runtime::internal::Artifact;
-
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::output;
 use crate::{Result, Target};
@@ -23,17 +21,14 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
-    let report =
-        crate::compile(&arguments.model, &arguments.output, &arguments.flags.options(Target::Portable))?;
-    output::note_report(&report);
-    let artifact = Artifact::open(&arguments.output)?;
-    for stage in &artifact.index.stages {
-        if artifact.manifest(stage)?.shards.iter().any(|shard| shard.file.is_none()) {
-            output::note(&format!(
-                "note: stage `{}` has no shards; to run it, compile with --weights or --random-weights",
-                stage.name
-            ));
-        }
+    let options = arguments.flags.options(Target::Portable);
+    let model = crate::compile_model(&arguments.model, &arguments.output, &options)?;
+    output::note_report(&model.report);
+    if let Some(why) = model.lacks_weights() {
+        output::note(&format!(
+            "note: the artifact has no shards, since {:?} has no weights ({why}); to run it, compile with --weights or --random-weights",
+            arguments.model
+        ));
     }
     output::print(&arguments.output.display().to_string())
 }

@@ -8,14 +8,14 @@ use diffc_passes::OPTIONAL_PASSES;
 
 use crate::{Error, Options, Precision, Prediction, Result, Size, Target, Weights};
 
-pub(super) const MODEL_HELP: &str = "A safetensors file, a diffusers folder, a Hugging Face name, a description in JSON, or a graph in the IR's text form";
+pub(super) const MODEL_HELP: &str = "A checkpoint, a diffusers folder, a Hugging Face name, a listing, a pack manifest, a description, or a graph in the IR's text form";
 
 #[derive(Args)]
 #[command(next_help_heading = "Compile options")]
 pub(super) struct CompileFlags {
-    /// The values for a description or a graph: a safetensors file or a diffusers folder
+    /// The values for a listing, description or graph: safetensors, .npz, a pack manifest or a diffusers folder
     #[arg(long, value_name = "PATH")]
-    weights: Option<PathBuf>,
+    pub(super) weights: Option<PathBuf>,
 
     /// Use seeded random values in place of weights
     #[arg(long, value_name = "SEED", conflicts_with = "weights")]
@@ -76,6 +76,7 @@ impl CompileFlags {
             skip_passes: self.skip_passes.clone(),
             dump_ir: self.dump_ir.clone(),
             show_downloads: true,
+            picture_size: None,
         }
     }
 

@@ -3,21 +3,24 @@
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use diffc_runtime::internal::{Artifact, INDEX_FILE};
+use diffc_runtime::internal::{Artifact, DECODER, ENCODER, INDEX_FILE};
 use diffc_runtime::{Picture, Progress, Sampler, Settings};
+use image::DynamicImage;
 use indicatif::ProgressBar;
 
-use super::cache;
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::output::{self, OutputFile};
-use crate::models::Model;
+use super::{cache, picture_file, round_trip};
+use crate::models::{Model, Stage};
 use crate::progress::bar_style;
-use crate::{Error, Result, Target};
+use crate::{Error, Options, Result, Size, Target};
 
 /// Paint pictures with a model or an artifact
 ///
 /// A model is compiled first, into a cache that later runs reuse. The same model, seed, sampler and
 /// steps give the picture that diffusers' pipeline gives with a CPU generator.
+///
+/// An autoencoder encodes --image and decodes the result, which shows what it loses.
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[arg(value_name = "MODEL|DIR", help = format!("{MODEL_HELP}; or a folder from `diffc compile`"))]
@@ -43,33 +46,69 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     count: u32,
 
+    /// For an autoencoder: the PNG, JPEG or WebP picture to take through it and back
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
+
     #[command(flatten)]
     flags: CompileFlags,
 }
 
+impl Arguments {
+    fn output_file(&self, index: u32) -> Result<OutputFile> {
+        let inputs = [&self.model].into_iter().chain(&self.flags.weights).chain(&self.image);
+        OutputFile::new(&numbered(&self.output, index, self.count), inputs)
+    }
+
+    /// Fails unless a model with these stages does what the flags ask for.
+    fn check_job(&self, stages: &[&str]) -> Result<()> {
+        let problem = match (self.image.is_some(), stages.contains(&ENCODER), stages.contains(&DECODER)) {
+            (true, true, true) if self.count > 1 => "has one round trip for each picture; leave out --count",
+            (true, true, true) | (false, false, false) => return Ok(()),
+            (true, false, false) => "is not an autoencoder, and paints only from noise; leave out --image",
+            (false, true, true) => {
+                "is an autoencoder, which does not paint from noise; give --image a picture for its round trip"
+            }
+            (_, true, false) => {
+                "has no `vae_decoder` stage, which a round trip of --image needs; `diffc run` can run its encoder"
+            }
+            (_, false, true) => {
+                "has no `vae_encoder` stage, which a round trip of --image needs; `diffc run` can run its decoder"
+            }
+        };
+        Err(Error::Options(format!("{:?} {problem}", self.model)))
+    }
+}
+
 pub(super) fn run(arguments: Arguments) -> Result<()> {
-    OutputFile::new(&arguments.output)?;
+    arguments.output_file(0)?;
     if arguments.flags.sizes.len() > 1 {
         return Err(Error::Options("`generate` paints at one size; give --size once".into()));
     }
+    let image = arguments.image.as_deref().map(picture_file::read).transpose()?;
     if arguments.model.join(INDEX_FILE).exists() {
         arguments.flags.refuse_for_artifact()?;
-        return paint(&arguments, &arguments.model, None);
+        let stages = Artifact::open(&arguments.model)?.index.stages;
+        arguments.check_job(&stages.iter().map(|stage| stage.name.as_str()).collect::<Vec<_>>())?;
+        return produce(&arguments, image.as_ref(), &arguments.model, None);
     }
 
-    let options = arguments.flags.options(Target::Native);
+    let picture_size = image.as_ref().map(|image| Size { width: image.width(), height: image.height() });
+    let options = Options { picture_size, ..arguments.flags.options(Target::Native) };
     let model = Model::load(&arguments.model, &options)?;
-    if model.lacks_weights() {
+    arguments.check_job(&model.stages.iter().map(Stage::name).collect::<Vec<_>>())?;
+    if let Some(why) = model.lacks_weights() {
         return Err(Error::Options(format!(
-            "{:?} has no weights; give --weights or --random-weights",
+            "{:?} has no weights ({why}); give --weights or --random-weights",
             arguments.model
         )));
     }
     output::note_report(&model.report);
     let entry = cache::Entry::new(&model, &options)?;
     let name = arguments.model.file_name().map(|name| name.to_string_lossy());
+    let produce = || produce(&arguments, image.as_ref(), &entry.folder, name.as_deref());
     if entry.is_filled() && options.dump_ir.is_none() {
-        match paint(&arguments, &entry.folder, name.as_deref()) {
+        match produce() {
             Err(Error::Runtime(diffc_runtime::Error::Damaged { file, .. })) => {
                 output::note(&format!("note: {file:?} in the cache is damaged"))
             }
@@ -77,10 +116,29 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         }
     }
     entry.compile()?;
-    paint(&arguments, &entry.folder, name.as_deref())
+    produce()
 }
 
-fn paint(arguments: &Arguments, artifact: &Path, model_name: Option<&str>) -> Result<()> {
+fn produce(
+    arguments: &Arguments,
+    image: Option<&DynamicImage>,
+    artifact: &Path,
+    model_name: Option<&str>,
+) -> Result<()> {
+    let mut origin = format!("Precision: {}", Artifact::open(artifact)?.index.precision);
+    if let Some(name) = model_name {
+        origin += &format!(", Model: {}", serde_json::Value::from(name));
+    }
+    let Some(image) = image else { return paint(arguments, artifact, &origin) };
+    if arguments.steps.is_some() || arguments.sampler.is_some() {
+        output::note("note: a round trip does not sample, so --steps and --sampler have no effect");
+    }
+    let (size, pixels) = round_trip::run(artifact, image, arguments.flags.sizes.first().copied())?;
+    arguments.output_file(0)?.save(&picture_file::encode(size, &pixels, format!("Size: {size}, {origin}"))?)
+}
+
+/// `origin` ends each picture's record of its settings.
+fn paint(arguments: &Arguments, artifact: &Path, origin: &str) -> Result<()> {
     let mut settings = Settings::default();
     if let Some(steps) = arguments.steps {
         settings = settings.steps(steps);
@@ -91,11 +149,10 @@ fn paint(arguments: &Arguments, artifact: &Path, model_name: Option<&str>) -> Re
     if let Some(size) = arguments.flags.sizes.first() {
         settings = settings.size(size.width, size.height);
     }
-    let precision = Artifact::open(artifact)?.index.precision;
     let mut model = output::load_model(artifact)?;
 
     for index in 0..arguments.count {
-        let file = OutputFile::new(&numbered(&arguments.output, index, arguments.count))?;
+        let file = arguments.output_file(index)?;
         let settings = settings.clone().seed(arguments.seed.wrapping_add(index.into()));
         let bar = ProgressBar::no_length();
         let title = if arguments.count == 1 {
@@ -108,10 +165,10 @@ fn paint(arguments: &Arguments, artifact: &Path, model_name: Option<&str>) -> Re
             ControlFlow::Continue(())
         });
         bar.finish_and_clear();
-        let png = encode(&picture?, &precision, model_name);
-        file.save(
-            &png.map_err(|error| Error::Internal(format!("a picture could not be encoded: {error}")))?,
-        )?;
+        let Picture { width, height, pixels, seed, sampler, steps, .. } = picture?;
+        let size = Size { width, height };
+        let parameters = format!("Steps: {steps}, Sampler: {sampler}, Seed: {seed}, Size: {size}, {origin}");
+        file.save(&picture_file::encode(size, &pixels, parameters)?)?;
     }
     Ok(())
 }
@@ -143,34 +200,4 @@ fn numbered(path: &Path, index: u32, count: u32) -> PathBuf {
         name.push(extension);
     }
     path.with_file_name(name)
-}
-
-/// A PNG that records its settings under `parameters`, where other diffusion tools keep theirs.
-fn encode(
-    picture: &Picture,
-    precision: &str,
-    model_name: Option<&str>,
-) -> Result<Vec<u8>, png::EncodingError> {
-    let &Picture { width, height, seed, sampler, steps, .. } = picture;
-    let mut parameters = format!(
-        "Steps: {steps}, Sampler: {sampler}, Seed: {seed}, Size: {width}x{height}, Precision: {precision}"
-    );
-    if let Some(name) = model_name {
-        parameters += &format!(", Model: {}", serde_json::Value::from(name));
-    }
-
-    let mut bytes = Vec::new();
-    let mut encoder = png::Encoder::new(&mut bytes, width, height);
-    encoder.set_color(match picture.channels {
-        1 => png::ColorType::Grayscale,
-        2 => png::ColorType::GrayscaleAlpha,
-        3 => png::ColorType::Rgb,
-        _ => png::ColorType::Rgba,
-    });
-    encoder.add_text_chunk("Software".into(), concat!("diffc ", env!("CARGO_PKG_VERSION")).into())?;
-    encoder.add_itxt_chunk("parameters".into(), parameters)?;
-    let mut writer = encoder.write_header()?;
-    writer.write_image_data(&picture.pixels)?;
-    writer.finish()?;
-    Ok(bytes)
 }

@@ -7,11 +7,12 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 
 use super::flags::{CompileFlags, MODEL_HELP};
-use super::output;
+use super::output::{self, OutputFile};
+use crate::error::IoContext;
 use crate::models::{self, Model};
-use crate::{Error, Options, Result, Target};
+use crate::{Error, Options, Result, Target, emit};
 
-/// Describe a model or an artifact: its stages, their sizes, and what diffc had to assume
+/// Describe a model or an artifact: its family, its stages, and what diffc had to assume
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[arg(value_name = "MODEL|DIR", help = format!("{MODEL_HELP}; or a folder from `diffc compile`"))]
@@ -21,6 +22,10 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
 
+    /// Also write the model's description, which can be edited and then compiled with --weights
+    #[arg(long, value_name = "FILE.json")]
+    write_description: Option<PathBuf>,
+
     #[command(flatten)]
     flags: CompileFlags,
 }
@@ -28,6 +33,9 @@ pub(super) struct Arguments {
 #[derive(Serialize)]
 struct Summary {
     architecture: String,
+    /// Why a model is taken for that architecture. An artifact does not record it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<String>,
     #[serde(flatten)]
     compiled: Option<CompileSettings>,
     stages: Vec<StageSummary>,
@@ -63,12 +71,28 @@ struct PlanSummary {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
-    let summary = if arguments.model.join(INDEX_FILE).exists() {
+    let options = arguments.flags.options(Target::Portable);
+    let inputs = || [&arguments.model].into_iter().chain(&arguments.flags.weights);
+    let file =
+        arguments.write_description.as_deref().map(|path| OutputFile::new(path, inputs())).transpose()?;
+    let (summary, description) = if arguments.model.join(INDEX_FILE).exists() {
         arguments.flags.refuse_for_artifact()?;
-        of_artifact(&arguments.model, &arguments.flags.options(Target::Portable))?
+        (of_artifact(&arguments.model, &options)?, None)
     } else {
-        of_model(&arguments.model, &arguments.flags.options(Target::Portable))?
+        let mut model = Model::survey(&arguments.model, &options)?;
+        let description = model.description.take();
+        (of_model(model), description)
     };
+    if let Some((file, path)) = file.zip(arguments.write_description.as_deref()) {
+        let description = description.ok_or_else(|| {
+            Error::Options(format!(
+                "{:?} has no description; only a UNet2DModel's or an autoencoder's own files do",
+                arguments.model
+            ))
+        })?;
+        let text = emit::to_json_text(&description)?;
+        file.write(|file| file.write_all(text.as_bytes()).writing(path))?;
+    }
     if arguments.json {
         output::print(
             &serde_json::to_string_pretty(&summary).map_err(|error| Error::Internal(error.to_string()))?,
@@ -78,21 +102,21 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     }
 }
 
-fn of_model(path: &Path, options: &Options) -> Result<Summary> {
-    let model = Model::load(path, options)?;
+fn of_model(model: Model) -> Summary {
     let stage = |stage: &models::Stage| {
         let (tensors, parameters) = stage.counts();
         let sizes =
             stage.graphs.iter().filter_map(models::picture_size).map(|size| size.to_string()).collect();
         StageSummary { name: stage.name().into(), tensors, parameters, inferred: 0, sizes, plan: None }
     };
-    Ok(Summary {
+    Summary {
         architecture: model.architecture.into(),
+        reason: Some(model.reason),
         compiled: None,
         stages: model.stages.iter().map(stage).collect(),
         assumptions: model.report.assumptions,
         unused: model.report.unused,
-    })
+    }
 }
 
 fn of_artifact(path: &Path, options: &Options) -> Result<Summary> {
@@ -121,6 +145,7 @@ fn of_artifact(path: &Path, options: &Options) -> Result<Summary> {
     let index = artifact.index;
     Ok(Summary {
         architecture: index.architecture,
+        reason: None,
         compiled: Some(CompileSettings { target: index.target, precision: index.precision }),
         stages,
         assumptions: index.assumptions,
@@ -136,6 +161,7 @@ impl Summary {
             }
             None => self.architecture.clone(),
         }];
+        lines.extend(self.reason.iter().map(|reason| format!("  because {reason}")));
         for stage in &self.stages {
             let mut rows = vec![
                 ("sizes", stage.sizes.join(", ")),
@@ -158,7 +184,9 @@ impl Summary {
                     .map(|(label, value)| format!("  {label:<13}{value}")),
             );
         }
-        for (title, items) in [("assumptions", &self.assumptions), ("unused tensors", &self.unused)] {
+        for (title, items) in
+            [("assumptions", self.assumptions.clone()), ("unused tensors", grouped(&self.unused))]
+        {
             if !items.is_empty() {
                 lines.push(format!("\n{title}"));
                 lines.extend(items.iter().map(|item| format!("  {item}")));
@@ -166,4 +194,25 @@ impl Summary {
         }
         lines
     }
+}
+
+/// A short list as it is. A long one by its names' first segments, which `--json` spells out.
+fn grouped(names: &[String]) -> Vec<String> {
+    const MOST_LINES: usize = 24;
+    if names.len() <= MOST_LINES {
+        return names.to_vec();
+    }
+    let root = |name: &String| name.split(['.', '/']).next().map(str::to_owned);
+    let line = |group: &[String]| match group.len() - 1 {
+        0 => group[0].clone(),
+        more => format!(
+            "{}, and {} more under {}",
+            group[0],
+            HumanCount(more as u64),
+            root(&group[0]).unwrap_or_default()
+        ),
+    };
+    let mut lines: Vec<String> = names.chunk_by(|a, b| root(a) == root(b)).map(line).collect();
+    lines.push(format!("{} in all; --json lists each", HumanCount(names.len() as u64)));
+    lines
 }

@@ -6,10 +6,13 @@
 mod bench;
 mod cache;
 mod compile;
+mod convert;
 mod flags;
 mod generate;
 mod inspect;
 mod output;
+mod picture_file;
+mod round_trip;
 mod run;
 
 use std::process::ExitCode;
@@ -29,6 +32,8 @@ Examples:
   diffc generate google/ddpm-cifar10-32 -o out.png
   diffc compile my-model/ --size 64x64 -o site/
   diffc generate site/ --seed 7 --count 4 -o out.png
+  diffc generate stabilityai/sd-vae-ft-mse --image photo.jpg -o round-trip.png
+  diffc compile variables.txt --weights values.npz -o site/
 
 Environment:
   WGPU_ADAPTER_NAME, WGPU_BACKEND, WGPU_POWER_PREF  choose the adapter
@@ -43,6 +48,7 @@ enum Command {
     Inspect(inspect::Arguments),
     Run(run::Arguments),
     Bench(bench::Arguments),
+    Convert(convert::Arguments),
 }
 
 /// Runs the command that the process was started with.
@@ -53,6 +59,7 @@ pub fn main() -> ExitCode {
         Command::Inspect(arguments) => inspect::run(arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
+        Command::Convert(arguments) => convert::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -13,9 +13,13 @@ use crate::{Error, Result, source};
 
 /// Run one stage of an artifact on tensors from a file
 ///
-/// Stages take and give diffusers' tensors. `unet` takes `sample` [1,C,H,W] and `timestep` [1], and
-/// gives `out_sample`. The inputs' shapes choose among the artifact's sizes.
+/// Stages take and give diffusers' tensors. The inputs' shapes choose among the artifact's sizes.
+///
+///   unet         sample, timestep         -> out_sample
+///   vae_encoder  sample, optionally noise -> latent_parameters, latents
+///   vae_decoder  latent_sample            -> sample
 #[derive(clap::Args)]
+#[command(verbatim_doc_comment)]
 pub(super) struct Arguments {
     /// A folder from `diffc compile`
     #[arg(value_name = "DIR")]
@@ -35,7 +39,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
-    let file = OutputFile::new(&arguments.output)?;
+    let file = OutputFile::new(&arguments.output, [&arguments.inputs])?;
     Artifact::open(&arguments.artifact)?.stage(&arguments.stage)?;
     let inputs = read_tensors(&arguments.inputs)?;
     let outputs = output::load_model(&arguments.artifact)?.run(&arguments.stage, &inputs)?;

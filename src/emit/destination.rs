@@ -1,8 +1,6 @@
-//! Where an artifact goes. It is built in a hidden folder beside its place and swapped in whole, so
-//! a failure or a kill at any moment leaves what was there before.
+//! Where a folder of output goes. It is built in a hidden folder beside its place and swapped in
+//! whole, so a failure or a kill at any moment leaves what was there before.
 
-use std::collections::HashSet;
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,21 +9,32 @@ use diffc_runtime::internal::{Artifact, INDEX_FILE};
 use tempfile::TempDir;
 
 use crate::error::{Error, IoContext, Result};
+use crate::source::trellis::{self, MANIFEST_FILE};
 
 const WORKSPACE_PREFIX: &str = ".diffc-compiling-";
 /// Locked for as long as its workspace's compile is alive.
 const LOCK_FILE: &str = "lock";
 
-/// An absolute path that is free, an empty folder, or an artifact.
-pub(crate) struct Destination(PathBuf);
+/// What is being written, which is also all that it may replace.
+#[derive(Clone, Copy)]
+pub(crate) enum Contents {
+    Artifact,
+    TrellisPack,
+}
+
+/// An absolute path that is free, an empty folder, or a folder of the same contents.
+pub(crate) struct Destination {
+    path: PathBuf,
+    contents: Contents,
+}
 
 impl Destination {
-    pub(crate) fn new(path: &Path) -> Result<Self> {
+    pub(crate) fn new(path: &Path, contents: Contents) -> Result<Self> {
         let refuse = |problem: &str| Err(Error::Output(format!("{path:?} {problem}; give -o a new folder")));
         if path.symlink_metadata().is_err() {
-            let absolute = std::path::absolute(path).writing(path)?;
+            let absolute: PathBuf = std::path::absolute(path).writing(path)?.components().collect();
             return if absolute.file_name().is_some() {
-                Ok(Self(absolute.components().collect()))
+                Ok(Self { path: absolute, contents })
             } else {
                 refuse("has no name")
             };
@@ -34,41 +43,71 @@ impl Destination {
         if !real.is_dir() {
             return refuse("is a file");
         }
-        if real.read_dir().reading(path)?.next().is_some() && !Artifact::is_at(&real) {
-            return refuse("is not empty and is not a diffc artifact, so diffc will not replace it");
+        let (is_replaceable, kind) = match contents {
+            Contents::Artifact => (Artifact::is_at(&real), "a diffc artifact"),
+            Contents::TrellisPack => (trellis::is_at(&real), "a pack"),
+        };
+        if !is_replaceable && real.read_dir().reading(path)?.next().is_some() {
+            return refuse(&format!("is not empty and is not {kind}, so diffc will not replace it"));
         }
-        if std::env::current_dir()
+        let holds_current = std::env::current_dir()
             .and_then(|here| here.canonicalize())
-            .is_ok_and(|here| here.starts_with(&real))
-        {
-            return refuse("holds the current folder, which cannot be swapped for another");
+            .is_ok_and(|here| here.starts_with(&real));
+        if holds_current || is_mount_point(&real) {
+            return refuse(
+                "cannot be swapped for another, since it is a mount point or holds the current folder",
+            );
         }
-        Ok(Self(real))
+        Ok(Self { path: real, contents })
+    }
+
+    /// Fails if `--dump-ir` would write into the folder that is about to be replaced.
+    pub(crate) fn check_outside(&self, dump: Option<&Path>) -> Result<()> {
+        match dump.filter(|dump| std::path::absolute(dump).is_ok_and(|dump| dump.starts_with(&self.path))) {
+            Some(dump) => Err(Error::Output(format!(
+                "{dump:?} is inside the output; give --dump-ir a folder of its own"
+            ))),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn stage(self) -> Result<Staging> {
         // The nearest folder that exists is on the right file system, and a failure creates no other.
-        let beside = self.0.ancestors().skip(1).find(|ancestor| ancestor.exists()).unwrap_or(&self.0);
+        let beside = self.path.ancestors().skip(1).find(|ancestor| ancestor.exists()).unwrap_or(&self.path);
         remove_abandoned(beside);
         let workspace =
-            tempfile::Builder::new().prefix(WORKSPACE_PREFIX).tempdir_in(beside).writing(&self.0)?;
+            tempfile::Builder::new().prefix(WORKSPACE_PREFIX).tempdir_in(beside).writing(beside)?;
         // The lock gets its name only once it is held, so that no other compile finds it free.
         let unnamed = workspace.path().join("locking");
-        let lock = File::create(&unnamed).writing(&self.0)?;
+        let lock = File::create(&unnamed).writing(beside)?;
         if lock.try_lock().is_ok() {
-            fs::rename(unnamed, workspace.path().join(LOCK_FILE)).writing(&self.0)?;
+            fs::rename(unnamed, workspace.path().join(LOCK_FILE)).writing(beside)?;
         }
-        Ok(Staging { _lock: lock, folder: workspace.path().join("artifact"), workspace, destination: self.0 })
+        let folder = workspace.path().join("new");
+        fs::create_dir(&folder).writing(beside)?;
+        Ok(Staging { _lock: lock, folder, workspace, destination: self })
+    }
+
+    /// The folders, relative to the destination, in which diffc wrote the files of a pack.
+    fn pack_folders(&self) -> Vec<PathBuf> {
+        match self.contents {
+            Contents::Artifact => {
+                let stages =
+                    Artifact::open(&self.path).map(|artifact| artifact.index.stages).unwrap_or_default();
+                stages.into_iter().map(|stage| stage.name.into()).collect()
+            }
+            Contents::TrellisPack => vec![PathBuf::new()],
+        }
     }
 }
 
-/// An artifact being written. Dropping it leaves nothing behind.
+/// A folder being written. Dropping it leaves nothing behind.
 pub(crate) struct Staging {
     /// First, so that it is closed before the workspace is removed.
     _lock: File,
     workspace: TempDir,
     folder: PathBuf,
-    destination: PathBuf,
+    destination: Destination,
 }
 
 impl Staging {
@@ -78,39 +117,75 @@ impl Staging {
 
     pub(super) fn write(&self, file: &str, contents: impl AsRef<[u8]>) -> Result<()> {
         let path = self.folder.join(file);
-        path.parent()
-            .map_or(Ok(()), fs::create_dir_all)
-            .and_then(|()| fs::write(&path, contents))
-            .writing(&self.destination.join(file))
+        let written =
+            path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&path, contents));
+        written.writing(&self.destination.path.join(file))
     }
 
     pub(crate) fn publish(self) -> Result<()> {
-        let destination = &self.destination;
-        destination.parent().map_or(Ok(()), fs::create_dir_all).writing(destination)?;
+        let Destination { path, contents } = &self.destination;
+        path.parent().map_or(Ok(()), fs::create_dir_all).writing(path)?;
         // A rename replaces nothing but an empty folder.
-        if fs::rename(&self.folder, destination).is_ok() {
+        if fs::rename(&self.folder, path).is_ok() {
             return Ok(());
         }
-        // The compile took time, in which the folder may have become someone else's.
-        Destination::new(destination)?;
-        self.keep_other_files()?;
-        swap(&self.folder, destination, &self.workspace.path().join("replaced")).writing(destination)
+        // The work took time, in which the folder may have become someone else's.
+        Destination::new(path, *contents)?;
+        self.keep_users_files(Path::new(""), &self.destination.pack_folders())?;
+        swap(&self.folder, path, &self.workspace.path().join("old")).writing(path)
     }
 
-    /// Links what the user has put beside the old artifact's own files into the new one.
-    fn keep_other_files(&self) -> Result<()> {
-        let old = Artifact::open(&self.destination).map(|artifact| artifact.index.stages).unwrap_or_default();
-        let own: HashSet<OsString> =
-            old.into_iter().map(|stage| stage.name.into()).chain([INDEX_FILE.into()]).collect();
-        for entry in self.destination.read_dir().reading(&self.destination)? {
-            let entry = entry.reading(&self.destination)?;
-            let kept = self.folder.join(entry.file_name());
-            if !own.contains(&entry.file_name()) && !kept.exists() {
-                link_tree(&entry.path(), &kept).reading(&entry.path())?;
+    /// Links into the new folder every file of the old that diffc did not write.
+    fn keep_users_files(&self, inside: &Path, pack_folders: &[PathBuf]) -> Result<()> {
+        let (old, is_pack) =
+            (self.destination.path.join(inside), pack_folders.iter().any(|folder| folder == inside));
+        for entry in old.read_dir().reading(&old)? {
+            let entry = entry.reading(&old)?;
+            let (from, relative) = (entry.path(), inside.join(entry.file_name()));
+            let to = self.folder.join(&relative);
+            if entry.file_type().reading(&from)?.is_dir() {
+                if !pack_folders.contains(&relative) {
+                    fs::create_dir_all(&to).writing(&from)?;
+                }
+                self.keep_users_files(&relative, pack_folders)?;
+            } else if relative != Path::new(INDEX_FILE)
+                && !(is_pack && is_generated(&entry.file_name().to_string_lossy()))
+            {
+                if to.symlink_metadata().is_ok() {
+                    return Err(Error::Output(format!(
+                        "{from:?} is in the way, and diffc did not write it; move it, or give -o a new folder"
+                    )));
+                }
+                fs::create_dir_all(self.folder.join(inside)).writing(&from)?;
+                fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)).reading(&from)?;
             }
         }
         Ok(())
     }
+}
+
+/// Whether a name in a pack's folder is of a kind that diffc writes there.
+fn is_generated(name: &str) -> bool {
+    let patterns = [
+        (MANIFEST_FILE, MANIFEST_FILE),
+        ("stage-", ".bin"),
+        ("plan-", ".json"),
+        ("plan.", ".json"),
+        ("", ".wgsl"),
+    ];
+    patterns.iter().any(|(start, end)| name.starts_with(start) && name.ends_with(end))
+}
+
+#[cfg(unix)]
+fn is_mount_point(folder: &Path) -> bool {
+    let device =
+        |path: &Path| path.metadata().ok().map(|metadata| std::os::unix::fs::MetadataExt::dev(&metadata));
+    folder.parent().is_none_or(|parent| device(parent) != device(folder))
+}
+
+#[cfg(not(unix))]
+fn is_mount_point(folder: &Path) -> bool {
+    folder.parent().is_none()
 }
 
 /// Removes the workspaces of compiles that were killed.
@@ -122,15 +197,6 @@ fn remove_abandoned(folder: &Path) {
             let _ = fs::remove_dir_all(entry.path());
         }
     }
-}
-
-fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
-    if !from.symlink_metadata()?.is_dir() {
-        return fs::hard_link(from, to).or_else(|_| fs::copy(from, to).map(drop));
-    }
-    fs::create_dir(to)?;
-    from.read_dir()?
-        .try_for_each(|entry| entry.and_then(|entry| link_tree(&entry.path(), &to.join(entry.file_name()))))
 }
 
 /// Puts `new` in the place of `old`: in one step where the system can, and else by way of `aside`.

@@ -7,7 +7,7 @@ use crate::{Error, Result};
 
 const LINE_WIDTH: usize = 100;
 
-pub(super) fn to_text(document: &impl Serialize) -> Result<String> {
+pub(crate) fn to_text(document: &impl Serialize) -> Result<String> {
     // Going through text keeps each f32 at its shortest spelling.
     let value = serde_json::to_string(document).and_then(|text| serde_json::from_str(&text));
     let value: Value = value.map_err(|error| Error::Internal(format!("a document is not JSON: {error}")))?;

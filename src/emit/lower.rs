@@ -16,7 +16,7 @@ use super::platform::Platform;
 use super::shaders::Shaders;
 use crate::kernels::{self, Access, Binding, Launch, Memory, Queue, SamplerViews, Tuning, View};
 use crate::models::can_paint;
-use crate::{Error, Result, Target};
+use crate::{Error, Result};
 
 /// Mesa 22.3 silently ends a thread's loops after this many turns in all.
 const LOOP_BUDGET: usize = 65_535;
@@ -110,6 +110,7 @@ struct Pending {
     label: String,
     pipeline: usize,
     workgroups: [u32; 3],
+    flops: u64,
     bindings: Vec<Binding>,
 }
 
@@ -227,6 +228,7 @@ impl Lowering<'_> {
             label: pending.label.clone(),
             pipeline: pending.pipeline,
             workgroups: pending.workgroups,
+            flops: pending.flops,
             bindings,
         }
     }
@@ -235,28 +237,12 @@ impl Lowering<'_> {
     fn require(&mut self, limit: &str, amount: u64) -> Result<()> {
         let offered = self.platform.offered.limit(limit);
         if amount > offered {
-            let (whose, or_else) = match self.platform.target {
-                Target::Portable => {
-                    ("WebGPU's default", ", or --target native on a device with higher limits")
-                }
-                Target::Native => ("this adapter's", ""),
-            };
-            return Err(self.too_large(
-                &format!("needs a {limit} of {amount}, but {whose} limit is {offered}"),
-                or_else,
-            ));
+            let problem = format!("{} needs a {limit} of {amount}, but the limit is {offered}", self.label);
+            return Err(self.platform.too_large(self.graph, &problem));
         }
         let needed = self.needs.limits.entry(limit.into()).or_default();
         *needed = amount.max(*needed);
         Ok(())
-    }
-
-    fn too_large(&self, problem: &str, or_else: &str) -> Error {
-        Error::TooLarge(format!(
-            "stage `{}` is too large at this size: {} {problem}. Use a smaller --size{or_else}",
-            self.graph.stage(),
-            self.label
-        ))
     }
 }
 
@@ -277,11 +263,11 @@ impl Queue for Lowering<'_> {
         self.require(format::MAX_BINDINGS, launch.bindings.len() as u64)?;
         self.require(format::MAX_WORKGROUPS, launch.workgroups.into_iter().max().unwrap_or(1).into())?;
         if launch.loop_turns > LOOP_BUDGET {
+            let (label, turns) = (&self.label, launch.loop_turns);
             let problem = format!(
-                "would loop {} times in one thread, and some drivers stop at {LOOP_BUDGET}",
-                launch.loop_turns
+                "{label} would loop {turns} times in one thread, and some drivers stop at {LOOP_BUDGET}"
             );
-            return Err(self.too_large(&problem, ""));
+            return Err(self.platform.too_large(self.graph, &problem));
         }
         let shader = self.shaders.add(&launch, self.tuning)?;
         self.require(format::MAX_INVOCATIONS, shader.invocations)?;
@@ -293,6 +279,7 @@ impl Queue for Lowering<'_> {
             label: self.label.clone(),
             pipeline,
             workgroups: launch.workgroups,
+            flops: launch.flops,
             bindings: launch.bindings,
         });
         Ok(())

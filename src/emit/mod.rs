@@ -1,5 +1,6 @@
 //! From optimised graphs to an artifact's files.
 
+mod convert;
 mod destination;
 mod json;
 mod lower;
@@ -9,12 +10,14 @@ mod platform;
 mod shaders;
 mod shards;
 
-use diffc_ir::{Graph, Value};
+use diffc_ir::{Graph, Op, Value};
 use diffc_runtime::internal::{
     self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, Port, StageSize, Variant,
 };
 
-pub(crate) use self::destination::{Destination, Staging};
+pub(crate) use self::convert::{to_safetensors, to_trellis_pack};
+pub(crate) use self::destination::{Contents, Destination, Staging};
+pub(crate) use self::json::to_text as to_json_text;
 use self::pack::Pack;
 pub(crate) use self::platform::Platform;
 use self::shaders::Shaders;
@@ -40,8 +43,10 @@ pub(crate) fn stage(
             folder.write(&file, json::to_text(&plan)?)?;
             variants.push(Variant { name: tuning.name.into(), tuned_for: tuning.kind, needs, plan: file });
         }
-        let port =
-            |(name, value): (&str, Value)| Port { name: name.into(), shape: graph.shape(value).to_vec() };
+        let port = |(name, value): (&str, Value)| {
+            let optional = matches!(graph[value].op, Op::Input { optional: true, .. });
+            Port { name: name.into(), shape: graph.shape(value).to_vec(), optional }
+        };
         sizes.push(StageSize {
             inputs: graph.inputs().map(port).collect(),
             outputs: graph.outputs().map(port).collect(),

@@ -6,14 +6,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use diffc_ir::{DType, Type, Weight, WeightError, Weights};
 use diffc_runtime::internal::{
-    ALIGNMENT, MAX_SHARD_BYTES, Manifest, PACK_SCHEMA, PACK_VERSION, PackedTensor, Part, RAW_ENCODING, Shard,
-    ShardRange,
+    MAX_SHARD_BYTES, Manifest, PACK_SCHEMA, PACK_VERSION, PackedTensor, Part, RAW_ENCODING, ShardRange,
 };
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::Staging;
-use super::shards::ShardWriter;
+use super::shards::{ShardWriter, append};
 use crate::error::{Error, Result};
 use crate::kernels::BlockedMatrix;
 
@@ -104,18 +103,12 @@ impl Pack {
 
     /// The manifest without hashes, and every tensor's range in the order that they are written.
     fn arrange(&self, stage: &str) -> (Manifest, Vec<ShardRange>) {
-        let (mut shards, mut tensors, mut ranges) = (Vec::<Shard>::new(), BTreeMap::new(), Vec::new());
+        let (mut shards, mut tensors, mut ranges) = (Vec::new(), BTreeMap::new(), Vec::new());
         for (index, Entry { name, ty, .. }) in self.entries.iter().enumerate() {
             let parts = parts(&ty.shape, self.bytes(index));
             let mut offset_in_weight = 0;
             for (number, (shape, bytes)) in parts.iter().cloned().enumerate() {
-                let end = shards.last().map(|shard| shard.bytes.next_multiple_of(ALIGNMENT));
-                let offset = end.filter(|offset| offset + bytes <= MAX_SHARD_BYTES).unwrap_or_else(|| {
-                    shards.push(Shard { file: None, bytes: 0, sha256: None });
-                    0
-                });
-                let data = ShardRange { shard: shards.len() - 1, offset, bytes };
-                shards[data.shard].bytes = offset + bytes;
+                let data = append(&mut shards, bytes);
                 ranges.push(data);
 
                 let part_of =

@@ -1,9 +1,14 @@
 //! What a target means for this compile: the variants to make, and the limits that they must keep.
 
-use diffc_runtime::internal::{AdapterKind, Capabilities, Gpu};
+use diffc_ir::{Graph, Op};
+use diffc_passes::Limits;
+use diffc_runtime::internal::{AdapterKind, Capabilities, Gpu, MAX_BINDING_SIZE, MAX_BUFFER_SIZE};
 
 use crate::kernels::Tuning;
-use crate::{Result, Target};
+use crate::{Error, Result, Target};
+
+/// The most attention scores in one stage. Each 4 Mi of them take three dispatches in its plan.
+const MAX_SCORES: u64 = 1 << 36;
 
 #[derive(Debug)]
 pub(crate) struct Platform {
@@ -11,6 +16,7 @@ pub(crate) struct Platform {
     /// One variant each, in order of preference.
     pub(crate) tunings: Vec<Tuning>,
     pub(crate) offered: Capabilities,
+    pub(crate) limits: Limits,
 }
 
 impl Platform {
@@ -18,7 +24,7 @@ impl Platform {
     pub(crate) fn new(target: Target) -> Result<Self> {
         if target == Target::Portable {
             let tunings = vec![Tuning::hardware(), Tuning::software()];
-            return Ok(Self { target, tunings, offered: Capabilities::webgpu_default() });
+            return Ok(Self::offering(target, tunings, Capabilities::webgpu_default()));
         }
         let gpu = Gpu::open()?;
         let tunings = match (gpu.kind, gpu.capabilities.subgroup_size) {
@@ -28,6 +34,46 @@ impl Platform {
             (AdapterKind::Software, None) => vec![Tuning::software(), Tuning::hardware()],
             (AdapterKind::Hardware, _) => vec![Tuning::hardware()],
         };
-        Ok(Self { target, tunings, offered: gpu.capabilities })
+        Ok(Self::offering(target, tunings, gpu.capabilities))
+    }
+
+    fn offering(target: Target, tunings: Vec<Tuning>, offered: Capabilities) -> Self {
+        let binding_bytes = offered.limit(MAX_BINDING_SIZE).min(offered.limit(MAX_BUFFER_SIZE));
+        Self { target, tunings, offered, limits: Limits { binding_bytes, ..Limits::default() } }
+    }
+
+    /// Refuses at once what no splitting can make fit.
+    pub(crate) fn admit(&self, graph: &Graph) -> Result<()> {
+        let count = |shape: &[usize]| shape.iter().map(|&extent| extent as u64).product::<u64>();
+        let most = self.offered.limit(MAX_BINDING_SIZE);
+        if let Some((name, value)) =
+            graph.inputs().chain(graph.outputs()).find(|&(_, value)| 4 * count(graph.shape(value)) > most)
+        {
+            let bytes = 4 * count(graph.shape(value));
+            return Err(
+                self.too_large(graph, &format!("`{name}` takes {bytes} bytes, but one binding holds {most}"))
+            );
+        }
+        let scores = graph.values().fold(0u64, |total, value| match graph[value].op {
+            Op::Attention { heads, .. } | Op::PartialAttention { heads, .. } => {
+                let rows = count(&graph.shape(value)[..2]) * heads as u64;
+                total.saturating_add(rows.saturating_mul(graph.shape(graph[value].args[1])[1] as u64))
+            }
+            _ => total,
+        });
+        if scores > MAX_SCORES {
+            return Err(self.too_large(
+                graph,
+                &format!("its attention has {scores} scores, and the limit is {MAX_SCORES}"),
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn too_large(&self, graph: &Graph, problem: &str) -> Error {
+        let (stage, target) = (graph.stage(), self.target.name());
+        Error::TooLarge(format!(
+            "stage `{stage}` is too large for the {target} target at this size: {problem}. Use a smaller --size"
+        ))
     }
 }

@@ -1,13 +1,25 @@
-//! Writes shard files, hashing them as they grow.
+//! Places tensors in shards, and writes the shards' files, hashing them as they grow.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
-use diffc_runtime::internal::{ALIGNMENT, Shard, ShardRange, hex};
+use diffc_runtime::internal::{ALIGNMENT, MAX_SHARD_BYTES, Shard, ShardRange, hex};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Error, IoContext, Result};
+
+/// Places a tensor after the last, in a new shard if it would take that one past its limit.
+pub(super) fn append(shards: &mut Vec<Shard>, bytes: u64) -> ShardRange {
+    let end = shards.last().map(|shard| shard.bytes.next_multiple_of(ALIGNMENT));
+    let offset = end.filter(|offset| offset + bytes <= MAX_SHARD_BYTES).unwrap_or_else(|| {
+        shards.push(Shard { file: None, bytes: 0, sha256: None });
+        0
+    });
+    let shard = shards.len() - 1;
+    shards[shard].bytes = offset + bytes;
+    ShardRange { shard, offset, bytes }
+}
 
 /// Deals a stream of bytes into the arranged ranges, and names each shard once it is full.
 pub(super) struct ShardWriter<'a> {

@@ -27,8 +27,12 @@ pub(super) fn plus(expression: &str, constant: usize) -> String {
     sum([expression, &format!("{constant}u")])
 }
 
-pub(super) fn minus(expression: &str, constant: usize) -> String {
-    if constant == 0 { expression.into() } else { format!("{expression} - {constant}u") }
+pub(super) fn minus(expression: &str, constant: isize) -> String {
+    if constant <= 0 {
+        plus(expression, constant.unsigned_abs())
+    } else {
+        format!("{expression} - {constant}u")
+    }
 }
 
 pub(super) fn sum<'a>(terms: impl IntoIterator<Item = &'a str>) -> String {

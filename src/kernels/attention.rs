@@ -16,6 +16,7 @@ use crate::Result;
 /// share their shaders.
 const BAND_QUERIES: usize = 64;
 
+/// An `output` wider than the queries is that of partial attention.
 pub(super) fn attention(
     args: &[View],
     heads: usize,
@@ -24,8 +25,11 @@ pub(super) fn attention(
     tuning: &Tuning,
     queue: &mut dyn Queue,
 ) -> Result<()> {
+    let channels = args[0].columns();
+    let logarithms =
+        (output.columns() > channels).then(|| output.slice(2, channels, 4 * heads).split_heads(heads));
     let [queries, keys, values, output] =
-        [&args[0], &args[1], &args[2], output].map(|view| view.split_heads(heads));
+        [&args[0], &args[1], &args[2], &output.slice(2, 0, channels)].map(|view| view.split_heads(heads));
     let keys = keys.transpose(&[0, 1, 3, 2]);
     let (batch, query_count, key_count) = (queries.shape[0], queries.shape[2], keys.columns());
 
@@ -50,7 +54,7 @@ pub(super) fn attention(
                 [&band(&queries), &of_heads(&keys), &scores],
                 tuning,
             ))?;
-            queue.launch(softmax(&scores, scale, tuning.team))?;
+            queue.launch(softmax(&scores, scale, logarithms.as_ref().map(band).as_ref(), tuning.team))?;
             queue.launch(product(
                 "mix",
                 ["scores", "values"],
@@ -92,13 +96,14 @@ fn product(
     contraction::write(shader, problem, tuning.schedule(problem))
 }
 
-fn softmax(scores: &View, scale: f32, team: usize) -> Launch {
+fn softmax(scores: &View, scale: f32, logarithms: Option<&View>, team: usize) -> Launch {
     let name = format!("attention_softmax_{}", extents(&scores.shape));
     let mut shader =
         Shader::new(name, &format!("Attention: softmax({scale:?} · scores) along each row, in place."));
     let keys = scores.columns();
     let bound = Bound::elements(&mut shader, "scores", scores, Access::ReadWrite);
     let (first, score) = (bound.element("row", "0u"), bound.element("row", "key"));
+    let logarithms = logarithms.map(|view| Bound::quads(&mut shader, "logarithms", view, Access::ReadWrite));
     write_reductions(&mut shader, team, &[Reduction::Max, Reduction::Sum]);
     shader.workgroup_entry("row", scores.rows(), team);
     let each_key = format!("for (var key = thread; key < {keys}u; key += {team}u)");
@@ -124,6 +129,10 @@ fn softmax(scores: &View, scale: f32, team: usize) -> Launch {
             {score} *= normaliser;
         }}"
     );
+    if let Some(logarithms) = logarithms {
+        let value = format!("vec4f(largest * {scale:?} - log(normaliser))");
+        wgsl!(shader, "if thread == 0u {{ {} }}", logarithms.store("row", "0u", &value));
+    }
     shader.loop_turns += 3 * pass_turns(keys, team);
     shader.finish()
 }

@@ -74,7 +74,7 @@ pub(super) fn convolution(
     } else {
         write_locate(&mut shader, &sources[0].shape, &output.shape, taps_x, window);
     }
-    shader.lines(if window.pad == [0; 4] {
+    shader.lines(if window.pad.iter().all(|&amount| amount <= 0) {
         "\nfn load_left(place: u32, quad: u32) -> vec4f { return load_input(place, quad); }"
     } else {
         "
@@ -116,7 +116,7 @@ fn describe(taps_y: usize, taps_x: usize, window: Window) -> (String, String) {
 fn write_locate(shader: &mut Shader, input: &[usize], output: &[usize], taps_x: usize, window: Window) {
     let Window { upsample, pad: [top, left, ..], stride } = window;
     let (height, width, out_height, out_width) = (input[1], input[2], output[1], output[2]);
-    let coordinate = |pixel: String, tap: String, before: usize| {
+    let coordinate = |pixel: String, tap: String, before: isize| {
         minus(&sum([&times(&pixel, stride), &tap].map(String::as_str)), before)
     };
     wgsl!(

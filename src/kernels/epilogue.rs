@@ -29,7 +29,9 @@ impl<'a> Epilogue<'a> {
             (Pointwise::Add, Some(operand)) if operand.shape == output.shape => "residual",
             (Pointwise::Add, _) => "offset",
             (Pointwise::Mul, _) => "factor",
-            (Pointwise::Silu, _) => "silu",
+            (Pointwise::Min, _) => "at_most",
+            (Pointwise::Max, _) => "at_least",
+            (Pointwise::Silu | Pointwise::Exp | Pointwise::Rsqrt, _) => function.name(),
         };
         self.0.iter().map(role).collect()
     }
@@ -53,6 +55,10 @@ impl<'a> Epilogue<'a> {
             statements.push(match function {
                 Pointwise::Add => format!("value += {operand};"),
                 Pointwise::Mul => format!("value *= {operand};"),
+                Pointwise::Min => format!("value = min(value, {operand});"),
+                Pointwise::Max => format!("value = max(value, {operand});"),
+                Pointwise::Exp => "value = exp(value);".into(),
+                Pointwise::Rsqrt => "value = inverseSqrt(value);".into(),
                 // WGSL lets a device assume that nothing is infinite, so the exponent is bounded.
                 Pointwise::Silu => "value /= 1.0 + exp(min(-value, vec4f(80.0)));".into(),
             });

@@ -51,10 +51,14 @@ pub(crate) fn compute(
         &Op::Contract(window) => {
             queue.launch(convolution::convolution(args, window, &epilogue, output, tuning))
         }
-        &Op::Normalize { groups, eps } => {
-            group_norm::group_norm(args, groups, eps, &epilogue, output, tuning, queue)
+        &Op::Moments { chunk } => queue.launch(group_norm::moments(args, chunk, output)),
+        &Op::MergeMoments { groups, eps } => {
+            queue.launch(group_norm::merge(args, groups, eps, output, tuning.team))
         }
-        &Op::Attention { heads, scale } => attention::attention(args, heads, scale, output, tuning, queue),
+        Op::ApplyNorm => queue.launch(group_norm::apply(args, &epilogue, output)),
+        &(Op::Attention { heads, scale } | Op::PartialAttention { heads, scale }) => {
+            attention::attention(args, heads, scale, output, tuning, queue)
+        }
         &Op::TimestepEmbedding { cos_first, shift, .. } => {
             queue.launch(timestep::embedding(&args[0], cos_first, shift, output))
         }
@@ -86,6 +90,8 @@ pub(crate) fn compute(
         Op::Input { .. } | Op::Weight(_) | Op::Slice { .. } => {
             unreachable!("inputs, weights and slices are views")
         }
-        Op::Conv2d { .. } | Op::Linear | Op::GroupNorm { .. } => unreachable!("`channels-last` always runs"),
+        Op::Conv2d { .. } | Op::Linear | Op::GroupNorm { .. } | Op::Normalize { .. } => {
+            unreachable!("`channels-last` and `split` always run")
+        }
     }
 }

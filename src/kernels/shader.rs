@@ -30,6 +30,8 @@ pub(crate) struct Launch {
     pub(crate) workgroups: [u32; 3],
     /// An upper bound on the loop tests that one thread makes, over all its loops.
     pub(crate) loop_turns: usize,
+    /// Counted for contractions only, beside which other kernels' arithmetic is small.
+    pub(crate) flops: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -162,7 +164,14 @@ impl Shader {
     pub(super) fn finish(mut self) -> Launch {
         self.lines("}");
         let Self { name, heading, declarations, code, bindings, workgroups, loop_turns, .. } = self;
-        Launch { name, source: format!("{heading}\n{declarations}{code}"), bindings, workgroups, loop_turns }
+        Launch {
+            name,
+            source: format!("{heading}\n{declarations}{code}"),
+            bindings,
+            workgroups,
+            loop_turns,
+            flops: 0,
+        }
     }
 }
 

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use diffc_ir::testing::{random_graph, seeded_inputs};
 use diffc_ir::{List, SeededWeights, Tensor, interpret, parse, print};
+use diffc_passes::Limits;
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
 use super::Tuning;
 use super::contraction::{Schedule, Sharing};
-use crate::emit::{Destination, Platform};
+use crate::emit::{Contents, Destination, Platform};
 use crate::models::Model;
 use crate::{Options, Precision, Target, Weights};
 
@@ -49,17 +50,29 @@ fn stage(body: &str) -> String {
 /// Compiles a graph under one tuning, and compares the adapter's results with the interpreter's.
 /// `adjust` changes the inputs, which start in [−1, 1).
 fn check_with(text: &str, tuning: &Tuning, skip: &[&str], tolerance: f64, adjust: impl Fn(f32) -> f32) {
+    check_under(Limits::default(), text, tuning, skip, tolerance, adjust);
+}
+
+fn check_under(
+    limits: Limits,
+    text: &str,
+    tuning: &Tuning,
+    skip: &[&str],
+    tolerance: f64,
+    adjust: impl Fn(f32) -> f32,
+) {
     let folder = tempfile::tempdir().unwrap();
     let (source, artifact) = (folder.path().join("model.ir"), folder.path().join("artifact"));
     std::fs::write(&source, text).unwrap();
     let skip_passes = skip.iter().map(|&pass| pass.into()).collect();
     let options =
         Options { weights: Weights::Random(9), precision: Precision::F32, skip_passes, ..Options::default() };
-    let platform = Platform { tunings: vec![tuning.clone()], ..Platform::new(Target::Portable).unwrap() };
+    let platform =
+        Platform { tunings: vec![tuning.clone()], limits, ..Platform::new(Target::Portable).unwrap() };
     crate::build(
         &Model::load(&source, &options).unwrap(),
         &platform,
-        Destination::new(&artifact).unwrap(),
+        Destination::new(&artifact, Contents::Artifact).unwrap(),
         &options,
     )
     .unwrap();
@@ -263,4 +276,32 @@ fn random_graphs_with_and_without_fusing() {
             check_with(&print([&random_graph(seed, length)]), family, skip, 2e-5, |value| value);
         });
     }
+}
+
+#[test]
+fn random_graphs_split_under_tiny_limits() {
+    for (seed, family) in families().iter().enumerate() {
+        for_cases(seed + 10, 4, (any::<u64>(), 3..8usize), |(seed, length)| {
+            let limits = Limits { binding_bytes: 2 << 10, flops: 1 << 14, terms: 64 };
+            check_under(limits, &print([&random_graph(seed, length)]), family, &[], 2e-5, |value| value);
+        });
+    }
+}
+
+#[test]
+fn a_decoder_split_under_tiny_limits() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = r#"{ "_class_name": "AutoencoderKL", "sample_size": [20, 12], "block_out_channels": [8, 40], "norm_num_groups": 4 }"#;
+    std::fs::write(folder.path().join("config.json"), config).unwrap();
+    let text = print(
+        &Model::load(&folder.path().join("config.json"), &Options::default()).unwrap().stages[1].graphs,
+    );
+    // Bands with halos, matrices by rows and by inputs, and attention by ranges of keys.
+    let limits = Limits { binding_bytes: 10 << 10, flops: 1 << 22, terms: 256 };
+    check_under(limits, &text, &Tuning::hardware(), &[], 2e-5, |value| value);
+}
+
+#[test]
+fn attention_over_more_than_8192_keys() {
+    families().iter().for_each(|family| check(&attention(1, 70, 8200, 1, 32), family));
 }

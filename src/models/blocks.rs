@@ -5,8 +5,6 @@
 
 use diffc_ir::{Graph, Node, Op, Pointwise, TypeError, Value, Weight};
 
-use super::naming::Naming;
-
 type Built = Result<Value, TypeError>;
 
 #[derive(Clone, Copy)]
@@ -15,14 +13,13 @@ pub(super) struct Norm {
     pub(super) eps: f32,
 }
 
-pub(super) struct Builder<'a> {
+pub(super) struct Builder {
     pub(super) graph: Graph,
-    naming: &'a Naming,
 }
 
-impl<'a> Builder<'a> {
-    pub(super) fn new(stage: &str, naming: &'a Naming) -> Self {
-        Self { graph: Graph::new(stage), naming }
+impl Builder {
+    pub(super) fn new(stage: &str) -> Self {
+        Self { graph: Graph::new(stage) }
     }
 
     pub(super) fn op(&mut self, label: impl Into<String>, op: Op, args: &[Value]) -> Built {
@@ -30,7 +27,11 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn input(&mut self, name: &str, shape: &[usize]) -> Built {
-        self.op(name, Op::Input { name: name.into(), shape: shape.to_vec(), fixed: false }, &[])
+        self.op(
+            name,
+            Op::Input { name: name.into(), shape: shape.to_vec(), fixed: false, optional: false },
+            &[],
+        )
     }
 
     fn channels(&self, x: Value) -> usize {
@@ -40,10 +41,8 @@ impl<'a> Builder<'a> {
     /// An operation on `x` with the layer's weight, and its bias for each of the weight's rows.
     fn layer(&mut self, name: &str, op: Op, x: Value, weight: &[usize]) -> Built {
         let mut parameter = |parameter: &str, shape: &[usize]| {
-            self.graph.add_weight(Weight::Source {
-                name: self.naming.tensor(name, parameter),
-                shape: shape.to_vec(),
-            })
+            self.graph
+                .add_weight(Weight::Source { name: format!("{name}.{parameter}"), shape: shape.to_vec() })
         };
         let args = [x, parameter("weight", weight)?, parameter("bias", &weight[..1])?];
         self.op(name, op, &args)
@@ -53,7 +52,7 @@ impl<'a> Builder<'a> {
     pub(super) fn conv(&mut self, name: &str, x: Value, width: usize, side: usize) -> Built {
         self.layer(
             name,
-            Op::Conv2d { stride: 1, pad: [side / 2; 4] },
+            Op::Conv2d { stride: 1, pad: [side as isize / 2; 4] },
             x,
             &[width, self.channels(x), side, side],
         )
@@ -68,20 +67,37 @@ impl<'a> Builder<'a> {
         self.layer(name, Op::GroupNorm { groups, eps }, x, &[self.channels(x)])
     }
 
+    pub(super) fn pointwise(
+        &mut self,
+        label: impl Into<String>,
+        function: Pointwise,
+        args: &[Value],
+    ) -> Built {
+        self.op(label, Op::Pointwise(function), args)
+    }
+
     pub(super) fn silu(&mut self, x: Value) -> Built {
-        self.op(format!("{}.silu", self.graph[x].label), Op::Pointwise(Pointwise::Silu), &[x])
+        self.pointwise(format!("{}.silu", self.graph[x].label), Pointwise::Silu, &[x])
+    }
+
+    /// One number, or one for each channel, to broadcast over a picture.
+    pub(super) fn constant(&mut self, values: &[f32]) -> Built {
+        let fill = |&value: &f32| Weight::Fill { value, shape: vec![1; 4] };
+        self.graph.add_weight(if let [only] = values {
+            fill(only)
+        } else {
+            Weight::Concat(values.iter().map(fill).collect(), 1)
+        })
     }
 
     /// `x · factor + offset`
     pub(super) fn affine(&mut self, mut x: Value, factor: f32, offset: f32) -> Built {
         for (function, value, neutral) in [(Pointwise::Mul, factor, 1.0), (Pointwise::Add, offset, 0.0)] {
             if value != neutral {
-                let constant = self
-                    .graph
-                    .add_weight(Weight::Fill { value, shape: vec![1; self.graph.shape(x).len()] })?;
-                x = self.op(
+                let constant = self.constant(&[value])?;
+                x = self.pointwise(
                     format!("{}.{}", self.graph[x].label, function.name()),
-                    Op::Pointwise(function),
+                    function,
                     &[x, constant],
                 )?;
             }
@@ -90,20 +106,35 @@ impl<'a> Builder<'a> {
     }
 
     fn add(&mut self, label: impl Into<String>, a: Value, b: Value) -> Built {
-        self.op(label, Op::Pointwise(Pointwise::Add), &[a, b])
+        self.pointwise(label, Pointwise::Add, &[a, b])
     }
 
-    /// `ResnetBlock2D`, with the timestep's embedding added between its convolutions.
-    pub(super) fn resnet(&mut self, name: &str, x: Value, time: Value, width: usize, norm: Norm) -> Built {
+    /// A network's last norm and convolution. `prefix` is empty, or ends with a dot.
+    pub(super) fn head(&mut self, prefix: &str, x: Value, channels: usize, norm: Norm) -> Built {
+        let x = self.group_norm(&format!("{prefix}conv_norm_out"), x, norm)?;
+        let x = self.silu(x)?;
+        self.conv(&format!("{prefix}conv_out"), x, channels, 3)
+    }
+
+    /// `ResnetBlock2D`, with any timestep's embedding added between its convolutions.
+    pub(super) fn resnet(
+        &mut self,
+        name: &str,
+        x: Value,
+        time: Option<Value>,
+        width: usize,
+        norm: Norm,
+    ) -> Built {
         let h = self.group_norm(&format!("{name}.norm1"), x, norm)?;
         let h = self.silu(h)?;
-        let h = self.conv(&format!("{name}.conv1"), h, width, 3)?;
-
-        let time = self.silu(time)?;
-        let time = self.linear(&format!("{name}.time_emb_proj"), time, width)?;
-        let shape = vec![self.graph.shape(time)[0], width, 1, 1];
-        let time = self.op(format!("{name}.time"), Op::Reshape { shape }, &[time])?;
-        let h = self.add(format!("{name}.timed"), h, time)?;
+        let mut h = self.conv(&format!("{name}.conv1"), h, width, 3)?;
+        if let Some(time) = time {
+            let time = self.silu(time)?;
+            let time = self.linear(&format!("{name}.time_emb_proj"), time, width)?;
+            let shape = vec![self.graph.shape(time)[0], width, 1, 1];
+            let time = self.op(format!("{name}.time"), Op::Reshape { shape }, &[time])?;
+            h = self.add(format!("{name}.timed"), h, time)?;
+        }
 
         let h = self.group_norm(&format!("{name}.norm2"), h, norm)?;
         let h = self.silu(h)?;

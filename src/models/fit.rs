@@ -1,34 +1,76 @@
-//! Checks a checkpoint against the tensors that the graphs read, before any work is done.
+//! Checks a file against the tensors that the graphs read, before any work is done.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use diffc_ir::List;
 
 use super::Stage;
+use super::tensors::Tensors;
 use crate::error::{Error, Result, first_few};
-use crate::source::Checkpoint;
 
-/// The checkpoint's tensors that no stage reads. Fails if it lacks one, or has it in another shape.
-pub(super) fn unused_tensors(stages: &[Stage], checkpoint: Option<&Checkpoint>) -> Result<Vec<String>> {
-    let Some(checkpoint) = checkpoint else { return Ok(Vec::new()) };
+/// Says which tensors the file lacks or has in another shape, if any. Where there is a `listing`,
+/// what is needed is spelled as it spells it.
+pub(super) fn misfits(stages: &[Stage], tensors: &Tensors, listing: Option<&Tensors>) -> Option<String> {
     let needed: BTreeMap<&str, &[usize]> =
         stages.iter().flat_map(|stage| stage.graphs[0].source_tensors()).collect();
-    let misfit = |(name, &shape): (&&str, &&[usize])| match checkpoint.shape(name) {
-        None => Some(format!("{name:?} {} is missing", List(shape))),
-        Some(found) if found != shape => {
-            Some(format!("{name:?} has shape {}, but {} is needed", List(found), List(shape)))
+    let misfit = |(&name, &shape): (&&str, &&[usize])| {
+        if tensors.shape(name).is_some_and(|found| as_matrix(&found) == as_matrix(shape)) {
+            return None;
         }
-        Some(_) => None,
+        let own = tensors.naming.tensor(name);
+        let listed = listing.and_then(|listing| listing.file.shape(&listing.naming.tensor(name)));
+        let wanted = listed.map_or_else(|| as_stored(shape, tensors), <[usize]>::to_vec);
+        Some(match tensors.file.shape(&own) {
+            None => format!("{own:?} {} is missing", List(&wanted)),
+            Some(found) => format!("{own:?} has shape {}, but {} is needed", List(found), List(&wanted)),
+        })
     };
     let misfits: Vec<String> = needed.iter().filter_map(misfit).collect();
-    if !misfits.is_empty() {
-        return Err(Error::Weights(format!(
-            "{:?} does not fit the model in {} of {} tensors: {}. Check that the weights are whole, and belong to this config",
-            checkpoint.path,
-            misfits.len(),
-            needed.len(),
-            first_few(misfits.into_iter())
-        )));
+    (!misfits.is_empty()).then(|| {
+        format!("in {} of {} tensors: {}", misfits.len(), needed.len(), first_few(misfits.into_iter()))
+    })
+}
+
+/// Naming schemes differ on whether a layer is linear or a 1×1 convolution.
+fn as_matrix(shape: &[usize]) -> &[usize] {
+    if let [_, _, 1, 1] = shape { &shape[..2] } else { shape }
+}
+
+fn as_stored(shape: &[usize], tensors: &Tensors) -> Vec<usize> {
+    let mut stored = shape.to_vec();
+    tensors
+        .naming
+        .axes(shape.len())
+        .into_iter()
+        .zip(shape)
+        .for_each(|(place, &extent)| stored[place] = extent);
+    stored
+}
+
+/// The file's names for the tensors that no stage reads.
+pub(super) fn unused(stages: &[Stage], tensors: &Tensors) -> Vec<String> {
+    let read = stages.iter().flat_map(|stage| stage.graphs[0].source_tensors());
+    let read: HashSet<String> = read.map(|(name, _)| tensors.naming.tensor(name)).collect();
+    tensors.file.names().filter(|name| !read.contains(*name)).map(str::to_owned).collect()
+}
+
+/// Fails on unused weights inside the stages' modules. They are layers that the settings leave out,
+/// and running without them would be silently wrong.
+pub(super) fn check_leftovers(
+    stages: &[Stage],
+    tensors: &Tensors,
+    unused: &[String],
+    class: &str,
+) -> Result<()> {
+    let modules = || stages.iter().flat_map(|stage| stage.modules);
+    let is_inside = |name: &&String| modules().any(|module| tensors.naming.is_weight_of(name, module));
+    let layers: Vec<String> = unused.iter().filter(is_inside).map(|name| format!("{name:?}")).collect();
+    if layers.is_empty() {
+        return Ok(());
     }
-    Ok(checkpoint.names().filter(|name| !needed.contains_key(name)).map(str::to_owned).collect())
+    Err(Error::Weights(format!(
+        "{:?} has layers that this {class} does not run: {}. Check that it is whole, and that any config given is its own",
+        tensors.file.path,
+        first_few(layers.into_iter())
+    )))
 }

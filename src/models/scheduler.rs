@@ -3,6 +3,7 @@
 use diffc_runtime::Sampler;
 use diffc_runtime::internal::{self as format, Sampling, Spacing, Variance};
 use serde::Deserialize;
+use serde_json::{Value, json};
 
 use crate::source::Config;
 use crate::{Prediction, Result};
@@ -10,25 +11,57 @@ use crate::{Prediction, Result};
 const DEFAULT_STEPS: u32 = 20;
 const MAX_TRAINING_STEPS: usize = 100_000;
 
+/// The classes whose settings describe the same noising process. Flow matching and EDM do not.
+const CLASSES: [&str; 20] = [
+    "DDPMScheduler",
+    "DDIMScheduler",
+    "DDPMParallelScheduler",
+    "DDIMParallelScheduler",
+    "DEISMultistepScheduler",
+    "DPMSolverMultistepScheduler",
+    "DPMSolverSDEScheduler",
+    "DPMSolverSinglestepScheduler",
+    "EulerAncestralDiscreteScheduler",
+    "EulerDiscreteScheduler",
+    "HeunDiscreteScheduler",
+    "KDPM2AncestralDiscreteScheduler",
+    "KDPM2DiscreteScheduler",
+    "LCMScheduler",
+    "LMSDiscreteScheduler",
+    "PNDMScheduler",
+    "RePaintScheduler",
+    "SASolverScheduler",
+    "TCDScheduler",
+    "UniPCMultistepScheduler",
+];
+
 /// Keys that a config saved by another scheduler has, and that neither sampler takes in diffusers.
 const OTHER_SCHEDULERS_KEYS: &[&str] = &[
     "algorithm_type",
+    "corrector_order",
     "disable_corrector",
+    "eta",
     "euler_at_final",
     "final_sigmas_type",
     "flow_shift",
     "interpolation_type",
     "lambda_min_clipped",
     "lower_order_final",
+    "noise_sampler_seed",
+    "original_inference_steps",
     "predict_x0",
+    "predictor_order",
+    "shift_terminal",
     "sigma_max",
     "sigma_min",
     "skip_prk_steps",
     "solver_order",
     "solver_p",
     "solver_type",
+    "tau_func",
     "tensor_format",
     "time_shift_type",
+    "timestep_scaling",
     "timestep_type",
     "use_beta_sigmas",
     "use_dynamic_shifting",
@@ -47,22 +80,36 @@ enum BetaSchedule {
     Sigmoid,
 }
 
-pub(super) fn sampling(
-    config: Option<Config>,
-    prediction: Option<Prediction>,
-    assumptions: &mut Vec<String>,
-) -> Result<Sampling> {
-    let mut config = config.unwrap_or_else(|| {
-        assumptions.push(
-            "the scheduler is DDPMScheduler's default: 1000 linear betas from 0.0001 to 0.02, clipping, and fixed_small \
-             variance; a scheduler_config.json beside the checkpoint, or a description's \"scheduler\", sets it"
-                .into(),
-        );
-        if prediction.is_none() {
-            assumptions.push("the model predicts epsilon; --prediction sets it".into());
-        }
-        Config::new("the default scheduler", Default::default())
-    });
+/// The config of a model that has none.
+pub(super) fn assumed(prediction: Option<Prediction>, assumptions: &mut Vec<String>) -> Config {
+    assumptions.push(
+        "the scheduler is DDPMScheduler's default: 1000 linear betas from 0.0001 to 0.02, clipping, and fixed_small \
+         variance; a scheduler_config.json beside the file, or a description's \"scheduler\", sets it"
+            .into(),
+    );
+    if prediction.is_none() {
+        assumptions.push("the model predicts epsilon; --prediction sets it".into());
+    }
+    let settings = [
+        ("num_train_timesteps", json!(1000)),
+        ("beta_schedule", json!("linear")),
+        ("beta_start", json!(0.0001)),
+        ("beta_end", json!(0.02)),
+        ("clip_sample", json!(true)),
+        ("variance_type", json!("fixed_small")),
+        (
+            "prediction_type",
+            json!(if prediction == Some(Prediction::V) { "v_prediction" } else { "epsilon" }),
+        ),
+    ];
+    Config::new(
+        "the default scheduler",
+        settings.into_iter().map(|(key, value)| (key.into(), value)).collect(),
+    )
+}
+
+pub(super) fn sampling(mut config: Config, prediction: Option<Prediction>) -> Result<Sampling> {
+    config.require("_class_name", &CLASSES.map(Value::from))?;
     config.require("thresholding", &[false.into()])?;
     config.ignore(&["dynamic_thresholding_ratio", "sample_max_value"]);
     config.ignore(OTHER_SCHEDULERS_KEYS);

@@ -1,46 +1,119 @@
-//! Named tensors in a mapped file. Values are read one tensor at a time, and only when asked for.
+//! Named tensors, from any format. A listing has only their shapes. Otherwise values are read one
+//! tensor at a time, and only when asked for.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use diffc_ir::{List, WeightError, Weights};
+use diffc_ir::WeightError;
 use half::{bf16, f16};
-use memmap2::Mmap;
 use safetensors::Dtype;
 use sha2::{Digest, Sha256};
+
+use super::mapped::Mapped;
 
 pub(crate) struct Checkpoint {
     pub(crate) path: PathBuf,
     pub(super) tensors: BTreeMap<String, Entry>,
-    pub(super) file: Mmap,
+    /// `None` for a listing.
+    pub(super) store: Option<Box<dyn Store>>,
+    pub(crate) metadata: BTreeMap<String, String>,
+    /// The shapes that an exported module's entry function takes.
+    pub(crate) input_shapes: Vec<Vec<usize>>,
+    /// What the user should know about how the file was read.
+    pub(crate) notes: Vec<String>,
+    /// Why a form that can have values has none.
+    pub(crate) absent: Option<String>,
 }
 
+#[derive(Debug)]
 pub(super) struct Entry {
     pub(super) shape: Vec<usize>,
+    pub(super) stored: Option<Stored>,
+}
+
+#[derive(Debug)]
+pub(super) struct Stored {
     pub(super) dtype: Dtype,
-    /// Inside the file, and as long as the shape and type say.
+    /// Which of the store's files or members holds the tensor.
+    pub(super) part: usize,
+    /// Inside that part, and as long as the shape and type say.
     pub(super) bytes: Range<usize>,
 }
 
+/// Where a format keeps its values.
+pub(super) trait Store {
+    /// A tensor's elements, little-endian and row-major, or what is wrong with them.
+    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String>;
+    /// Says that what [`Self::read`] gave is finished with.
+    fn release(&self, tensor: &Stored);
+    /// Every file that values come from.
+    fn files(&self) -> Vec<&Mapped>;
+}
+
+/// The size of a tensor, unless it overflows or is not whole bytes.
+pub(super) fn byte_size(shape: &[usize], dtype: Dtype) -> Option<usize> {
+    let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &extent| bits.checked_mul(extent))?;
+    bits.is_multiple_of(8).then_some(bits / 8)
+}
+
 impl Checkpoint {
-    /// The tensors' names, sorted.
-    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+    pub(super) fn new(path: &Path, tensors: BTreeMap<String, Entry>, store: Option<Box<dyn Store>>) -> Self {
+        Self {
+            path: path.into(),
+            tensors,
+            store,
+            metadata: BTreeMap::new(),
+            input_shapes: Vec::new(),
+            notes: Vec::new(),
+            absent: None,
+        }
+    }
+
+    pub(crate) fn has_values(&self) -> bool {
+        self.store.is_some()
+    }
+
+    /// In sorted order.
+    pub(crate) fn names(&self) -> impl ExactSizeIterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
     }
 
+    pub(crate) fn has_name_starting(&self, start: &str) -> bool {
+        self.tensors.range(start.to_owned()..).next().is_some_and(|(name, _)| name.starts_with(start))
+    }
+
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
-        Some(&self.tensors.get(name)?.shape)
+        self.tensors.get(name).map(|entry| &entry.shape[..])
+    }
+
+    /// The name, shape, type and size of each tensor that has values, sorted by name.
+    pub(crate) fn stored(&self) -> impl Iterator<Item = (&str, &[usize], Dtype, u64)> {
+        self.tensors.iter().filter_map(|(name, Entry { shape, stored })| {
+            stored.as_ref().map(|stored| (name.as_str(), &shape[..], stored.dtype, stored.bytes.len() as u64))
+        })
+    }
+
+    /// Shows `use_bytes` a tensor's elements, little-endian and row-major.
+    pub(crate) fn with_bytes<T>(
+        &self,
+        name: &str,
+        use_bytes: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, WeightError> {
+        let (store, stored) = self.find(name)?;
+        let result = use_bytes(&store.read(stored).map_err(|problem| self.fault(name, &problem))?);
+        store.release(stored);
+        Ok(result)
     }
 
     /// A tensor of any number type, as f32.
     pub(crate) fn values(&self, name: &str) -> Result<Vec<f32>, WeightError> {
-        fn convert<const N: usize>(bytes: &[u8], element: impl Fn([u8; N]) -> f32) -> Vec<f32> {
-            bytes.as_chunks().0.iter().map(|&chunk| element(chunk)).collect()
+        fn convert<const N: usize>(bytes: &[u8], element: impl Fn([u8; N]) -> f32) -> Option<Vec<f32>> {
+            Some(bytes.as_chunks().0.iter().map(|&chunk| element(chunk)).collect())
         }
-        let entry = self.entry(name)?;
-        let bytes = &self.file[entry.bytes.clone()];
-        let values = match entry.dtype {
+        let dtype = self.find(name)?.1.dtype;
+        let values = self.with_bytes(name, |bytes| match dtype {
             Dtype::F32 => convert(bytes, f32::from_le_bytes),
             Dtype::F16 => convert(bytes, |x| f16::from_le_bytes(x).to_f32()),
             Dtype::BF16 => convert(bytes, |x| bf16::from_le_bytes(x).to_f32()),
@@ -53,56 +126,19 @@ impl Checkpoint {
             Dtype::U32 => convert(bytes, |x| u32::from_le_bytes(x) as f32),
             Dtype::I64 => convert(bytes, |x| i64::from_le_bytes(x) as f32),
             Dtype::U64 => convert(bytes, |x| u64::from_le_bytes(x) as f32),
-            other => {
-                return Err(
-                    self.fault(name, &format!("has type {other}, which diffc does not read; save it as f32"))
-                );
-            }
-        };
-        self.release(entry.bytes.clone());
-        Ok(values)
+            _ => None,
+        })?;
+        values.ok_or_else(|| {
+            self.fault(name, &format!("has type {dtype}, which diffc does not read; save it as f32"))
+        })
     }
 
-    /// Feeds the whole file to a hash.
-    pub(crate) fn hash_into(&self, hasher: &mut Sha256) {
-        const CHUNK: usize = 4 << 20;
-        for (index, chunk) in self.file.chunks(CHUNK).enumerate() {
-            hasher.update(chunk);
-            self.release(index * CHUNK..index * CHUNK + chunk.len());
-        }
-    }
-
-    /// Takes pages that have been read out of the process's resident set.
-    #[cfg_attr(not(unix), allow(unused_variables))]
-    fn release(&self, bytes: Range<usize>) {
-        #[cfg(unix)]
-        // SAFETY: the map is shared, read-only and backed by a file, so dropped pages come back with
-        // the same contents. The range is inside it.
-        let _ = unsafe {
-            self.file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len())
-        };
-    }
-
-    fn entry(&self, name: &str) -> Result<&Entry, WeightError> {
-        self.tensors.get(name).ok_or_else(|| self.fault(name, "is missing"))
-    }
-
-    fn fault(&self, name: &str, problem: &str) -> WeightError {
-        WeightError(format!("tensor {name:?} of {:?} {problem}", self.path))
-    }
-}
-
-impl Weights for Checkpoint {
-    fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
-        let entry = self.entry(name)?;
-        if entry.shape != shape {
-            return Err(self.fault(name, &format!("is {}, not {}", List(&entry.shape), List(shape))));
-        }
+    /// A tensor that can serve as a weight: floats, all finite.
+    pub(crate) fn weight(&self, name: &str) -> Result<Vec<f32>, WeightError> {
         // Integers would be a quantised weight, whose scale nothing here applies.
-        if !matches!(entry.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16 | Dtype::F64) {
-            return Err(
-                self.fault(name, &format!("has type {}; weights must be f16, bf16, f32 or f64", entry.dtype))
-            );
+        let dtype = self.find(name)?.1.dtype;
+        if !matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16 | Dtype::F64) {
+            return Err(self.fault(name, &format!("has type {dtype}; weights must be f16, bf16, f32 or f64")));
         }
         let values = self.values(name)?;
         if values.iter().fold(true, |finite, value| finite & value.is_finite()) {
@@ -113,5 +149,20 @@ impl Weights for Checkpoint {
                 "holds a NaN or an infinity, so it is not finite; the file is damaged, so get it again",
             ))
         }
+    }
+
+    /// Feeds a hash the tensors' places and the files' contents.
+    pub(crate) fn hash_into(&self, hasher: &mut Sha256) {
+        hasher.update(format!("{:?}", self.tensors));
+        self.store.iter().flat_map(|store| store.files()).for_each(|file| file.hash_into(hasher));
+    }
+
+    fn find(&self, name: &str) -> Result<(&dyn Store, &Stored), WeightError> {
+        let stored = self.tensors.get(name).and_then(|entry| entry.stored.as_ref());
+        self.store.as_deref().zip(stored).ok_or_else(|| self.fault(name, "has no values"))
+    }
+
+    fn fault(&self, name: &str, problem: &str) -> WeightError {
+        WeightError(format!("tensor {name:?} of {:?} {problem}", self.path))
     }
 }

@@ -1,12 +1,13 @@
-//! diffusers' folders: a pipeline with `unet/` and `scheduler/`, or the same files side by side.
+//! diffusers' folders: a pipeline with `unet/` and `scheduler/`, or one model's files side by side.
 
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{Checkpoint, Config, Description, Source, Structure, safetensors};
+use super::{Config, Description, Family, Source, Wanted, safetensors};
 use crate::error::{Error, Result};
 
+const PIPELINE_INDEX: &str = "model_index.json";
 const CONFIG: &str = "config.json";
 const SCHEDULER_CONFIG: &str = "scheduler_config.json";
 const WEIGHTS: [&str; 2] =
@@ -34,33 +35,33 @@ impl Folder for Local<'_> {
 }
 
 /// Reads the small files first, so that a model which diffc refuses outright is not downloaded.
-pub(super) fn open(folder: &dyn Folder, needs_weights: bool) -> Result<Source> {
-    if let Some(path) = folder.file("model_index.json")? {
+pub(super) fn open(folder: &dyn Folder, wanted: Wanted) -> Result<Source> {
+    if wanted != Wanted::Values
+        && let Some(path) = folder.file(PIPELINE_INDEX)?
+    {
         check_pipeline(Config::read(&path)?)?;
     }
-    let unet = first(folder, &["unet/", ""], &[CONFIG])?;
+    let config = first(folder, &["unet/", ""], &[CONFIG])?;
+    let mut description = Description::default();
+    if let Some((_, path)) = &config {
+        description = Description { model: Some(Config::read(path)?), ..scheduler_beside(path)? };
+    }
+    let family = if wanted == Wanted::Values {
+        None
+    } else {
+        description.model.as_ref().map(Family::of).transpose()?
+    };
+    if family != Some(Family::Autoencoder)
+        && let Some((_, path)) = first(folder, &["scheduler/", ""], &[SCHEDULER_CONFIG])?
+    {
+        description.scheduler = Some(Config::read(&path)?);
+    }
+    if config.is_some() && wanted == Wanted::Structure {
+        return Ok(Source { description, ..Source::default() });
+    }
+
     let subfolders: &[&str] =
-        unet.as_ref().map_or(&["unet/", ""], |(subfolder, _)| std::slice::from_ref(subfolder));
-    let mut scheduler = first(folder, &["scheduler/", ""], &[SCHEDULER_CONFIG])?
-        .map(|(_, path)| Config::read(&path))
-        .transpose()?;
-    if let (None, Some((_, config))) = (&scheduler, &unet) {
-        scheduler = scheduler_beside(config)?;
-    }
-    let description =
-        Description { unet: unet.as_ref().map(|(_, path)| Config::read(path)).transpose()?, scheduler };
-    if let Some(config) = &description.unet {
-        config.clone().require("_class_name", &["UNet2DModel".into()])?;
-    }
-    let checkpoint = (needs_weights || unet.is_none()).then(|| weights_in(folder, subfolders)).transpose()?;
-    Ok(Source { structure: Structure::Described(description), checkpoint })
-}
-
-pub(super) fn weights(folder: &dyn Folder) -> Result<Checkpoint> {
-    weights_in(folder, &["unet/", ""])
-}
-
-fn weights_in(folder: &dyn Folder, subfolders: &[&'static str]) -> Result<Checkpoint> {
+        config.as_ref().map_or(&["unet/", ""], |(subfolder, _)| std::slice::from_ref(subfolder));
     let (_, path) = first(folder, subfolders, &WEIGHTS)?.ok_or_else(|| {
         Error::Model(format!(
             "{} has no {}{}. Give a diffusers folder saved as one safetensors file, or name the file itself",
@@ -69,7 +70,13 @@ fn weights_in(folder: &dyn Folder, subfolders: &[&'static str]) -> Result<Checkp
             WEIGHTS[0]
         ))
     })?;
-    safetensors::open(&path)
+    let mut checkpoint = safetensors::open(&path)?;
+    if !path.ends_with(WEIGHTS[0]) {
+        checkpoint
+            .notes
+            .push(format!("the weights are those of {}, since there is no {}", WEIGHTS[1], WEIGHTS[0]));
+    }
+    Ok(Source { graphs: None, description, checkpoint: Some(checkpoint) })
 }
 
 /// The first of the files that exists, and its subfolder.
@@ -99,22 +106,28 @@ pub(super) fn is_model_config(json: &Config) -> bool {
     json.has("_class_name") || json.has("block_out_channels")
 }
 
-/// The configs that lie beside a checkpoint file.
+/// The configs that lie beside a checkpoint or a listing.
 pub(super) fn configs_beside(file: &Path) -> Result<Description> {
-    let unet = read_if_present(&file.with_file_name(CONFIG))?.filter(is_model_config);
-    Ok(Description { unet, scheduler: scheduler_beside(file)? })
+    let model = read_if_present(&file.with_file_name(CONFIG))?.filter(is_model_config);
+    Ok(Description { model, ..scheduler_beside(file)? })
 }
 
-/// The scheduler config beside a file, or that of the pipeline whose `unet/` the file is in.
-pub(super) fn scheduler_beside(file: &Path) -> Result<Option<Config>> {
-    if let Some(config) = read_if_present(&file.with_file_name(SCHEDULER_CONFIG))? {
-        return Ok(Some(config));
-    }
+/// The scheduler config beside a file, or what the pipeline whose `unet/` the file is in says.
+pub(super) fn scheduler_beside(file: &Path) -> Result<Description> {
+    let mut description = Description {
+        scheduler: read_if_present(&file.with_file_name(SCHEDULER_CONFIG))?,
+        ..Description::default()
+    };
     let file = std::path::absolute(file).unwrap_or_else(|_| file.into());
-    match file.parent().filter(|folder| folder.ends_with("unet")) {
-        Some(unet) => read_if_present(&unet.with_file_name("scheduler").join(SCHEDULER_CONFIG)),
-        None => Ok(None),
+    if let Some(unet) = file.parent().filter(|folder| folder.ends_with("unet")) {
+        description.is_latent = read_if_present(&unet.with_file_name(PIPELINE_INDEX))?
+            .is_some_and(|index| check_pipeline(index).is_err());
+        if description.scheduler.is_none() {
+            description.scheduler =
+                read_if_present(&unet.with_file_name("scheduler").join(SCHEDULER_CONFIG))?;
+        }
     }
+    Ok(description)
 }
 
 fn read_if_present(path: &Path) -> Result<Option<Config>> {

@@ -9,13 +9,13 @@ use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressDrawTarget};
 
 use super::folder::{self, Folder};
-use super::{Source, Structure};
+use super::{Description, Family, Source, Wanted};
 use crate::error::{Error, Result};
 use crate::progress::bar_style;
 
 /// A model that is whole in the cache is used without asking the hub. That works offline, and a
 /// change upstream cannot change a compile.
-pub(super) fn open(owner: &str, name: &str, needs_weights: bool, show_progress: bool) -> Result<Source> {
+pub(super) fn open(owner: &str, name: &str, wanted: Wanted, show_progress: bool) -> Result<Source> {
     let client = HFClient::builder().retry_max_attempts(3).build_sync().map_err(|error| {
         Error::Download(format!(
             "cannot set up the download of {owner}/{name}: {error}. Check HF_ENDPOINT and HF_TOKEN"
@@ -28,9 +28,14 @@ pub(super) fn open(owner: &str, name: &str, needs_weights: bool, show_progress: 
         found: Cell::new(false),
     };
 
-    let cached = folder::open(&repository(true), needs_weights);
-    if matches!(&cached, Ok(Source { structure: Structure::Described(parts), .. }) if parts.unet.is_some() && parts.scheduler.is_some())
-    {
+    let cached = folder::open(&repository(true), wanted);
+    let is_whole = |Description { model, scheduler, .. }: &Description| match model {
+        Some(config) => {
+            scheduler.is_some() || Family::of(config).is_ok_and(|family| family == Family::Autoencoder)
+        }
+        None => false,
+    };
+    if cached.as_ref().is_ok_and(|source| is_whole(&source.description)) {
         return cached;
     }
     if std::env::var("HF_HUB_OFFLINE")
@@ -42,7 +47,7 @@ pub(super) fn open(owner: &str, name: &str, needs_weights: bool, show_progress: 
         return cached.map_err(|_| Error::Download(problem));
     }
     let online = repository(false);
-    match folder::open(&online, needs_weights) {
+    match folder::open(&online, wanted) {
         Err(Error::Download(_)) if cached.is_ok() => cached,
         Err(Error::Model(_)) if !online.found.get() => Err(online.not_found()),
         outcome => outcome,

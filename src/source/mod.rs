@@ -1,12 +1,16 @@
 //! Finds out what a `MODEL` argument is, by its content, and reads it.
 
 mod checkpoint;
+mod config;
 mod description;
 mod folder;
 #[cfg(feature = "hub")]
 mod hub;
-mod json;
+mod listing;
+mod mapped;
+mod npz;
 mod safetensors;
+pub(crate) mod trellis;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -16,41 +20,63 @@ use diffc_ir::Graph;
 use diffc_runtime::internal::Artifact;
 
 pub(crate) use self::checkpoint::Checkpoint;
-pub(crate) use self::description::Description;
-pub(crate) use self::json::Config;
+pub(crate) use self::config::Config;
+pub(crate) use self::description::{Description, Family};
+use self::listing::Page;
 pub(crate) use self::safetensors::open as open_safetensors;
 use crate::error::{Error, IoContext, Result};
 use crate::{Options, Weights};
 
-/// The largest description, config or graph, so that a wrong file is refused without being read.
-const MAX_TEXT_BYTES: u64 = 64 << 20;
+/// The largest text file, so that a wrong file is refused without being read.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
 
-const FORMS: &str = "diffc reads a safetensors file, a diffusers folder, a Hugging Face name, a description in JSON, \
-                     or a graph that starts with `diffc-ir 1`";
+const FORMS: &str = "diffc reads a safetensors or .npz file, a diffusers folder, a Hugging Face name, a listing of \
+                     names and shapes, a pack manifest, a description in JSON, or a graph that starts with `diffc-ir 1`";
 
-/// A model as its files give it.
+/// A model as its files give it. Without graphs or a config, the checkpoint's names must tell.
+#[derive(Default)]
 pub(crate) struct Source {
-    pub(crate) structure: Structure,
+    pub(crate) graphs: Option<Vec<Graph>>,
+    pub(crate) description: Description,
     pub(crate) checkpoint: Option<Checkpoint>,
 }
 
-pub(crate) enum Structure {
-    /// The configs that were found. Without the UNet's, the checkpoint's names must tell.
-    Described(Description),
-    Graphs(Vec<Graph>),
+/// What a source is opened for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wanted {
+    /// The architecture, since the values come from elsewhere.
+    Structure,
+    /// The tensors, whether or not diffc implements their architecture.
+    Values,
+    Both,
 }
 
 pub(crate) fn open(model: &Path, options: &Options) -> Result<Source> {
-    let needs_weights = matches!(options.weights, Weights::Own);
+    let wanted = if matches!(options.weights, Weights::Own) { Wanted::Both } else { Wanted::Structure };
+    open_for(model, wanted, options.show_downloads)
+}
+
+#[cfg_attr(not(feature = "hub"), allow(unused_variables))]
+fn open_for(model: &Path, wanted: Wanted, show_downloads: bool) -> Result<Source> {
     match model.metadata() {
         Ok(_) if Artifact::is_at(model) => Err(Error::Model(format!(
             "{model:?} is already compiled; give the model that it was compiled from"
         ))),
-        Ok(metadata) if metadata.is_dir() => folder::open(&folder::Local(model), needs_weights),
-        Ok(_) => open_file(model),
+        Ok(_) if trellis::is_at(model) => {
+            // A manifest alone may be meant as a listing, but a pack's folder without shards is broken.
+            let source = open_file(&model.join(trellis::MANIFEST_FILE), wanted)?;
+            match source.checkpoint.as_ref().and_then(|pack| pack.absent.as_ref()) {
+                Some(why) => {
+                    Err(Error::Weights(format!("{model:?} is not a whole pack: {why}; download them again")))
+                }
+                None => Ok(source),
+            }
+        }
+        Ok(metadata) if metadata.is_dir() => folder::open(&folder::Local(model), wanted),
+        Ok(_) => open_file(model, wanted),
         Err(error) if error.kind() == io::ErrorKind::NotFound => match hub_name(model) {
             #[cfg(feature = "hub")]
-            Some((owner, name)) => hub::open(owner, name, needs_weights, options.show_downloads),
+            Some((owner, name)) => hub::open(owner, name, wanted, show_downloads),
             #[cfg(not(feature = "hub"))]
             Some(_) => Err(Error::Download(format!(
                 "{model:?} does not exist, and this diffc was built without its `hub` feature; download the model's folder and give that"
@@ -61,34 +87,68 @@ pub(crate) fn open(model: &Path, options: &Options) -> Result<Source> {
     }
 }
 
-/// Reads the values that `--weights` names.
-pub(crate) fn open_weights(path: &Path) -> Result<Checkpoint> {
-    if !path.exists() {
-        return Err(Error::Weights(format!(
-            "{path:?} does not exist; --weights takes a safetensors file or a diffusers folder"
-        )));
+/// Reads a source that must have values, and returns them with the configs beside them.
+pub(crate) fn open_values(path: &Path, show_downloads: bool) -> Result<(Checkpoint, Description)> {
+    let source = open_for(path, Wanted::Values, show_downloads)?;
+    match source.checkpoint {
+        Some(checkpoint) if checkpoint.has_values() => Ok((checkpoint, source.description)),
+        listing => {
+            let why = listing
+                .and_then(|listing| listing.absent)
+                .unwrap_or_else(|| "it only describes a model".into());
+            Err(Error::Weights(format!(
+                "{path:?} has no values: {why}. Give safetensors, an .npz, a whole pack or a diffusers folder"
+            )))
+        }
     }
-    if path.is_dir() { folder::weights(&folder::Local(path)) } else { safetensors::open(path) }
 }
 
-fn open_file(path: &Path) -> Result<Source> {
+/// Reads what `--weights` names.
+pub(crate) fn open_weights(path: &Path) -> Result<(Checkpoint, Description)> {
+    if !path.exists() {
+        return Err(Error::Weights(format!("{path:?} does not exist; give --weights a file or a folder")));
+    }
+    open_values(path, false)
+}
+
+fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
     let mut start = Vec::new();
     File::open(path).and_then(|file| file.take(9).read_to_end(&mut start)).reading(path)?;
+    let with_configs = |checkpoint| {
+        Ok(Source { graphs: None, description: folder::configs_beside(path)?, checkpoint: Some(checkpoint) })
+    };
     if safetensors::is_start(&start) {
-        let structure = Structure::Described(folder::configs_beside(path)?);
-        return Ok(Source { structure, checkpoint: Some(safetensors::open(path)?) });
+        return with_configs(safetensors::open(path)?);
+    }
+    if start.starts_with(npz::MAGIC) {
+        return with_configs(npz::open(path)?);
     }
 
     let unknown = || Error::Model(format!("{path:?} {}. {FORMS}", safetensors::diagnose(&start)));
     let text = read_text(path).map_err(|_| unknown())?;
-    let structure = if diffc_ir::is_text_form(&text) {
-        Structure::Graphs(diffc_ir::parse(&text).map_err(|error| Error::Model(format!("{path:?}, {error}")))?)
-    } else if text.trim_start().starts_with('{') {
-        Structure::Described(Description::from_file(path, Config::parse(path, &text)?)?)
-    } else {
-        return Err(unknown());
+    if diffc_ir::is_text_form(&text) {
+        let graphs = diffc_ir::parse(&text).map_err(|error| Error::Model(format!("{path:?}, {error}")))?;
+        return Ok(Source {
+            graphs: Some(graphs),
+            description: folder::scheduler_beside(path)?,
+            checkpoint: None,
+        });
+    }
+    let page = Page::new(path, text);
+    if listing::mlir::is_in(&page) {
+        return with_configs(listing::mlir::read(&page)?);
+    }
+    let Some(json) = page.json_object() else {
+        return with_configs(listing::lines::read(&page)?.ok_or_else(unknown)?);
     };
-    Ok(Source { structure, checkpoint: None })
+    let config = Config::parse(path, &json)?;
+    if config.has("schema") {
+        with_configs(trellis::open(&page, &json, wanted != Wanted::Structure)?)
+    } else if Description::is_in(&config) {
+        Ok(Source { description: Description::from_file(path, config)?, ..Source::default() })
+    } else {
+        with_configs(listing::json::read(&page, &json)?)
+    }
 }
 
 fn read_text(path: &Path) -> Result<String> {
@@ -98,9 +158,10 @@ fn read_text(path: &Path) -> Result<String> {
             MAX_TEXT_BYTES >> 20
         )));
     }
-    let text =
+    let mut text =
         File::open(path).and_then(|file| io::read_to_string(file.take(MAX_TEXT_BYTES))).reading(path)?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+    Ok(text)
 }
 
 /// The owner and name, if a path that does not exist looks like a model on Hugging Face.
@@ -110,8 +171,7 @@ fn hub_name(path: &Path) -> Option<(&str, &str)> {
         word.starts_with(|c: char| c.is_ascii_alphanumeric())
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    let is_file = [".safetensors", ".json", ".ir", ".txt", ".bin", ".ckpt", ".pt"]
-        .iter()
-        .any(|end| name.ends_with(end));
-    (is_word(owner) && is_word(name) && !is_file).then_some((owner, name))
+    let extensions = [".safetensors", ".npz", ".json", ".ir", ".mlir", ".txt", ".bin", ".ckpt", ".pt"];
+    (is_word(owner) && is_word(name) && !extensions.iter().any(|end| name.ends_with(end)))
+        .then_some((owner, name))
 }

@@ -1,13 +1,13 @@
 //! The safetensors format: a little-endian length, a JSON header of that length, then the data.
 
-use std::fs::File;
+use std::borrow::Cow;
 use std::path::Path;
 
-use memmap2::Mmap;
 use safetensors::{SafeTensorError, SafeTensors};
 
-use super::checkpoint::{Checkpoint, Entry};
-use crate::error::{Error, IoContext, Result};
+use super::checkpoint::{Checkpoint, Entry, Store, Stored};
+use super::mapped::Mapped;
+use crate::error::{Error, Result};
 
 const LENGTH_BYTES: usize = 8;
 
@@ -20,27 +20,27 @@ pub(super) fn is_start(bytes: &[u8]) -> bool {
 pub(super) fn diagnose(start: &[u8]) -> &'static str {
     match start {
         [] => "is empty; download it again",
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => "is a pickled PyTorch file; save it as safetensors",
+        [0x80, 2..=5, ..] => "is a pickled PyTorch file; save it as safetensors",
         _ if start.starts_with(b"version h") => "is a Git LFS pointer; fetch the file with `git lfs pull`",
         _ => "is not in a form that diffc knows",
     }
 }
 
 pub(crate) fn open(path: &Path) -> Result<Checkpoint> {
-    let file = File::open(path).reading(path)?;
-    if !file.metadata().reading(path)?.is_file() {
-        return Err(Error::Model(format!("{path:?} is not a file; expected a safetensors file")));
+    let file = Mapped::open(path)?;
+    if !is_start(file.bytes()) {
+        return Err(Error::Model(format!(
+            "{path:?} {}. Expected a safetensors file",
+            diagnose(file.bytes())
+        )));
     }
-    // SAFETY: the map is only read. As with any mapped file, another program must not change or
-    // shorten it meanwhile; `docs/models.md` says so.
-    let file = unsafe { Mmap::map(&file) }.reading(path)?;
-    if !is_start(&file) {
-        return Err(Error::Model(format!("{path:?} {}. Expected a safetensors file", diagnose(&file))));
-    }
-    let (header_bytes, header) = SafeTensors::read_metadata(&file).map_err(|error| {
+    let (header_bytes, header) = SafeTensors::read_metadata(file.bytes()).map_err(|error| {
         let problem = match error {
             SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
-                format!("its {} bytes are not what its header describes, so it may be truncated", file.len())
+                format!(
+                    "its {} bytes are not what its header describes, so it may be truncated",
+                    file.bytes().len()
+                )
             }
             other => other.to_string(),
         };
@@ -50,7 +50,23 @@ pub(crate) fn open(path: &Path) -> Result<Checkpoint> {
     let data = LENGTH_BYTES + header_bytes;
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let (start, end) = info.data_offsets;
-        (name, Entry { shape: info.shape.clone(), dtype: info.dtype, bytes: data + start..data + end })
+        let stored = Stored { dtype: info.dtype, part: 0, bytes: data + start..data + end };
+        (name, Entry { shape: info.shape.clone(), stored: Some(stored) })
     });
-    Ok(Checkpoint { path: path.into(), tensors: tensors.collect(), file })
+    let metadata = header.metadata().clone().into_iter().flatten().collect();
+    Ok(Checkpoint { metadata, ..Checkpoint::new(path, tensors.collect(), Some(Box::new(file))) })
+}
+
+impl Store for Mapped {
+    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String> {
+        Ok(Cow::Borrowed(&self.bytes()[tensor.bytes.clone()]))
+    }
+
+    fn release(&self, tensor: &Stored) {
+        self.release(tensor.bytes.clone());
+    }
+
+    fn files(&self) -> Vec<&Mapped> {
+        vec![self]
+    }
 }

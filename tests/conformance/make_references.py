@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 import seeded
 import torch
-from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
+from diffusers import AutoencoderKL, DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
+from diffusers.image_processor import VaeImageProcessor
+from PIL import Image
 from safetensors.torch import save_file
 
 ROOT = Path(__file__).resolve().parents[2]
 REFERENCES = ROOT / "tests" / "references"
 REAL_MODEL = "google/ddpm-cifar10-32"
+REAL_AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 SAMPLERS = {"ddpm": DDPMScheduler, "ddim": DDIMScheduler}
 
 
@@ -37,6 +40,47 @@ def step(unet: Any, timestep: int) -> dict[str, torch.Tensor]:
     with torch.no_grad():
         prediction = unet(sample, timesteps).sample
     return {"sample": sample, "timestep": timesteps, "out_sample": prediction.contiguous()}
+
+
+def normalise(vae: Any, z: torch.Tensor) -> torch.Tensor:
+    """A posterior's sample as diffusers' pipelines give it to their denoisers."""
+    config = vae.config
+    if hasattr(vae, "bn"):
+        return vae.bn(torch.nn.functional.pixel_unshuffle(z, config.patch_size[0]))
+    if config.latents_mean is not None:
+        mean, std = (
+            torch.tensor(values).view(1, -1, 1, 1) for values in (config.latents_mean, config.latents_std)
+        )
+        return (z - mean) * config.scaling_factor / std
+    return (z - (config.shift_factor or 0)) * config.scaling_factor
+
+
+@torch.no_grad()
+def encode(vae: Any, sample: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The encoder stage's inputs and outputs."""
+    posterior = vae.encode(sample).latent_dist
+    noise = torch.randn(posterior.mean.shape, generator=torch.Generator().manual_seed(1))
+    latents = normalise(vae, posterior.sample(torch.Generator().manual_seed(1)))
+    tensors = {
+        "sample": sample,
+        "noise": noise,
+        "latent_parameters": posterior.parameters,
+        "latents": latents,
+    }
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+
+@torch.no_grad()
+def decode(vae: Any, latent: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The decoder stage's input and output."""
+    return {"latent_sample": latent.contiguous(), "sample": vae.decode(latent).sample.contiguous()}
+
+
+@torch.no_grad()
+def round_trip(vae: Any, picture: Any) -> Any:
+    """A PIL image through an autoencoder and back."""
+    processor = VaeImageProcessor(vae_scale_factor=1)
+    return processor.postprocess(vae(processor.preprocess(picture)).sample)[0]
 
 
 def sampling_vectors() -> dict[str, Any]:
@@ -71,6 +115,19 @@ def main() -> None:
     for sampler in SAMPLERS:
         picture = paint(real, DDPMScheduler.load_config(REAL_MODEL), sampler, 1, 20)
         picture.save(REFERENCES / f"real-ddpm-{sampler}.png")
+
+    for name, config in cases["autoencoders"].items():
+        vae = seeded.autoencoder(config, cases["seed"])
+        encoded = encode(
+            vae, seeded.uniform(0, "sample", (1, vae.config.in_channels, *config["sample_size"]))
+        )
+        save_file(encoded, REFERENCES / f"{name}.vae_encoder.safetensors")
+        save_file(decode(vae, encoded["noise"]), REFERENCES / f"{name}.vae_decoder.safetensors")
+    picture = Image.open(REFERENCES / "real-ddpm-ddim.png")
+    vae = seeded.autoencoder(cases["autoencoders"]["vae-like-sd"], cases["seed"])
+    round_trip(vae, picture).save(REFERENCES / "vae-like-sd-round-trip.png")
+    real_vae = AutoencoderKL.from_pretrained(REAL_AUTOENCODER).eval()
+    round_trip(real_vae, picture).save(REFERENCES / "real-vae-round-trip.png")
 
     vectors = json.dumps(sampling_vectors())
     (ROOT / "runtime" / "vectors" / "sampling.json").write_text(vectors + "\n")

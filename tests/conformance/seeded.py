@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+import diffusers
 import numpy as np
 import numpy.typing as npt
 import torch
-from diffusers import UNet2DModel
 
 Words = npt.NDArray[np.uint64]
 
@@ -33,11 +33,19 @@ def weight(seed: int, name: str, shape: tuple[int, ...]) -> torch.Tensor:
     values = uniform(seed, name, shape)
     if len(shape) > 1:
         return values * math.sqrt(3 / math.prod(shape[1:]))
-    return 1 + 0.25 * values if name.endswith("weight") else 0.125 * values
+    return 1 + 0.25 * values if name.endswith(("weight", "running_var")) else 0.125 * values
+
+
+def fill(model: Any, seed: int) -> Any:
+    floats = {name: tensor for name, tensor in model.state_dict().items() if tensor.is_floating_point()}
+    for name, tensor in floats.items():
+        tensor.copy_(weight(seed, name, tuple(tensor.shape)))
+    return model.eval()
 
 
 def unet(config: dict[str, Any], seed: int) -> Any:
-    model = UNet2DModel(**config).eval()
-    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    model.load_state_dict({name: weight(seed, name, shape) for name, shape in shapes.items()})
-    return model
+    return fill(diffusers.UNet2DModel(**config), seed)
+
+
+def autoencoder(config: dict[str, Any], seed: int) -> Any:
+    return fill(getattr(diffusers, config["_class_name"]).from_config(config), seed)

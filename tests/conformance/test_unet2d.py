@@ -1,62 +1,19 @@
 """diffc against diffusers, on folders that `save_pretrained` writes and on the real DDPM."""
 
-import os
 import random
-import subprocess
 
-import numpy as np
 import pytest
 import seeded
 import torch
+from conftest import psnr
 from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, PNDMScheduler, UNet2DModel
 from huggingface_hub import hf_hub_download
-from make_references import REAL_MODEL, paint, step
-from PIL import Image
-from safetensors.torch import load_file, save_file
-
-
-@pytest.fixture
-def diffc(tmp_path):
-    def run(*arguments, variant=""):
-        variables = os.environ | {"DIFFC_CACHE": str(tmp_path / "cache"), "DIFFC_VARIANT": variant}
-        command = [os.environ["DIFFC"], *map(str, arguments)]
-        result = subprocess.run(
-            command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=False
-        )
-        assert result.returncode == 0, result.stderr
-        return result
-
-    return run
-
-
-@pytest.fixture
-def step_error(diffc, tmp_path):
-    def error(unet, timestep, variant=""):
-        tensors = step(unet, timestep)
-        expected = tensors.pop("out_sample")
-        save_file(tensors, tmp_path / "in")
-        diffc("run", "out", "--stage", "unet", "--inputs", "in", "-o", "result", variant=variant)
-        actual = load_file(tmp_path / "result")["out_sample"]
-        assert actual.shape == expected.shape
-        relative = float((actual - expected).norm() / expected.norm())
-        print(f"relative error at timestep {timestep}: {relative:.1e}")
-        return relative
-
-    return error
+from make_references import REAL_MODEL, paint
 
 
 @pytest.fixture(scope="module")
 def real():
     return UNet2DModel.from_pretrained(REAL_MODEL).eval()
-
-
-def psnr(path, expected):
-    actual = Image.open(path)
-    assert (actual.size, actual.mode) == (expected.size, expected.mode)
-    squares = np.mean((np.asarray(actual, float) - np.asarray(expected, float)) ** 2)
-    decibels = 10 * np.log10(255**2 / squares) if squares else np.inf
-    print(f"PSNR: {decibels:.1f} dB")
-    return decibels
 
 
 @pytest.mark.parametrize(

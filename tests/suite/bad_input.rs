@@ -19,12 +19,13 @@ fn files_that_are_missing_or_not_models() {
     for (contents, phrase) in [
         (&b""[..], "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-        (b"PK\x03\x04\xff\xfe", "pickled"),
+        (b"\x80\x02\x8a\x0a", "pickled"),
+        (b"PK\x03\x04\xff\xfe", "truncated"),
         (b"<!doctype html>", "not in a form that diffc knows"),
         (&whole[..whole.len() - 9], "truncated"),
         (&whole[..100], "truncated"),
         (b"{ \"unet\": ", "line 1"),
-        (b"{}", "diffc-description"),
+        (b"{}", "lists no tensors"),
         (br#"{ "format": "diffc-description", "version": 2 }"#, "upgrade"),
         (b"diffc-ir 1\nstage s { %y = silu(%x) }", "line 2, column 21"),
     ] {
@@ -33,7 +34,7 @@ fn files_that_are_missing_or_not_models() {
     }
     sandbox
         .write("other.safetensors", encode(&[("lora.down".into(), filled(&[2, 2], 1.0))].into(), Dtype::F32));
-    sandbox.refuses("compile other.safetensors -o out", &["not a whole UNet2DModel", "--weights"]);
+    sandbox.refuses("compile other.safetensors -o out", &["no architecture that diffc knows", "--weights"]);
     sandbox.refuses("compile models/nothing.safetensors -o out", &["nothing.safetensors", "does not exist"]);
     sandbox.refuses("compile tiny.ir --weights nothing -o out", &["\"nothing\" does not exist", "--weights"]);
     sandbox.refuses("compile tiny -o out", &["already compiled"]);

@@ -1,17 +1,24 @@
 //! diffc as its users meet it: the command, and the two public APIs.
 //!
-//! Tests that run a model need an adapter, and `real_ddpm` downloads its model once.
+//! Tests that run a model need an adapter, and those of real models download them once.
 
 mod artifact;
+mod autoencoders;
 mod bad_input;
 #[cfg(feature = "hub")]
 mod hub;
+mod listings;
+mod packs;
 mod pictures;
+mod published;
+#[cfg(feature = "hub")]
+mod real_autoencoder;
 #[cfg(feature = "hub")]
 mod real_ddpm;
 mod replacing;
 mod runtime;
 mod snapshots;
 mod sources;
+mod spellings;
 mod support;
 mod unets;

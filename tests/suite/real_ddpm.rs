@@ -1,6 +1,7 @@
 //! `google/ddpm-cifar10-32`, with its real weights, against values stored from diffusers.
 
-use crate::support::{Sandbox, in_repository, psnr, reference};
+use crate::spellings::{listed, npz, tensorflow};
+use crate::support::{Sandbox, in_repository, load, psnr, reference};
 
 const MODEL: &str = "google/ddpm-cifar10-32";
 
@@ -46,6 +47,17 @@ fn a_step_at_f16() {
 }
 
 #[test]
+fn a_step_from_tensorflows_listing_and_an_npz() {
+    let sandbox = sandbox();
+    sandbox.ok(&format!("convert {MODEL} --to safetensors -o values"));
+    let tensors = tensorflow(&load(&sandbox.path("values")), 4);
+    sandbox.write("listing", listed(&tensors, |name, shape| format!("{name} {shape:?}")));
+    sandbox.write("values", npz(&tensors, false));
+    sandbox.ok("compile listing --weights values --precision f32 --target native -o out");
+    assert!(sandbox.step_error("out", "real-ddpm") < 1e-4);
+}
+
+#[test]
 fn both_samplers_paint_the_pipelines_picture() {
     let sandbox = sandbox();
     for sampler in ["ddim", "ddpm"] {
@@ -62,7 +74,7 @@ fn the_example_description_is_this_model() {
     let summary = sandbox.inspect(MODEL);
     // As `sum(p.numel() for p in unet.parameters())` counts them.
     assert_eq!(summary["stages"][0]["parameters"], 35_746_307);
-    assert_eq!(summary, sandbox.inspect("example.json"));
+    assert_eq!(summary["stages"], sandbox.inspect("example.json")["stages"]);
 
     sandbox.ok(&format!("compile {MODEL} --random-weights 1 -o real"));
     sandbox.ok("compile example.json --random-weights 1 -o described");

@@ -14,6 +14,7 @@ fn what_is_not_an_artifact_is_never_replaced() {
     }
     sandbox.refuses("compile tiny.ir -o photos/cat.png", &["is a file"]);
     sandbox.refuses("compile tiny.ir -o photos/cat.png/out", &["cannot write"]);
+    sandbox.refuses("compile tiny.ir -o tiny --dump-ir tiny/ir", &["--dump-ir"]);
 }
 
 #[test]
@@ -23,6 +24,7 @@ fn replacing_an_artifact_drops_its_old_files_and_keeps_the_users() {
     sandbox.ok("compile tiny.ir --random-weights 2 --precision f32 -o fresh/");
     for folder in ["tiny", "fresh"] {
         sandbox.write(&format!("{folder}/notes/todo.txt"), "paint");
+        sandbox.write(&format!("{folder}/unet/licence.txt"), "mine");
     }
     sandbox.ok("compile tiny.ir --random-weights 2 --precision f32 -o tiny");
     assert!(sandbox.tree("tiny") == sandbox.tree("fresh"));
@@ -50,7 +52,7 @@ fn a_killed_compile_leaves_the_old_artifact_and_the_next_clears_up() {
             .path("")
             .read_dir()
             .unwrap()
-            .any(|entry| entry.unwrap().path().join("artifact/unet/unfinished.bin").exists())
+            .any(|entry| entry.unwrap().path().join("new/unet/unfinished.bin").exists())
     };
 
     let mut compile = sandbox

@@ -4,17 +4,11 @@ use diffc_ir::Tensor;
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::support::{Sandbox, Tensors, description, encode, unet_config, weights};
+use crate::spellings::old_diffusers;
+use crate::support::{Sandbox, description, encode, in_repository, unet_config, weights};
 
 const CASE: &str = "class-defaults";
 const WEIGHTS_FILE: &str = "diffusion_pytorch_model.safetensors";
-
-fn with_old_names(tensors: &Tensors) -> Tensors {
-    let renames =
-        [(".to_q.", ".query."), (".to_k.", ".key."), (".to_v.", ".value."), (".to_out.0.", ".proj_attn.")];
-    let rename = |name: &String| renames.iter().fold(name.clone(), |name, (new, old)| name.replace(new, old));
-    tensors.iter().map(|(name, tensor)| (rename(name), tensor.clone())).collect()
-}
 
 #[track_caller]
 fn check(sandbox: &Sandbox, model: &str, tolerance: f64) -> String {
@@ -31,7 +25,7 @@ fn folders_flat_and_nested_under_old_and_new_names() {
         json!({ "_class_name": "PNDMScheduler", "skip_prk_steps": true, "steps_offset": 1 }).to_string();
     sandbox.write("flat/config.json", unet_config(CASE).to_string());
     sandbox.write("flat/scheduler_config.json", &scheduler);
-    sandbox.write(&format!("flat/{WEIGHTS_FILE}"), encode(&with_old_names(&tensors), Dtype::F32));
+    sandbox.write(&format!("flat/{WEIGHTS_FILE}"), encode(&old_diffusers(&tensors), Dtype::F32));
     sandbox.write(
         "my pipeline/unet/config.json",
         format!("\u{feff}{:#}", unet_config(CASE)).replace('\n', "\r\n"),
@@ -77,7 +71,7 @@ fn a_lone_file_is_read_by_content_and_its_assumptions_are_said() {
 #[test]
 fn a_lone_file_with_the_old_names_takes_ddpms_settings() {
     let sandbox = Sandbox::new();
-    sandbox.write("model.safetensors", encode(&with_old_names(&weights(CASE)), Dtype::F32));
+    sandbox.write("model.safetensors", encode(&old_diffusers(&weights(CASE)), Dtype::F32));
     let assumptions = sandbox.inspect("model.safetensors")["assumptions"].to_string();
     for phrase in [
         "norm_eps is 1e-6",
@@ -109,5 +103,48 @@ fn a_dumped_graph_is_a_model() {
     sandbox.ok("compile model.json --precision f32 --dump-ir ir -o first");
     for dump in ["0-source", "3-fuse"] {
         check(&sandbox, &format!("ir/unet-8x8-{dump}.ir --weights weights.safetensors"), 1e-4);
+    }
+}
+
+#[test]
+fn a_scheduler_config_as_python_writes_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("config.json", unet_config(CASE).to_string());
+    let write = |class: &str| {
+        sandbox.write(
+            "scheduler_config.json",
+            format!(r#"{{"_class_name": "{class}", "lambda_min_clipped": -Infinity, "steps_offset": 1}}"#),
+        );
+    };
+    write("DPMSolverMultistepScheduler");
+    sandbox.ok("compile config.json -o out");
+    assert_eq!(sandbox.json("out/artifact.json")["sampling"]["steps_offset"], 1);
+    write("ScoreSdeVeScheduler");
+    sandbox.refuses("compile config.json -o out", &["ScoreSdeVeScheduler"]);
+}
+
+#[test]
+fn the_denoiser_of_a_latent_pipeline_does_not_paint() {
+    let sandbox = Sandbox::new();
+    sandbox.write("model_index.json", r#"{ "_class_name": "LDMPipeline", "unet": [], "vqvae": [] }"#);
+    sandbox.write("unet/config.json", unet_config("one-level").to_string());
+    sandbox.ok("compile unet --random-weights 1 -o out");
+    sandbox.refuses("generate out -o out.png", &["paint"]);
+}
+
+#[test]
+fn the_example_descriptions_have_their_models_sizes() {
+    // As PyTorch counts the classes' parameters. FLUX.2's include its batch norm's statistics.
+    for (file, parameters) in [
+        ("sd-autoencoder.json", 83_653_863),
+        ("flux1-autoencoder.json", 83_819_683),
+        ("flux2-autoencoder.json", 84_046_371),
+    ] {
+        let sandbox = Sandbox::new();
+        sandbox.write(file, std::fs::read(in_repository("examples").join(file)).unwrap());
+        sandbox.ok(&format!("compile {file} -o out"));
+        let summary = sandbox.inspect("out");
+        let count = |stage: usize| summary["stages"][stage]["parameters"].as_u64().unwrap();
+        assert_eq!((count(0) + count(1), &summary["assumptions"]), (parameters, &json!([])), "{file}");
     }
 }

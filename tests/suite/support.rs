@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use diffc_ir::{SeededWeights, Tensor, Weights};
+use diffc_ir::{Graph, SeededWeights, Tensor, Weights};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
@@ -38,6 +38,10 @@ pub(crate) fn unet_config(case: &str) -> Value {
 pub(crate) fn description(case: &str, scheduler: &Value) -> String {
     json!({ "format": "diffc-description", "version": 1, "unet": unet_config(case), "scheduler": scheduler })
         .to_string()
+}
+
+pub(crate) fn autoencoder_description(case: &str) -> String {
+    json!({ "format": "diffc-description", "version": 1, "vae": cases()["autoencoders"][case] }).to_string()
 }
 
 pub(crate) struct Output {
@@ -139,42 +143,66 @@ impl Sandbox {
         serde_json::from_str(&self.ok(&format!("inspect {model} --json")).stdout).unwrap()
     }
 
-    /// The relative L2 error of an artifact's `unet` against a stored step of diffusers'.
+    /// The largest relative L2 error of a stage, against the inputs and outputs stored from diffusers.
+    #[track_caller]
+    pub(crate) fn stage_error(&self, artifact: &str, stage: &str, stored: &str) -> f64 {
+        let outputs: &[&str] = match stage {
+            "unet" => &["out_sample"],
+            "vae_encoder" => &["latent_parameters", "latents"],
+            _ => &["sample"],
+        };
+        let (expected, inputs): (Tensors, Tensors) = load(&reference(&format!("{stored}.safetensors")))
+            .into_iter()
+            .partition(|(name, _)| outputs.contains(&name.as_str()));
+        let actual = self.run_stage(artifact, stage, &inputs);
+        outputs
+            .iter()
+            .map(|&name| actual[name].relative_error(&expected[name]))
+            .max_by(f64::total_cmp)
+            .unwrap()
+    }
+
     #[track_caller]
     pub(crate) fn step_error(&self, artifact: &str, case: &str) -> f64 {
-        let mut tensors = load(&reference(&format!("{case}.safetensors")));
-        let expected = tensors.remove("out_sample").unwrap();
-        self.step(artifact, &tensors).relative_error(&expected)
+        self.stage_error(artifact, "unet", case)
+    }
+
+    #[track_caller]
+    pub(crate) fn run_stage(&self, artifact: &str, stage: &str, inputs: &Tensors) -> Tensors {
+        self.write("in.safetensors", encode(inputs, Dtype::F32));
+        self.ok(&format!("run {artifact} --stage {stage} --inputs in.safetensors -o out.safetensors"));
+        load(&self.path("out.safetensors"))
     }
 
     #[track_caller]
     pub(crate) fn step(&self, artifact: &str, inputs: &Tensors) -> Tensor {
-        self.write("in.safetensors", encode(inputs, Dtype::F32));
-        self.ok(&format!("run {artifact} --stage unet --inputs in.safetensors -o out.safetensors"));
-        load(&self.path("out.safetensors")).remove("out_sample").unwrap()
+        self.run_stage(artifact, "unet", inputs).remove("out_sample").unwrap()
     }
 }
 
 /// The seeded weights of a case, under diffusers' current names.
 pub(crate) fn weights(case: &str) -> Tensors {
     let sandbox = Sandbox::new();
-    sandbox.write("model.json", description(case, &json!({})));
+    let is_unet = cases()["unets"].get(case).is_some();
+    sandbox.write(
+        "model.json",
+        if is_unet { description(case, &json!({})) } else { autoencoder_description(case) },
+    );
     sandbox.ok("compile model.json -o out --dump-ir ir");
-    let graph = dumped_graph(&sandbox, "source");
     let tensor = |(name, shape): (&str, &[usize])| {
         (
             name.to_owned(),
             Tensor { shape: shape.to_vec(), data: SeededWeights(seed()).read(name, shape).unwrap() },
         )
     };
-    graph.source_tensors().map(tensor).collect()
+    dumped_graphs(&sandbox, "source").iter().flat_map(Graph::source_tensors).map(tensor).collect()
 }
 
-/// The graph that `--dump-ir ir` wrote after a pass.
-pub(crate) fn dumped_graph(sandbox: &Sandbox, pass: &str) -> diffc_ir::Graph {
+/// The graphs that `--dump-ir ir` wrote after a pass.
+pub(crate) fn dumped_graphs(sandbox: &Sandbox, pass: &str) -> Vec<Graph> {
     let is_wanted = |path: &PathBuf| path.to_str().unwrap().ends_with(&format!("-{pass}.ir"));
-    let (_, text) = sandbox.tree("ir").into_iter().find(|(path, _)| is_wanted(path)).unwrap();
-    diffc_ir::parse(str::from_utf8(&text).unwrap()).unwrap().remove(0)
+    let files = sandbox.tree("ir").into_iter().filter(|(path, _)| is_wanted(path));
+    files.flat_map(|(_, text)| diffc_ir::parse(str::from_utf8(&text).unwrap()).unwrap()).collect()
 }
 
 pub(crate) fn encode(tensors: &Tensors, dtype: Dtype) -> Vec<u8> {

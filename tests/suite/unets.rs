@@ -3,7 +3,7 @@
 use diffc_ir::{SeededWeights, interpret};
 use serde_json::json;
 
-use crate::support::{Sandbox, cases, description, dumped_graph, load, reference, seed};
+use crate::support::{Sandbox, cases, description, dumped_graphs, load, reference, seed};
 
 fn compiled(case: &str, flags: &str) -> Sandbox {
     let sandbox = Sandbox::new();
@@ -21,10 +21,14 @@ fn the_interpreter_gives_diffusers_step_after_every_pass() {
     for case in case_names() {
         let (sandbox, tensors) =
             (compiled(&case, "--dump-ir ir"), load(&reference(&format!("{case}.safetensors"))));
-        for pass in ["source", "channels-last", "hoist", "fuse", "narrow"] {
-            let outputs = interpret(&dumped_graph(&sandbox, pass), &SeededWeights(seed()), &tensors).unwrap();
+        for pass in ["source", "channels-last", "hoist", "fuse", "narrow", "split"] {
+            let outputs =
+                interpret(&dumped_graphs(&sandbox, pass)[0], &SeededWeights(seed()), &tensors).unwrap();
             let error = outputs["out_sample"].relative_error(&tensors["out_sample"]);
-            assert!(error < if pass == "narrow" { 5e-3 } else { 1e-5 }, "{case} after {pass}: {error}");
+            assert!(
+                error < if ["narrow", "split"].contains(&pass) { 5e-3 } else { 1e-5 },
+                "{case} after {pass}: {error}"
+            );
         }
     }
 }
@@ -72,7 +76,8 @@ fn each_setting_that_shapes_cannot_tell_moves_the_step() {
         sandbox.write("model.json", description("class-defaults", &json!({})));
         sandbox.edit_json("model.json", |model| model["unet"][key] = value);
         sandbox.ok("compile model.json -o out --dump-ir ir");
-        let outputs = interpret(&dumped_graph(&sandbox, "source"), &SeededWeights(seed()), &tensors).unwrap();
+        let outputs =
+            interpret(&dumped_graphs(&sandbox, "source")[0], &SeededWeights(seed()), &tensors).unwrap();
         assert!(outputs["out_sample"].relative_error(&tensors["out_sample"]) > 1e-2, "{key}");
     }
 }

@@ -17,8 +17,8 @@ pub(super) fn linear(x: &Tensor, weight: &Tensor, shape: &[usize]) -> Tensor {
 pub(super) fn contract(x: &Tensor, weight: &Tensor, window: Window, shape: &[usize]) -> Tensor {
     let (height, width, channels) = (x.shape[1], x.shape[2], x.shape[3]);
     let (taps_y, taps_x) = (weight.shape[1], weight.shape[2]);
-    let source = |out: usize, tap: usize, before: usize, extent: usize| {
-        let upsampled = (out * window.stride + tap).checked_sub(before)?;
+    let source = |out: usize, tap: usize, before: isize, extent: usize| {
+        let upsampled = (out * window.stride + tap).checked_add_signed(-before)?;
         Some(upsampled / window.upsample).filter(|&i| i < extent)
     };
     Tensor::from_fn(shape, |at| {
@@ -65,10 +65,11 @@ pub(super) fn group_norm(
     Tensor { shape: x.shape.clone(), data: data.collect() }
 }
 
-pub(super) fn attention(q: &Tensor, k: &Tensor, v: &Tensor, heads: usize, scale: f32) -> Tensor {
+/// The result, and for each query and head the logarithm of the softmax's denominator.
+pub(super) fn attention(q: &Tensor, k: &Tensor, v: &Tensor, heads: usize, scale: f32) -> (Tensor, Tensor) {
     let (queries, keys, channels) = (q.shape[1], k.shape[1], q.shape[2]);
     let width = channels / heads;
-    let mut data = Vec::with_capacity(q.data.len());
+    let (mut data, mut logarithms) = (Vec::new(), Vec::new());
     for (index, query) in q.data.chunks(width).enumerate() {
         let (item, head) = (index / (queries * heads), index % heads);
         let start = |key: usize| (item * keys + key) * channels + head * width;
@@ -77,13 +78,17 @@ pub(super) fn attention(q: &Tensor, k: &Tensor, v: &Tensor, heads: usize, scale:
         let largest = scores.iter().copied().fold(f64::MIN, f64::max);
         let shares: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
         let total: f64 = shares.iter().sum();
+        logarithms.push((largest + total.ln()) as f32);
         data.extend((0..width).map(|channel| {
             let terms =
                 shares.iter().enumerate().map(|(key, share)| share * f64::from(v.data[start(key) + channel]));
             (terms.sum::<f64>() / total) as f32
         }));
     }
-    Tensor { shape: q.shape.clone(), data }
+    (
+        Tensor { shape: q.shape.clone(), data },
+        Tensor { shape: vec![q.shape[0], queries, heads], data: logarithms },
+    )
 }
 
 /// The timestep embedding's frequencies, rounded where diffusers rounds them. A timestep of 1,000

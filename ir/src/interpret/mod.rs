@@ -3,6 +3,7 @@
 //! Passes and kernels are tested against it, so it is written to be obviously right, not fast.
 
 mod layers;
+mod norm_parts;
 
 use std::collections::BTreeMap;
 
@@ -38,7 +39,8 @@ pub fn interpret(
         let args: Vec<&Tensor> = node.args.iter().map(|arg| &results[arg.index()]).collect();
         let shape = graph.shape(value);
         let mut result = match &node.op {
-            Op::Input { name, .. } => match inputs.get(name) {
+            Op::Input { name, optional, .. } => match inputs.get(name) {
+                None if *optional => Tensor::from_fn(shape, |_| 0.0),
                 Some(tensor) if tensor.shape == shape => tensor.clone(),
                 _ => return Err(InterpretError::Input { name: name.clone(), shape: shape.to_vec() }),
             },
@@ -65,7 +67,24 @@ pub fn interpret(
                 let last = shape.len() - 1;
                 layers::group_norm(&Tensor::concat(sources, last), last, groups, eps, affine[0], affine[1])
             }
-            &Op::Attention { heads, scale } => layers::attention(args[0], args[1], args[2], heads, scale),
+            &Op::Moments { chunk } => {
+                norm_parts::moments(&Tensor::concat(&args, args[0].shape.len() - 1), chunk, shape)
+            }
+            &Op::MergeMoments { groups, eps } => {
+                norm_parts::merge(args[0], groups, eps, args[1], args[2], shape)
+            }
+            Op::ApplyNorm => norm_parts::apply(
+                &Tensor::concat(&args[..args.len() - 1], shape.len() - 1),
+                args[args.len() - 1],
+            ),
+            &Op::Attention { heads, scale } => layers::attention(args[0], args[1], args[2], heads, scale).0,
+            &Op::PartialAttention { heads, scale } => {
+                let (mixed, logarithms) = layers::attention(args[0], args[1], args[2], heads, scale);
+                let repeated = logarithms.remap(&[shape[0], shape[1], 4 * heads], |axis, i| {
+                    Some(if axis == 2 { i / 4 } else { i })
+                });
+                Tensor::concat(&[&mixed, &repeated], 2)
+            }
             &Op::TimestepEmbedding { width, cos_first, shift } => {
                 layers::timestep_embedding(args[0], width, cos_first, shift)
             }
@@ -100,6 +119,10 @@ fn pointwise(function: Pointwise, a: &Tensor, b: Option<&Tensor>, shape: &[usize
         *a = match function {
             Pointwise::Add => *a + b,
             Pointwise::Mul => *a * b,
+            Pointwise::Min => a.min(b),
+            Pointwise::Max => a.max(b),
+            Pointwise::Exp => a.exp(),
+            Pointwise::Rsqrt => a.sqrt().recip(),
             Pointwise::Silu => (f64::from(*a) / (1.0 + f64::from(-*a).exp())) as f32,
         };
     }

@@ -17,14 +17,20 @@ pub(super) fn print(op: &Op) -> Vec<String> {
         words.into_iter().flatten().collect()
     };
     match op {
-        Op::Input { fixed: true, .. } => vec!["fixed=true".into()],
-        Op::Input { .. } | Op::Weight(_) | Op::Linear | Op::Pointwise(_) => vec![],
+        &Op::Input { fixed, optional, .. } => {
+            let flags = [("fixed", fixed), ("optional", optional)].into_iter().filter(|&(_, is_set)| is_set);
+            flags.map(|(flag, _)| format!("{flag}=true")).collect()
+        }
+        Op::Weight(_) | Op::Linear | Op::ApplyNorm | Op::Pointwise(_) => vec![],
+        Op::Moments { chunk } => vec![format!("chunk={chunk}")],
         &Op::Conv2d { stride, pad } => window(Window { stride, pad, upsample: 1 }),
         Op::Contract(own) => window(*own),
-        Op::GroupNorm { groups, eps } | Op::Normalize { groups, eps } => {
+        Op::GroupNorm { groups, eps } | Op::Normalize { groups, eps } | Op::MergeMoments { groups, eps } => {
             vec![format!("groups={groups}"), format!("eps={eps:?}")]
         }
-        Op::Attention { heads, scale } => vec![format!("heads={heads}"), format!("scale={scale:?}")],
+        Op::Attention { heads, scale } | Op::PartialAttention { heads, scale } => {
+            vec![format!("heads={heads}"), format!("scale={scale:?}")]
+        }
         Op::TimestepEmbedding { width, cos_first, shift } => {
             vec![format!("width={width}"), format!("cos_first={cos_first}"), format!("shift={shift:?}")]
         }
@@ -58,8 +64,8 @@ impl<'a> Attributes<'a> {
             if unread.insert(key, cursor.clone()).is_some() {
                 return Err(cursor.error_at(start, format!("`{key}` is given twice")));
             }
-            if cursor.is(Token::Mark) {
-                cursor.integers()?;
+            if cursor.eat("[") {
+                cursor.list("]", |cursor| cursor.take(Token::Number, "a number"))?;
             } else if cursor.take(Token::Word, "").is_err() {
                 cursor.take(Token::Number, "a value")?;
             }
@@ -90,6 +96,14 @@ impl<'a> Attributes<'a> {
             "attention" => {
                 Op::Attention { heads: self.get("heads", integer)?, scale: self.get("scale", float)? }
             }
+            "moments" => Op::Moments { chunk: self.get("chunk", integer)? },
+            "merge_moments" => {
+                Op::MergeMoments { groups: self.get("groups", integer)?, eps: self.get("eps", float)? }
+            }
+            "apply_norm" => Op::ApplyNorm,
+            "partial_attention" => {
+                Op::PartialAttention { heads: self.get("heads", integer)?, scale: self.get("scale", float)? }
+            }
             "timestep_embedding" => Op::TimestepEmbedding {
                 width: self.get("width", integer)?,
                 cos_first: self.get("cos_first", boolean)?,
@@ -111,8 +125,9 @@ impl<'a> Attributes<'a> {
     }
 
     pub(super) fn into_input(mut self, name: String, shape: Vec<usize>) -> Result<Op, ParseError> {
-        let fixed = self.get_or("fixed", boolean, false)?;
-        self.finish(Op::Input { name, shape, fixed })
+        let (fixed, optional) =
+            (self.get_or("fixed", boolean, false)?, self.get_or("optional", boolean, false)?);
+        self.finish(Op::Input { name, shape, fixed, optional })
     }
 
     fn finish(self, op: Op) -> Result<Op, ParseError> {
@@ -158,7 +173,11 @@ fn boolean(cursor: &mut Cursor<'_>) -> Result<bool, ParseError> {
         .ok_or_else(|| cursor.expected("`true` or `false`"))
 }
 
-fn sides(cursor: &mut Cursor<'_>) -> Result<[usize; 4], ParseError> {
+fn sides(cursor: &mut Cursor<'_>) -> Result<[isize; 4], ParseError> {
     let start = cursor.offset();
-    cursor.integers()?.try_into().map_err(|_| cursor.error_at(start, "expected [top,left,bottom,right]"))
+    cursor.expect("[")?;
+    cursor
+        .list("]", Cursor::signed)?
+        .try_into()
+        .map_err(|_| cursor.error_at(start, "expected [top,left,bottom,right]"))
 }

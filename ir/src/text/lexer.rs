@@ -96,6 +96,10 @@ impl<'a> Cursor<'a> {
         self.number("a whole number", |_| true)
     }
 
+    pub(super) fn signed(&mut self) -> Result<isize, ParseError> {
+        self.number("an integer", |_| true)
+    }
+
     pub(super) fn float(&mut self) -> Result<f32, ParseError> {
         self.number("a finite number", |number: &f32| number.is_finite())
     }

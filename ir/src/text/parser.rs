@@ -136,7 +136,7 @@ fn weight(cursor: &mut Cursor<'_>, depth: usize) -> Result<Weight, ParseError> {
     if cursor.eat("@") {
         return Ok(Weight::Source { name: cursor.string()?, shape: cursor.integers()? });
     }
-    let functions = ["fill", "permute", "reshape", "scale", "concat", "cast"];
+    let functions = ["fill", "permute", "reshape", "scale", "slice", "concat", "cast"];
     let function = functions.into_iter().find(|function| cursor.eat(function));
     let function = function.ok_or_else(|| cursor.expected("a `%name` or a weight"))?;
     cursor.expect("(")?;
@@ -148,6 +148,12 @@ fn weight(cursor: &mut Cursor<'_>, depth: usize) -> Result<Weight, ParseError> {
         "permute" => Weight::Permute(inner(cursor)?, cursor.integers()?),
         "reshape" => Weight::Reshape(inner(cursor)?, cursor.integers()?),
         "scale" => Weight::Scale(inner(cursor)?, cursor.float()?),
+        "slice" => {
+            let inner = inner(cursor)?;
+            let axis = cursor.integer()?;
+            let mut next = || cursor.expect(",").and_then(|()| cursor.integer());
+            Weight::Slice { inner, axis, start: next()?, len: next()? }
+        }
         "cast" => Weight::Cast(inner(cursor)?, dtype(cursor)?),
         "concat" => {
             cursor.expect("[")?;

@@ -70,6 +70,7 @@ impl Display for Weight {
             Self::Permute(inner, perm) => write!(f, "permute({inner}, {})", List(perm)),
             Self::Reshape(inner, shape) => write!(f, "reshape({inner}, {})", List(shape)),
             Self::Scale(inner, factor) => write!(f, "scale({inner}, {factor:?})"),
+            Self::Slice { inner, axis, start, len } => write!(f, "slice({inner}, {axis}, {start}, {len})"),
             Self::Cast(inner, dtype) => write!(f, "cast({inner}, {dtype})"),
             Self::Concat(parts, axis) => {
                 let parts: Vec<String> = parts.iter().map(Self::to_string).collect();

@@ -20,7 +20,7 @@ fn absorb_window(graph: &Graph, node: &mut Node) -> bool {
                 return false;
             };
             for (own, more) in window.pad.iter_mut().zip([top, left, bottom, right]) {
-                *own += more;
+                *own += more as isize;
             }
         }
         Op::Upsample { factors } => match factors[..] {

@@ -16,6 +16,12 @@ pub const SAMPLE: &str = "sample";
 pub const TIMESTEP: &str = "timestep";
 pub const PREDICTION: &str = "out_sample";
 
+/// An autoencoder's stages, and the ports that join them.
+pub const ENCODER: &str = "vae_encoder";
+pub const DECODER: &str = "vae_decoder";
+pub const LATENT_PARAMETERS: &str = "latent_parameters";
+pub const LATENT_SAMPLE: &str = "latent_sample";
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Index {
     pub format: String,
@@ -68,9 +74,9 @@ pub struct StageSize {
 }
 
 impl StageSize {
-    /// The width and height of the `sample` input, where there is one.
+    /// The width and height of the `sample` input or output, where there is one.
     pub fn picture_size(&self) -> Option<(usize, usize)> {
-        match self.inputs.iter().find(|port| port.name == SAMPLE)?.shape[..] {
+        match self.inputs.iter().chain(&self.outputs).find(|port| port.name == SAMPLE)?.shape[..] {
             [_, _, height, width] => Some((width, height)),
             _ => None,
         }
@@ -81,6 +87,9 @@ impl StageSize {
 pub struct Port {
     pub name: String,
     pub shape: Vec<usize>,
+    /// An input that is zero unless it is given.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub optional: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -34,6 +34,9 @@ pub struct Dispatch {
     pub label: String,
     pub pipeline: usize,
     pub workgroups: [u32; 3],
+    /// Its arithmetic, where that is large, by which submissions are kept short.
+    #[serde(default)]
+    pub flops: u64,
     /// In the order of the shader's `@binding` numbers.
     pub bindings: Vec<Region>,
 }

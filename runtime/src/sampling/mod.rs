@@ -5,7 +5,7 @@ mod picture;
 mod settings;
 mod table;
 
-pub use picture::Picture;
+pub use picture::{Picture, interleave};
 pub use settings::{Sampler, Settings};
 pub use table::Coefficients;
 
@@ -86,7 +86,7 @@ impl<'a> Job<'a> {
             return Err(Error::NotFinite(DENOISER.into()));
         }
         observer.report(Progress::Sampling { done: total, total })?;
-        let pixels = picture::interleave(&values, channels);
+        let pixels = interleave(&values, channels);
         let (seed, sampler, steps) = (self.seed, self.sampler, self.steps.len() as u32);
         Ok(Picture { width: width as u32, height: height as u32, channels, pixels, seed, sampler, steps })
     }

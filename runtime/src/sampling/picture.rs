@@ -23,7 +23,7 @@ pub struct Picture {
 }
 
 /// Planes of values in [−1, 1] as pixels, rounded as diffusers rounds them.
-pub(super) fn interleave(planes: &[f32], channels: usize) -> Vec<u8> {
+pub fn interleave(planes: &[f32], channels: usize) -> Vec<u8> {
     let area = planes.len() / channels;
     let level = |value: f32| ((value / 2.0 + 0.5).clamp(0.0, 1.0) * 255.0).round_ties_even() as u8;
     (0..planes.len()).map(|index| level(planes[index % channels * area + index / channels])).collect()

@@ -35,7 +35,9 @@ pub(super) fn write(mut shader: Shader, problem: Problem, schedule: Schedule) ->
         Sharing::None | Sharing::Subgroup => direct::write(&mut shader, tile),
         Sharing::Workgroup { depth } => staged::write(&mut shader, tile, depth),
     }
-    shader.finish()
+    let Problem { instances, rows, quads, taps, depth } = problem;
+    let flops = [2, instances, rows, 4 * quads, taps, 4 * depth].map(|factor| factor as u64).iter().product();
+    Launch { flops, ..shader.finish() }
 }
 
 /// The parts of an entry point that all schedules share.

@@ -4,12 +4,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{CLASS, Level, Middle, Norm, Unet};
+use crate::Result;
+use crate::models::settings::{MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within};
 use crate::source::Config;
-use crate::{Result, Size};
-
-const MAX_LEVELS: usize = 12;
-const MAX_LAYERS_PER_BLOCK: usize = 256;
-const MAX_CHANNELS: usize = 16_384;
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 enum Down {
@@ -30,13 +27,6 @@ enum Up {
 #[derive(Deserialize)]
 enum MiddleKind {
     UNetMidBlock2D,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a side, or [height, width]")]
-enum SampleSize {
-    Square(u32),
-    HeightWidth(u32, u32),
 }
 
 impl Unet {
@@ -64,10 +54,7 @@ impl Unet {
         config.require("downsample_padding", &[0.into(), 1.into()])?;
 
         let unet = Self {
-            size: config.take("sample_size", None)?.map(|size| match size {
-                SampleSize::Square(side) => Size { width: side, height: side },
-                SampleSize::HeightWidth(height, width) => Size { width, height },
-            }),
+            size: sample_size(&mut config)?,
             in_channels: config.take("in_channels", 3)?,
             out_channels: config.take("out_channels", 3)?,
             center_input: config.take("center_input_sample", false)?,
@@ -87,20 +74,6 @@ impl Unet {
     }
 
     fn check(&self) -> Result<(), String> {
-        let within = |key: &str, value: usize, most: usize| {
-            if (1..=most).contains(&value) {
-                Ok(())
-            } else {
-                Err(format!("{key:?} must be 1 to {most}, not {value}"))
-            }
-        };
-        let divides = |key: &str, groups: usize, width: usize| {
-            if width.is_multiple_of(groups) {
-                Ok(())
-            } else {
-                Err(format!("{key:?} is {groups}, which does not divide {width} channels"))
-            }
-        };
         within("layers_per_block", self.layers_per_block, MAX_LAYERS_PER_BLOCK)?;
         within("in_channels", self.in_channels, MAX_CHANNELS)?;
         within("out_channels", self.out_channels, MAX_CHANNELS)?;

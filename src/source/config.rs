@@ -24,9 +24,24 @@ impl Config {
     }
 
     pub(super) fn parse(path: &Path, text: &str) -> Result<Self> {
-        let settings = serde_json::from_str(text)
+        // Python writes a bare -Infinity, as DPM-Solver's `lambda_min_clipped`. This keeps its width.
+        let settings = serde_json::from_str(&text.replace(": -Infinity", ":  \"-inf\"   "))
             .map_err(|error| Error::Model(format!("{path:?} is not a JSON object: {error}")))?;
         Ok(Self::new(format!("{path:?}"), settings))
+    }
+
+    /// The settings that have not been read, without diffusers' notes other than the class.
+    pub(super) fn to_json(&self) -> Value {
+        let kept = self.unread.iter().filter(|(key, _)| !key.starts_with('_') || *key == "_class_name");
+        kept.map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    pub(crate) fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    pub(crate) fn set(&mut self, key: &str, value: Value) {
+        self.unread.insert(key.into(), value);
     }
 
     pub(crate) fn has(&self, key: &str) -> bool {
@@ -35,7 +50,7 @@ impl Config {
 
     /// A setting, or `default` where the key is absent. `null` is a value like any other.
     pub(crate) fn take<T: DeserializeOwned>(&mut self, key: &str, default: T) -> Result<T> {
-        let Some(value) = self.unread.remove(key) else { return Ok(default) };
+        let Some(value) = self.unread.shift_remove(key) else { return Ok(default) };
         T::deserialize(&value).map_err(|error| self.unsupported(key, &value, &error.to_string()))
     }
 
@@ -46,7 +61,7 @@ impl Config {
 
     /// A setting that has to be absent or one of `allowed`.
     pub(crate) fn require(&mut self, key: &str, allowed: &[Value]) -> Result<()> {
-        match self.unread.remove(key) {
+        match self.unread.shift_remove(key) {
             Some(value) if !allowed.contains(&value) => {
                 let allowed: Vec<String> = allowed.iter().map(Value::to_string).collect();
                 Err(self.unsupported(key, &value, &format!("expected {}", allowed.join(" or "))))

@@ -1,0 +1,76 @@
+//! A matrix that is too large is cut by its rows, which are the result's channels. Where a block of
+//! rows is still too large, or its sums too long, the input's channels are cut as well.
+
+use std::ops::Range;
+
+use diffc_ir::{Node, Op, Pointwise, Step, TypeError, Value};
+
+use super::bands::overlap;
+use super::{Splitter, ranges};
+
+/// The pack pads a matrix's rows to a multiple of this, and its input channels to a multiple of 4.
+const ROW_BLOCK: usize = 32;
+
+impl Splitter<'_> {
+    /// Adds a contraction whose operands are already in the new graph.
+    pub(super) fn contract(&mut self, node: Node) -> Result<Value, TypeError> {
+        let matrix = self.new.ty(node.args[node.args.len() - 1]).clone();
+        let (outputs, taps, inputs) = (matrix.shape[0], matrix.shape[1] * matrix.shape[2], matrix.shape[3]);
+        let room = self.limits.elements() * 4 / matrix.dtype.bytes();
+        let depth =
+            (self.limits.terms.min(room / ROW_BLOCK) / taps / 4 * 4).clamp(4, inputs.next_multiple_of(4));
+        let rows = (room / (taps * depth) / ROW_BLOCK * ROW_BLOCK).max(ROW_BLOCK);
+
+        let mut parts = Vec::new();
+        for channels in ranges(outputs, rows) {
+            let mut part = node.clone();
+            for operand in part.epilogue.iter_mut().filter_map(|step| step.operand.as_mut()) {
+                let shape = self.new.shape(*operand);
+                if shape[shape.len() - 1] == outputs {
+                    *operand = self.slice(*operand, shape.len() - 1, channels.clone())?;
+                }
+            }
+            let matrix = part.args.len() - 1;
+            part.args[matrix] = self.slice(part.args[matrix], 0, channels)?;
+            parts.push(if depth >= inputs {
+                self.add(part)?
+            } else {
+                self.sum_in_stages(part, ranges(inputs, depth))?
+            });
+        }
+        let axis = self.new.shape(parts[0]).len() - 1;
+        self.join(&node.label, parts, axis)
+    }
+
+    /// One contraction for each range of input channels, then their sum and the epilogue.
+    fn sum_in_stages(
+        &mut self,
+        node: Node,
+        stages: impl Iterator<Item = Range<usize>>,
+    ) -> Result<Value, TypeError> {
+        let (sources, matrix) = (&node.args[..node.args.len() - 1], node.args[node.args.len() - 1]);
+        let axis = self.new.shape(matrix).len() - 1;
+        let mut sums = Vec::new();
+        for channels in stages {
+            let (mut args, mut start) = (Vec::new(), 0);
+            for &source in sources {
+                let last = self.new.shape(source).len() - 1;
+                let own = start..start + self.new.shape(source)[last];
+                start = own.end;
+                if let Some(shared) = overlap(&own, &channels) {
+                    args.push(self.slice(source, last, shared)?);
+                }
+            }
+            args.push(self.slice(matrix, axis, channels)?);
+            sums.push(self.add(Node::new(format!("{}.partial", node.label), node.op.clone(), args))?);
+        }
+
+        let add = |earlier: Value, next: Value| {
+            Node::new(&node.label, Op::Pointwise(Pointwise::Add), [earlier, next])
+        };
+        let total = sums[1..].iter().try_fold(sums[0], |earlier, &next| self.add(add(earlier, next)))?;
+        let Some((&Step { function, operand }, rest)) = node.epilogue.split_first() else { return Ok(total) };
+        let args: Vec<Value> = [total].into_iter().chain(operand).collect();
+        self.add(Node { epilogue: rest.to_vec(), ..Node::new(&node.label, Op::Pointwise(function), args) })
+    }
+}

@@ -1,0 +1,51 @@
+//! `diffc convert`
+
+use std::path::PathBuf;
+
+use super::output::{self, OutputFile};
+use crate::emit::{self, Contents, Destination};
+use crate::{Result, source};
+
+/// Write a model's tensors in another format, keeping their names, types and values
+///
+/// The model may be of any architecture. Its config is not copied.
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Safetensors, an .npz, a pack or its manifest, a diffusers folder, or a Hugging Face name
+    model: PathBuf,
+
+    /// The format to write
+    #[arg(long, value_name = "FORMAT")]
+    to: Format,
+
+    /// The file to write or, for a pack, the folder
+    #[arg(short, long, value_name = "PATH")]
+    output: PathBuf,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// A folder with manifest.json and hashed shards
+    TrellisWebgpuPack,
+    /// One file
+    Safetensors,
+}
+
+pub(super) fn run(Arguments { model, to, output }: Arguments) -> Result<()> {
+    let open = || {
+        let (checkpoint, _) = source::open_values(&model, true)?;
+        checkpoint.notes.iter().for_each(|note| output::note(&format!("note: {note}")));
+        Ok::<_, crate::Error>(checkpoint)
+    };
+    match to {
+        Format::TrellisWebgpuPack => {
+            let destination = Destination::new(&output, Contents::TrellisPack)?;
+            emit::to_trellis_pack(&open()?, destination)?;
+        }
+        Format::Safetensors => {
+            let (file, checkpoint) = (OutputFile::new(&output, [&model])?, open()?);
+            file.write(|file| emit::to_safetensors(&checkpoint, file, &output))?;
+        }
+    }
+    output::print(&output.display().to_string())
+}

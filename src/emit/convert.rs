@@ -1,0 +1,77 @@
+//! A checkpoint in another format, a tensor at a time, with its names, types and bytes unchanged.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::Path;
+
+use diffc_runtime::internal::{PackedTensor, RAW_ENCODING, ShardRange};
+use serde_json::{Map, Value, json};
+
+use super::shards::{ShardWriter, append};
+use super::{Destination, json};
+use crate::error::{IoContext, Result};
+use crate::source::Checkpoint;
+use crate::source::trellis::{self, MANIFEST_FILE, REVISION_KEY, STAGE_KEY};
+
+/// Tensors go in the order of their names, which is the order of the published packs.
+pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, destination: Destination) -> Result<()> {
+    let (mut shards, mut ranges, mut tensors) = (Vec::new(), Vec::new(), BTreeMap::new());
+    for (name, shape, dtype, bytes) in checkpoint.stored() {
+        let mut data = ShardRange { shard: 0, offset: 0, bytes: 0 };
+        if bytes > 0 {
+            data = append(&mut shards, bytes);
+            ranges.push(data);
+        }
+        let dtype = dtype.to_string().to_lowercase();
+        tensors.insert(
+            name,
+            PackedTensor { shape: shape.to_vec(), encoding: RAW_ENCODING.into(), dtype, data, part_of: None },
+        );
+    }
+
+    let folder = destination.stage()?;
+    let mut writer = ShardWriter::new(folder.path().into(), &mut shards, ranges);
+    for name in tensors.keys() {
+        checkpoint.with_bytes(name, |bytes| writer.write(bytes))??;
+    }
+
+    let stem = checkpoint.path.file_stem().unwrap_or_default().to_string_lossy();
+    let stage = checkpoint.metadata.get(STAGE_KEY).map_or(&*stem, String::as_str);
+    let mut manifest = json!({ "schema": trellis::SCHEMA, "version": trellis::VERSION, STAGE_KEY: stage });
+    if let Some(revision) = checkpoint.metadata.get(REVISION_KEY) {
+        manifest[REVISION_KEY] = revision.as_str().into();
+    }
+    (manifest["shards"], manifest["tensors"]) = (json!(shards), json!(tensors));
+    folder.write(MANIFEST_FILE, json::to_text(&manifest)?)?;
+    folder.publish()
+}
+
+/// The `safetensors` crate's writer cannot report a tensor that fails to read, so the header is
+/// written here.
+pub(crate) fn to_safetensors(checkpoint: &Checkpoint, file: &mut dyn Write, path: &Path) -> Result<()> {
+    // Wider types first keep every tensor aligned.
+    let mut tensors: Vec<_> = checkpoint.stored().collect();
+    tensors.sort_by_key(|&(_, _, dtype, _)| std::cmp::Reverse(dtype.bitsize()));
+
+    let mut header = Map::new();
+    if !checkpoint.metadata.is_empty() {
+        header.insert("__metadata__".into(), json!(checkpoint.metadata));
+    }
+    let mut end = 0;
+    for &(name, shape, dtype, bytes) in &tensors {
+        header.insert(
+            name.into(),
+            json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + bytes] }),
+        );
+        end += bytes;
+    }
+    let mut header = Value::from(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    file.write_all(&(header.len() as u64).to_le_bytes())
+        .and_then(|()| file.write_all(&header))
+        .writing(path)?;
+    tensors
+        .iter()
+        .try_for_each(|(name, ..)| checkpoint.with_bytes(name, |bytes| file.write_all(bytes))?.writing(path))
+}

@@ -1,0 +1,65 @@
+//! What the architectures' configs have in common: their limits, and the settings that are guessed.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::tensors::Tensors;
+use crate::source::Config;
+use crate::{Result, Size};
+
+pub(super) const MAX_LEVELS: usize = 12;
+pub(super) const MAX_LAYERS_PER_BLOCK: usize = 256;
+pub(super) const MAX_CHANNELS: usize = 16_384;
+
+pub(super) const SAMPLE_SIZE: &str = "sample_size";
+
+pub(super) fn sample_size(config: &mut Config) -> Result<Option<Size>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a side, or [height, width]")]
+    enum SampleSize {
+        Square(u32),
+        HeightWidth(u32, u32),
+    }
+    Ok(config.take(SAMPLE_SIZE, None)?.map(|size| match size {
+        SampleSize::Square(side) => Size { width: side, height: side },
+        SampleSize::HeightWidth(height, width) => Size { width, height },
+    }))
+}
+
+pub(super) fn within(key: &str, value: usize, most: usize) -> Result<(), String> {
+    if (1..=most).contains(&value) {
+        Ok(())
+    } else {
+        Err(format!("{key:?} must be 1 to {most}, not {value}"))
+    }
+}
+
+pub(super) fn divides(key: &str, groups: usize, width: usize) -> Result<(), String> {
+    if width.is_multiple_of(groups) {
+        Ok(())
+    } else {
+        Err(format!("{key:?} is {groups}, which does not divide {width} channels"))
+    }
+}
+
+/// A setting that shapes cannot tell: its key, the value taken, and whose value that is.
+pub(super) type Guess = (&'static str, Value, &'static str);
+
+pub(super) const CLASS_DEFAULT: &str = "the class's default";
+
+/// The config of a file that has none: what its shapes show, and guesses, each of which is said.
+pub(super) fn inferred(
+    tensors: &Tensors,
+    seen: Vec<(&str, Value)>,
+    guesses: Vec<Guess>,
+    assumptions: &mut Vec<String>,
+) -> Config {
+    assumptions.extend(guesses.iter().map(|(key, value, whose)| {
+        format!("{key} is {value}, {whose}; a config.json beside the file, or a description, sets it")
+    }));
+    let settings = seen.into_iter().chain(guesses.into_iter().map(|(key, value, _)| (key, value)));
+    Config::new(
+        format!("the settings assumed for {:?}, which has no config.json beside it", tensors.file.path),
+        settings.map(|(key, value)| (key.into(), value)).collect(),
+    )
+}

@@ -1,0 +1,153 @@
+//! NumPy's `.npz`: a zip archive, stored or deflated, with one `.npy` member for each array.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::io::{self, Cursor, Read};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
+use safetensors::Dtype;
+use zip::ZipArchive;
+
+use super::checkpoint::{Checkpoint, Entry, Store, Stored, byte_size};
+use super::mapped::Mapped;
+use crate::error::{Error, Result};
+
+pub(super) const MAGIC: &[u8] = b"PK\x03\x04";
+
+#[derive(Clone)]
+struct Shared(Arc<Mapped>);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+struct Npz {
+    file: Shared,
+    /// A clone shares the parsed directory, and reads on its own.
+    archive: ZipArchive<Cursor<Shared>>,
+}
+
+struct Array {
+    shape: Vec<usize>,
+    dtype: Dtype,
+    is_big_endian: bool,
+    order: Order,
+}
+
+pub(super) fn open(path: &Path) -> Result<Checkpoint> {
+    let damaged = |problem: String| {
+        Error::Model(format!("{path:?} is a damaged .npz file: {problem}. Download or save it again"))
+    };
+    let file = Shared(Arc::new(Mapped::open(path)?));
+    let mut archive = ZipArchive::new(Cursor::new(file.clone()))
+        .map_err(|error| damaged(format!("{error}; it may be truncated")))?;
+
+    let mut tensors = BTreeMap::new();
+    for part in 0..archive.len() {
+        let mut member = archive.by_index(part).map_err(|error| damaged(error.to_string()))?;
+        let member_name = String::from_utf8_lossy(member.name_raw()).into_owned();
+        let Some(name) = member_name.strip_suffix(".npy") else {
+            let what = if member_name.ends_with(".pkl") {
+                "a pickled PyTorch file"
+            } else {
+                "a zip archive, but not NumPy's"
+            };
+            return Err(Error::Model(format!("{path:?} is {what}; save it as safetensors or .npz")));
+        };
+        let array = read_header(&mut member).map_err(|error| damaged(format!("{name:?}: {error}")))?;
+        let bytes = byte_size(&array.shape, array.dtype).filter(|&bytes| bytes as u64 <= member.size());
+        let bytes = bytes.ok_or_else(|| damaged(format!("{name:?} is shorter than its shape")))?;
+        tensors.insert(
+            name.to_owned(),
+            Entry { shape: array.shape, stored: Some(Stored { dtype: array.dtype, part, bytes: 0..bytes }) },
+        );
+    }
+    Ok(Checkpoint::new(path, tensors, Some(Box::new(Npz { file, archive }))))
+}
+
+fn read_header(member: impl Read) -> io::Result<Array> {
+    let header = NpyHeader::from_reader(member)?;
+    let unknown =
+        || io::Error::other(format!("its type is {}, which is not a plain number", header.dtype().descr()));
+    let DType::Plain(ty) = header.dtype() else { return Err(unknown()) };
+    let dtype = match (ty.type_char(), ty.size_field()) {
+        (TypeChar::Float, 2) => Dtype::F16,
+        (TypeChar::Float, 4) => Dtype::F32,
+        (TypeChar::Float, 8) => Dtype::F64,
+        (TypeChar::Int, 1) => Dtype::I8,
+        (TypeChar::Int, 2) => Dtype::I16,
+        (TypeChar::Int, 4) => Dtype::I32,
+        (TypeChar::Int, 8) => Dtype::I64,
+        (TypeChar::Uint, 1) => Dtype::U8,
+        (TypeChar::Uint, 2) => Dtype::U16,
+        (TypeChar::Uint, 4) => Dtype::U32,
+        (TypeChar::Uint, 8) => Dtype::U64,
+        (TypeChar::Bool, 1) => Dtype::BOOL,
+        _ => return Err(unknown()),
+    };
+    let shape = header.shape().iter().map(|&extent| extent as usize).collect();
+    Ok(Array { shape, dtype, is_big_endian: ty.endianness() == Endianness::Big, order: header.order() })
+}
+
+impl Npz {
+    fn elements(&self, tensor: &Stored) -> io::Result<Vec<u8>> {
+        let mut archive = self.archive.clone();
+        let mut member = archive.by_index(tensor.part)?;
+        let array = read_header(&mut member)?;
+        // Asking for one byte more reaches the member's end, where its checksum is checked.
+        let mut bytes = Vec::new();
+        member.take(tensor.bytes.len() as u64 + 1).read_to_end(&mut bytes)?;
+        if bytes.len() != tensor.bytes.len() {
+            return Err(io::Error::other("its length does not match its shape"));
+        }
+        let width = array.dtype.bitsize() / 8;
+        if array.is_big_endian {
+            bytes.chunks_mut(width).for_each(<[u8]>::reverse);
+        }
+        Ok(if array.order == Order::Fortran { to_row_major(&bytes, &array.shape, width) } else { bytes })
+    }
+
+    /// Where a member lies in the file.
+    fn extent(&self, part: usize) -> Option<Range<usize>> {
+        let mut archive = self.archive.clone();
+        let member = archive.by_index_raw(part).ok()?;
+        let start = member.data_start()? as usize;
+        Some(start..start.checked_add(member.compressed_size() as usize)?)
+    }
+}
+
+/// Elements of `width` bytes whose first axis varies fastest, with the last varying fastest instead.
+fn to_row_major(bytes: &[u8], shape: &[usize], width: usize) -> Vec<u8> {
+    let strides = diffc_ir::strides(shape);
+    let mut reordered = vec![0; bytes.len()];
+    for (mut index, element) in bytes.chunks(width).enumerate() {
+        let mut place = 0;
+        for (extent, stride) in shape.iter().zip(&strides) {
+            place += index % extent * stride;
+            index /= extent;
+        }
+        reordered[place * width..][..width].copy_from_slice(element);
+    }
+    reordered
+}
+
+impl Store for Npz {
+    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String> {
+        self.elements(tensor)
+            .map(Cow::Owned)
+            .map_err(|error| format!("is damaged ({error}); download or save the file again"))
+    }
+
+    fn release(&self, tensor: &Stored) {
+        self.file.0.release(self.extent(tensor.part).unwrap_or_default());
+    }
+
+    fn files(&self) -> Vec<&Mapped> {
+        vec![&self.file.0]
+    }
+}

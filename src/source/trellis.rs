@@ -1,0 +1,163 @@
+//! `trellis-webgpu-pack`: a manifest of tensors, and hashed shards beside it.
+//!
+//! With none of its shards, a manifest is a listing.
+
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::path::{Component, Path};
+
+use diffc_runtime::internal::{PackedTensor, RAW_ENCODING, hex};
+use safetensors::Dtype;
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+use super::Config;
+use super::checkpoint::{Checkpoint, Entry, Store, Stored, byte_size};
+use super::listing::Page;
+use super::mapped::Mapped;
+use crate::error::{Error, Result};
+
+pub(crate) const SCHEMA: &str = "trellis-webgpu-pack";
+pub(crate) const VERSION: u32 = 1;
+pub(crate) const MANIFEST_FILE: &str = "manifest.json";
+/// The manifest's own fields, which a checkpoint keeps as metadata.
+pub(crate) const STAGE_KEY: &str = "stage";
+pub(crate) const REVISION_KEY: &str = "upstreamRevision";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Manifest {
+    stage: Option<String>,
+    upstream_revision: Option<String>,
+    shards: Vec<ListedShard>,
+    tensors: BTreeMap<String, PackedTensor>,
+}
+
+#[derive(Deserialize)]
+struct ListedShard {
+    file: String,
+    bytes: u64,
+    sha256: String,
+}
+
+struct Shard {
+    listed: ListedShard,
+    file: Mapped,
+    /// Hashing waits until a value is read, so that `inspect` is quick.
+    is_intact: OnceCell<bool>,
+}
+
+/// Whether a folder holds such a pack.
+pub(crate) fn is_at(folder: &Path) -> bool {
+    Config::read(&folder.join(MANIFEST_FILE))
+        .and_then(|mut json| json.take("schema", String::new()))
+        .is_ok_and(|schema| schema == SCHEMA)
+}
+
+/// `json` is the page's object. Shards are not looked for unless values are needed.
+pub(super) fn open(page: &Page<'_>, json: &str, needs_values: bool) -> Result<Checkpoint> {
+    let refuse = |problem: String| Error::Model(format!("{:?}: {problem}", page.path));
+    let mut header = Config::parse(page.path, json)?;
+    header.require("schema", &[SCHEMA.into()])?;
+    header.require("version", &[VERSION.into()])?;
+    // Another encoding may have other fields, so it is named before they are missed.
+    let listed: BTreeMap<String, serde_json::Value> = header.take("tensors", BTreeMap::new())?;
+    if let Some((name, tensor)) =
+        listed.iter().find(|(_, tensor)| tensor.get("encoding").is_some_and(|own| own != RAW_ENCODING))
+    {
+        return Err(refuse(format!(
+            "tensor {name:?} has the unknown encoding {}; diffc reads only \"{RAW_ENCODING}\"",
+            tensor["encoding"]
+        )));
+    }
+    let manifest: Manifest = page.parse_json(json)?;
+
+    let mut tensors = BTreeMap::new();
+    for (name, tensor) in manifest.tensors {
+        let stored = locate(&tensor, &manifest.shards)
+            .map_err(|problem| refuse(format!("tensor {name:?} {problem}")))?;
+        tensors.insert(name, Entry { shape: tensor.shape, stored: Some(stored) });
+    }
+    let stays_inside = |file: &str| {
+        Path::new(file).components().all(|part| matches!(part, Component::Normal(_))) && !file.contains('\\')
+    };
+    if let Some(shard) = manifest.shards.iter().find(|shard| !stays_inside(&shard.file)) {
+        return Err(refuse(format!("the shard {:?} is outside the manifest's folder", shard.file)));
+    }
+
+    let mut checkpoint = Checkpoint::new(page.path, tensors, None);
+    let fields = [(STAGE_KEY, manifest.stage), (REVISION_KEY, manifest.upstream_revision)];
+    checkpoint.metadata = fields.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
+    let is_present = |shard: &ListedShard| page.path.with_file_name(&shard.file).exists();
+    match manifest.shards.first() {
+        _ if !needs_values => {}
+        Some(first) if !manifest.shards.iter().any(is_present) => {
+            checkpoint.absent =
+                Some(format!("its shards, from {:?} on, are missing from its folder", first.file));
+        }
+        _ => {
+            let shards = manifest
+                .shards
+                .into_iter()
+                .map(|shard| open_shard(page.path, shard))
+                .collect::<Result<Vec<_>>>()?;
+            checkpoint.store = Some(Box::new(shards));
+        }
+    }
+    Ok(checkpoint)
+}
+
+fn locate(tensor: &PackedTensor, shards: &[ListedShard]) -> Result<Stored, String> {
+    let dtype: Dtype = serde_json::from_value(tensor.dtype.to_uppercase().into())
+        .map_err(|_| format!("has the unknown dtype {:?}", tensor.dtype))?;
+    let (data, end) = (tensor.data, tensor.data.offset.saturating_add(tensor.data.bytes));
+    if byte_size(&tensor.shape, dtype).map(|bytes| bytes as u64) != Some(data.bytes) {
+        return Err(format!("has {} bytes, which is not {} {:?}", data.bytes, tensor.dtype, tensor.shape));
+    }
+    if data.bytes > 0 && shards.get(data.shard).is_none_or(|shard| end > shard.bytes) {
+        return Err("lies outside its shard".into());
+    }
+    Ok(Stored { dtype, part: data.shard, bytes: data.offset as usize..end as usize })
+}
+
+fn open_shard(manifest: &Path, listed: ListedShard) -> Result<Shard> {
+    let path = manifest.with_file_name(&listed.file);
+    let refuse = |problem: &str| Error::Weights(format!("the shard {path:?} {problem}; download it again"));
+    if !path.exists() {
+        return Err(refuse("is missing"));
+    }
+    let file = Mapped::open(&path)?;
+    if file.bytes().len() as u64 != listed.bytes {
+        return Err(refuse(&format!("has {} bytes instead of {}", file.bytes().len(), listed.bytes)));
+    }
+    Ok(Shard { listed, file, is_intact: OnceCell::new() })
+}
+
+impl Store for Vec<Shard> {
+    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String> {
+        let Some(shard) = self.get(tensor.part).filter(|_| !tensor.bytes.is_empty()) else {
+            return Ok(Cow::Borrowed(&[]));
+        };
+        let is_intact = shard.is_intact.get_or_init(|| {
+            let mut hasher = Sha256::new();
+            shard.file.hash_into(&mut hasher);
+            hex(&hasher.finalize()).eq_ignore_ascii_case(&shard.listed.sha256)
+        });
+        if !is_intact {
+            return Err(format!(
+                "is in the shard {:?}, which does not match its SHA-256; download it again",
+                shard.listed.file
+            ));
+        }
+        Ok(Cow::Borrowed(&shard.file.bytes()[tensor.bytes.clone()]))
+    }
+
+    fn release(&self, tensor: &Stored) {
+        self.get(tensor.part).into_iter().for_each(|shard| shard.file.release(tensor.bytes.clone()));
+    }
+
+    fn files(&self) -> Vec<&Mapped> {
+        self.iter().map(|shard| &shard.file).collect()
+    }
+}

@@ -1,0 +1,67 @@
+"""Runs the release binary in a scratch folder, and measures its results."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from make_references import step
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+LISTINGS = Path(os.environ.get("DIFFC_LISTINGS", Path(__file__).resolve().parents[3] / "shared" / "listings"))
+EXACT = ["--precision", "f32", "--target", "native"]
+OUTPUTS = {"unet": ["out_sample"], "vae_encoder": ["latent_parameters", "latents"], "vae_decoder": ["sample"]}
+
+
+@pytest.fixture
+def diffc(tmp_path):
+    def run(*arguments, variant=""):
+        variables = os.environ | {"DIFFC_CACHE": str(tmp_path / "cache"), "DIFFC_VARIANT": variant}
+        command = [os.environ["DIFFC"], *map(str, arguments)]
+        result = subprocess.run(
+            command, cwd=tmp_path, env=variables, capture_output=True, text=True, check=False
+        )
+        assert result.returncode == 0, result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture
+def stage_error(diffc, tmp_path):
+    """The largest relative L2 error of a stage of the artifact `out`, given its inputs and outputs."""
+
+    def error(stage, tensors, variant=""):
+        save_file({name: tensors[name] for name in tensors if name not in OUTPUTS[stage]}, tmp_path / "in")
+        diffc("run", "out", "--stage", stage, "--inputs", "in", "-o", "result", variant=variant)
+        errors = []
+        for name in OUTPUTS[stage]:
+            actual, expected = load_file(tmp_path / "result")[name], tensors[name]
+            assert actual.shape == expected.shape
+            errors.append(float((actual.double() - expected).norm() / expected.double().norm()))
+            print(f"relative error of {stage}'s {name}: {errors[-1]:.1e}")
+        return max(errors)
+
+    return error
+
+
+@pytest.fixture
+def step_error(stage_error):
+    return lambda unet, timestep, variant="": stage_error("unet", step(unet, timestep), variant)
+
+
+def listing(name):
+    if not LISTINGS.is_dir():
+        pytest.skip(f"there are no published listings in {LISTINGS}; set DIFFC_LISTINGS")
+    return LISTINGS / name
+
+
+def psnr(path, expected):
+    actual = Image.open(path)
+    assert (actual.size, actual.mode) == (expected.size, expected.mode)
+    squares = np.mean((np.asarray(actual, float) - np.asarray(expected, float)) ** 2)
+    decibels = 10 * np.log10(255**2 / squares) if squares else np.inf
+    print(f"PSNR: {decibels:.1f} dB")
+    return decibels

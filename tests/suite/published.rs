@@ -1,0 +1,98 @@
+//! Listings as their authors published them. They are not ours to distribute, so these tests read
+//! them from `DIFFC_LISTINGS` or `../shared/listings`, and say that they skipped without it.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+
+use crate::support::{Sandbox, in_repository};
+
+/// A sandbox that holds the file as `listing`, and with CRLF line ends as `crlf`.
+fn holding(name: &str) -> Option<Sandbox> {
+    let folder =
+        std::env::var_os("DIFFC_LISTINGS").map_or_else(|| in_repository("../shared/listings"), PathBuf::from);
+    if !folder.is_dir() {
+        // The harness would capture `eprintln!`.
+        writeln!(std::io::stderr(), "skipped {name}: there are no published listings in {folder:?}").unwrap();
+        return None;
+    }
+    let (sandbox, text) = (Sandbox::new(), std::fs::read_to_string(folder.join(name)).unwrap());
+    sandbox.write("crlf", text.replace('\n', "\r\n"));
+    sandbox.write("listing", text);
+    Some(sandbox)
+}
+
+fn total(summary: &Value, key: &str) -> usize {
+    summary["stages"].as_array().unwrap().iter().map(|stage| stage[key].as_u64().unwrap() as usize).sum()
+}
+
+#[test]
+fn three_models_are_counted_and_compile_at_their_own_size() {
+    for (name, class, size, tensors, parameters) in [
+        ("ddpm-256.tf-variables.txt", "UNet2DModel", "256x256", 450, 113_673_219),
+        ("flux1-autoencoder.metadata.txt", "AutoencoderKL", "1024x1024", 244, 83_819_683),
+        ("flux2-vae-encoder.pack-manifest.txt", "AutoencoderKLFlux2", "1024x1024", 110, 34_426_112),
+    ] {
+        let Some(sandbox) = holding(name) else { continue };
+        let summary = sandbox.inspect("listing");
+        assert_eq!(
+            (total(&summary, "tensors"), total(&summary, "parameters")),
+            (tensors, parameters),
+            "{name}"
+        );
+        assert_eq!(
+            [&summary["architecture"], &summary["stages"][0]["sizes"], &summary["unused"]],
+            [&json!(class), &json!([size]), &json!([])]
+        );
+        assert_eq!(summary, sandbox.inspect("crlf"));
+        sandbox.ok("compile listing -o out");
+    }
+}
+
+#[test]
+fn every_tensor_of_the_other_listings_is_read() {
+    for (name, tensors) in [
+        ("sd2.safetensors-header.txt", 1242),
+        ("sdxl-text-encoders-f16.head.mlir", 713),
+        ("sdxl-unet-int8.mlir.txt", 4831),
+    ] {
+        let Some(sandbox) = holding(name) else { continue };
+        let summary = sandbox.inspect("listing");
+        assert_eq!(
+            total(&summary, "tensors") + summary["unused"].as_array().unwrap().len(),
+            tensors,
+            "{name}"
+        );
+        assert_eq!(summary, sandbox.inspect("crlf"));
+    }
+}
+
+#[test]
+fn convert_lays_the_flux2_encoder_out_as_its_manifest_does() {
+    let Some(sandbox) = holding("flux2-vae-encoder.pack-manifest.txt") else { return };
+    let published: Value =
+        serde_json::from_str(&std::fs::read_to_string(sandbox.path("listing")).unwrap().replace('|', ""))
+            .unwrap();
+    let zeros = vec![0; 16 << 20];
+    let views = published["tensors"].as_object().unwrap().iter().map(|(name, tensor)| {
+        let dtype: Dtype =
+            serde_json::from_value(tensor["dtype"].as_str().unwrap().to_uppercase().into()).unwrap();
+        let bytes = &zeros[..tensor["data"]["bytes"].as_u64().unwrap() as usize];
+        (
+            name,
+            TensorView::new(dtype, serde_json::from_value(tensor["shape"].clone()).unwrap(), bytes).unwrap(),
+        )
+    });
+    sandbox.write("values", safetensors::serialize(views, None).unwrap());
+    sandbox.ok("convert values --to trellis-webgpu-pack -o pack");
+
+    let written = sandbox.json("pack/manifest.json");
+    assert_eq!(written["tensors"], published["tensors"]);
+    let sizes = |manifest: &Value| {
+        manifest["shards"].as_array().unwrap().iter().map(|shard| shard["bytes"].clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(sizes(&written), sizes(&published));
+}
