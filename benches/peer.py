@@ -1,7 +1,7 @@
-"""The peer: one UNet step on ONNX Runtime's WebGPU provider.
+"""The peer: one stage of a model on ONNX Runtime's WebGPU provider.
 
-`export MODEL FILE` writes the ONNX file. `time FILE RUNS` prints figures as `diffc bench --json`
-does. Only `export` imports PyTorch, so that it does not count in the peer's memory.
+`export MODEL STAGE SIDE FILE` writes the ONNX file. `time FILE RUNS` prints figures as `diffc bench
+--json` does. Only `export` imports PyTorch, so that it does not count in the peer's memory.
 """
 
 import json
@@ -13,22 +13,25 @@ from typing import Any
 
 import numpy as np
 
-SAMPLE_SHAPE = (1, 3, 32, 32)
 
-
-def export(model: str, file: str) -> None:
+def export(model: str, stage: str, side: int, file: str) -> None:
     import torch
-    from diffusers import UNet2DModel
+    from diffusers import AutoencoderKL, UNet2DModel
 
-    # A float timestep keeps every operation on the provider, which has few int64 kernels.
-    example = (torch.zeros(SAMPLE_SHAPE), torch.tensor([500.0]))
+    if stage == "unet":
+        network = UNet2DModel.from_pretrained(model)
+        # A float timestep keeps every operation on the provider, which has few int64 kernels.
+        inputs = {"sample": torch.zeros(1, 3, side, side), "timestep": torch.tensor([500.0])}
+    else:
+        vae = AutoencoderKL.from_pretrained(model)
+        network = torch.nn.Sequential(vae.post_quant_conv, vae.decoder)
+        inputs = {"latent_sample": torch.zeros(1, 4, side // 8, side // 8)}
     torch.onnx.export(
-        UNet2DModel.from_pretrained(model).eval(),
-        example,
+        network.eval(),
+        tuple(inputs.values()),
         file,
-        kwargs={"return_dict": False},
-        input_names=["sample", "timestep"],
-        output_names=["out_sample"],
+        kwargs={"return_dict": False} if stage == "unet" else {},
+        input_names=list(inputs),
         external_data=False,
     )
 
@@ -53,8 +56,10 @@ def measure(file: str, runs: int) -> dict[str, Any]:
     start = time.perf_counter()
     session = open_session(file)
     load_ms = (time.perf_counter() - start) * 1e3
-    sample = np.random.default_rng(0).uniform(-1, 1, SAMPLE_SHAPE).astype(np.float32)
-    inputs = {"sample": sample, "timestep": np.array([500], np.float32)}
+    uniform = np.random.default_rng(0).uniform
+    inputs = {port.name: uniform(-1, 1, port.shape).astype(np.float32) for port in session.get_inputs()}
+    if "timestep" in inputs:
+        inputs["timestep"][:] = 500
 
     def run() -> float:
         start = time.perf_counter()
@@ -68,6 +73,6 @@ def measure(file: str, runs: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     if sys.argv[1] == "export":
-        export(sys.argv[2], sys.argv[3])
+        export(sys.argv[2], sys.argv[3], int(sys.argv[4]), sys.argv[5])
     else:
         print(json.dumps(measure(sys.argv[2], int(sys.argv[3]))))

@@ -10,7 +10,6 @@ from make_references import step
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-LISTINGS = Path(os.environ.get("DIFFC_LISTINGS", Path(__file__).resolve().parents[3] / "shared" / "listings"))
 EXACT = ["--precision", "f32", "--target", "native"]
 OUTPUTS = {"unet": ["out_sample"], "vae_encoder": ["latent_parameters", "latents"], "vae_decoder": ["sample"]}
 
@@ -53,9 +52,9 @@ def step_error(stage_error):
 
 
 def listing(name):
-    if not LISTINGS.is_dir():
-        pytest.skip(f"there are no published listings in {LISTINGS}; set DIFFC_LISTINGS")
-    return LISTINGS / name
+    if "DIFFC_LISTINGS" not in os.environ:
+        pytest.skip(f"set DIFFC_LISTINGS to a folder with {name}")
+    return Path(os.environ["DIFFC_LISTINGS"], name).resolve()
 
 
 def psnr(path, expected):

@@ -55,12 +55,12 @@ def normalise(vae: Any, z: torch.Tensor) -> torch.Tensor:
     return (z - (config.shift_factor or 0)) * config.scaling_factor
 
 
-@torch.no_grad()
 def encode(vae: Any, sample: torch.Tensor) -> dict[str, torch.Tensor]:
     """The encoder stage's inputs and outputs."""
-    posterior = vae.encode(sample).latent_dist
+    with torch.no_grad():
+        posterior = vae.encode(sample).latent_dist
+        latents = normalise(vae, posterior.sample(torch.Generator().manual_seed(1)))
     noise = torch.randn(posterior.mean.shape, generator=torch.Generator().manual_seed(1))
-    latents = normalise(vae, posterior.sample(torch.Generator().manual_seed(1)))
     tensors = {
         "sample": sample,
         "noise": noise,
@@ -70,17 +70,17 @@ def encode(vae: Any, sample: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
-@torch.no_grad()
 def decode(vae: Any, latent: torch.Tensor) -> dict[str, torch.Tensor]:
     """The decoder stage's input and output."""
-    return {"latent_sample": latent.contiguous(), "sample": vae.decode(latent).sample.contiguous()}
+    with torch.no_grad():
+        return {"latent_sample": latent.contiguous(), "sample": vae.decode(latent).sample.contiguous()}
 
 
-@torch.no_grad()
 def round_trip(vae: Any, picture: Any) -> Any:
     """A PIL image through an autoencoder and back."""
     processor = VaeImageProcessor(vae_scale_factor=1)
-    return processor.postprocess(vae(processor.preprocess(picture)).sample)[0]
+    with torch.no_grad():
+        return processor.postprocess(vae(processor.preprocess(picture)).sample)[0]
 
 
 def sampling_vectors() -> dict[str, Any]:
