@@ -18,7 +18,7 @@ impl Mapped {
             return Err(Error::Model(format!("{path:?} is not a file")));
         }
         // SAFETY: the map is only read. As with any mapped file, another program must not change or
-        // shorten it meanwhile; `docs/models.md` says so.
+        // shorten it meanwhile; `docs/forms.md` says so.
         Ok(Self(unsafe { Mmap::map(&file) }.reading(path)?))
     }
 
