@@ -27,7 +27,7 @@ class Workload:
 
 WORKLOADS = {
     "ddpm": Workload("google/ddpm-cifar10-32", "unet", 32),
-    "vae": Workload("stabilityai/sd-vae-ft-mse", "vae_decoder", 128),
+    "vae": Workload(os.environ.get("DIFFC_AUTOENCODER", "stabilityai/sd-vae-ft-mse"), "vae_decoder", 128),
 }
 
 

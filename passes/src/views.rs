@@ -9,7 +9,8 @@ pub(crate) fn reshaped(graph: &mut Graph, value: Value, shape: &[usize]) -> Resu
         _ if graph.shape(value) == shape => Ok(value),
         Op::Weight(weight) => graph.add_weight(weight.clone().reshape(shape)),
         Op::Reshape { .. } => reshaped(graph, node.args[0], shape),
-        _ => view(graph, value, "view", Op::Reshape { shape: shape.to_vec() }),
+        // A hoisted node may come to read it, so a view of a fixed input is hoisted too.
+        _ => view(graph, value, "view", Op::Reshape { shape: shape.to_vec() }, graph.is_invariant(value)),
     }
 }
 
@@ -26,11 +27,10 @@ pub(crate) fn transposed(graph: &mut Graph, value: Value, perm: &[usize]) -> Res
             reshaped(graph, value, &shape)
         }
         Op::Weight(weight) => graph.add_weight(weight.clone().permute(perm)),
-        _ => view(graph, value, "transposed", Op::Transpose { perm: perm.to_vec() }),
+        _ => view(graph, value, "transposed", Op::Transpose { perm: perm.to_vec() }, node.hoisted),
     }
 }
 
-fn view(graph: &mut Graph, value: Value, suffix: &str, op: Op) -> Result<Value, TypeError> {
-    let Node { label, hoisted, .. } = &graph[value];
-    graph.add(Node { hoisted: *hoisted, ..Node::new(format!("{label}.{suffix}"), op, [value]) })
+fn view(graph: &mut Graph, value: Value, suffix: &str, op: Op, hoisted: bool) -> Result<Value, TypeError> {
+    graph.add(Node { hoisted, ..Node::new(format!("{}.{suffix}", graph[value].label), op, [value]) })
 }

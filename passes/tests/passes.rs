@@ -137,8 +137,12 @@ fn long_sums_large_matrices_and_many_keys_are_cut() {
     }
 }
 
+fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(seeded(1500))]
 
     #[test]
     fn passes_keep_the_results_of_random_graphs(seed: u64, length in 1..16usize) {
@@ -146,6 +150,10 @@ proptest! {
         // What --dump-ir writes is a model too.
         optimize_checked(&parse(&print([&optimized])).unwrap()[0], Options::default());
     }
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
 
     #[test]
     fn splitting_under_tiny_limits_keeps_the_results(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import seeded
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
+from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
 from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 from safetensors.torch import save_file
@@ -18,7 +18,6 @@ from safetensors.torch import save_file
 ROOT = Path(__file__).resolve().parents[2]
 REFERENCES = ROOT / "tests" / "references"
 REAL_MODEL = "google/ddpm-cifar10-32"
-REAL_AUTOENCODER = "stabilityai/sd-vae-ft-mse"
 SAMPLERS = {"ddpm": DDPMScheduler, "ddim": DDIMScheduler}
 
 
@@ -126,8 +125,6 @@ def main() -> None:
     picture = Image.open(REFERENCES / "real-ddpm-ddim.png")
     vae = seeded.autoencoder(cases["autoencoders"]["vae-like-sd"], cases["seed"])
     round_trip(vae, picture).save(REFERENCES / "vae-like-sd-round-trip.png")
-    real_vae = AutoencoderKL.from_pretrained(REAL_AUTOENCODER).eval()
-    round_trip(real_vae, picture).save(REFERENCES / "real-vae-round-trip.png")
 
     vectors = json.dumps(sampling_vectors())
     (ROOT / "runtime" / "vectors" / "sampling.json").write_text(vectors + "\n")

@@ -1,6 +1,7 @@
 """diffc against diffusers' autoencoders: the real one, random shapes, and sizes past the limits."""
 
 import json
+import os
 import random
 
 import pytest
@@ -12,9 +13,12 @@ from conftest import EXACT, psnr
 from diffusers import AutoencoderKL
 from diffusers.image_processor import VaeImageProcessor
 from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
-from make_references import REAL_AUTOENCODER, decode, encode, round_trip
+from make_references import decode, encode, round_trip
 from PIL import Image
 from safetensors.torch import save_file
+
+# A hub name or a diffusers folder.
+REAL_AUTOENCODER = os.environ.get("DIFFC_AUTOENCODER", "stabilityai/sd-vae-ft-mse")
 
 
 @pytest.fixture(scope="module")

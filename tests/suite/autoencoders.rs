@@ -161,7 +161,7 @@ fn generate_writes_a_pictures_round_trip() {
 
     sandbox.refuses(&format!("{generate} -o out.png"), &["is an autoencoder", "--image"]);
     sandbox.refuses(&format!("{generate} --image model.json -o out.png"), &["cannot be read as a picture"]);
-    sandbox.refuses(&format!("{generate} --image out.png -o out.png"), &["\"out.png\"", "-o"]);
+    sandbox.refuses(&format!("{generate} --image out.png -o out.png"), &["\"out.png\" is also an input"]);
 }
 
 #[test]

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use safetensors::Dtype;
 
-use crate::support::{Sandbox, encode, unet_config, weights};
+use crate::spellings::old_diffusers;
+use crate::support::{Sandbox, cases, encode, unet_config, weights};
 
 /// Serves the files of `owner/model`, and answers `otherwise` for the rest. Returns its address and
 /// the files that have been fetched.
@@ -83,6 +84,23 @@ fn only_the_files_needed_are_fetched_and_then_the_network_is_not() {
     let offline = sandbox(&unreachable(), &cache);
     offline.ok("compile owner/model --precision f32 --target native -o out");
     assert!(offline.tree("out") == online.tree("out"));
+}
+
+#[test]
+fn an_autoencoder_is_a_flat_folder_with_no_scheduler() {
+    let case = "vae-like-sd";
+    let files = [
+        ("config.json", cases()["autoencoders"][case].to_string().into_bytes()),
+        ("diffusion_pytorch_model.safetensors", encode(&old_diffusers(&weights(case)), Dtype::F32)),
+    ];
+    let ((endpoint, _), cache) = (serve(files.into(), 404), Sandbox::new());
+    for endpoint in [endpoint, unreachable()] {
+        let sandbox = sandbox(&endpoint, &cache);
+        sandbox.ok("compile owner/model --precision f32 --target native -o out");
+        for stage in ["vae_encoder", "vae_decoder"] {
+            assert!(sandbox.stage_error("out", stage, &format!("{case}.{stage}")) < 1e-4, "{stage}");
+        }
+    }
 }
 
 #[test]

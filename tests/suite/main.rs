@@ -1,6 +1,6 @@
 //! diffc as its users meet it: the command, and the two public APIs.
 //!
-//! Tests that run a model need an adapter, and those of real models download them once.
+//! Tests that run a model need an adapter, and those of the real DDPM download it once.
 
 mod artifact;
 mod autoencoders;
@@ -11,8 +11,6 @@ mod listings;
 mod packs;
 mod pictures;
 mod published;
-#[cfg(feature = "hub")]
-mod real_autoencoder;
 #[cfg(feature = "hub")]
 mod real_ddpm;
 mod replacing;
