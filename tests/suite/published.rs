@@ -15,7 +15,7 @@ fn holding(name: &str) -> Option<Sandbox> {
     let folder =
         std::env::var_os("DIFFC_LISTINGS").map_or_else(|| in_repository("../shared/listings"), PathBuf::from);
     if !folder.is_dir() {
-        // The harness would capture `eprintln!`.
+        #[expect(clippy::explicit_write, reason = "the harness would capture `eprintln!`")]
         writeln!(std::io::stderr(), "skipped {name}: there are no published listings in {folder:?}").unwrap();
         return None;
     }
