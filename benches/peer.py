@@ -1,7 +1,8 @@
 """The peer: one stage of a model on ONNX Runtime's WebGPU provider.
 
-`export MODEL STAGE SIDE FILE` writes the ONNX file. `time FILE RUNS` prints figures as `diffc bench
---json` does. Only `export` imports PyTorch, so that it does not count in the peer's memory.
+`export MODEL STAGE SIDE FILE` writes the ONNX file; a config gets random weights.
+`time FILE RUNS` prints figures as `diffc bench --json` does. Only `export` imports PyTorch,
+so that it does not count in the peer's memory.
 """
 
 import json
@@ -16,12 +17,17 @@ import numpy as np
 
 def export(model: str, stage: str, side: int, file: str) -> None:
     import torch
-    from diffusers import AutoencoderKL, UNet2DModel
+    from diffusers import AutoencoderKL, UNet2DConditionModel, UNet2DModel
 
-    if stage == "unet":
+    # A float timestep keeps every operation on the provider, which has few int64 kernels.
+    timestep = torch.tensor([500.0])
+    if model.endswith(".json"):
+        network = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(model))
+        context = torch.zeros(1, 77, network.config.cross_attention_dim)
+        inputs = {"sample": torch.zeros(1, 4, side // 8, side // 8), "timestep": timestep, "context": context}
+    elif stage == "unet":
         network = UNet2DModel.from_pretrained(model)
-        # A float timestep keeps every operation on the provider, which has few int64 kernels.
-        inputs = {"sample": torch.zeros(1, 3, side, side), "timestep": torch.tensor([500.0])}
+        inputs = {"sample": torch.zeros(1, 3, side, side), "timestep": timestep}
     else:
         vae = AutoencoderKL.from_pretrained(model)
         network = torch.nn.Sequential(vae.post_quant_conv, vae.decoder)

@@ -1,4 +1,4 @@
-"""Times a stage of a real model in diffc and in ONNX Runtime's WebGPU provider, in turns.
+"""Times a stage of a model in diffc and in ONNX Runtime's WebGPU provider, in turns.
 
 Each turn is a new process. The first round starts with an empty driver cache, and gives the cold
 start. The other rounds give every other figure.
@@ -23,11 +23,13 @@ class Workload:
     model: str
     stage: str
     side: int
+    flags: tuple[str, ...] = ()
 
 
 WORKLOADS = {
     "ddpm": Workload("google/ddpm-cifar10-32", "unet", 32),
     "vae": Workload(os.environ.get("DIFFC_AUTOENCODER", "stabilityai/sd-vae-ft-mse"), "vae_decoder", 128),
+    "sd": Workload(str(Path(__file__).with_name("sd2-unet.json")), "unet", 128, ("--random-weights=1",)),
 }
 
 
@@ -55,7 +57,7 @@ def prepare(diffc: str, workload: Workload, folder: Path, runs: int) -> list[Con
     ]:
         artifact, stage = str(folder / f"{target}-{precision}"), f"--stage={workload.stage}"
         flags = ["--target", target, "--precision", precision, "--size", f"{side}x{side}", stage]
-        measure([diffc, "compile", workload.model, "-o", artifact, *flags])
+        measure([diffc, "compile", workload.model, "-o", artifact, *flags, *workload.flags])
         bench = [diffc, "bench", artifact, stage, "--json", "--runs", str(runs)]
         contenders.append(Contender(name, bench, {"DIFFC_VARIANT": variant}))
     return contenders
@@ -86,5 +88,5 @@ def run(diffc: str, workload: Workload, rounds: int, runs: int) -> None:
                 cache = {"MESA_SHADER_CACHE_DIR": str(Path(scratch, f"driver-cache-{number}"))}
                 turn = measure(contender.command, contender.variables | cache)
                 contender.turns.append(json.loads(turn.output) | {"peak_mb": turn.peak_mb})
-    print(f"`{workload.stage}` of `{workload.model}` at {workload.side}x{workload.side}")
+    print(f"`{workload.stage}` of `{Path(workload.model).name}` at {workload.side}x{workload.side}")
     report(contenders)

@@ -6,7 +6,7 @@ use std::path::Path;
 use diffc_ir::Graph;
 
 use crate::error::{Error, IoContext, Result};
-use crate::models::size_suffix;
+use crate::models::Instance;
 
 pub(crate) struct IrDump<'a> {
     folder: Option<&'a Path>,
@@ -22,8 +22,9 @@ impl<'a> IrDump<'a> {
         Self { folder, stem: String::new(), written: 0, failure: None }
     }
 
-    pub(crate) fn start(&mut self, graph: &Graph) {
-        (self.stem, self.written) = (format!("{}{}", graph.stage(), size_suffix(graph)), 0);
+    pub(crate) fn start(&mut self, instance: &Instance) {
+        let graph = &instance.graph;
+        (self.stem, self.written) = (format!("{}{}", graph.stage(), instance.suffix()), 0);
         self.record("source", graph);
     }
 

@@ -61,26 +61,31 @@ fn compile_model(model: &Path, output: &Path, options: &Options) -> Result<Model
 }
 
 fn build(model: &Model, platform: &Platform, destination: Destination, options: &Options) -> Result<()> {
-    let passes = diffc_passes::Options {
-        skip: &options.skip_passes,
-        narrow: options.precision == Precision::F16,
-        weights: model.weights(),
-        limits: platform.limits,
-    };
     let mut dump = IrDump::new(options.dump_ir.as_deref());
     let folder = destination.stage()?;
+    model
+        .stages
+        .iter()
+        .flat_map(|stage| &stage.instances)
+        .try_for_each(|instance| platform.admit(&instance.graph))?;
 
     let mut stages = Vec::new();
     for stage in &model.stages {
-        let mut graphs = Vec::new();
-        for graph in &stage.graphs {
-            platform.admit(graph)?;
-            dump.start(graph);
-            graphs
-                .push(diffc_passes::optimize(graph.clone(), passes, |pass, graph| dump.record(pass, graph))?);
+        let passes = diffc_passes::Options {
+            skip: &options.skip_passes,
+            narrow: options.precision == Precision::F16,
+            weights: stage.weights(),
+            limits: platform.limits,
+        };
+        let mut instances = Vec::new();
+        for mut instance in stage.instances.iter().cloned() {
+            dump.start(&instance);
+            instance.graph =
+                diffc_passes::optimize(instance.graph, passes, |pass, graph| dump.record(pass, graph))?;
             dump.check()?;
+            instances.push(instance);
         }
-        stages.push(emit::stage(&folder, model, stage, &graphs, platform)?);
+        stages.push(emit::stage(&folder, model, stage, &instances, platform)?);
     }
     emit::index(&folder, model, stages, options)?;
     folder.publish()

@@ -1,10 +1,11 @@
 //! What a caller chooses about a compile.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use crate::Error;
+use crate::source::Part;
 
 /// The settings of a compile. Start from [`Options::default`].
 #[derive(Clone, Debug, Default)]
@@ -22,14 +23,32 @@ pub struct Options {
     pub target: Target,
     /// What the model predicts, in place of what its scheduler config says.
     pub prediction: Option<Prediction>,
+    /// A UNet in place of the model's own, in any form that a model may have.
+    pub unet: Option<PathBuf>,
+    /// An autoencoder, likewise.
+    pub vae: Option<PathBuf>,
+    /// A text encoder, likewise.
+    pub text_encoder: Option<PathBuf>,
+    /// SDXL's second text encoder, likewise.
+    pub text_encoder_2: Option<PathBuf>,
+    /// The longest prompt, in tokens. With none, 225.
+    pub max_tokens: Option<u32>,
     /// Optional passes to leave out: `fuse`, `hoist`.
     pub skip_passes: Vec<String>,
     /// A folder to write the graph to after each pass.
     pub dump_ir: Option<PathBuf>,
     /// Whether downloads draw a progress bar on standard error.
     pub show_downloads: bool,
-    /// The size of a picture to be encoded. Without `sizes`, the nearest size below it is compiled.
+    /// The size of a picture for a round trip. Without `sizes`, the nearest size below it is compiled.
     pub(crate) picture_size: Option<Size>,
+}
+
+impl Options {
+    /// The parts that come from other files than the model's.
+    pub(crate) fn replacements(&self) -> impl Iterator<Item = (Part, &Path)> {
+        let paths = [&self.text_encoder, &self.text_encoder_2, &self.unet, &self.vae];
+        Part::ALL.into_iter().zip(paths).filter_map(|(part, path)| Some((part, path.as_deref()?)))
+    }
 }
 
 /// Where the weights' values come from.

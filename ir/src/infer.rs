@@ -59,6 +59,12 @@ fn node_type(graph: &Graph, node: &Node) -> Result<Type, String> {
     for (position, operand) in node.operands().enumerate() {
         if matrix == Some(position) {
             require!(graph.weight(operand).is_some(), "its matrix must be a weight");
+        } else if matches!(node.op, Op::Gather { .. }) && position == 1 {
+            let Type { dtype, shape } = graph.ty(operand);
+            require!(
+                *dtype == DType::F32 || shape[1].is_multiple_of(4),
+                "an f16 table's width must be a multiple of 4"
+            );
         } else {
             require!(graph.ty(operand).dtype == DType::F32, "operand {} must be f32", position + 1);
         }
@@ -87,6 +93,16 @@ fn op_shape(graph: &Graph, node: &Node) -> Shape {
             contract(x, &[o, 1, 1, i], Window::default())
         }
         (&Op::GroupNorm { groups, eps }, [x, scale, shift]) => normalize(x, 1, groups, eps, &[scale, shift]),
+        (&Op::LayerNorm { eps }, [x, scale, shift]) => normalize(x, x.len() - 1, 1, eps, &[scale, shift]),
+        (&Op::Gather { first }, [ids, table]) => {
+            let &[rows, width] = *table else { return Err("its table must have 2 axes".into()) };
+            require!(first.saturating_add(rows) <= MAX_INDEX, "its ids must stay below {MAX_INDEX}");
+            Ok([ids, &[width][..]].concat())
+        }
+        (Op::ArgMax, [x]) => {
+            require!(x[x.len() - 1] <= MAX_INDEX, "its rows must have at most {MAX_INDEX} elements");
+            Ok([&x[..x.len() - 1], &[1]].concat())
+        }
         (&Op::Contract(window), [sources @ .., weight]) if !sources.is_empty() => {
             contract(&concat(sources, sources[0].len() - 1)?, weight, window)
         }
@@ -117,7 +133,14 @@ fn op_shape(graph: &Graph, node: &Node) -> Shape {
             );
             Ok(x)
         }
-        (&(Op::Attention { heads, scale } | Op::PartialAttention { heads, scale }), [q, k, v]) => {
+        (
+            &(Op::Attention { heads, scale, .. } | Op::PartialAttention { heads, scale }),
+            [q, k, v, count @ ..],
+        ) => {
+            require!(
+                count.is_empty() || matches!((&node.op, count), (Op::Attention { causal: false, .. }, [[1]])),
+                "a count of keys must be [1], and goes with neither causal nor partial attention"
+            );
             let (&[n, t, c], &[key_n, _, key_c]) = (*q, *k) else {
                 return Err("its operands must be [batch,tokens,channels]".into());
             };
@@ -158,6 +181,9 @@ fn op_shape(graph: &Graph, node: &Node) -> Shape {
         _ => Err(format!("it cannot take {} operands", args.len())),
     }
 }
+
+/// Indices are held as f32, which has every whole number up to this.
+const MAX_INDEX: usize = 1 << 24;
 
 /// The embedding's frequencies are a table in its kernel's text.
 const MAX_EMBEDDING: usize = 4094;

@@ -22,6 +22,13 @@ pub enum Op {
     Linear,
     /// `x [N,C,..]`, `scale [C]`, `shift [C]`.
     GroupNorm { groups: usize, eps: f32 },
+    /// `x [..,C]`, `scale [C]`, `shift [C]`.
+    LayerNorm { eps: f32 },
+    /// `ids [..]` and `table [V,C]` to `[..,C]`: for each id, row `id − first`, or zeros if the
+    /// table has no such row.
+    Gather { first: usize },
+    /// `x [..,T]` to `[..,1]`: where each row's largest element first occurs.
+    ArgMax,
 
     /// One or more sources `[N,H,W,Ci]`, read as if joined along their channels, then
     /// `weight [O,kh,kw,C]`. With a 1×1 weight and the default window, sources have any rank.
@@ -39,8 +46,9 @@ pub enum Op {
     ApplyNorm,
 
     /// `q [N,T,C]`, `k [N,S,C]`, `v [N,S,C]`: softmax(scale · q·kᵀ)·v for each of `heads` equal
-    /// ranges of channels.
-    Attention { heads: usize, scale: f32 },
+    /// ranges of channels. With a fourth operand `[1]`, only that many of the keys count, from 1 to
+    /// S. In `causal` attention, query i sees keys 0 to i.
+    Attention { heads: usize, scale: f32, causal: bool },
     /// Attention over some of the keys, to `[N,T,C+4·heads]`. After the result comes, four times for
     /// each head, the logarithm of its softmax's denominator, by which such parts are weighed.
     PartialAttention { heads: usize, scale: f32 },
@@ -73,6 +81,9 @@ impl Op {
             Self::Conv2d { .. } => "conv2d",
             Self::Linear => "linear",
             Self::GroupNorm { .. } => "group_norm",
+            Self::LayerNorm { .. } => "layer_norm",
+            Self::Gather { .. } => "gather",
+            Self::ArgMax => "argmax",
             Self::Contract(_) => "contract",
             Self::Normalize { .. } => "normalize",
             Self::Moments { .. } => "moments",
@@ -93,7 +104,8 @@ impl Op {
 
     /// Whether the operation's kernel can apply pointwise steps to its result before storing it.
     pub fn takes_epilogue(&self) -> bool {
-        matches!(self, Self::Contract(_) | Self::Normalize { .. } | Self::ApplyNorm | Self::Pointwise(_))
+        matches!(self, Self::Contract(_) | Self::Gather { .. } | Self::Pointwise(_))
+            || matches!(self, Self::Normalize { .. } | Self::ApplyNorm | Self::LayerNorm { .. })
     }
 }
 
@@ -106,6 +118,10 @@ pub enum Pointwise {
     Mul,
     /// `a / (1 + exp(−a))`
     Silu,
+    /// `a · (1 + erf(a / √2)) / 2`
+    Gelu,
+    /// `a / (1 + exp(−1.702 · a))`
+    QuickGelu,
     /// The lesser of `a` and `b`.
     Min,
     /// The greater of `a` and `b`.
@@ -118,8 +134,17 @@ pub enum Pointwise {
 
 impl Pointwise {
     /// Every function.
-    pub const ALL: [Self; 7] =
-        [Self::Add, Self::Mul, Self::Silu, Self::Min, Self::Max, Self::Exp, Self::Rsqrt];
+    pub const ALL: [Self; 9] = [
+        Self::Add,
+        Self::Mul,
+        Self::Silu,
+        Self::Gelu,
+        Self::QuickGelu,
+        Self::Min,
+        Self::Max,
+        Self::Exp,
+        Self::Rsqrt,
+    ];
 
     /// The function's name in the text form.
     pub fn name(self) -> &'static str {
@@ -127,6 +152,8 @@ impl Pointwise {
             Self::Add => "add",
             Self::Mul => "mul",
             Self::Silu => "silu",
+            Self::Gelu => "gelu",
+            Self::QuickGelu => "quick_gelu",
             Self::Min => "min",
             Self::Max => "max",
             Self::Exp => "exp",

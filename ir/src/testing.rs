@@ -105,7 +105,14 @@ impl Maker {
                 let groups = self.between(1, 3);
                 self.add(Op::GroupNorm { groups, eps: 0.1 }, &args)
             }
-            5 => self.add(Op::Pointwise(Pointwise::Silu), &[x]),
+            5 if width > 6 => {
+                let args = [x, self.weight(&[last])?, self.weight(&[last])?];
+                self.add(Op::LayerNorm { eps: 0.1 }, &args)
+            }
+            5 => self.add(
+                Op::Pointwise([Pointwise::Silu, Pointwise::Gelu, Pointwise::QuickGelu][width % 3]),
+                &[x],
+            ),
             6..=8 => {
                 let function = [Pointwise::Add, Pointwise::Add, Pointwise::Mul][self.between(0, 2)];
                 let broadcasts = |other: &[usize]| {
@@ -161,7 +168,7 @@ impl Maker {
                 let tokens = self.add(Op::Transpose { perm: vec![0, 2, 1] }, &[flat])?;
                 let mut project = || self.layer(Op::Linear, tokens, &[2 * width, shape[1]]);
                 let qkv = [project()?, project()?, project()?];
-                let mixed = self.add(Op::Attention { heads: 2, scale: 0.5 }, &qkv)?;
+                let mixed = self.add(Op::Attention { heads: 2, scale: 0.5, causal: width > 6 }, &qkv)?;
                 let mixed = self.layer(Op::Linear, mixed, &[shape[1], 2 * width])?;
                 let planes = self.add(Op::Transpose { perm: vec![0, 2, 1] }, &[mixed])?;
                 let picture = self.add(Op::Reshape { shape }, &[planes])?;

@@ -17,6 +17,11 @@ pub struct WeightError(pub String);
 pub trait Weights {
     /// The named tensor's elements in row-major order: exactly as many as `shape` holds.
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError>;
+
+    /// A bound on the magnitudes of those elements.
+    fn largest(&self, name: &str, shape: &[usize]) -> Result<f32, WeightError> {
+        Ok(self.read(name, shape)?.iter().fold(0.0, |max, x| x.abs().max(max)))
+    }
 }
 
 /// A constant tensor, described by how to make it.
@@ -104,9 +109,7 @@ impl Weight {
     /// A bound on the elements' magnitudes, found without rearranging them.
     pub fn largest(&self, weights: &dyn Weights) -> Result<f32, WeightError> {
         Ok(match self {
-            Self::Source { name, shape } => {
-                weights.read(name, shape)?.iter().fold(0.0, |max, x| x.abs().max(max))
-            }
+            Self::Source { name, shape } => weights.largest(name, shape)?,
             Self::Fill { value, .. } => value.abs(),
             Self::Scale(inner, factor) => inner.largest(weights)? * factor.abs(),
             _ => {
@@ -179,5 +182,9 @@ impl Weights for SeededWeights {
             _ => (0.0, (3.0 / (count / shape[0]) as f64).sqrt() as f32),
         };
         Ok(self.uniform(name, count).map(|u| centre + spread * u).collect())
+    }
+
+    fn largest(&self, _: &str, _: &[usize]) -> Result<f32, WeightError> {
+        Ok(3f32.sqrt())
     }
 }

@@ -15,7 +15,7 @@ impl Weights for Counting {
 
 #[test]
 fn operations_follow_their_definitions() {
-    let cases: [(&str, &[f32]); 12] = [
+    let cases: [(&str, &[f32]); 20] = [
         (r#"transpose(@"x"[2,3]) perm=[1,0]"#, &[1., 4., 2., 5., 3., 6.]),
         (r#"slice(@"x"[2,3]) axis=1 start=1 len=2"#, &[2., 3., 5., 6.]),
         (r#"concat(@"x"[2,1], @"w"[2,2]) axis=1"#, &[1., 1., 2., 2., 3., 4.]),
@@ -32,6 +32,21 @@ fn operations_follow_their_definitions() {
         (r#"group_norm(@"x"[1,2,2], @"g"[2], @"b"[2]) groups=2 eps=0.75"#, &[0.5, 1.5, 1., 3.]),
         // The scores differ by ln 3, so the values mix as 1 to 3.
         (r#"attention(fill(1, [1,1,1]), @"k"[1,2,1], @"v"[1,2,1]) heads=1 scale=1.0986123"#, &[1.75]),
+        (
+            r#"attention(fill(1, [1,2,1]), @"k"[1,2,1], @"v"[1,2,1]) heads=1 scale=1.0986123 causal=true"#,
+            &[1., 1.75],
+        ),
+        (
+            r#"attention(fill(1, [1,1,1]), @"k"[1,3,1], @"v"[1,3,1], fill(2, [1])) heads=1 scale=1.0986123"#,
+            &[1.75],
+        ),
+        (r#"layer_norm(@"x"[2,2], @"g"[2], @"b"[2]) eps=0.75"#, &[0.5, 3., 0.5, 3.]),
+        (r#"gather(@"ids"[3], @"table"[2,2])"#, &[3., 4., 0., 0., 0., 0.]),
+        (r#"gather(@"ids"[3], @"table"[2,2]) first=2"#, &[0., 0., 1., 2., 3., 4.]),
+        (r#"argmax(concat([@"x"[1,3], @"x"[1,3]], 1))"#, &[2.]),
+        // Φ(1) and Φ(2), from a table of the normal distribution.
+        (r#"gelu(@"x"[2])"#, &[0.841_344_7, 2. * 0.977_249_9]),
+        (r#"quick_gelu(fill(0.5875441, [1]))"#, &[0.587_544_1 * 0.731_058_6]),
     ];
     for (operation, expected) in cases {
         let graph =

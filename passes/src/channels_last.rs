@@ -94,6 +94,9 @@ impl Pass<'_> {
             }
             Op::Input { .. }
             | Op::Weight(_)
+            | Op::LayerNorm { .. }
+            | Op::Gather { .. }
+            | Op::ArgMax
             | Op::Contract(_)
             | Op::Normalize { .. }
             | Op::Moments { .. }

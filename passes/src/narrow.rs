@@ -1,4 +1,4 @@
-//! `narrow`: stores each contraction's matrix as f16. Vectors are small, and stay f32.
+//! `narrow`: stores each contraction's matrix and each embedding table as f16. Vectors are small, and stay f32.
 
 use std::collections::HashSet;
 
@@ -6,13 +6,17 @@ use diffc_ir::{DType, Graph, Node, Op, TypeError, Value, Weight, WeightError, We
 
 const LARGEST_F16: f32 = 65504.0;
 
-/// A contraction's matrix, unless it is f16 already.
+/// A node's matrix or table, unless it is f16 already.
 fn wide_matrix<'a>(graph: &'a Graph, node: &Node) -> Option<&'a Weight> {
-    let &matrix = node.args.last().filter(|_| matches!(node.op, Op::Contract(_)))?;
+    let &matrix = node.args.last().filter(|&&last| match node.op {
+        Op::Contract(_) => true,
+        Op::Gather { .. } => graph.shape(last)[1].is_multiple_of(4),
+        _ => false,
+    })?;
     graph.weight(matrix).filter(|_| graph.ty(matrix).dtype == DType::F32)
 }
 
-/// The contractions whose matrices f16 cannot hold.
+/// The nodes whose matrices f16 cannot hold.
 pub(crate) fn overflowing(
     graph: &Graph,
     weights: Option<&dyn Weights>,

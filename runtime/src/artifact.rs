@@ -6,11 +6,12 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
 
 use crate::Error;
 use crate::format::{
     ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, Index, Manifest, PACK_SCHEMA, PACK_VERSION, Plan, Stage,
-    Variant,
+    Tokenizer, Variant, hex,
 };
 
 /// An artifact's folder and its index.
@@ -87,6 +88,17 @@ impl Artifact {
     pub(crate) fn shader(&self, file: &str) -> Result<String, Error> {
         let path = self.path(file)?;
         fs::read_to_string(&path).map_err(|error| Error::unreadable(path, error))
+    }
+
+    /// A tokenizer's table, checked against its hash.
+    pub(crate) fn table(&self, tokenizer: &Tokenizer) -> Result<Vec<u8>, Error> {
+        let path = self.path(&tokenizer.file)?;
+        let bytes = fs::read(&path).map_err(|error| Error::unreadable(&path, error))?;
+        if hex(&Sha256::digest(&bytes)) == tokenizer.sha256 {
+            Ok(bytes)
+        } else {
+            Err(Error::damaged(path, "does not match its SHA-256"))
+        }
     }
 
     /// Where a file that the artifact names is. No name reaches outside the folder.

@@ -42,9 +42,9 @@ pub enum Error {
     #[error("{0}")]
     Request(String),
 
-    /// The device ran out of memory.
-    #[error("the device ran out of memory; use a smaller size or f16 weights, or close other programs")]
-    OutOfMemory,
+    /// A stage does not fit the device's memory, or the limit set on it.
+    #[error("{0}")]
+    OutOfMemory(String),
 
     /// The device was lost, or wgpu rejected a call.
     #[error("the device failed: {0}")]

@@ -46,9 +46,9 @@ impl Executor {
         gpu: &Gpu,
         artifact: &Artifact,
         variant: &Variant,
+        plan: Plan,
         weights: &Weights,
     ) -> Result<Self, Error> {
-        let plan = artifact.plan(variant)?;
         let pipelines = create_pipelines(gpu, artifact, &plan.pipelines)?;
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC;
         let mut executor = Self {
@@ -140,6 +140,12 @@ impl Executor {
         }
         gpu.queue.write_buffer(self.buffer(region)?, region.offset, bytemuck::cast_slice(values));
         Ok(())
+    }
+
+    /// Fills a region with zeros, likewise.
+    pub(crate) fn clear(&self, gpu: &Gpu, region: &Region) -> Result<(), Error> {
+        self.buffer(region)?;
+        self.write(gpu, region, &vec![0.0; region.bytes as usize / 4])
     }
 
     /// Queues a program without waiting for it.

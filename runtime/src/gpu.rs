@@ -49,7 +49,9 @@ impl Gpu {
             record_loss(Error::Device(format!("it was lost ({cause})")))
         });
         device.on_uncaptured_error(Arc::new(move |error| match error {
-            wgpu::Error::OutOfMemory { .. } => record(Error::OutOfMemory),
+            wgpu::Error::OutOfMemory { .. } => {
+                record(Error::OutOfMemory("the device ran out of memory".into()))
+            }
             other => record(Error::Device(other.to_string().trim_end().to_owned())),
         }));
 

@@ -10,17 +10,20 @@
 //! ```
 //!
 //! The runtime knows no architecture. An artifact's plans list buffers, shaders and dispatches,
-//! and the host computes only noise and the sampler's coefficients.
+//! and the host computes only tokens, noise and the sampler's coefficients.
 
 mod artifact;
 mod error;
 mod executor;
 mod format;
 mod gpu;
+mod inputs;
 mod model;
 mod progress;
 mod sampling;
+mod stages;
 mod tensor;
+mod tokenizer;
 mod weights;
 
 pub use error::Error;
@@ -36,5 +39,6 @@ pub mod internal {
     pub use crate::artifact::Artifact;
     pub use crate::format::*;
     pub use crate::gpu::Gpu;
-    pub use crate::sampling::{Coefficients, interleave};
+    pub use crate::sampling::{Coefficients, check_settings, interleave};
+    pub use crate::tokenizer::Encoder;
 }

@@ -31,10 +31,10 @@ pub(crate) fn load(
     gpu: &Gpu,
     artifact: &Artifact,
     stage: &Stage,
+    manifest: &Manifest,
     observer: &mut Observer<'_>,
 ) -> Result<Weights, Error> {
-    let manifest = artifact.manifest(stage)?;
-    let by_shard = pieces(&manifest).map_err(|problem| Error::damaged(&stage.pack, problem))?;
+    let by_shard = pieces(manifest).map_err(|problem| Error::damaged(&stage.pack, problem))?;
     let mut shards = Vec::new();
     for shard in &manifest.shards {
         let (Some(file), Some(sha256)) = (&shard.file, &shard.sha256) else { return Err(Error::NoWeights) };

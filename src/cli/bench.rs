@@ -5,12 +5,15 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use diffc_ir::SeededWeights;
-use diffc_runtime::internal::{Artifact, Port, TIMESTEP};
+use diffc_runtime::internal::{Artifact, GUIDANCE, Port, TIMESTEP};
 use diffc_runtime::{Model, Tensor};
 use serde_json::json;
 
 use super::output;
 use crate::Result;
+
+/// The length of a context that may vary: one chunk of a prompt.
+const TOKENS: usize = 77;
 
 /// Time one stage of an artifact, at its first size
 ///
@@ -79,9 +82,17 @@ fn milliseconds(since: Instant) -> f64 {
 }
 
 fn example(port: &Port) -> Result<Tensor> {
-    let count = port.shape.iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
-    let values = SeededWeights(0)
-        .uniform(&port.name, count)
-        .map(|value| if port.name == TIMESTEP { 500.0 } else { value });
-    Ok(Tensor::new(port.shape.clone(), values.collect())?)
+    let mut shape = port.shape.clone();
+    if let (Some(_), Some(tokens)) = (&port.length, shape.get_mut(1)) {
+        *tokens = TOKENS.min(*tokens);
+    }
+    let count = shape.iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
+    let values =
+        SeededWeights(0).uniform(&port.name, count).map(|value| match (port.name.as_str(), port.ids_below) {
+            (_, Some(end)) => (value.abs() * (end as f32 - 1.0)).floor(),
+            (TIMESTEP, _) => 500.0,
+            (GUIDANCE, _) => 7.5,
+            _ => value,
+        });
+    Ok(Tensor::new(shape, port.preset.clone().unwrap_or_else(|| values.collect()))?)
 }

@@ -30,5 +30,8 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
             arguments.model
         ));
     }
+    if let Some(why) = model.cannot_paint.as_ref().filter(|_| options.stages.is_empty()) {
+        output::note(&format!("note: the artifact's stages run, but it cannot paint: {why}"));
+    }
     output::print(&arguments.output.display().to_string())
 }

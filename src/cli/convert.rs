@@ -33,7 +33,7 @@ enum Format {
 
 pub(super) fn run(Arguments { model, to, output }: Arguments) -> Result<()> {
     let open = || {
-        let (checkpoint, _) = source::open_values(&model, true)?;
+        let checkpoint = source::open_tensors(&model)?;
         checkpoint.notes.iter().for_each(|note| output::note(&format!("note: {note}")));
         Ok::<_, crate::Error>(checkpoint)
     };

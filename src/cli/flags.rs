@@ -15,7 +15,7 @@ pub(super) const MODEL_HELP: &str = "A checkpoint, a diffusers folder, a Hugging
 pub(super) struct CompileFlags {
     /// The values for a listing, description or graph: safetensors, .npz, a pack manifest or a diffusers folder
     #[arg(long, value_name = "PATH")]
-    pub(super) weights: Option<PathBuf>,
+    weights: Option<PathBuf>,
 
     /// Use seeded random values in place of weights
     #[arg(long, value_name = "SEED", conflicts_with = "weights")]
@@ -40,6 +40,26 @@ pub(super) struct CompileFlags {
     /// What the model predicts [default: as its scheduler config says]
     #[arg(long, value_parser = one_of(Prediction::ALL, Prediction::name))]
     prediction: Option<Prediction>,
+
+    /// A UNet in place of the model's own
+    #[arg(long, value_name = "PATH")]
+    unet: Option<PathBuf>,
+
+    /// An autoencoder in place of the model's own
+    #[arg(long, value_name = "PATH")]
+    vae: Option<PathBuf>,
+
+    /// A text encoder in place of the model's own
+    #[arg(long, value_name = "PATH")]
+    text_encoder: Option<PathBuf>,
+
+    /// A second text encoder in place of SDXL's own
+    #[arg(long = "text-encoder-2", value_name = "PATH")]
+    text_encoder_2: Option<PathBuf>,
+
+    /// The longest prompt, in tokens [default: 225]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<u32>,
 
     /// Leave out an optional pass, to find a fault; may repeat
     #[arg(long = "no-pass", value_name = "NAME", value_parser = OPTIONAL_PASSES)]
@@ -73,11 +93,21 @@ impl CompileFlags {
             precision: self.precision.unwrap_or_default(),
             target: self.target.unwrap_or(default_target),
             prediction: self.prediction,
+            unet: self.unet.clone(),
+            vae: self.vae.clone(),
+            text_encoder: self.text_encoder.clone(),
+            text_encoder_2: self.text_encoder_2.clone(),
+            max_tokens: self.max_tokens,
             skip_passes: self.skip_passes.clone(),
             dump_ir: self.dump_ir.clone(),
             show_downloads: true,
             picture_size: None,
         }
+    }
+
+    /// The files that the flags name, which no output may replace.
+    pub(super) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.weights, &self.unet, &self.vae, &self.text_encoder, &self.text_encoder_2].into_iter().flatten()
     }
 
     /// Fails on a flag that would be ignored because the model is already compiled. `--size` is
@@ -90,6 +120,11 @@ impl CompileFlags {
             ("--precision", self.precision.is_some()),
             ("--target", self.target.is_some()),
             ("--prediction", self.prediction.is_some()),
+            ("--unet", self.unet.is_some()),
+            ("--vae", self.vae.is_some()),
+            ("--text-encoder", self.text_encoder.is_some()),
+            ("--text-encoder-2", self.text_encoder_2.is_some()),
+            ("--max-tokens", self.max_tokens.is_some()),
             ("--no-pass", !self.skip_passes.is_empty()),
             ("--dump-ir", self.dump_ir.is_some()),
         ];

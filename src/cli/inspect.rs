@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use diffc_runtime::internal::{Artifact, INDEX_FILE, Stage, StageSize};
+use diffc_runtime::internal::{Artifact, INDEX_FILE, Stage};
 use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 
@@ -60,7 +60,8 @@ struct StageSummary {
     plan: Option<PlanSummary>,
 }
 
-/// The figures are those of the first variant at the size asked for, or the first.
+/// The figures are those of the first variant at the size asked for, or the first, and with
+/// guidance where there is any.
 #[derive(Serialize)]
 struct PlanSummary {
     variants: Vec<String>,
@@ -72,7 +73,7 @@ struct PlanSummary {
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     let options = arguments.flags.options(Target::Portable);
-    let inputs = || [&arguments.model].into_iter().chain(&arguments.flags.weights);
+    let inputs = || [&arguments.model].into_iter().chain(arguments.flags.inputs());
     let file =
         arguments.write_description.as_deref().map(|path| OutputFile::new(path, inputs())).transpose()?;
     let (summary, description) = if arguments.model.join(INDEX_FILE).exists() {
@@ -86,7 +87,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     if let Some((file, path)) = file.zip(arguments.write_description.as_deref()) {
         let description = description.ok_or_else(|| {
             Error::Options(format!(
-                "{:?} has no description; only a UNet2DModel's or an autoencoder's own files do",
+                "{:?} has no description; only the files of a family that diffc compiles do",
                 arguments.model
             ))
         })?;
@@ -105,8 +106,9 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
 fn of_model(model: Model) -> Summary {
     let stage = |stage: &models::Stage| {
         let (tensors, parameters) = stage.counts();
-        let sizes =
-            stage.graphs.iter().filter_map(models::picture_size).map(|size| size.to_string()).collect();
+        let mut sizes: Vec<String> =
+            stage.instances.iter().filter_map(|own| own.picture).map(|size| size.to_string()).collect();
+        sizes.dedup();
         StageSummary { name: stage.name().into(), tensors, parameters, inferred: 0, sizes, plan: None }
     };
     Summary {
@@ -122,8 +124,9 @@ fn of_model(model: Model) -> Summary {
 fn of_artifact(path: &Path, options: &Options) -> Result<Summary> {
     let artifact = Artifact::open(path)?;
     let stage = |stage: &Stage| {
-        let size =
-            stage.size(options.sizes.first().map(|size| (size.width as usize, size.height as usize)))?;
+        let wanted = options.sizes.first().filter(|_| stage.sizes[0].picture.is_some());
+        let first = stage.size(wanted.map(|size| (size.width, size.height)))?;
+        let size = stage.sizes.iter().rfind(|size| size.picture == first.picture).unwrap_or(first);
         let plan = artifact.plan(&size.variants[0])?;
         let plan = Some(PlanSummary {
             variants: size.variants.iter().map(|variant| variant.name.clone()).collect(),
@@ -132,12 +135,7 @@ fn of_artifact(path: &Path, options: &Options) -> Result<Summary> {
             weight_bytes: artifact.manifest(stage)?.weight_bytes(),
             activation_bytes: plan.activation_bytes(),
         });
-        let sizes = stage
-            .sizes
-            .iter()
-            .filter_map(StageSize::picture_size)
-            .map(|(width, height)| format!("{width}x{height}"))
-            .collect();
+        let sizes = stage.pictures();
         let &Stage { tensors, parameters, inferred, .. } = stage;
         Ok(StageSummary { name: stage.name.clone(), tensors, parameters, inferred, sizes, plan })
     };

@@ -11,6 +11,7 @@ mod flags;
 mod generate;
 mod inspect;
 mod output;
+mod paint;
 mod picture_file;
 mod round_trip;
 mod run;
@@ -30,6 +31,8 @@ struct Cli {
 const EXAMPLES: &str = "\
 Examples:
   diffc generate google/ddpm-cifar10-32 -o out.png
+  diffc generate model.safetensors --prompt \"a red kite\" -o kite.png
+  diffc generate model.safetensors --prompt \"a cat\" --image in.jpg --mask mask.png -o out.png
   diffc compile my-model/ --size 64x64 -o site/
   diffc generate site/ --seed 7 --count 4 -o out.png
   diffc generate stabilityai/sd-vae-ft-mse --image photo.jpg -o round-trip.png

@@ -1,9 +1,13 @@
 //! Pictures as files.
 
+use std::borrow::Cow;
 use std::path::Path;
 
+use diffc_runtime::internal::{Stage, StageSize};
+use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits};
 
+use super::output;
 use crate::error::IoContext;
 use crate::{Error, Result, Size};
 
@@ -19,8 +23,30 @@ pub(super) fn read(path: &Path) -> Result<DynamicImage> {
         Ok(image)
     };
     decode().map_err(|error: ImageError| {
-        Error::Options(format!("{path:?} cannot be read as a picture: {error}. Give --image a PNG, JPEG or WebP of up to 512 MiB of pixels"))
+        Error::Options(format!("{path:?} cannot be read as a picture: {error}. Give a PNG, JPEG or WebP of up to 512 MiB of pixels"))
     })
+}
+
+/// The size that is `wanted`, else the picture's own if the stage has that, else its first.
+pub(super) fn choose_size<'a>(
+    stage: &'a Stage,
+    image: &DynamicImage,
+    wanted: Option<Size>,
+) -> Result<&'a StageSize> {
+    Ok(match wanted {
+        Some(size) => stage.size(Some((size.width, size.height)))?,
+        None => stage.size(Some((image.width(), image.height()))).or_else(|_| stage.size(None))?,
+    })
+}
+
+/// The image at a size. `what` names it in the note, if it has another.
+pub(super) fn resized<'a>(image: &'a DynamicImage, size: Size, what: &str) -> Cow<'a, DynamicImage> {
+    let own = Size { width: image.width(), height: image.height() };
+    if own == size {
+        return Cow::Borrowed(image);
+    }
+    output::note(&format!("note: the {what} is resized from {own} to {size}"));
+    Cow::Owned(image.resize_exact(size.width, size.height, FilterType::Lanczos3))
 }
 
 /// A PNG that records its settings under `parameters`, where other diffusion tools keep theirs.

@@ -1,38 +1,31 @@
 //! A picture through an autoencoder and back: the decoding of its posterior's mean.
 
-use std::borrow::Cow;
-use std::path::Path;
 use std::time::Duration;
 
-use diffc_runtime::Tensor;
 use diffc_runtime::internal::{
     Artifact, DECODER, ENCODER, LATENT_PARAMETERS, LATENT_SAMPLE, SAMPLE, interleave,
 };
+use diffc_runtime::{Model, Tensor};
 use image::DynamicImage;
-use image::imageops::FilterType;
 use indicatif::ProgressBar;
 
-use super::output;
+use super::picture_file;
 use crate::{Error, Result, Size};
 
-/// The size and pixels of the result. The size is `wanted`, else the picture's if the artifact has
-/// that, else the artifact's first.
-pub(super) fn run(folder: &Path, image: &DynamicImage, wanted: Option<Size>) -> Result<(Size, Vec<u8>)> {
-    let (artifact, own) = (Artifact::open(folder)?, Size { width: image.width(), height: image.height() });
-    let encoder = artifact.stage(ENCODER)?;
-    let at = |size: Size| encoder.size(Some((size.width as usize, size.height as usize)));
-    let chosen = wanted.map_or_else(|| at(own).or_else(|_| encoder.size(None)), at)?;
+/// The size and pixels of the result.
+pub(super) fn run(
+    artifact: &Artifact,
+    model: &mut Model,
+    image: &DynamicImage,
+    wanted: Option<Size>,
+) -> Result<(Size, Vec<u8>)> {
+    let chosen = picture_file::choose_size(artifact.stage(ENCODER)?, image, wanted)?;
     let shape = chosen.inputs.iter().find(|port| port.name == SAMPLE).map(|port| &port.shape[..]);
     let Some(&[1, channels @ 1..=4, height, width]) = shape else { return Err(not_a_picture()) };
 
-    let (size, mut image) = (Size { width: width as u32, height: height as u32 }, Cow::Borrowed(image));
-    if size != own {
-        output::note(&format!("note: the picture is resized from {own} to {size}"));
-        image = Cow::Owned(image.resize_exact(size.width, size.height, FilterType::Lanczos3));
-    }
+    let image = picture_file::resized(image, Size { width: width as u32, height: height as u32 }, "picture");
     let sample = Tensor::new([1, channels, height, width], planes(&image, channels))?;
 
-    let mut model = output::load_model(folder)?;
     let mut run = |stage: &'static str, input: &str, tensor: Tensor, result: &str| {
         let spinner = ProgressBar::new_spinner().with_message(stage);
         spinner.enable_steady_tick(Duration::from_millis(120));

@@ -15,9 +15,12 @@ use crate::{Error, Result, source};
 ///
 /// Stages take and give diffusers' tensors. The inputs' shapes choose among the artifact's sizes.
 ///
-///   unet         sample, timestep         -> out_sample
-///   vae_encoder  sample, optionally noise -> latent_parameters, latents
-///   vae_decoder  latent_sample            -> sample
+///   text_encoder    input_ids                -> hidden_states
+///   text_encoder_2  input_ids                -> hidden_states, text_embeds
+///   unet            sample, timestep, and    -> out_sample
+///                   where it has them encoder_hidden_states, text_embeds, time_ids
+///   vae_encoder     sample, optionally noise -> latent_parameters, latents
+///   vae_decoder     latent_sample            -> sample
 #[derive(clap::Args)]
 #[command(verbatim_doc_comment)]
 pub(super) struct Arguments {

@@ -9,6 +9,7 @@ use diffc_runtime::internal::{Artifact, INDEX_FILE};
 use tempfile::TempDir;
 
 use crate::error::{Error, IoContext, Result};
+use crate::models::TOKENIZER_FILE;
 use crate::source::trellis::{self, MANIFEST_FILE};
 
 const WORKSPACE_PREFIX: &str = ".diffc-compiling-";
@@ -168,6 +169,7 @@ impl Staging {
 fn is_generated(name: &str) -> bool {
     let patterns = [
         (MANIFEST_FILE, MANIFEST_FILE),
+        (TOKENIZER_FILE, TOKENIZER_FILE),
         ("stage-", ".bin"),
         ("plan-", ".json"),
         ("plan.", ".json"),

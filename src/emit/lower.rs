@@ -15,7 +15,6 @@ use super::pack::{Layout, Pack};
 use super::platform::Platform;
 use super::shaders::Shaders;
 use crate::kernels::{self, Access, Binding, Launch, Memory, Queue, SamplerViews, Tuning, View};
-use crate::models::can_paint;
 use crate::{Error, Result};
 
 /// Mesa 22.3 silently ends a thread's loops after this many turns in all.
@@ -23,9 +22,11 @@ const LOOP_BUDGET: usize = 65_535;
 
 type Ports<'a> = BTreeMap<&'a str, View>;
 
-/// A graph's plan under one tuning, and what it needs of a device.
+/// A graph's plan under one tuning, and what it needs of a device. A denoiser that `samples`
+/// gets the sampler's update too.
 pub(super) fn plan(
     graph: &Graph,
+    samples: bool,
     tuning: &Tuning,
     platform: &Platform,
     pack: &mut Pack,
@@ -55,8 +56,7 @@ pub(super) fn plan(
         .map(|(name, value)| Ok((name, lowering.output(name, value)?)))
         .collect::<Result<Ports<'_>>>()?;
     let step = first_step..lowering.dispatches.len();
-    let sampler =
-        can_paint(graph).then(|| lowering.sampler(&inputs[SAMPLE], &outputs[PREDICTION])).transpose()?;
+    let sampler = samples.then(|| lowering.sampler(&inputs[SAMPLE], &outputs[PREDICTION])).transpose()?;
     let update = step.end..lowering.dispatches.len();
 
     let placement = lowering.place(step.start)?;
@@ -80,7 +80,10 @@ pub(super) fn plan(
         step: dispatches(step),
         sampler: sampler.map(|views| SamplerPlan {
             coefficients: whole(&views.coefficients),
+            state: whole(&views.state),
             noise: whole(&views.noise),
+            history: whole(&views.history),
+            edit: whole(&views.edit),
             fault: whole(&views.fault),
             update: dispatches(update),
         }),
@@ -189,9 +192,13 @@ impl Lowering<'_> {
     }
 
     fn sampler(&mut self, sample: &View, prediction: &View) -> Result<SamplerViews> {
+        let count = prediction.shape[1..].iter().product();
         let views = SamplerViews {
-            noise: self.host_written(&sample.shape),
-            coefficients: self.host_written(&[Coefficients::NAMES.len()]),
+            state: self.host_written(&[count]),
+            noise: self.host_written(&[count]),
+            history: self.host_written(&[Coefficients::SLOTS, count]),
+            edit: self.host_written(&[3, count]),
+            coefficients: self.host_written(&[Coefficients::LENGTH]),
             fault: self.host_written(&[1]),
             sample: sample.clone(),
             prediction: prediction.clone(),

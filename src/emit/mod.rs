@@ -7,12 +7,12 @@ mod lower;
 mod memory;
 mod pack;
 mod platform;
+mod ports;
 mod shaders;
 mod shards;
 
-use diffc_ir::{Graph, Op, Value};
 use diffc_runtime::internal::{
-    self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, Port, StageSize, Variant,
+    self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, DENOISER, INDEX_FILE, StageSize, Variant,
 };
 
 pub(crate) use self::convert::{to_safetensors, to_trellis_pack};
@@ -21,35 +21,34 @@ pub(crate) use self::json::to_text as to_json_text;
 use self::pack::Pack;
 pub(crate) use self::platform::Platform;
 use self::shaders::Shaders;
-use crate::models::{Model, Stage, size_suffix};
+use crate::models::{Instance, Model, Stage};
 use crate::{Options, Result};
 
-/// Writes a stage's folder: a plan for each graph and variant, their shaders, and one pack.
+/// Writes a stage's folder: a plan for each instance and variant, their shaders, and one pack.
 pub(crate) fn stage(
     folder: &Staging,
     model: &Model,
     stage: &Stage,
-    graphs: &[Graph],
+    instances: &[Instance],
     platform: &Platform,
 ) -> Result<format::Stage> {
     let name = stage.name();
     let (mut pack, mut shaders) = (Pack::default(), Shaders::new(name));
     let mut sizes = Vec::new();
-    for graph in graphs {
+    let samples = model.sampling.is_some() && name == DENOISER;
+    for instance in instances {
         let mut variants = Vec::new();
         for tuning in &platform.tunings {
-            let (plan, needs) = lower::plan(graph, tuning, platform, &mut pack, &mut shaders)?;
-            let file = format!("{name}/plan{}.{}.json", size_suffix(graph), tuning.name);
+            let (plan, needs) =
+                lower::plan(&instance.graph, samples, tuning, platform, &mut pack, &mut shaders)?;
+            let file = format!("{name}/plan{}.{}.json", instance.suffix(), tuning.name);
             folder.write(&file, json::to_text(&plan)?)?;
             variants.push(Variant { name: tuning.name.into(), tuned_for: tuning.kind, needs, plan: file });
         }
-        let port = |(name, value): (&str, Value)| {
-            let optional = matches!(graph[value].op, Op::Input { optional: true, .. });
-            Port { name: name.into(), shape: graph.shape(value).to_vec(), optional }
-        };
         sizes.push(StageSize {
-            inputs: graph.inputs().map(port).collect(),
-            outputs: graph.outputs().map(port).collect(),
+            picture: instance.picture.map(|size| (size.width, size.height)),
+            inputs: ports::inputs(instance),
+            outputs: ports::outputs(&instance.graph),
             variants,
         });
     }
@@ -57,14 +56,14 @@ pub(crate) fn stage(
         folder.write(file, source)?;
     }
 
-    let manifest = pack.write(folder, name, model.weights())?;
+    let manifest = pack.write(folder, name, stage.weights())?;
     let pack = format!("{name}/manifest.json");
     folder.write(&pack, json::to_text(&manifest)?)?;
     let (tensors, parameters) = stage.counts();
     Ok(format::Stage { name: name.into(), tensors, parameters, inferred: 0, pack, sizes })
 }
 
-/// Writes `artifact.json`, which makes the folder an artifact.
+/// Writes the tokenizers' tables and `artifact.json`, which makes the folder an artifact.
 pub(crate) fn index(
     folder: &Staging,
     model: &Model,
@@ -82,6 +81,8 @@ pub(crate) fn index(
         unused: model.report.unused.clone(),
         stages,
         sampling: model.sampling.clone(),
+        cannot_paint: model.cannot_paint.clone(),
     };
+    model.tables.iter().try_for_each(|(file, table)| folder.write(file, table))?;
     folder.write(INDEX_FILE, json::to_text(&index)?)
 }

@@ -4,7 +4,7 @@
 //! past the last column. Callers keep rows and quads in range: nothing relies on what a device
 //! does with an index outside a binding.
 
-use diffc_ir::List;
+use diffc_ir::{DType, List};
 
 use super::arithmetic::{quotient, remainder, sum, times};
 use super::shader::{Access, Shader, wgsl};
@@ -128,6 +128,14 @@ impl Bound {
             }
         }
         shader.lines("}");
+    }
+}
+
+/// The type to bind a weight's quads as, and the expression that widens one, named `stored`.
+pub(super) fn stored_quads(dtype: DType) -> (&'static str, &'static str) {
+    match dtype {
+        DType::F32 => ("array<vec4f>", "stored"),
+        DType::F16 => ("array<vec2u>", "vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y))"),
     }
 }
 

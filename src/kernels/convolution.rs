@@ -3,10 +3,10 @@
 //! Each output pixel is a row. The loader only addresses: upsampling, padding, the stride and
 //! concatenation all come down to which pixel a tap reads.
 
-use diffc_ir::{DType, List, Tensor, Window};
+use diffc_ir::{List, Tensor, Window};
 
 use super::Tuning;
-use super::access::write_joined_input;
+use super::access::{stored_quads, write_joined_input};
 use super::arithmetic::{minus, quotient, remainder, sum, times};
 use super::contraction::{self, Problem};
 use super::epilogue::Epilogue;
@@ -92,6 +92,7 @@ pub(super) fn convolution(
         quads: output.quads(),
         taps: taps_y * taps_x,
         depth: matrix.quads(),
+        counted: None,
     };
     contraction::write(shader, problem, tuning.schedule(problem))
 }
@@ -144,10 +145,7 @@ fn write_locate(shader: &mut Shader, input: &[usize], output: &[usize], taps_x: 
 fn write_matrix(shader: &mut Shader, matrix: &View) {
     let blocked = BlockedMatrix::new(&matrix.shape).shape();
     let (depth, block_quads) = (blocked[1], blocked[2] / 4);
-    let (ty, value) = match matrix.dtype {
-        DType::F32 => ("array<vec4f>", "stored"),
-        DType::F16 => ("array<vec2u>", "vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y))"),
-    };
+    let (ty, value) = stored_quads(matrix.dtype);
     shader.bind("weights", ty, &View::dense(matrix.memory, &blocked).stored_as(matrix.dtype), Access::Read);
     shader.describe(&format!(
         "weights: {}{}, stored in blocks as {}",

@@ -6,6 +6,16 @@ use super::access::Bound;
 use super::shader::{Access, Shader, wgsl};
 use super::view::{Memory, View};
 
+const GELU: &str = "
+    // x · Φ(x). The normal tail is Abramowitz and Stegun's 7.1.26, which is within 1e-7.
+    fn gelu(x: vec4f) -> vec4f {
+        let z = min(abs(x) * 0.70710678, vec4f(9.0));
+        let t = 1.0 / (1.0 + 0.3275911 * z);
+        let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+        let tail = 0.5 * series * exp(-z * z);
+        return x * select(tail, 1.0 - tail, x > vec4f());
+    }";
+
 #[derive(Default)]
 pub(super) struct Epilogue<'a>(Vec<(Pointwise, Option<&'a View>)>);
 
@@ -31,7 +41,7 @@ impl<'a> Epilogue<'a> {
             (Pointwise::Mul, _) => "factor",
             (Pointwise::Min, _) => "at_most",
             (Pointwise::Max, _) => "at_least",
-            (Pointwise::Silu | Pointwise::Exp | Pointwise::Rsqrt, _) => function.name(),
+            _ => function.name(),
         };
         self.0.iter().map(role).collect()
     }
@@ -44,6 +54,9 @@ impl<'a> Epilogue<'a> {
     /// Binds the operands and `output`, and writes `finish(row, quad, result)`.
     pub(super) fn write(&self, shader: &mut Shader, output: &View) {
         let roles = self.roles(output);
+        if self.0.iter().any(|&(function, _)| function == Pointwise::Gelu) {
+            shader.lines(GELU);
+        }
         let mut statements = Vec::new();
         for (position, &(function, operand)) in self.0.iter().enumerate() {
             let earlier = roles[..position].iter().filter(|&&role| role == roles[position]).count();
@@ -61,6 +74,8 @@ impl<'a> Epilogue<'a> {
                 Pointwise::Rsqrt => "value = inverseSqrt(value);".into(),
                 // WGSL lets a device assume that nothing is infinite, so the exponent is bounded.
                 Pointwise::Silu => "value /= 1.0 + exp(min(-value, vec4f(80.0)));".into(),
+                Pointwise::QuickGelu => "value /= 1.0 + exp(min(-1.702 * value, vec4f(80.0)));".into(),
+                Pointwise::Gelu => "value = gelu(value);".into(),
             });
         }
         statements

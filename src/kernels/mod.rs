@@ -10,6 +10,8 @@ mod contraction;
 mod convolution;
 mod epilogue;
 mod group_norm;
+mod layer_norm;
+mod lookup;
 mod map;
 mod reduce;
 mod sampler;
@@ -56,8 +58,14 @@ pub(crate) fn compute(
             queue.launch(group_norm::merge(args, groups, eps, output, tuning.team))
         }
         Op::ApplyNorm => queue.launch(group_norm::apply(args, &epilogue, output)),
-        &(Op::Attention { heads, scale } | Op::PartialAttention { heads, scale }) => {
-            attention::attention(args, heads, scale, output, tuning, queue)
+        &Op::LayerNorm { eps } => {
+            queue.launch(layer_norm::layer_norm(args, eps, &epilogue, output, tuning.team))
+        }
+        &Op::Gather { first } => queue.launch(lookup::gather(&args[0], &args[1], first, &epilogue, output)),
+        Op::ArgMax => queue.launch(lookup::argmax(&args[0], output)),
+        &(Op::Attention { heads, scale, .. } | Op::PartialAttention { heads, scale }) => {
+            let causal = matches!(node.op, Op::Attention { causal: true, .. });
+            attention::attention(args, heads, scale, causal, output, tuning, queue)
         }
         &Op::TimestepEmbedding { cos_first, shift, .. } => {
             queue.launch(timestep::embedding(&args[0], cos_first, shift, output))

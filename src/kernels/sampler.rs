@@ -7,42 +7,82 @@ use super::access::Bound;
 use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 
-/// `sample`, `prediction` and `noise` have one shape.
+/// `sample` and `prediction` are the denoiser's, at batch 1 or, for guidance, 2. The sample may
+/// have further channels, which stay as they are. The rest are as in the plan.
 pub(crate) struct SamplerViews {
     pub(crate) sample: View,
     pub(crate) prediction: View,
+    pub(crate) state: View,
     pub(crate) noise: View,
+    pub(crate) history: View,
+    pub(crate) edit: View,
     pub(crate) coefficients: View,
     pub(crate) fault: View,
 }
 
 pub(crate) fn sampler_update(views: &SamplerViews) -> Launch {
-    let name = format!("sampler_update_{}", extents(&views.sample.shape));
+    let name = format!("sampler_update_{}", extents(&views.prediction.shape));
     let mut shader =
         Shader::new(name, "One sampling step: moves the sample on to the next timestep, in place.");
-    let count = views.sample.rows() * views.sample.columns();
     for (name, view, access) in [
-        ("samples", &views.sample, Access::ReadWrite),
+        ("inputs", &views.sample, Access::ReadWrite),
         ("predictions", &views.prediction, Access::Read),
+        ("state", &views.state, Access::ReadWrite),
         ("noise", &views.noise, Access::Read),
+        ("history", &views.history, Access::ReadWrite),
+        ("edit", &views.edit, Access::Read),
     ] {
         Bound::elements(&mut shader, name, view, access);
     }
     shader.bind("c", "Coefficients", &views.coefficients, Access::Read);
     shader.bind("fault", "atomic<u32>", &views.fault, Access::ReadWrite);
+
+    let fields = |names: &[&str]| names.iter().map(|name| format!("{name}: f32,\n")).collect::<String>();
+    let (count, slots, is_guided) = (views.state.columns(), Coefficients::SLOTS, views.sample.shape[0] == 2);
     wgsl!(
         shader,
-        "\nstruct Coefficients {{\n{}\n}}",
-        Coefficients::NAMES.map(|name| format!("{name}: f32,")).join("\n")
+        "
+        struct Slot {{
+            {}}}
+
+        struct Coefficients {{
+            {}slots: array<Slot, {slots}>,
+        }}
+
+        // The clamp would hide a NaN or an infinity, and a comparison need not see one.
+        fn predicted(index: u32) -> f32 {{
+            let value = predictions[index];
+            if (bitcast<u32>(value) & 0x7f800000u) == 0x7f800000u {{ atomicStore(&fault, 1u); }}
+            return value;
+        }}",
+        fields(&Coefficients::SLOT_NAMES),
+        fields(&Coefficients::NAMES),
     );
     shader.thread_entry(count);
-    shader.lines(
-        "let current = samples[index];
-        let prediction = predictions[index];
-        // The clamp would hide a NaN or an infinity, and a comparison need not see one.
-        if (bitcast<u32>(prediction) & 0x7f800000u) == 0x7f800000u { atomicStore(&fault, 1u); }
-        let clean = clamp(c.clean_from_sample * current + c.clean_from_prediction * prediction, -c.clip, c.clip);
-        samples[index] = c.sample * current + c.clean * clean + c.prediction * prediction + c.noise * noise[index];",
+    shader.lines("let current = state[index];\nvar prediction = predicted(index);");
+    if is_guided {
+        wgsl!(shader, "prediction += c.guidance * (predicted({count}u + index) - prediction);");
+    }
+    wgsl!(
+        shader,
+        "let clean = clamp(c.clean_from_sample * current + c.clean_from_prediction * prediction, -c.clip, c.clip);
+        var next = c.sample * current + c.clean * clean + c.prediction * prediction + c.noise * noise[index];
+        for (var number = 0u; number < {slots}u; number++) {{
+            let slot = c.slots[number];
+            let kept = history[number * {count}u + index];
+            next += slot.weight * kept;
+            history[number * {count}u + index] = slot.keep * kept + slot.from_sample * current + slot.from_prediction * prediction;
+        }}
+        // Outside an inpainting's mask, the sample is the original with the next step's noise.
+        let original = c.original * edit[{count}u + index] + c.first_noise * edit[{}u + index];
+        next = select(next, original, edit[index] > 0.5);
+        state[index] = next;
+        inputs[index] = c.input * next;",
+        2 * count
     );
+    if is_guided {
+        wgsl!(shader, "inputs[{}u + index] = c.input * next;", views.sample.strides[0]);
+    }
+    shader.loop_turns += slots + 1;
     shader.finish()
 }

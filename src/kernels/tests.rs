@@ -244,9 +244,13 @@ fn group_norm_with_a_mean_of_100_deviations() {
 }
 
 #[test]
-fn silu_of_large_values() {
-    let text = stage("%x = input \"x\" : f32[7,9]\n%y = silu(%x)");
-    check_with(&text, &Tuning::hardware(), &[], 1e-6, |value| value * 1000.0);
+fn activations_of_small_and_large_values() {
+    for (function, scale) in
+        ["silu", "gelu", "quick_gelu"].into_iter().flat_map(|name| [(name, 4.0), (name, 1000.0)])
+    {
+        let text = stage(&format!("%x = input \"x\" : f32[7,9]\n%y = {function}(%x)"));
+        check_with(&text, &Tuning::hardware(), &[], 1e-6, |value| value * scale);
+    }
 }
 
 #[test]
@@ -293,9 +297,8 @@ fn a_decoder_split_under_tiny_limits() {
     let folder = tempfile::tempdir().unwrap();
     let config = r#"{ "_class_name": "AutoencoderKL", "sample_size": [20, 12], "block_out_channels": [8, 40], "norm_num_groups": 4 }"#;
     std::fs::write(folder.path().join("config.json"), config).unwrap();
-    let text = print(
-        &Model::load(&folder.path().join("config.json"), &Options::default()).unwrap().stages[1].graphs,
-    );
+    let model = Model::load(&folder.path().join("config.json"), &Options::default()).unwrap();
+    let text = print([&model.stages[1].instances[0].graph]);
     // Bands with halos, matrices by rows and by inputs, and attention by ranges of keys.
     let limits = Limits { binding_bytes: 10 << 10, flops: 1 << 22, terms: 256 };
     check_under(limits, &text, &Tuning::hardware(), &[], 2e-5, |value| value);
@@ -304,4 +307,47 @@ fn a_decoder_split_under_tiny_limits() {
 #[test]
 fn attention_over_more_than_8192_keys() {
     families().iter().for_each(|family| check(&attention(1, 70, 8200, 1, 32), family));
+}
+
+#[test]
+fn attention_over_a_count_of_keys_under_every_schedule() {
+    for (seed, tuning) in each_schedule().iter().enumerate() {
+        let count = [1, 45, 70, 77][seed % 4];
+        check(&attention(2, 9, 77, 2, 8).replace("%v)", &format!("%v, fill({count}, [1]))")), tuning);
+    }
+}
+
+#[test]
+fn causal_attention_in_bands() {
+    for family in families() {
+        let text = attention(2, 77, 77, 3, 6).replace("scale=", "causal=true scale=");
+        check(&text, &Tuning { band_scores: 2 * 64 * 77, ..family });
+    }
+}
+
+#[test]
+fn layer_norms_of_awkward_widths_and_far_means() {
+    for (family, width) in families()[..2].iter().flat_map(|family| [3, 40, 322].map(|width| (family, width)))
+    {
+        let body = format!(
+            "%x = input \"x\" : f32[2,5,{width}]\n%y = layer_norm(%x, @\"g.weight\"[{width}], @\"g.bias\"[{width}]) eps=1e-5 |> gelu"
+        );
+        check_with(&stage(&body), family, &[], 3e-5, |value| 100.0 + value * 3f32.sqrt());
+    }
+}
+
+#[test]
+fn tables_whole_and_split_by_rows() {
+    for (dtype, width, binding_bytes) in [("f32", 7, 1 << 20), ("f32", 7, 1000), ("f16", 12, 1000)] {
+        let body = format!(
+            "%ids = input \"ids\" : f32[2,9]
+            %rows = gather(%ids, cast(@\"table\"[100,{width}], {dtype})) |> add(@\"places\"[1,9,{width}])
+            %place = argmax(%rows)
+            %y = add(%rows, %place)"
+        );
+        let limits = Limits { binding_bytes, ..Limits::default() };
+        check_under(limits, &stage(&body), &Tuning::hardware(), &[], 1e-6, |value| {
+            (value.abs() * 99.0).round()
+        });
+    }
 }

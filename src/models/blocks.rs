@@ -5,12 +5,17 @@
 
 use diffc_ir::{Graph, Node, Op, Pointwise, TypeError, Value, Weight};
 
-type Built = Result<Value, TypeError>;
+pub(super) type Built = Result<Value, TypeError>;
 
 #[derive(Clone, Copy)]
 pub(super) struct Norm {
     pub(super) groups: usize,
     pub(super) eps: f32,
+}
+
+/// A layer's `weight` or `bias`.
+pub(super) fn parameter(layer: &str, kind: &str, shape: &[usize]) -> Weight {
+    Weight::Source { name: format!("{layer}.{kind}"), shape: shape.to_vec() }
 }
 
 pub(super) struct Builder {
@@ -34,17 +39,23 @@ impl Builder {
         )
     }
 
-    fn channels(&self, x: Value) -> usize {
+    /// An input that is the same at every sampling step.
+    pub(super) fn fixed_input(&mut self, name: &str, shape: &[usize]) -> Built {
+        self.op(
+            name,
+            Op::Input { name: name.into(), shape: shape.to_vec(), fixed: true, optional: false },
+            &[],
+        )
+    }
+
+    pub(super) fn channels(&self, x: Value) -> usize {
         self.graph.shape(x)[1]
     }
 
     /// An operation on `x` with the layer's weight, and its bias for each of the weight's rows.
-    fn layer(&mut self, name: &str, op: Op, x: Value, weight: &[usize]) -> Built {
-        let mut parameter = |parameter: &str, shape: &[usize]| {
-            self.graph
-                .add_weight(Weight::Source { name: format!("{name}.{parameter}"), shape: shape.to_vec() })
-        };
-        let args = [x, parameter("weight", weight)?, parameter("bias", &weight[..1])?];
+    pub(super) fn layer(&mut self, name: &str, op: Op, x: Value, weight: &[usize]) -> Built {
+        let mut own = |kind: &str, shape: &[usize]| self.graph.add_weight(parameter(name, kind, shape));
+        let args = [x, own("weight", weight)?, own("bias", &weight[..1])?];
         self.op(name, op, &args)
     }
 
@@ -94,7 +105,9 @@ impl Builder {
     pub(super) fn affine(&mut self, mut x: Value, factor: f32, offset: f32) -> Built {
         for (function, value, neutral) in [(Pointwise::Mul, factor, 1.0), (Pointwise::Add, offset, 0.0)] {
             if value != neutral {
-                let constant = self.constant(&[value])?;
+                let constant = self
+                    .graph
+                    .add_weight(Weight::Fill { value, shape: vec![1; self.graph.shape(x).len()] })?;
                 x = self.pointwise(
                     format!("{}.{}", self.graph[x].label, function.name()),
                     function,
@@ -105,8 +118,37 @@ impl Builder {
         Ok(x)
     }
 
-    fn add(&mut self, label: impl Into<String>, a: Value, b: Value) -> Built {
+    pub(super) fn add(&mut self, label: impl Into<String>, a: Value, b: Value) -> Built {
         self.pointwise(label, Pointwise::Add, &[a, b])
+    }
+
+    /// `TimestepEmbedding`: two linear layers with SiLU between.
+    pub(super) fn embedding_layers(&mut self, name: &str, x: Value, width: usize) -> Built {
+        let x = self.linear(&format!("{name}.linear_1"), x, width)?;
+        let x = self.silu(x)?;
+        self.linear(&format!("{name}.linear_2"), x, width)
+    }
+
+    /// A picture as `[batch, pixels, channels]`.
+    pub(super) fn tokens(&mut self, name: &str, x: Value) -> Built {
+        let shape = self.graph.shape(x);
+        let flat = Op::Reshape { shape: vec![shape[0], shape[1], shape[2] * shape[3]] };
+        let x = self.op(format!("{name}.flat"), flat, &[x])?;
+        self.op(format!("{name}.tokens"), Op::Transpose { perm: vec![0, 2, 1] }, &[x])
+    }
+
+    /// Tokens as a picture with the sides of `like`.
+    pub(super) fn picture(&mut self, name: &str, tokens: Value, like: Value) -> Built {
+        let mut shape = self.graph.shape(like).to_vec();
+        shape[1] = self.graph.shape(tokens)[2];
+        let x = self.op(format!("{name}.planes"), Op::Transpose { perm: vec![0, 2, 1] }, &[tokens])?;
+        self.op(format!("{name}.picture"), Op::Reshape { shape }, &[x])
+    }
+
+    /// Scaled dot-product attention on q, k, v and perhaps a count of keys.
+    pub(super) fn attend(&mut self, name: &str, operands: &[Value], heads: usize, causal: bool) -> Built {
+        let scale = ((self.graph.shape(operands[0])[2] / heads) as f64).powf(-0.5) as f32;
+        self.op(format!("{name}.mixed"), Op::Attention { heads, scale, causal }, operands)
     }
 
     /// A network's last norm and convolution. `prefix` is empty, or ends with a dot.
@@ -150,24 +192,14 @@ impl Builder {
     /// Attention among a picture's pixels, with a norm before and a residual after. Channels that
     /// do not fill a last head are dropped, as diffusers drops them.
     pub(super) fn spatial_attention(&mut self, name: &str, x: Value, head_width: usize, norm: Norm) -> Built {
-        let shape = self.graph.shape(x).to_vec();
-        let (channels, heads) = (shape[1], shape[1] / head_width);
-        let swap = || Op::Transpose { perm: vec![0, 2, 1] };
-
+        let (channels, heads) = (self.channels(x), self.channels(x) / head_width);
         let h = self.group_norm(&format!("{name}.group_norm"), x, norm)?;
-        let h = self.op(
-            format!("{name}.flat"),
-            Op::Reshape { shape: vec![shape[0], channels, shape[2] * shape[3]] },
-            &[h],
-        )?;
-        let tokens = self.op(format!("{name}.tokens"), swap(), &[h])?;
+        let tokens = self.tokens(name, h)?;
         let mut project = |layer: &str| self.linear(&format!("{name}.{layer}"), tokens, heads * head_width);
         let qkv = [project("to_q")?, project("to_k")?, project("to_v")?];
-        let scale = (head_width as f64).powf(-0.5) as f32;
-        let h = self.op(format!("{name}.mixed"), Op::Attention { heads, scale }, &qkv)?;
+        let h = self.attend(name, &qkv, heads, false)?;
         let h = self.linear(&format!("{name}.to_out.0"), h, channels)?;
-        let h = self.op(format!("{name}.planes"), swap(), &[h])?;
-        let h = self.op(format!("{name}.picture"), Op::Reshape { shape }, &[h])?;
+        let h = self.picture(name, h, x)?;
         self.add(name, h, x)
     }
 
@@ -184,9 +216,15 @@ impl Builder {
         self.layer(&format!("{name}.conv"), op, x, &[channels, channels, 3, 3])
     }
 
-    /// `Upsample2D`.
-    pub(super) fn upsample(&mut self, name: &str, x: Value) -> Built {
-        let x = self.op(format!("{name}.doubled"), Op::Upsample { factors: vec![1, 1, 2, 2] }, &[x])?;
+    /// `Upsample2D`. The doubled picture is cropped to a `skip` that has an odd side.
+    pub(super) fn upsample(&mut self, name: &str, x: Value, skip: Option<Value>) -> Built {
+        let mut x = self.op(format!("{name}.doubled"), Op::Upsample { factors: vec![1, 1, 2, 2] }, &[x])?;
+        for axis in [2, 3] {
+            let len = self.graph.shape(skip.unwrap_or(x))[axis];
+            if len != self.graph.shape(x)[axis] {
+                x = self.op(format!("{name}.cropped"), Op::Slice { axis, start: 0, len }, &[x])?;
+            }
+        }
         self.conv(&format!("{name}.conv"), x, self.channels(x), 3)
     }
 }

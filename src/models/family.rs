@@ -1,64 +1,102 @@
-//! Which architecture a file holds. Structure tells, never width.
+//! Which parts a file holds, and of which architectures. Structure tells, never width.
 
-use super::Architecture;
-use super::autoencoder::{self, Autoencoder};
+use std::rc::Rc;
+
 use super::naming::Naming;
 use super::tensors::{OTHER_ARCHITECTURES, Tensors};
-use super::unet2d::{self, Unet};
 use crate::error::{Error, Result};
-use crate::source::{Checkpoint, Config, Family};
+use crate::source::{Checkpoint, Family, Part};
 
-/// Architectures that diffc tells apart and does not compile, each with segments that one of its names has.
-const UNIMPLEMENTED: [(&str, &[&str]); 3] = [
-    ("UNet2DConditionModel", &["down_blocks", "transformer_blocks"]),
-    ("UNet2DConditionModel", &["input_blocks", "transformer_blocks"]),
-    ("CLIPTextModel", &["token_embedding"]),
-];
-
-pub(super) fn unimplemented(file: &Checkpoint) -> Option<&'static str> {
-    let has = |wanted: &[&str]| {
-        file.names().any(|name| wanted.iter().all(|segment| name.split('.').any(|own| own == *segment)))
-    };
-    UNIMPLEMENTED.into_iter().find(|(_, segments)| has(segments)).map(|(class, _)| class)
+/// Which Stable Diffusion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Lineage {
+    Sd1,
+    Sd2,
+    Xl,
 }
 
-/// The family that a file's names are of. A file with both is a latent model's, of whose parts
-/// only the autoencoder works alone.
-pub(super) fn recognise(file: &Checkpoint) -> Result<Option<Family>> {
-    if Naming::find(file, Family::Autoencoder)?.is_some() {
-        return Ok(Some(Family::Autoencoder));
+impl Lineage {
+    /// The family, and what in a UNet tells it.
+    pub(super) fn describe(self) -> &'static str {
+        match self {
+            Self::Sd1 => "SD 1, whose UNet has convolutional projections",
+            Self::Sd2 => "SD 2, whose UNet has linear projections",
+            Self::Xl => "SDXL, whose UNet has an added embedding",
+        }
     }
-    Ok((unimplemented(file).is_none() && Naming::find(file, Family::Unet)?.is_some()).then_some(Family::Unet))
+}
+
+/// A model that diffc tells apart and does not compile: its class, and why not.
+pub(super) fn unimplemented(file: &Checkpoint) -> Option<(&'static str, String)> {
+    let (class, count) = (Family::ConditionalUnet.classes()[0], file.names().len());
+    (has_transformers(file) && file.names().any(|name| name.ends_with(":qs"))).then(|| {
+        (
+            class,
+            format!(
+                "its {count} tensors come closest to a quantised {class}, which diffc does not implement"
+            ),
+        )
+    })
+}
+
+fn has_transformers(file: &Checkpoint) -> bool {
+    const BLOCKS: [&str; 6] =
+        ["down_blocks", "mid_block", "up_blocks", "input_blocks", "middle_block", "output_blocks"];
+    let is_inside = |before: &str| before.split('.').any(|segment| BLOCKS.contains(&segment));
+    file.names()
+        .filter_map(|name| name.split_once(".transformer_blocks."))
+        .any(|(before, _)| is_inside(before))
+}
+
+/// Each part that a file's names show. A plain UNet beside any other is not one: what it denoises
+/// is not a picture, and diffc has no pipeline for it.
+pub(super) fn recognise(file: &Rc<Checkpoint>) -> Result<Vec<(Part, Family, Tensors)>> {
+    let find = |part, family| {
+        Ok::<_, Error>(
+            Naming::find(file, family)?
+                .map(|naming| (part, family, Tensors::under(file, naming, Some(family)))),
+        )
+    };
+    let unet = if has_transformers(file) { find(Part::Unet, Family::ConditionalUnet)? } else { None };
+    let is_xl = unet.as_ref().map(|(_, _, unet)| unet.has("add_embedding"));
+    let text = text_encoders(file, is_xl)?.map(|(part, tensors)| (part, Family::TextEncoder, tensors));
+    let parts: Vec<_> = text.chain(unet).chain(find(Part::Vae, Family::Autoencoder)?).collect();
+    Ok(if parts.is_empty() { find(Part::Unet, Family::Unet)?.into_iter().collect() } else { parts })
+}
+
+/// SDXL's second encoder is the one with a projection, or of two such the wider.
+fn text_encoders(
+    file: &Rc<Checkpoint>,
+    is_xl: Option<bool>,
+) -> Result<impl Iterator<Item = (Part, Tensors)>> {
+    let namings = Naming::of_text_encoders(file).into_iter();
+    let mut found: Vec<Tensors> =
+        namings.map(|naming| Tensors::under(file, naming, Some(Family::TextEncoder))).collect();
+    let projects = |tensors: &Tensors| tensors.shape("text_projection.weight").is_some();
+    found.sort_by_key(|tensors| (projects(tensors), tensors.shape("final_layer_norm.weight")));
+    let first = match &found[..] {
+        [_, _, _, ..] => {
+            return Err(Error::Model(format!(
+                "{:?} holds {} text encoders, and no model has more than two; remove the spare ones",
+                file.path,
+                found.len()
+            )));
+        }
+        // OpenCLIP's files have a projection whether or not it is used, so there only the place tells.
+        [only] if projects(only) => is_xl
+            .unwrap_or(!only.naming.is_open_clip() || only.naming.prefix().contains("embedders.1."))
+            .into(),
+        _ => 0,
+    };
+    Ok([Part::TextEncoder, Part::TextEncoder2].into_iter().skip(first).zip(found))
 }
 
 pub(super) fn unknown(file: &Checkpoint) -> Error {
     Error::Model(format!(
         "{:?} is of no architecture that diffc knows: none of its {} tensors has a name from one. It comes closest to neither \
-         UNet2DModel (\"conv_in.weight\" is missing) nor AutoencoderKL (\"encoder.conv_in.weight\" and \
-         \"decoder.conv_in.weight\" are). {OTHER_ARCHITECTURES}",
+         UNet2DModel or UNet2DConditionModel (\"conv_in.weight\" is missing), nor AutoencoderKL (\"encoder.conv_in.weight\" \
+         and \"decoder.conv_in.weight\" are), nor CLIPTextModel (\"token_embedding.weight\" is). {OTHER_ARCHITECTURES}",
         file.path,
         file.names().len()
     ))
-}
-
-pub(super) fn infer(family: Family, tensors: &Tensors, assumptions: &mut Vec<String>) -> Result<Config> {
-    match family {
-        Family::Unet => unet2d::infer(tensors, assumptions),
-        Family::Autoencoder => autoencoder::infer(tensors, assumptions),
-    }
-}
-
-/// `config` gains what only the tensors can say.
-pub(super) fn architecture(
-    family: Family,
-    config: &mut Config,
-    tensors: Option<&Tensors>,
-) -> Result<Box<dyn Architecture>> {
-    Ok(match family {
-        Family::Unet => Box::new(Unet::from_config(config.clone())?),
-        Family::Autoencoder => {
-            tensors.into_iter().for_each(|tensors| autoencoder::keep_present_halves(config, tensors));
-            Box::new(Autoencoder::from_config(config.clone())?)
-        }
-    })
 }

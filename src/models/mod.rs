@@ -2,41 +2,41 @@
 
 mod autoencoder;
 mod blocks;
+mod clip;
+mod component;
+mod conditional;
 mod family;
 mod fit;
 mod load;
 mod naming;
+mod networks;
+mod parts;
+mod pipeline;
 mod scheduler;
 mod settings;
 mod sizes;
+mod stage;
 mod tensors;
+mod transformer;
 mod unet2d;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::rc::Rc;
 
-use diffc_ir::{Graph, SeededWeights, TypeError};
+use diffc_ir::Graph;
 use diffc_passes::OPTIONAL_PASSES;
 use diffc_runtime::internal::{DENOISER, PREDICTION, SAMPLE, Sampling, TIMESTEP};
 use sha2::{Digest, Sha256};
 
-pub(crate) use self::sizes::{picture_size, size_suffix};
-use self::tensors::{OTHER_ARCHITECTURES, Tensors};
+use self::family::Lineage;
+pub(crate) use self::pipeline::TOKENIZER_FILE;
+use self::sizes::Sizing;
+use self::stage::Values;
+pub(crate) use self::stage::{Instance, LENGTH_SUFFIX, Stage};
+use self::tensors::OTHER_ARCHITECTURES;
 use crate::error::{Error, Result};
-use crate::{Options, Report, Size};
-
-/// A network with its settings read.
-trait Architecture {
-    fn class(&self) -> &'static str;
-    /// What a picture's sides must be multiples of.
-    fn factor(&self) -> u32;
-    fn stated_size(&self) -> Option<Size>;
-    /// The side to assume where nothing states one.
-    fn usual_side(&self) -> u32;
-    /// How many pixels of a side one element stands for, in an input with this many channels.
-    fn pixels_per_element(&self, channels: usize) -> Option<u32>;
-    fn stages(&self, sizes: &[Size]) -> Result<Vec<Stage>>;
-}
+use crate::{Options, Report};
 
 /// A model ready for the passes, with weights that are known to fit it.
 pub(crate) struct Model {
@@ -47,24 +47,28 @@ pub(crate) struct Model {
     pub(crate) description: Option<serde_json::Value>,
     pub(crate) stages: Vec<Stage>,
     pub(crate) sampling: Option<Sampling>,
+    /// Why parts of Stable Diffusion do not paint.
+    pub(crate) cannot_paint: Option<String>,
+    /// The tokenizers' tables, by their paths in the artifact.
+    pub(crate) tables: BTreeMap<String, Vec<u8>>,
     pub(crate) report: Report,
-    values: Values,
-}
-
-pub(crate) struct Stage {
-    /// One for each size, and at least one.
-    pub(crate) graphs: Vec<Graph>,
-    /// The modules, in diffusers' names, all of whose weights the stage must read.
-    modules: &'static [&'static str],
-}
-
-enum Values {
-    None { why: Option<String> },
-    Seeded(SeededWeights),
-    File(Box<Tensors>),
 }
 
 impl Model {
+    fn new(architecture: &'static str, reason: String, stages: Vec<Stage>, report: Report) -> Self {
+        let tables = BTreeMap::new();
+        Self {
+            architecture,
+            reason,
+            description: None,
+            stages,
+            sampling: None,
+            cannot_paint: None,
+            tables,
+            report,
+        }
+    }
+
     pub(crate) fn load(path: &Path, options: &Options) -> Result<Self> {
         let model = Self::survey(path, options)?;
         if model.stages.is_empty() {
@@ -87,55 +91,43 @@ impl Model {
         }
     }
 
-    pub(crate) fn weights(&self) -> Option<&dyn diffc_ir::Weights> {
-        match &self.values {
-            Values::None { .. } => None,
-            Values::Seeded(weights) => Some(weights),
-            Values::File(tensors) => Some(&**tensors),
-        }
-    }
-
-    /// Why there are no values, if the model reads tensors and has none.
+    /// Why there are no values, if a stage reads tensors and has none.
     pub(crate) fn lacks_weights(&self) -> Option<&str> {
-        let Values::None { why } = &self.values else { return None };
-        let reads_any = self.stages.iter().any(|stage| stage.graphs[0].source_tensors().next().is_some());
-        reads_any.then(|| why.as_deref().unwrap_or("it only describes a model"))
+        self.stages.iter().find_map(|stage| match &stage.values {
+            Values::None { why } => {
+                stage.source_tensors().next().map(|_| why.as_deref().unwrap_or("it only describes a model"))
+            }
+            _ => None,
+        })
     }
 
     /// Feeds a hash everything about the model that its artifact depends on.
     pub(crate) fn hash_into(&self, hasher: &mut Sha256) {
-        hasher.update(diffc_ir::print(self.stages.iter().flat_map(|stage| &stage.graphs)));
-        hasher.update(format!("{:?}", (self.architecture, &self.sampling, &self.report)));
-        match &self.values {
-            Values::None { .. } => {}
-            Values::Seeded(weights) => hasher.update(format!("{weights:?}")),
-            Values::File(tensors) => tensors.file.hash_into(hasher),
+        hasher.update(format!("{:?}", (self.architecture, &self.sampling, &self.cannot_paint, &self.report)));
+        let mut hashed = Vec::new();
+        for stage in &self.stages {
+            for instance in &stage.instances {
+                hasher.update(diffc_ir::print([&instance.graph]) + &instance.suffix());
+            }
+            match &stage.values {
+                Values::None { .. } => {}
+                Values::Seeded(weights) => hasher.update(format!("{weights:?}")),
+                Values::File(tensors) => {
+                    // A file of several stages is read once, and then stands as its number.
+                    let number = hashed.iter().position(|&file| Rc::ptr_eq(file, &tensors.file));
+                    hasher.update(format!("{:?}", (number, &tensors.naming)));
+                    if number.is_none() {
+                        tensors.file.hash_into(hasher);
+                        hashed.push(&tensors.file);
+                    }
+                }
+            }
         }
     }
 }
 
-impl Stage {
-    fn build(
-        modules: &'static [&'static str],
-        sizes: &[Size],
-        graph: impl Fn(Size) -> Result<Graph, TypeError>,
-    ) -> Result<Self> {
-        Ok(Self { graphs: sizes.iter().copied().map(graph).collect::<Result<_, _>>()?, modules })
-    }
-
-    pub(crate) fn name(&self) -> &str {
-        self.graphs[0].stage()
-    }
-
-    /// How many of the source's tensors the stage reads, and how many parameters they hold.
-    pub(crate) fn counts(&self) -> (u64, u64) {
-        let tensors: BTreeMap<&str, &[usize]> = self.graphs[0].source_tensors().collect();
-        (tensors.len() as u64, tensors.values().map(|shape| shape.iter().product::<usize>() as u64).sum())
-    }
-}
-
 /// Whether the graph is a denoiser of pictures that needs no other input.
-pub(crate) fn can_paint(graph: &Graph) -> bool {
+fn can_paint(graph: &Graph) -> bool {
     let varying = graph.inputs().filter(|&(_, value)| !graph.is_invariant(value));
     let inputs: BTreeMap<&str, &[usize]> = varying.map(|(name, value)| (name, graph.shape(value))).collect();
     let prediction =

@@ -11,7 +11,10 @@ pub(super) const MAX_LEVELS: usize = 12;
 pub(super) const MAX_LAYERS_PER_BLOCK: usize = 256;
 pub(super) const MAX_CHANNELS: usize = 16_384;
 
-pub(super) const SAMPLE_SIZE: &str = "sample_size";
+/// Of attention's heads in CLIP, SD 2 and SDXL.
+pub(super) const HEAD_WIDTH: usize = 64;
+
+const SAMPLE_SIZE: &str = "sample_size";
 
 pub(super) fn sample_size(config: &mut Config) -> Result<Option<Size>> {
     #[derive(Deserialize)]
@@ -24,6 +27,12 @@ pub(super) fn sample_size(config: &mut Config) -> Result<Option<Size>> {
         SampleSize::Square(side) => Size { width: side, height: side },
         SampleSize::HeightWidth(height, width) => Size { width, height },
     }))
+}
+
+/// Makes the config state a size, in its own units.
+pub(super) fn set_sample_size(config: &mut Config, size: Size, pixels_per_element: u32) {
+    let [height, width] = [size.height, size.width].map(|side| side / pixels_per_element);
+    config.set(SAMPLE_SIZE, if width == height { width.into() } else { [height, width].into() });
 }
 
 pub(super) fn within(key: &str, value: usize, most: usize) -> Result<(), String> {
@@ -54,9 +63,7 @@ pub(super) fn inferred(
     guesses: Vec<Guess>,
     assumptions: &mut Vec<String>,
 ) -> Config {
-    assumptions.extend(guesses.iter().map(|(key, value, whose)| {
-        format!("{key} is {value}, {whose}; a config.json beside the file, or a description, sets it")
-    }));
+    assumptions.extend(guesses.iter().map(|(key, value, whose)| format!("{key} is {value}, {whose}")));
     let settings = seen.into_iter().chain(guesses.into_iter().map(|(key, value, _)| (key, value)));
     Config::new(
         format!("the settings assumed for {:?}, which has no config.json beside it", tensors.file.path),

@@ -3,17 +3,28 @@
 use diffc_ir::Graph;
 use diffc_runtime::internal::SAMPLE;
 
-use super::Architecture;
 use crate::error::{Error, Result};
 use crate::{Options, Size};
 
 const MAX_SIDE: u32 = 16_384;
 
+/// What a network has to say about sizes.
+pub(super) trait Sizing {
+    /// What a picture's sides must be multiples of.
+    fn factor(&self) -> u32;
+    fn stated_size(&self) -> Option<Size>;
+    /// The side to assume where nothing states one.
+    fn usual_side(&self) -> u32;
+    /// How many pixels of a side one element stands for, in an input with this many channels.
+    fn pixels_per_element(&self, channels: usize) -> Option<u32>;
+}
+
 /// The sizes asked for without repeats; else that of a picture to encode, of an exported module's
 /// input, or of the config; else a guess.
 pub(super) fn choose(
-    model: &dyn Architecture,
+    model: &dyn Sizing,
     options: &Options,
+    picture: Option<Size>,
     input_shapes: &[Vec<usize>],
     assumptions: &mut Vec<String>,
 ) -> Result<Vec<Size>> {
@@ -31,7 +42,7 @@ pub(super) fn choose(
             let side = |extent: usize| u32::try_from(extent).unwrap_or(u32::MAX).saturating_mul(scale);
             Some(Size { width: side(width), height: side(height) })
         });
-        let pictured = options.picture_size.map(|size| round(size, factor, round_down));
+        let pictured = picture.map(|size| round(size, factor, round_down));
         sizes.push(pictured.or(exported).or(model.stated_size()).unwrap_or_else(|| {
             let side = model.usual_side().next_multiple_of(factor).min(round_down(MAX_SIDE, factor));
             assumptions
@@ -74,14 +85,9 @@ pub(super) fn check_fixed(graphs: &[Graph], sizes: &[Size]) -> Result<()> {
 }
 
 /// The size of the `sample` that a graph takes or gives.
-pub(crate) fn picture_size(graph: &Graph) -> Option<Size> {
+pub(super) fn picture_size(graph: &Graph) -> Option<Size> {
     match graph.shape(graph.inputs().chain(graph.outputs()).find(|&(name, _)| name == SAMPLE)?.1) {
         &[_, _, height, width] => Some(Size { width: width as u32, height: height as u32 }),
         _ => None,
     }
-}
-
-/// What tells the files of one size from another's: `-32x32`, or nothing for a graph without a size.
-pub(crate) fn size_suffix(graph: &Graph) -> String {
-    picture_size(graph).map(|size| format!("-{size}")).unwrap_or_default()
 }

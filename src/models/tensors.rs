@@ -1,5 +1,10 @@
 //! A checkpoint as architectures see it: under diffusers' names, and in PyTorch's layouts.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::rc::Rc;
+
 use diffc_ir::{List, Tensor, WeightError, Weights};
 
 use super::naming::Naming;
@@ -7,23 +12,25 @@ use crate::error::{Error, Result};
 use crate::source::{Checkpoint, Family};
 
 pub(super) struct Tensors {
-    pub(super) file: Checkpoint,
+    /// A single file is shared by the parts in it.
+    pub(super) file: Rc<Checkpoint>,
     pub(super) naming: Naming,
     /// The class that the file is read as, for messages.
-    class: &'static str,
+    pub(super) class: &'static str,
+    /// The largest magnitude in each tensor so far, which every size of a stage asks for.
+    largest: RefCell<HashMap<String, f32>>,
 }
 
 impl Tensors {
     /// With no family, names are taken as they are.
-    pub(super) fn new(file: Checkpoint, family: Option<Family>) -> Result<Self> {
-        let Some(family) = family else {
-            return Ok(Self { file, naming: Naming::default(), class: "graph" });
-        };
-        Ok(Self {
-            naming: Naming::find(&file, family)?.unwrap_or_default(),
-            file,
-            class: family.classes()[0],
-        })
+    pub(super) fn new(file: &Rc<Checkpoint>, family: Option<Family>) -> Result<Self> {
+        let naming = family.map_or(Ok(None), |family| Naming::find(file, family))?;
+        Ok(Self::under(file, naming.unwrap_or_default(), family))
+    }
+
+    pub(super) fn under(file: &Rc<Checkpoint>, naming: Naming, family: Option<Family>) -> Self {
+        let class = family.map_or("graph", |family| family.classes()[0]);
+        Self { file: Rc::clone(file), naming, class, largest: RefCell::default() }
     }
 
     /// Whether the file has any tensor of a module.
@@ -39,7 +46,12 @@ impl Tensors {
 
     pub(super) fn shape(&self, name: &str) -> Option<Vec<usize>> {
         let stored = self.file.shape(&self.naming.tensor(name))?;
-        Some(self.naming.axes(stored.len()).into_iter().map(|axis| stored[axis]).collect())
+        let mut shape: Vec<usize> =
+            self.naming.axes(name, stored.len()).into_iter().map(|axis| stored[axis]).collect();
+        if let (Some(_), [rows, ..]) = (self.naming.third(name), &mut shape[..]) {
+            *rows = if rows.is_multiple_of(3) { *rows / 3 } else { 0 };
+        }
+        Some(shape)
     }
 
     /// One extent of a tensor that the architecture cannot be read without.
@@ -70,9 +82,24 @@ pub(super) const OTHER_ARCHITECTURES: &str =
 
 impl Weights for Tensors {
     fn read(&self, name: &str, _: &[usize]) -> Result<Vec<f32>, WeightError> {
-        let name = self.naming.tensor(name);
-        let (data, shape) = (self.file.weight(&name)?, self.file.shape(&name).unwrap_or_default().to_vec());
-        let axes = self.naming.axes(shape.len());
-        Ok(if axes.is_sorted() { data } else { Tensor { shape, data }.transpose(&axes).data })
+        let own = self.naming.tensor(name);
+        let (data, shape) = (self.file.weight(&own)?, self.file.shape(&own).unwrap_or_default().to_vec());
+        let axes = self.naming.axes(name, shape.len());
+        Ok(match self.naming.third(name) {
+            Some(third) => data[third * data.len() / 3..][..data.len() / 3].to_vec(),
+            None if axes.is_sorted() => data,
+            None => Tensor { shape, data }.transpose(&axes).data,
+        })
+    }
+
+    fn largest(&self, name: &str, _: &[usize]) -> Result<f32, WeightError> {
+        let mut known = self.largest.borrow_mut();
+        Ok(match known.entry(self.naming.tensor(name)) {
+            Entry::Occupied(entry) => *entry.get(),
+            Entry::Vacant(entry) => {
+                let largest = self.file.weight(entry.key())?.iter().fold(0.0, |max, x| x.abs().max(max));
+                *entry.insert(largest)
+            }
+        })
     }
 }

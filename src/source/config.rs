@@ -50,8 +50,20 @@ impl Config {
 
     /// A setting, or `default` where the key is absent. `null` is a value like any other.
     pub(crate) fn take<T: DeserializeOwned>(&mut self, key: &str, default: T) -> Result<T> {
-        let Some(value) = self.unread.shift_remove(key) else { return Ok(default) };
-        T::deserialize(&value).map_err(|error| self.unsupported(key, &value, &error.to_string()))
+        let value = self.peek(key, default);
+        self.unread.shift_remove(key);
+        value
+    }
+
+    /// As [`Self::take`], but the setting stays unread.
+    pub(crate) fn peek<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+        let Some(value) = self.unread.get(key) else { return Ok(default) };
+        T::deserialize(value).map_err(|error| self.unsupported(key, value, &error.to_string()))
+    }
+
+    /// The same settings, under another name in messages.
+    pub(crate) fn called(&self, origin: &str) -> Self {
+        Self::new(origin, self.unread.clone())
     }
 
     /// A nested object.

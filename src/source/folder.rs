@@ -4,14 +4,13 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{Config, Description, Family, Source, Wanted, safetensors};
+use super::family::is_model_config;
+use super::{Checkpoint, Config, Description, Family, Part, Source, Wanted, pipeline, safetensors};
 use crate::error::{Error, Result};
 
 const PIPELINE_INDEX: &str = "model_index.json";
-const CONFIG: &str = "config.json";
-const SCHEDULER_CONFIG: &str = "scheduler_config.json";
-const WEIGHTS: [&str; 2] =
-    ["diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.fp16.safetensors"];
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const SCHEDULER_CONFIG: &str = "scheduler_config.json";
 
 /// A folder here or on the hub.
 pub(super) trait Folder {
@@ -35,56 +34,68 @@ impl Folder for Local<'_> {
 }
 
 /// Reads the small files first, so that a model which diffc refuses outright is not downloaded.
-pub(super) fn open(folder: &dyn Folder, wanted: Wanted) -> Result<Source> {
-    if wanted != Wanted::Values
-        && let Some(path) = folder.file(PIPELINE_INDEX)?
-    {
-        check_pipeline(Config::read(&path)?)?;
+pub(super) fn open(folder: &dyn Folder, wanted: Wanted, replaced: &[Part]) -> Result<Source> {
+    let index = folder.file(PIPELINE_INDEX)?.map(|path| Config::read(&path)).transpose()?;
+    match index {
+        Some(index) if pipeline::is_in(&index) => {
+            return pipeline::open(folder, Some(index), wanted, replaced);
+        }
+        Some(index) if wanted != Wanted::Values => check_pipeline(index)?,
+        _ => {}
     }
     let config = first(folder, &["unet/", ""], &[CONFIG])?;
-    let mut description = Description::default();
+    let mut source = Source::default();
     if let Some((_, path)) = &config {
-        description = Description { model: Some(Config::read(path)?), ..scheduler_beside(path)? };
+        source.description = Description { model: Some(Config::read(path)?), ..scheduler_beside(path)? };
     }
-    let family = if wanted == Wanted::Values {
-        None
-    } else {
-        description.model.as_ref().map(Family::of).transpose()?
+    let family = match source.description.model.as_ref().map(Family::of) {
+        Some(Err(error)) if wanted != Wanted::Values => return Err(error),
+        family => family.and_then(Result::ok),
     };
-    if family != Some(Family::Autoencoder)
-        && let Some((_, path)) = first(folder, &["scheduler/", ""], &[SCHEDULER_CONFIG])?
-    {
-        description.scheduler = Some(Config::read(&path)?);
+    let subfolders =
+        config.as_ref().map_or(&["unet/", ""][..], |(subfolder, _)| std::slice::from_ref(subfolder));
+    if family == Some(Family::ConditionalUnet) && subfolders == ["unet/"] {
+        return pipeline::open(folder, None, wanted, replaced);
     }
-    if config.is_some() && wanted == Wanted::Structure {
-        return Ok(Source { description, ..Source::default() });
+    if !matches!(family, Some(Family::Autoencoder | Family::TextEncoder)) {
+        if let Some((_, path)) = first(folder, &["scheduler/", ""], &[SCHEDULER_CONFIG])? {
+            source.description.scheduler = Some(Config::read(&path)?);
+        }
+        source.is_partial = config.is_none()
+            || family != Some(Family::ConditionalUnet) && source.description.scheduler.is_none();
     }
+    if config.is_none() || wanted != Wanted::Structure {
+        source.checkpoint = Some(weights(folder, subfolders, family == Some(Family::TextEncoder))?);
+    }
+    Ok(source)
+}
 
-    let subfolders: &[&str] =
-        config.as_ref().map_or(&["unet/", ""], |(subfolder, _)| std::slice::from_ref(subfolder));
-    let (_, path) = first(folder, subfolders, &WEIGHTS)?.ok_or_else(|| {
+/// The weights in the first of the subfolders that has any. transformers has its own name for them.
+pub(super) fn weights(folder: &dyn Folder, subfolders: &[&str], is_text: bool) -> Result<Checkpoint> {
+    let stem = if is_text { "model" } else { "diffusion_pytorch_model" };
+    let (full, half) = (format!("{stem}.safetensors"), format!("{stem}.fp16.safetensors"));
+    let (subfolder, path) = first(folder, subfolders, &[&full, &half])?.ok_or_else(|| {
         Error::Model(format!(
-            "{} has no {}{}. Give a diffusers folder saved as one safetensors file, or name the file itself",
+            "{} has no {}{full}. Give a diffusers folder with one safetensors file for each part, or name the file itself",
             folder.name(),
             if let [subfolder] = subfolders { subfolder } else { "" },
-            WEIGHTS[0]
         ))
     })?;
     let mut checkpoint = safetensors::open(&path)?;
-    if !path.ends_with(WEIGHTS[0]) {
+    if !path.ends_with(&full) {
         checkpoint
             .notes
-            .push(format!("the weights are those of {}, since there is no {}", WEIGHTS[1], WEIGHTS[0]));
+            .push(format!("the weights are those of {subfolder}{half}, since there is no {full}"));
     }
-    Ok(Source { graphs: None, description, checkpoint: Some(checkpoint) })
+    Ok(checkpoint)
 }
 
 /// The first of the files that exists, and its subfolder.
-fn first(
+fn first<'a>(
     folder: &dyn Folder,
-    subfolders: &[&'static str],
+    subfolders: &[&'a str],
     names: &[&str],
-) -> Result<Option<(&'static str, PathBuf)>> {
+) -> Result<Option<(&'a str, PathBuf)>> {
     for &subfolder in subfolders {
         for name in names {
             if let Some(path) = folder.file(&format!("{subfolder}{name}"))? {
@@ -102,23 +113,22 @@ fn check_pipeline(mut index: Config) -> Result<()> {
     index.require("_class_name", &["DDPMPipeline", "DDIMPipeline", "PNDMPipeline"].map(Value::from))
 }
 
-pub(super) fn is_model_config(json: &Config) -> bool {
-    json.has("_class_name") || json.has("block_out_channels")
-}
-
 /// The configs that lie beside a checkpoint or a listing.
 pub(super) fn configs_beside(file: &Path) -> Result<Description> {
     let model = read_if_present(&file.with_file_name(CONFIG))?.filter(is_model_config);
     Ok(Description { model, ..scheduler_beside(file)? })
 }
 
-/// The scheduler config beside a file, or what the pipeline whose `unet/` the file is in says.
+/// The scheduler config beside a file, or what the pipeline whose subfolder the file is in says.
 pub(super) fn scheduler_beside(file: &Path) -> Result<Description> {
     let mut description = Description {
         scheduler: read_if_present(&file.with_file_name(SCHEDULER_CONFIG))?,
         ..Description::default()
     };
     let file = std::path::absolute(file).unwrap_or_else(|_| file.into());
+    description.is_first_encoder = file.parent().is_some_and(|folder| {
+        folder.ends_with(Part::TextEncoder.key()) && folder.with_file_name(Part::TextEncoder2.key()).is_dir()
+    });
     if let Some(unet) = file.parent().filter(|folder| folder.ends_with("unet")) {
         description.is_latent = read_if_present(&unet.with_file_name(PIPELINE_INDEX))?
             .is_some_and(|index| check_pipeline(index).is_err());

@@ -9,13 +9,19 @@ use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressDrawTarget};
 
 use super::folder::{self, Folder};
-use super::{Description, Family, Source, Wanted};
+use super::{Part, Source, Wanted};
 use crate::error::{Error, Result};
 use crate::progress::bar_style;
 
 /// A model that is whole in the cache is used without asking the hub. That works offline, and a
 /// change upstream cannot change a compile.
-pub(super) fn open(owner: &str, name: &str, wanted: Wanted, show_progress: bool) -> Result<Source> {
+pub(super) fn open(
+    owner: &str,
+    name: &str,
+    wanted: Wanted,
+    replaced: &[Part],
+    show_progress: bool,
+) -> Result<Source> {
     let client = HFClient::builder().retry_max_attempts(3).build_sync().map_err(|error| {
         Error::Download(format!(
             "cannot set up the download of {owner}/{name}: {error}. Check HF_ENDPOINT and HF_TOKEN"
@@ -28,14 +34,8 @@ pub(super) fn open(owner: &str, name: &str, wanted: Wanted, show_progress: bool)
         found: Cell::new(false),
     };
 
-    let cached = folder::open(&repository(true), wanted);
-    let is_whole = |Description { model, scheduler, .. }: &Description| match model {
-        Some(config) => {
-            scheduler.is_some() || Family::of(config).is_ok_and(|family| family == Family::Autoencoder)
-        }
-        None => false,
-    };
-    if cached.as_ref().is_ok_and(|source| is_whole(&source.description)) {
+    let cached = folder::open(&repository(true), wanted, replaced);
+    if cached.as_ref().is_ok_and(|source| !source.is_partial) {
         return cached;
     }
     if std::env::var("HF_HUB_OFFLINE")
@@ -47,7 +47,7 @@ pub(super) fn open(owner: &str, name: &str, wanted: Wanted, show_progress: bool)
         return cached.map_err(|_| Error::Download(problem));
     }
     let online = repository(false);
-    match folder::open(&online, wanted) {
+    match folder::open(&online, wanted, replaced) {
         Err(Error::Download(_)) if cached.is_ok() => cached,
         Err(Error::Model(_)) if !online.found.get() => Err(online.not_found()),
         outcome => outcome,

@@ -3,15 +3,19 @@
 mod checkpoint;
 mod config;
 mod description;
+mod family;
 mod folder;
 #[cfg(feature = "hub")]
 mod hub;
 mod listing;
 mod mapped;
 mod npz;
+mod pipeline;
 mod safetensors;
+mod tokenizer;
 pub(crate) mod trellis;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
@@ -21,9 +25,11 @@ use diffc_runtime::internal::Artifact;
 
 pub(crate) use self::checkpoint::Checkpoint;
 pub(crate) use self::config::Config;
-pub(crate) use self::description::{Description, Family};
+pub(crate) use self::description::Description;
+pub(crate) use self::family::{CLASS_KEY, Family, Part};
 use self::listing::Page;
 pub(crate) use self::safetensors::open as open_safetensors;
+pub(crate) use self::tokenizer::Vocabulary;
 use crate::error::{Error, IoContext, Result};
 use crate::{Options, Weights};
 
@@ -38,7 +44,15 @@ const FORMS: &str = "diffc reads a safetensors or .npz file, a diffusers folder,
 pub(crate) struct Source {
     pub(crate) graphs: Option<Vec<Graph>>,
     pub(crate) description: Description,
+    /// A file on its own, which may hold several parts.
     pub(crate) checkpoint: Option<Checkpoint>,
+    /// A pipeline's files, each of one part.
+    pub(crate) files: BTreeMap<Part, Checkpoint>,
+    pub(crate) vocabularies: BTreeMap<Part, Vocabulary>,
+    /// What the user should know about how it was read.
+    pub(crate) notes: Vec<String>,
+    /// A folder lacks a file that its kind usually has, as an interrupted download does.
+    is_partial: bool,
 }
 
 /// What a source is opened for.
@@ -53,11 +67,18 @@ enum Wanted {
 
 pub(crate) fn open(model: &Path, options: &Options) -> Result<Source> {
     let wanted = if matches!(options.weights, Weights::Own) { Wanted::Both } else { Wanted::Structure };
-    open_for(model, wanted, options.show_downloads)
+    let replaced: Vec<Part> = options.replacements().map(|(part, _)| part).collect();
+    open_for(model, wanted, &replaced, options.show_downloads)
+}
+
+/// Reads what `--vae` or its like names. Of a pipeline's folder, only that part is read.
+pub(crate) fn open_part(path: &Path, part: Part, options: &Options) -> Result<Source> {
+    let others: Vec<Part> = Part::ALL.into_iter().filter(|&other| other != part).collect();
+    open_for(path, Wanted::Both, &others, options.show_downloads)
 }
 
 #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
-fn open_for(model: &Path, wanted: Wanted, show_downloads: bool) -> Result<Source> {
+fn open_for(model: &Path, wanted: Wanted, replaced: &[Part], show_downloads: bool) -> Result<Source> {
     match model.metadata() {
         Ok(_) if Artifact::is_at(model) => Err(Error::Model(format!(
             "{model:?} is already compiled; give the model that it was compiled from"
@@ -72,11 +93,11 @@ fn open_for(model: &Path, wanted: Wanted, show_downloads: bool) -> Result<Source
                 None => Ok(source),
             }
         }
-        Ok(metadata) if metadata.is_dir() => folder::open(&folder::Local(model), wanted),
+        Ok(metadata) if metadata.is_dir() => folder::open(&folder::Local(model), wanted, replaced),
         Ok(_) => open_file(model, wanted),
         Err(error) if error.kind() == io::ErrorKind::NotFound => match hub_name(model) {
             #[cfg(feature = "hub")]
-            Some((owner, name)) => hub::open(owner, name, wanted, show_downloads),
+            Some((owner, name)) => hub::open(owner, name, wanted, replaced, show_downloads),
             #[cfg(not(feature = "hub"))]
             Some(_) => Err(Error::Download(format!(
                 "{model:?} does not exist, and this diffc was built without its `hub` feature; download the model's folder and give that"
@@ -87,24 +108,32 @@ fn open_for(model: &Path, wanted: Wanted, show_downloads: bool) -> Result<Source
     }
 }
 
-/// Reads a source that must have values, and returns them with the configs beside them.
-pub(crate) fn open_values(path: &Path, show_downloads: bool) -> Result<(Checkpoint, Description)> {
-    let source = open_for(path, Wanted::Values, show_downloads)?;
-    match source.checkpoint {
-        Some(checkpoint) if checkpoint.has_values() => Ok((checkpoint, source.description)),
-        listing => {
-            let why = listing
-                .and_then(|listing| listing.absent)
-                .unwrap_or_else(|| "it only describes a model".into());
-            Err(Error::Weights(format!(
-                "{path:?} has no values: {why}. Give safetensors, an .npz, a whole pack or a diffusers folder"
-            )))
-        }
+/// Reads a source that must have values.
+fn open_values(path: &Path, show_downloads: bool) -> Result<Source> {
+    let source = open_for(path, Wanted::Values, &[], show_downloads)?;
+    if source.checkpoint.iter().chain(source.files.values()).any(Checkpoint::has_values) {
+        return Ok(source);
     }
+    let why = source
+        .checkpoint
+        .and_then(|listing| listing.absent)
+        .unwrap_or_else(|| "it only describes a model".into());
+    Err(Error::Weights(format!(
+        "{path:?} has no values: {why}. Give safetensors, an .npz, a whole pack or a diffusers folder"
+    )))
+}
+
+/// Reads one file's worth of tensors, of any architecture.
+pub(crate) fn open_tensors(path: &Path) -> Result<Checkpoint> {
+    open_values(path, true)?.checkpoint.ok_or_else(|| {
+        Error::Weights(format!(
+            "{path:?} is a pipeline of several parts; give one part's subfolder, such as unet"
+        ))
+    })
 }
 
 /// Reads what `--weights` names.
-pub(crate) fn open_weights(path: &Path) -> Result<(Checkpoint, Description)> {
+pub(crate) fn open_weights(path: &Path) -> Result<Source> {
     if !path.exists() {
         return Err(Error::Weights(format!("{path:?} does not exist; give --weights a file or a folder")));
     }
@@ -115,7 +144,11 @@ fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
     let mut start = Vec::new();
     File::open(path).and_then(|file| file.take(9).read_to_end(&mut start)).reading(path)?;
     let with_configs = |checkpoint| {
-        Ok(Source { graphs: None, description: folder::configs_beside(path)?, checkpoint: Some(checkpoint) })
+        Ok(Source {
+            description: folder::configs_beside(path)?,
+            checkpoint: Some(checkpoint),
+            ..Source::default()
+        })
     };
     if safetensors::is_start(&start) {
         return with_configs(safetensors::open(path)?);
@@ -131,7 +164,7 @@ fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
         return Ok(Source {
             graphs: Some(graphs),
             description: folder::scheduler_beside(path)?,
-            checkpoint: None,
+            ..Source::default()
         });
     }
     let page = Page::new(path, text);

@@ -39,7 +39,7 @@ def weight(seed: int, name: str, shape: tuple[int, ...]) -> torch.Tensor:
 def fill(model: Any, seed: int) -> Any:
     floats = {name: tensor for name, tensor in model.state_dict().items() if tensor.is_floating_point()}
     for name, tensor in floats.items():
-        tensor.copy_(weight(seed, name, tuple(tensor.shape)))
+        tensor.copy_(weight(seed, name.removeprefix("text_model."), tuple(tensor.shape)))
     return model.eval()
 
 

@@ -18,5 +18,6 @@ mod runtime;
 mod snapshots;
 mod sources;
 mod spellings;
+mod stable_diffusion;
 mod support;
 mod unets;

@@ -147,6 +147,8 @@ impl Sandbox {
     #[track_caller]
     pub(crate) fn stage_error(&self, artifact: &str, stage: &str, stored: &str) -> f64 {
         let outputs: &[&str] = match stage {
+            "text_encoder" => &["hidden_states"],
+            "text_encoder_2" => &["hidden_states", "text_embeds"],
             "unet" => &["out_sample"],
             "vae_encoder" => &["latent_parameters", "latents"],
             _ => &["sample"],
@@ -188,6 +190,11 @@ pub(crate) fn weights(case: &str) -> Tensors {
         "model.json",
         if is_unet { description(case, &json!({})) } else { autoencoder_description(case) },
     );
+    stage_weights(&sandbox).into_values().flatten().collect()
+}
+
+/// The seeded weights of each stage of the sandbox's `model.json`.
+pub(crate) fn stage_weights(sandbox: &Sandbox) -> BTreeMap<String, Tensors> {
     sandbox.ok("compile model.json -o out --dump-ir ir");
     let tensor = |(name, shape): (&str, &[usize])| {
         (
@@ -195,7 +202,8 @@ pub(crate) fn weights(case: &str) -> Tensors {
             Tensor { shape: shape.to_vec(), data: SeededWeights(seed()).read(name, shape).unwrap() },
         )
     };
-    dumped_graphs(&sandbox, "source").iter().flat_map(Graph::source_tensors).map(tensor).collect()
+    let stage = |graph: &Graph| (graph.stage().into(), graph.source_tensors().map(tensor).collect());
+    dumped_graphs(sandbox, "source").iter().map(stage).collect()
 }
 
 /// The graphs that `--dump-ir ir` wrote after a pass.

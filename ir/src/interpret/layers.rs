@@ -65,16 +65,45 @@ pub(super) fn group_norm(
     Tensor { shape: x.shape.clone(), data: data.collect() }
 }
 
-/// The result, and for each query and head the logarithm of the softmax's denominator.
-pub(super) fn attention(q: &Tensor, k: &Tensor, v: &Tensor, heads: usize, scale: f32) -> (Tensor, Tensor) {
+/// Normalises each row of the last axis.
+pub(super) fn layer_norm(x: &Tensor, eps: f32, scale: &Tensor, shift: &Tensor) -> Tensor {
+    let width = scale.data.len();
+    let rows = Tensor { shape: vec![x.data.len() / width, width], data: x.data.clone() };
+    Tensor { shape: x.shape.clone(), ..group_norm(&rows, 1, 1, eps, scale, shift) }
+}
+
+pub(super) fn gather(ids: &Tensor, table: &Tensor, first: usize, shape: &[usize]) -> Tensor {
+    let zeros = vec![0.0; table.shape[1]];
+    let row = |&id: &f32| {
+        let index = (id as usize).checked_sub(first).filter(|_| id >= 0.0);
+        index.and_then(|index| table.data.chunks(zeros.len()).nth(index)).unwrap_or(&zeros)
+    };
+    Tensor { shape: shape.to_vec(), data: ids.data.iter().flat_map(row).copied().collect() }
+}
+
+pub(super) fn argmax(x: &Tensor, shape: &[usize]) -> Tensor {
+    let place =
+        |row: &[f32]| (0..row.len()).fold(0, |best, i| if row[i] > row[best] { i } else { best }) as f32;
+    Tensor { shape: shape.to_vec(), data: x.data.chunks(x.shape[x.shape.len() - 1]).map(place).collect() }
+}
+
+/// The result, and for each query and head the logarithm of the softmax's denominator. `visible`
+/// gives how many keys a query sees.
+pub(super) fn attention(
+    [q, k, v]: [&Tensor; 3],
+    heads: usize,
+    scale: f32,
+    visible: impl Fn(usize) -> usize,
+) -> (Tensor, Tensor) {
     let (queries, keys, channels) = (q.shape[1], k.shape[1], q.shape[2]);
     let width = channels / heads;
     let (mut data, mut logarithms) = (Vec::new(), Vec::new());
     for (index, query) in q.data.chunks(width).enumerate() {
         let (item, head) = (index / (queries * heads), index % heads);
         let start = |key: usize| (item * keys + key) * channels + head * width;
+        let seen = visible(index / heads % queries).clamp(1, keys);
         let scores: Vec<f64> =
-            (0..keys).map(|key| dot(query, &k.data[start(key)..]) * f64::from(scale)).collect();
+            (0..seen).map(|key| dot(query, &k.data[start(key)..]) * f64::from(scale)).collect();
         let largest = scores.iter().copied().fold(f64::MIN, f64::max);
         let shares: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
         let total: f64 = shares.iter().sum();

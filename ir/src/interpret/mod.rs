@@ -54,6 +54,9 @@ pub fn interpret(
             }
             Op::Linear => add_bias(layers::linear(args[0], args[1], shape), args.get(2)),
             &Op::GroupNorm { groups, eps } => layers::group_norm(args[0], 1, groups, eps, args[1], args[2]),
+            &Op::LayerNorm { eps } => layers::layer_norm(args[0], eps, args[1], args[2]),
+            &Op::Gather { first } => layers::gather(args[0], args[1], first, shape),
+            Op::ArgMax => layers::argmax(args[0], shape),
             &Op::Contract(window) => {
                 let (sources, weight) = args.split_at(args.len() - 1);
                 let x = Tensor::concat(sources, shape.len() - 1);
@@ -77,9 +80,14 @@ pub fn interpret(
                 &Tensor::concat(&args[..args.len() - 1], shape.len() - 1),
                 args[args.len() - 1],
             ),
-            &Op::Attention { heads, scale } => layers::attention(args[0], args[1], args[2], heads, scale).0,
+            &Op::Attention { heads, scale, causal } => {
+                let count = args.get(3).map_or(usize::MAX, |count| count.data[0] as usize);
+                let visible = |query| if causal { query + 1 } else { count };
+                layers::attention([args[0], args[1], args[2]], heads, scale, visible).0
+            }
             &Op::PartialAttention { heads, scale } => {
-                let (mixed, logarithms) = layers::attention(args[0], args[1], args[2], heads, scale);
+                let (mixed, logarithms) =
+                    layers::attention([args[0], args[1], args[2]], heads, scale, |_| usize::MAX);
                 let repeated = logarithms.remap(&[shape[0], shape[1], 4 * heads], |axis, i| {
                     Some(if axis == 2 { i / 4 } else { i })
                 });
@@ -124,6 +132,8 @@ fn pointwise(function: Pointwise, a: &Tensor, b: Option<&Tensor>, shape: &[usize
             Pointwise::Exp => a.exp(),
             Pointwise::Rsqrt => a.sqrt().recip(),
             Pointwise::Silu => (f64::from(*a) / (1.0 + f64::from(-*a).exp())) as f32,
+            Pointwise::Gelu => (f64::from(*a) * (1.0 + libm::erf(f64::from(*a) / 2f64.sqrt())) / 2.0) as f32,
+            Pointwise::QuickGelu => (f64::from(*a) / (1.0 + (-1.702 * f64::from(*a)).exp())) as f32,
         };
     }
     result

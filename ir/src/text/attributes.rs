@@ -21,15 +21,18 @@ pub(super) fn print(op: &Op) -> Vec<String> {
             let flags = [("fixed", fixed), ("optional", optional)].into_iter().filter(|&(_, is_set)| is_set);
             flags.map(|(flag, _)| format!("{flag}=true")).collect()
         }
-        Op::Weight(_) | Op::Linear | Op::ApplyNorm | Op::Pointwise(_) => vec![],
+        Op::Weight(_) | Op::Linear | Op::ApplyNorm | Op::ArgMax | Op::Pointwise(_) => vec![],
+        Op::LayerNorm { eps } => vec![format!("eps={eps:?}")],
+        Op::Gather { first } => Vec::from_iter((*first > 0).then(|| format!("first={first}"))),
         Op::Moments { chunk } => vec![format!("chunk={chunk}")],
         &Op::Conv2d { stride, pad } => window(Window { stride, pad, upsample: 1 }),
         Op::Contract(own) => window(*own),
         Op::GroupNorm { groups, eps } | Op::Normalize { groups, eps } | Op::MergeMoments { groups, eps } => {
             vec![format!("groups={groups}"), format!("eps={eps:?}")]
         }
-        Op::Attention { heads, scale } | Op::PartialAttention { heads, scale } => {
-            vec![format!("heads={heads}"), format!("scale={scale:?}")]
+        Op::Attention { heads, scale, .. } | Op::PartialAttention { heads, scale } => {
+            let causal = matches!(op, Op::Attention { causal: true, .. }).then(|| "causal=true".into());
+            [format!("heads={heads}"), format!("scale={scale:?}")].into_iter().chain(causal).collect()
         }
         Op::TimestepEmbedding { width, cos_first, shift } => {
             vec![format!("width={width}"), format!("cos_first={cos_first}"), format!("shift={shift:?}")]
@@ -93,9 +96,14 @@ impl<'a> Attributes<'a> {
             "normalize" => {
                 Op::Normalize { groups: self.get("groups", integer)?, eps: self.get("eps", float)? }
             }
-            "attention" => {
-                Op::Attention { heads: self.get("heads", integer)?, scale: self.get("scale", float)? }
-            }
+            "attention" => Op::Attention {
+                heads: self.get("heads", integer)?,
+                scale: self.get("scale", float)?,
+                causal: self.get_or("causal", boolean, false)?,
+            },
+            "layer_norm" => Op::LayerNorm { eps: self.get("eps", float)? },
+            "gather" => Op::Gather { first: self.get_or("first", integer, 0)? },
+            "argmax" => Op::ArgMax,
             "moments" => Op::Moments { chunk: self.get("chunk", integer)? },
             "merge_moments" => {
                 Op::MergeMoments { groups: self.get("groups", integer)?, eps: self.get("eps", float)? }

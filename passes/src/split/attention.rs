@@ -12,13 +12,15 @@ use super::{Splitter, ranges};
 const QUERIES_HELD: usize = 64;
 
 impl Splitter<'_> {
-    /// The ranges of keys for an attention node of the old graph.
+    /// The ranges of keys for an attention node of the old graph. Keys that a mask may hide are a
+    /// prompt's, which are few, and stay whole.
     pub(super) fn key_ranges(&self, node: &Node) -> impl Iterator<Item = Range<usize>> + use<> {
         let shape = self.old.shape(node.args[1]);
         let (batch, keys, channels) = (shape[0], shape[1], shape[2]);
         let most =
             (self.limits.elements() / (batch * channels.max(QUERIES_HELD))).min(self.limits.terms) / 4 * 4;
-        ranges(keys, most.max(4))
+        let is_masked = node.args.len() > 3 || matches!(node.op, Op::Attention { causal: true, .. });
+        ranges(keys, if is_masked { keys } else { most.max(4) })
     }
 
     pub(super) fn attention(&mut self, piece: &Piece, heads: usize, scale: f32) -> Result<Value, TypeError> {

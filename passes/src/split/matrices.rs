@@ -1,5 +1,6 @@
 //! A matrix that is too large is cut by its rows, which are the result's channels. Where a block of
-//! rows is still too large, or its sums too long, the input's channels are cut as well.
+//! rows is still too large, or its sums too long, the input's channels are cut as well. An embedding
+//! table is cut by its rows too.
 
 use std::ops::Range;
 
@@ -64,7 +65,28 @@ impl Splitter<'_> {
             args.push(self.slice(matrix, axis, channels)?);
             sums.push(self.add(Node::new(format!("{}.partial", node.label), node.op.clone(), args))?);
         }
+        self.sum(&node, &sums)
+    }
 
+    /// Adds a `gather` whose operands are already in the new graph. Each range of the table's rows
+    /// gives zeros for the ids of the others.
+    pub(super) fn look_up(&mut self, node: Node, first: usize) -> Result<Value, TypeError> {
+        let table = self.new.ty(node.args[1]).clone();
+        let most = self.limits.elements() * 4 / table.dtype.bytes() / table.shape[1];
+        if table.shape[0] <= most {
+            return self.add(node);
+        }
+        let mut parts = Vec::new();
+        for rows in ranges(table.shape[0], most) {
+            let op = Op::Gather { first: first + rows.start };
+            let args = [node.args[0], self.slice(node.args[1], 0, rows)?];
+            parts.push(self.add(Node::new(format!("{}.partial", node.label), op, args))?);
+        }
+        self.sum(&node, &parts)
+    }
+
+    /// The sum of a node's partial results, then its epilogue.
+    fn sum(&mut self, node: &Node, sums: &[Value]) -> Result<Value, TypeError> {
         let add = |earlier: Value, next: Value| {
             Node::new(&node.label, Op::Pointwise(Pointwise::Add), [earlier, next])
         };

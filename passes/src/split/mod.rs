@@ -118,9 +118,9 @@ impl Splitter<'_> {
 
     fn fits(&self, piece: &Piece) -> bool {
         let (node, mut result) = (&piece.node, piece.elements);
-        // Matrices, keys and values are cut separately.
+        // Matrices, tables, keys and values are cut separately.
         let apart = match node.op {
-            Op::Contract(_) => node.args.len() - 1..node.args.len(),
+            Op::Contract(_) | Op::Gather { .. } => node.args.len() - 1..node.args.len(),
             Op::Attention { heads, .. } => {
                 if self.key_ranges(node).count() > 1 {
                     result += result / self.old.shape(node.args[0])[2] * 4 * heads;
@@ -145,10 +145,14 @@ impl Splitter<'_> {
 
     fn emit(&mut self, piece: &Piece) -> Result<Value, TypeError> {
         let value = match piece.node.op {
-            Op::Attention { heads, scale } => self.attention(piece, heads, scale)?,
+            Op::Attention { heads, scale, .. } => self.attention(piece, heads, scale)?,
             _ => {
                 let node = piece.node.with_operands(&self.gather_operands(piece)?);
-                if matches!(node.op, Op::Contract(_)) { self.contract(node)? } else { self.add(node)? }
+                match node.op {
+                    Op::Contract(_) => self.contract(node)?,
+                    Op::Gather { first } => self.look_up(node, first)?,
+                    _ => self.add(node)?,
+                }
             }
         };
         piece.trim.clone().map_or(Ok(value), |(axis, range)| self.slice(value, axis, range))

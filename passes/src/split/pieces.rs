@@ -60,7 +60,9 @@ impl Piece {
             }
             Op::Normalize { .. } if (1..last).contains(&axis) => regions[args - 2..args].fill(None),
             Op::ApplyNorm if (1..last).contains(&axis) => regions[args - 1] = None,
-            Op::Attention { .. } if axis == 1 => regions[1..].fill(None),
+            Op::LayerNorm { .. } if axis < last => regions[1..args].fill(None),
+            Op::Gather { .. } if axis < last => regions[1] = None,
+            Op::Attention { causal: false, .. } if axis == 1 => regions[1..].fill(None),
             Op::TimestepEmbedding { .. } if axis == 0 => {}
             Op::Transpose { perm } => regions[0] = Some((perm[axis], range.clone())),
             Op::Slice { axis: own, start, len } if *own == axis => {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{AdapterKind, Capabilities};
+use super::{AdapterKind, Capabilities, Sampling};
 use crate::Error;
 
 pub const INDEX_FILE: &str = "artifact.json";
@@ -15,12 +15,22 @@ pub const DENOISER: &str = "unet";
 pub const SAMPLE: &str = "sample";
 pub const TIMESTEP: &str = "timestep";
 pub const PREDICTION: &str = "out_sample";
+pub const CONTEXT: &str = "encoder_hidden_states";
+/// An input of a denoiser that has learnt guidance, and so needs no second prediction.
+pub const GUIDANCE: &str = "guidance_scale";
+
+/// A text encoder's ports. The denoiser takes the pooled one under the same name.
+pub const INPUT_IDS: &str = "input_ids";
+pub const HIDDEN_STATES: &str = "hidden_states";
+pub const POOLED: &str = "text_embeds";
 
 /// An autoencoder's stages, and the ports that join them.
 pub const ENCODER: &str = "vae_encoder";
 pub const DECODER: &str = "vae_decoder";
 pub const LATENT_PARAMETERS: &str = "latent_parameters";
 pub const LATENT_SAMPLE: &str = "latent_sample";
+pub const POSTERIOR_NOISE: &str = "noise";
+pub const LATENTS: &str = "latents";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Index {
@@ -35,6 +45,23 @@ pub struct Index {
     pub stages: Vec<Stage>,
     /// Absent where the stages cannot paint.
     pub sampling: Option<Sampling>,
+    /// What the stages lack to paint, where that can be said.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cannot_paint: Option<String>,
+}
+
+impl Index {
+    pub fn sampling(&self) -> Result<&Sampling, Error> {
+        self.sampling.as_ref().ok_or_else(|| cannot_paint(self.cannot_paint.as_deref()))
+    }
+}
+
+/// The error for stages that do not paint, with the reason where one is known.
+pub fn cannot_paint(why: Option<&str>) -> Error {
+    let why = why.unwrap_or(
+        "that needs a `unet` stage from a sample of 1 to 4 channels and a timestep to a prediction of the same shape",
+    );
+    Error::Request(format!("this model cannot paint: {why}. `diffc run` can still run its stages"))
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,24 +76,35 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// The size with this width and height, or the default.
-    pub fn size(&self, wanted: Option<(usize, usize)>) -> Result<&StageSize, Error> {
-        self.sizes.iter().find(|size| wanted.is_none() || size.picture_size() == wanted).ok_or_else(|| {
-            let spell = |(width, height)| format!("{width}x{height}");
-            let offered: Vec<String> =
-                self.sizes.iter().filter_map(StageSize::picture_size).map(spell).collect();
+    /// The first size with this width and height, or the default.
+    pub fn size(&self, wanted: Option<(u32, u32)>) -> Result<&StageSize, Error> {
+        self.sizes.iter().find(|size| wanted.is_none() || size.picture == wanted).ok_or_else(|| {
             Error::Request(format!(
                 "the artifact has no size {}; it has {}. Compile it again with --size",
-                wanted.map(spell).unwrap_or_default(),
-                offered.join(", ")
+                wanted.map(spell_size).unwrap_or_default(),
+                self.pictures().join(", ")
             ))
         })
     }
+
+    /// Each picture size, as `WxH`.
+    pub fn pictures(&self) -> Vec<String> {
+        let mut sizes: Vec<String> =
+            self.sizes.iter().filter_map(|size| size.picture.map(spell_size)).collect();
+        sizes.dedup();
+        sizes
+    }
+}
+
+pub fn spell_size((width, height): (u32, u32)) -> String {
+    format!("{width}x{height}")
 }
 
 /// A stage compiled for one set of input shapes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StageSize {
+    /// The width and height in pixels, for a stage that has to do with a picture.
+    pub picture: Option<(u32, u32)>,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
     /// Plans that compute the same, in order of preference.
@@ -74,12 +112,8 @@ pub struct StageSize {
 }
 
 impl StageSize {
-    /// The width and height of the `sample` input or output, where there is one.
-    pub fn picture_size(&self) -> Option<(usize, usize)> {
-        match self.inputs.iter().chain(&self.outputs).find(|port| port.name == SAMPLE)?.shape[..] {
-            [_, _, height, width] => Some((width, height)),
-            _ => None,
-        }
+    pub fn input(&self, name: &str) -> Option<&Port> {
+        self.inputs.iter().find(|port| port.name == name)
     }
 }
 
@@ -90,6 +124,15 @@ pub struct Port {
     /// An input that is zero unless it is given.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub optional: bool,
+    /// For an input whose axis 1 may be shorter: the plan's input that takes the actual extent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub length: Option<String>,
+    /// For an input of ids: they are whole numbers from 0 to one less than this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ids_below: Option<u32>,
+    /// For an input that is the same in every picture: its values.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preset: Option<Vec<f32>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -98,45 +141,4 @@ pub struct Variant {
     pub tuned_for: AdapterKind,
     pub needs: Capabilities,
     pub plan: String,
-}
-
-/// The model's scheduler settings, with diffusers' meanings.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sampling {
-    pub default_sampler: String,
-    pub default_steps: u32,
-    pub prediction: Prediction,
-    pub spacing: Spacing,
-    pub steps_offset: u32,
-    /// The bound on the predicted clean sample, where it is clipped.
-    pub clip: Option<f32>,
-    pub variance: Variance,
-    pub set_alpha_to_one: bool,
-    /// ᾱ for each training timestep.
-    pub alphas_cumprod: Vec<f32>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Prediction {
-    Epsilon,
-    VPrediction,
-    Sample,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Spacing {
-    Leading,
-    Trailing,
-    Linspace,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Variance {
-    /// diffusers' `fixed_small_log` reaches the same number by another route.
-    #[serde(alias = "fixed_small_log")]
-    FixedSmall,
-    FixedLarge,
 }

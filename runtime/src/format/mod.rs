@@ -9,11 +9,13 @@ mod index;
 mod needs;
 mod pack;
 mod plan;
+mod sampling;
 
 pub use index::*;
 pub use needs::*;
 pub use pack::*;
 pub use plan::*;
+pub use sampling::*;
 
 /// Bytes as lower-case hexadecimal, which is how hashes are written.
 pub fn hex(bytes: &[u8]) -> String {

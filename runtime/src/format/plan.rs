@@ -22,10 +22,16 @@ pub struct Plan {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SamplerPlan {
     pub coefficients: Region,
+    /// The sample as the sampler has it, before it is scaled for the denoiser.
+    pub state: Region,
     pub noise: Region,
+    /// Values that the sampler keeps between steps: several planes in the sample's shape.
+    pub history: Region,
+    /// Three such planes: 1 where inpainting keeps the original, the original, and the first noise.
+    pub edit: Region,
     /// A word that becomes nonzero once a step's values are not finite.
     pub fault: Region,
-    /// Runs after each step, and moves the `sample` input on to the next timestep.
+    /// Runs after each step, and moves the state and the `sample` input on to the next timestep.
     pub update: Vec<Dispatch>,
 }
 
@@ -62,8 +68,8 @@ pub enum Storage {
 impl Plan {
     /// The size of the buffer that results are read back through.
     pub fn readback_bytes(&self) -> u64 {
-        let sample = self.inputs.get(super::SAMPLE).filter(|_| self.sampler.is_some());
-        self.outputs.values().chain(sample).map(|region| region.bytes).max().unwrap_or(0)
+        let state = self.sampler.as_ref().map(|sampler| &sampler.state);
+        self.outputs.values().chain(state).map(|region| region.bytes).max().unwrap_or(0)
     }
 
     /// All device memory that is not weights.

@@ -3,7 +3,7 @@
 use super::Sampler;
 
 /// 8-bit pixels, and the settings that painted them.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Picture {
     /// Pixels in a row.
@@ -18,8 +18,12 @@ pub struct Picture {
     pub seed: u64,
     /// The sampler that ran.
     pub sampler: Sampler,
-    /// How many steps it took.
+    /// How many steps its schedule has. An edit takes only the last of them.
     pub steps: u32,
+    /// The guidance, for a model that takes text.
+    pub guidance: Option<f32>,
+    /// The strength, for an edit.
+    pub strength: Option<f64>,
 }
 
 /// Planes of values in [−1, 1] as pixels, rounded as diffusers rounds them.

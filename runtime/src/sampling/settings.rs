@@ -14,10 +14,32 @@ pub enum Sampler {
     Ddpm,
     /// `DDIMScheduler` with η = 0, which adds none.
     Ddim,
+    /// `PNDMScheduler`
+    Pndm,
+    /// `EulerDiscreteScheduler`
+    Euler,
+    /// `EulerAncestralDiscreteScheduler`, which adds fresh noise at every step.
+    EulerAncestral,
+    /// `DPMSolverMultistepScheduler`
+    DpmPlusPlus2m,
+    /// `DPMSolverMultistepScheduler` with Karras's sigmas.
+    DpmPlusPlus2mKarras,
+    /// `LCMScheduler`, for latent consistency models.
+    Lcm,
 }
 
 impl Sampler {
-    const ALL: [Self; 2] = [Self::Ddpm, Self::Ddim];
+    #[doc(hidden)]
+    pub const ALL: [Self; 8] = [
+        Self::Ddpm,
+        Self::Ddim,
+        Self::Pndm,
+        Self::Euler,
+        Self::EulerAncestral,
+        Self::DpmPlusPlus2m,
+        Self::DpmPlusPlus2mKarras,
+        Self::Lcm,
+    ];
 }
 
 impl fmt::Display for Sampler {
@@ -25,6 +47,12 @@ impl fmt::Display for Sampler {
         f.write_str(match self {
             Self::Ddpm => "ddpm",
             Self::Ddim => "ddim",
+            Self::Pndm => "pndm",
+            Self::Euler => "euler",
+            Self::EulerAncestral => "euler-a",
+            Self::DpmPlusPlus2m => "dpm++2m",
+            Self::DpmPlusPlus2mKarras => "dpm++2m-karras",
+            Self::Lcm => "lcm",
         })
     }
 }
@@ -32,14 +60,13 @@ impl fmt::Display for Sampler {
 impl FromStr for Sampler {
     type Err = Error;
 
+    /// Case, spaces, hyphens and underscores do not matter, so `DPM++ 2M Karras` is a name too.
     fn from_str(name: &str) -> Result<Self, Error> {
-        Self::ALL
-            .into_iter()
-            .find(|sampler| name.trim().eq_ignore_ascii_case(&sampler.to_string()))
-            .ok_or_else(|| {
-                let names = Self::ALL.map(|sampler| sampler.to_string()).join(", ");
-                Error::Request(format!("there is no sampler {name:?}; choose one of: {names}"))
-            })
+        let bare = |name: &str| name.trim().replace([' ', '-', '_'], "").to_lowercase();
+        Self::ALL.into_iter().find(|sampler| bare(name) == bare(&sampler.to_string())).ok_or_else(|| {
+            let names = Self::ALL.map(|sampler| sampler.to_string()).join(", ");
+            Error::Request(format!("there is no sampler {name:?}; choose one of: {names}"))
+        })
     }
 }
 
@@ -50,7 +77,13 @@ pub struct Settings {
     pub(super) seed: u64,
     pub(super) steps: Option<u32>,
     pub(super) sampler: Option<Sampler>,
-    pub(super) size: Option<(usize, usize)>,
+    pub(super) size: Option<(u32, u32)>,
+    pub(super) prompt: Option<String>,
+    pub(super) negative: Option<String>,
+    pub(super) guidance: Option<f32>,
+    pub(super) image: Option<Vec<u8>>,
+    pub(super) mask: Option<Vec<u8>>,
+    pub(super) strength: Option<f64>,
 }
 
 impl Settings {
@@ -71,6 +104,36 @@ impl Settings {
 
     /// One of the sizes that the artifact was compiled for.
     pub fn size(self, width: u32, height: u32) -> Self {
-        Self { size: Some((width as usize, height as usize)), ..self }
+        Self { size: Some((width, height)), ..self }
+    }
+
+    /// What to paint, for a model that takes text. The default is the empty prompt.
+    pub fn prompt(self, prompt: impl Into<String>) -> Self {
+        Self { prompt: Some(prompt.into()), ..self }
+    }
+
+    /// What guidance steers away from.
+    pub fn negative(self, negative: impl Into<String>) -> Self {
+        Self { negative: Some(negative.into()), ..self }
+    }
+
+    /// How hard to steer towards the prompt. At 1 or less there is no guidance, and half the work.
+    pub fn guidance(self, guidance: f32) -> Self {
+        Self { guidance: Some(guidance), ..self }
+    }
+
+    /// A picture to start from: RGB bytes in rows from the top, at the size being painted.
+    pub fn image(self, pixels: Vec<u8>) -> Self {
+        Self { image: Some(pixels), ..self }
+    }
+
+    /// A byte for each pixel of the [image](Self::image). Those of 128 or more are repainted.
+    pub fn mask(self, pixels: Vec<u8>) -> Self {
+        Self { mask: Some(pixels), ..self }
+    }
+
+    /// The share of the steps that an edit takes, up to 1. The default is 0.8, or 1 with a mask.
+    pub fn strength(self, strength: f64) -> Self {
+        Self { strength: Some(strength), ..self }
     }
 }

@@ -27,7 +27,8 @@ pub(super) fn write(shader: &mut Shader, tile: Tile) {
     }
     wgsl!(
         shader,
-        "for (var quad = 0u; quad < {depth}u; quad++) {{\nlet k = ({} + quad) * 4u;",
+        "for (var quad = 0u; quad < {}; quad++) {{\nlet k = ({} + quad) * 4u;",
+        tile.end_of_terms(depth),
         times("tap", depth)
     );
     for row in 0..schedule.rows {

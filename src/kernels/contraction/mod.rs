@@ -7,13 +7,14 @@
 //! - `load_right(k, quad) -> vec4f`: four consecutive columns for term `k`, counted over all taps;
 //! - `finish(row, quad, sums)`: stores four consecutive columns.
 //!
-//! With several instances, the variable `instance` says which product they are called for.
+//! With several instances, the variable `instance` says which product they are called for. A
+//! problem with a counted extent also needs `counted_quads() -> u32`, the same in every thread.
 
 mod direct;
 mod schedule;
 mod staged;
 
-pub(super) use self::schedule::{Problem, Schedule, Sharing};
+pub(super) use self::schedule::{Extent, Problem, Schedule, Sharing};
 use super::arithmetic::{plus, quotient, remainder, sum, times};
 use super::shader::{Launch, Shader, wgsl};
 
@@ -35,7 +36,7 @@ pub(super) fn write(mut shader: Shader, problem: Problem, schedule: Schedule) ->
         Sharing::None | Sharing::Subgroup => direct::write(&mut shader, tile),
         Sharing::Workgroup { depth } => staged::write(&mut shader, tile, depth),
     }
-    let Problem { instances, rows, quads, taps, depth } = problem;
+    let Problem { instances, rows, quads, taps, depth, .. } = problem;
     let flops = [2, instances, rows, 4 * quads, taps, 4 * depth].map(|factor| factor as u64).iter().product();
     Launch { flops, ..shader.finish() }
 }
@@ -69,11 +70,21 @@ impl Tile {
             times(&remainder(&quotient("tile", quad_tiles), row_tiles), schedule.tile_rows()),
             times(&remainder("tile", quad_tiles), schedule.tile_quads())
         );
+        match problem.counted {
+            Some(Extent::Quads) => shader.lines("if first_quad >= counted_quads() { return; }"),
+            Some(Extent::Depth) => shader.lines("let depth = counted_quads();"),
+            None => {}
+        }
         for row in 0..schedule.rows {
             let sums: Vec<String> =
                 (0..schedule.quads).map(|quad| format!("var sum{row}_{quad} = vec4f();")).collect();
             shader.lines(&sums.join(" "));
         }
+    }
+
+    /// Where the loop over `quads` of terms ends.
+    fn end_of_terms(self, quads: usize) -> String {
+        if self.problem.counted == Some(Extent::Depth) { "depth".into() } else { format!("{quads}u") }
     }
 
     /// How far the tiles reach, in rows and in quads, which may be past the problem's edges.

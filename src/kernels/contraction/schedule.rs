@@ -10,6 +10,15 @@ pub(crate) struct Problem {
     pub(crate) quads: usize,
     pub(crate) taps: usize,
     pub(crate) depth: usize,
+    /// An extent of which only the first `counted_quads()` are needed, as known at run time.
+    pub(crate) counted: Option<Extent>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extent {
+    Quads,
+    /// Of a problem with one tap.
+    Depth,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

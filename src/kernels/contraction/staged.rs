@@ -56,8 +56,9 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
         "let down = {team_row};
         let across = {};
 
-        for (var first_term = 0u; first_term < {total}u; first_term += {stage}u) {{",
+        for (var first_term = 0u; first_term < {}; first_term += {stage}u) {{",
         remainder("thread", across),
+        tile.end_of_terms(total),
     );
     for (side, first, slots) in
         [("left", "first_row", tile_rows * stage), ("right", "first_quad", stage * 4 * tile_quads)]

@@ -5,11 +5,16 @@ use serde_json::json;
 use super::config::{DOWN_BLOCK, HALVES, HALVES_KEY, UP_BLOCK};
 use super::{CLASS, FLUX2_CLASS};
 use crate::Result;
+use crate::models::Lineage;
 use crate::models::settings::{CLASS_DEFAULT, inferred};
 use crate::models::tensors::Tensors;
 use crate::source::Config;
 
-pub(in crate::models) fn infer(tensors: &Tensors, assumptions: &mut Vec<String>) -> Result<Config> {
+pub(in crate::models) fn infer(
+    tensors: &Tensors,
+    lineage: Option<Lineage>,
+    assumptions: &mut Vec<String>,
+) -> Result<Config> {
     let ([has_encoder, has_decoder], is_flux2) = (HALVES.map(|half| tensors.has(half)), tensors.has("bn"));
     let (down, up) = ("encoder.down_blocks", "decoder.up_blocks");
     // Where there are both halves, the encoder tells what they share, and the decoder must fit it.
@@ -63,12 +68,18 @@ pub(in crate::models) fn infer(tensors: &Tensors, assumptions: &mut Vec<String>)
             let patch = (tensors.extent("bn.running_mean", 0)? / latent_channels.max(1)).isqrt().max(1);
             seen.push(("patch_size", json!([patch, patch])));
             guesses.push(("batch_norm_eps", json!(1e-4), "FLUX.2's"));
-        } else if latent_channels == 16 {
+        }
+    }
+    match lineage {
+        _ if is_flux2 => {}
+        Some(Lineage::Xl) => guesses.push(("scaling_factor", json!(0.13025), "SDXL's")),
+        Some(_) => guesses.push(("scaling_factor", json!(0.18215), "that of SD 1 and 2")),
+        None if !has_encoder => {}
+        None if latent_channels == 16 => {
             guesses.push(("scaling_factor", json!(0.3611), "FLUX.1's (SD3's is 1.5305)"));
             guesses.push(("shift_factor", json!(0.1159), "FLUX.1's (SD3's is 0.0609)"));
-        } else {
-            guesses.push(("scaling_factor", json!(0.18215), "that of SD 1 and 2 (SDXL's is 0.13025)"));
         }
+        None => guesses.push(("scaling_factor", json!(0.18215), "that of SD 1 and 2 (SDXL's is 0.13025)")),
     }
     if let Some(widths) = decoder_widths {
         seen.extend([

@@ -1,11 +1,10 @@
 //! From an encoder's mean and log variance to the latents that a denoiser works on.
 
 use diffc_ir::{Op, Pointwise, TypeError, Value, Weight};
+use diffc_runtime::internal::{LATENTS, POSTERIOR_NOISE};
 
 use crate::models::blocks::Builder;
 
-const NOISE: &str = "noise";
-const LATENTS: &str = "latents";
 /// diffusers and LDM clamp the log variance to this before they use it.
 const LOG_VARIANCE_RANGE: (f32, f32) = (-30.0, 20.0);
 
@@ -51,7 +50,11 @@ fn draw(b: &mut Builder, parameters: Value) -> Result<Value, TypeError> {
     let mean = b.op("posterior.mean", Op::Slice { axis: 1, start: 0, len }, &[parameters])?;
     let mut x = b.op("posterior.log_variance", Op::Slice { axis: 1, start: len, len }, &[parameters])?;
     let shape = b.graph.shape(mean).to_vec();
-    let noise = b.op(NOISE, Op::Input { name: NOISE.into(), shape, fixed: false, optional: true }, &[])?;
+    let noise = b.op(
+        POSTERIOR_NOISE,
+        Op::Input { name: POSTERIOR_NOISE.into(), shape, fixed: false, optional: true },
+        &[],
+    )?;
     for (function, value) in [
         (Pointwise::Max, LOG_VARIANCE_RANGE.0),
         (Pointwise::Min, LOG_VARIANCE_RANGE.1),

@@ -5,12 +5,12 @@ mod infer;
 mod latents;
 
 use diffc_ir::{Graph, TypeError, Value};
-use diffc_runtime::internal::{DECODER, ENCODER, LATENT_PARAMETERS, LATENT_SAMPLE, SAMPLE};
+use diffc_runtime::internal::{DECODER, ENCODER, LATENT_PARAMETERS, LATENT_SAMPLE, Latents, SAMPLE};
 
 pub(super) use self::infer::{infer, keep_present_halves};
 use self::latents::Normalisation;
 use super::blocks::{Builder, Norm};
-use super::{Architecture, Stage};
+use super::{Sizing, Stage};
 use crate::{Result, Size};
 
 const CLASS: &str = "AutoencoderKL";
@@ -20,7 +20,7 @@ pub(super) struct Autoencoder {
     size: Option<Size>,
     in_channels: usize,
     out_channels: usize,
-    latent_channels: usize,
+    pub(super) latent_channels: usize,
     encoder: Option<Half>,
     decoder: Option<Half>,
     /// How many times each half halves or doubles a side.
@@ -43,11 +43,7 @@ struct Block {
     attends: bool,
 }
 
-impl Architecture for Autoencoder {
-    fn class(&self) -> &'static str {
-        if matches!(self.normalisation, Normalisation::Batch { .. }) { FLUX2_CLASS } else { CLASS }
-    }
-
+impl Sizing for Autoencoder {
     fn factor(&self) -> u32 {
         match (&self.encoder, &self.normalisation) {
             (Some(_), &Normalisation::Batch { patch, .. }) => (patch as u32) << self.scalings,
@@ -68,8 +64,24 @@ impl Architecture for Autoencoder {
         let as_picture = (self.encoder.is_some() && channels == self.in_channels).then_some(1);
         as_picture.or((channels == self.latent_channels).then_some(1 << self.scalings))
     }
+}
 
-    fn stages(&self, sizes: &[Size]) -> Result<Vec<Stage>> {
+impl Autoencoder {
+    pub(super) fn class(&self) -> &'static str {
+        if matches!(self.normalisation, Normalisation::Batch { .. }) { FLUX2_CLASS } else { CLASS }
+    }
+
+    pub(super) fn decodes(&self) -> bool {
+        self.decoder.is_some()
+    }
+
+    /// How a denoiser's latents reach the decoder, unless they are patches.
+    pub(super) fn latents(&self, inpaints: bool) -> Option<Latents> {
+        let Normalisation::Affine { shift, scale } = &self.normalisation else { return None };
+        Some(Latents { scale: scale.clone(), shift: shift.clone(), inpaints })
+    }
+
+    pub(super) fn stages(&self, sizes: &[Size]) -> Result<Vec<Stage>> {
         let encoder = self.encoder.iter().map(|half| {
             Stage::build(&["encoder", "quant_conv", "bn", "quantize"], sizes, |size| self.encode(half, size))
         });
@@ -78,9 +90,7 @@ impl Architecture for Autoencoder {
         });
         encoder.chain(decoder).collect()
     }
-}
 
-impl Autoencoder {
     fn encode(&self, half: &Half, size: Size) -> Result<Graph, TypeError> {
         let mut b = Builder::new(ENCODER);
         let mut x = b.input(SAMPLE, &[1, self.in_channels, size.height as usize, size.width as usize])?;
@@ -116,7 +126,7 @@ impl Autoencoder {
             let name = format!("decoder.up_blocks.{index}");
             x = self.layers(&mut b, &name, x, block, half.layers_per_block)?;
             if index < self.scalings {
-                x = b.upsample(&format!("{name}.upsamplers.0"), x)?;
+                x = b.upsample(&format!("{name}.upsamplers.0"), x, None)?;
             }
         }
         x = b.head("decoder.", x, self.out_channels, self.norm)?;

@@ -1,7 +1,9 @@
 //! Architectures are written once, in diffusers' current names and layouts. A [`Naming`] finds a
 //! file's own: which prefix the model is behind, and how each of its tensors is spelled.
 
+mod clip;
 mod ldm;
+mod ldm_unet;
 mod tensorflow;
 
 use std::collections::BTreeMap;
@@ -42,11 +44,19 @@ enum Scheme {
         top_level: usize,
         suffix: String,
     },
+    /// Each module of diffusers' conditional UNet, and its path in the file.
+    LdmUnet(BTreeMap<String, String>),
+    Clip(clip::Spelling),
 }
 
 impl Naming {
     /// How a checkpoint names a model of the family, if any of its names is of that family.
     pub(super) fn find(checkpoint: &Checkpoint, family: Family) -> Result<Option<Self>> {
+        match family {
+            Family::TextEncoder => return Ok(Self::of_text_encoders(checkpoint).into_iter().next()),
+            Family::ConditionalUnet => return Self::of_conditional_unet(checkpoint),
+            Family::Unet | Family::Autoencoder => {}
+        }
         let suffix = tensorflow::suffix(checkpoint.names());
         let names: Vec<&str> = checkpoint.names().filter(|name| name.ends_with(&suffix)).collect();
         let behind = |prefix: &str| -> Vec<&str> {
@@ -78,6 +88,27 @@ impl Naming {
         };
         Ok((lone_half.is_empty() == (family == Family::Unet))
             .then(|| Self { lone_half, ..with_prefix(prefix) }))
+    }
+
+    /// One for each text encoder in the file, in the order of their prefixes.
+    pub(super) fn of_text_encoders(checkpoint: &Checkpoint) -> Vec<Self> {
+        let naming = |(prefix, spelling)| Self { prefix, scheme: Scheme::Clip(spelling), ..Self::default() };
+        clip::find(checkpoint).map(naming).collect()
+    }
+
+    fn of_conditional_unet(checkpoint: &Checkpoint) -> Result<Option<Self>> {
+        let starts_unet = |name: &str| starts_network(name) || ldm_unet::starts_unet(name);
+        let names: Vec<&str> =
+            checkpoint.names().filter(|name| prefix(name, starts_autoencoder).is_none()).collect();
+        Ok(commonest_prefix(checkpoint, &names, starts_unet)?.map(|prefix| {
+            let has = |start: &str| checkpoint.has_name_starting(&format!("{prefix}{start}"));
+            let scheme = if has("input_blocks.") {
+                Scheme::LdmUnet(ldm_unet::modules(has))
+            } else {
+                Scheme::Diffusers
+            };
+            Self { prefix: prefix.into(), scheme, ..Self::default() }
+        }))
     }
 
     /// `names` have lost their prefix.
@@ -112,6 +143,7 @@ impl Naming {
     /// The file's name for a tensor.
     pub(super) fn tensor(&self, name: &str) -> String {
         match (&self.scheme, name.rsplit_once('.')) {
+            (Scheme::Clip(spelling), _) => format!("{}{}", self.prefix, spelling.path(name)),
             (_, None) => format!("{}{name}", self.prefix),
             (Scheme::TensorFlow { suffix, .. }, Some((layer, parameter))) => {
                 format!("{}{}{suffix}", self.module(layer), tensorflow::parameter(layer, parameter))
@@ -129,6 +161,8 @@ impl Naming {
         let path = path.strip_prefix(self.lone_half).unwrap_or(&path);
         let path = match self.scheme {
             Scheme::Diffusers => path.into(),
+            Scheme::LdmUnet(ref modules) => ldm_unet::path(path, modules),
+            Scheme::Clip(spelling) => spelling.path(path),
             Scheme::Ldm { top_level } => ldm::path(path, top_level),
             Scheme::TensorFlow { top_level, .. } => tensorflow::path(&ldm::path(path, top_level)),
         };
@@ -136,12 +170,26 @@ impl Naming {
     }
 
     /// For each of PyTorch's axes, its place in a stored tensor of this rank.
-    pub(super) fn axes(&self, rank: usize) -> Vec<usize> {
+    pub(super) fn axes(&self, name: &str, rank: usize) -> Vec<usize> {
         match (&self.scheme, rank) {
+            (Scheme::Clip(spelling), 2) if spelling.transposes(name) => vec![1, 0],
             (Scheme::TensorFlow { .. }, 2) => vec![1, 0],
             (Scheme::TensorFlow { .. }, 4) => vec![3, 2, 0, 1],
             _ => (0..rank).collect(),
         }
+    }
+
+    /// Which third of the stored tensor's rows a tensor is, where q, k and v are stored as one.
+    pub(super) fn third(&self, name: &str) -> Option<usize> {
+        self.is_open_clip().then(|| clip::third(name))?
+    }
+
+    pub(super) fn is_open_clip(&self) -> bool {
+        matches!(self.scheme, Scheme::Clip(clip::Spelling::OpenClip { .. }))
+    }
+
+    pub(super) fn prefix(&self) -> &str {
+        &self.prefix
     }
 
     /// Whether a name of the file is that of a weight in the module, as against an optimiser's
@@ -171,7 +219,9 @@ impl Naming {
             Scheme::Diffusers if self.projections.is_empty() => "diffusers'",
             Scheme::Diffusers => "diffusers' older",
             Scheme::Ldm { .. } if self.nests_quant_convs => "Black Forest Labs'",
-            Scheme::Ldm { .. } => "LDM's",
+            Scheme::Ldm { .. } | Scheme::LdmUnet(_) => "LDM's",
+            Scheme::Clip(_) if self.is_open_clip() => "OpenCLIP's",
+            Scheme::Clip(_) => "transformers'",
             Scheme::TensorFlow { .. } => "TensorFlow's",
         };
         if self.prefix.is_empty() {

@@ -8,16 +8,19 @@ use diffc_runtime::internal::{DENOISER, PREDICTION, SAMPLE, TIMESTEP};
 
 pub(super) use self::infer::infer;
 use super::blocks::{Builder, Norm};
-use super::{Architecture, Stage};
+use super::{Sizing, Stage};
 use crate::{Result, Size};
 
 const CLASS: &str = "UNet2DModel";
 
-const MODULES: [&str; 9] = [
+/// Those of conditional UNets too, and some that only settings which diffc refuses bring.
+pub(super) const MODULES: [&str; 11] = [
     "conv_in",
     "time_proj",
     "time_embedding",
     "class_embedding",
+    "add_embedding",
+    "encoder_hid_proj",
     "down_blocks",
     "mid_block",
     "up_blocks",
@@ -55,11 +58,7 @@ struct Middle {
     scale: f32,
 }
 
-impl Architecture for Unet {
-    fn class(&self) -> &'static str {
-        CLASS
-    }
-
+impl Sizing for Unet {
     fn factor(&self) -> u32 {
         1 << (self.levels.len() - 1)
     }
@@ -76,13 +75,13 @@ impl Architecture for Unet {
     fn pixels_per_element(&self, channels: usize) -> Option<u32> {
         (channels == self.in_channels).then_some(1)
     }
-
-    fn stages(&self, sizes: &[Size]) -> Result<Vec<Stage>> {
-        Ok(vec![Stage::build(&MODULES, sizes, |size| self.build(size))?])
-    }
 }
 
 impl Unet {
+    pub(super) fn stage(&self, sizes: &[Size]) -> Result<Stage> {
+        Stage::build(&MODULES, sizes, |size| self.build(size))
+    }
+
     fn build(&self, size: Size) -> Result<Graph, TypeError> {
         let mut b = Builder::new(DENOISER);
         let sample = b.input(SAMPLE, &[1, self.in_channels, size.height as usize, size.width as usize])?;
@@ -123,7 +122,7 @@ impl Unet {
                 }
             }
             if index < last {
-                x = b.upsample(&format!("{block}.upsamplers.0"), x)?;
+                x = b.upsample(&format!("{block}.upsamplers.0"), x, None)?;
             }
         }
 
@@ -139,9 +138,7 @@ impl Unet {
             shift: self.frequency_shift,
         };
         let time = b.op("time_proj", embedding, &[timestep])?;
-        let time = b.linear("time_embedding.linear_1", time, self.time_width)?;
-        let time = b.silu(time)?;
-        b.linear("time_embedding.linear_2", time, self.time_width)
+        b.embedding_layers("time_embedding", time, self.time_width)
     }
 
     fn middle_block(

@@ -1,5 +1,5 @@
-// Group norm, 2 of 3: for each of 2 groups, merges moments by Chan's formula into a scale and a shift per channel.
-// moments: [1,2,2,8]
+// Group norm, 2 of 3: merges the moments of each of 2 groups by Chan's formula, into a scale and a shift per channel.
+// moments: [1,2,3,8]
 // gamma: [8]
 // beta: [8]
 // coefficients: [1,2,8]
@@ -12,10 +12,9 @@
 struct Moments { count: f32, mean: f32, squares: f32 }
 
 fn load_moments(item: u32, first_channel: u32, part: u32) -> Moments {
-    let chunk = part / 4u;
-    let row = (item * 2u + chunk) * 2u;
+    let row = (item * 2u + part / 4u) * 3u;
     let channel = first_channel + part % 4u;
-    return Moments(f32(min(16u, 24u - chunk * 16u)), moments[row * 8u + channel], moments[(row + 1u) * 8u + channel]);
+    return Moments(moments[row * 8u + channel], moments[(row + 1u) * 8u + channel], moments[(row + 2u) * 8u + channel]);
 }
 
 var<workgroup> shares: array<f32, 64>;
@@ -40,19 +39,22 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 
     // Sums are taken around one chunk's mean, which keeps them small.
     let pivot = load_moments(item, first_channel, 0u).mean;
+    var count = 0.0;
     var sum = 0.0;
     for (var part = thread; part < 8u; part += 64u) {
         let own = load_moments(item, first_channel, part);
+        count += own.count;
         sum += own.count * (own.mean - pivot);
     }
-    let mean = pivot + team_sum(thread, sum) / 96.0;
+    let total = team_sum(thread, count);
+    let mean = pivot + team_sum(thread, sum) / total;
 
     var squares = 0.0;
     for (var part = thread; part < 8u; part += 64u) {
         let own = load_moments(item, first_channel, part);
         squares += own.squares + own.count * (own.mean - mean) * (own.mean - mean);
     }
-    let inverse_deviation = inverseSqrt(team_sum(thread, squares) / 96.0 + 1e-5);
+    let inverse_deviation = inverseSqrt(team_sum(thread, squares) / total + 1e-5);
 
     for (var channel = first_channel + thread; channel < first_channel + 4u; channel += 64u) {
         let scale = gamma[channel] * inverse_deviation;

@@ -1,6 +1,6 @@
-// Group norm, 1 of 3: each channel's mean and squared deviations over 16 pixels, by Welford's method.
+// Group norm, 1 of 3: each channel's count, mean and squared deviations over 16 pixels, by Welford's method.
 // input: [1,4,6,8]
-// moments: [1,2,2,8]
+// moments: [1,2,3,8]
 
 @group(0) @binding(0) var<storage, read> input: array<vec4f>;
 @group(0) @binding(1) var<storage, read_write> moments: array<vec4f>;
@@ -26,6 +26,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         mean += deviation / f32(seen + 1u);
         squares += deviation * (value - mean);
     }
-    moments[chunk * 2u * 2u + quad] = mean;
-    moments[(chunk * 2u + 1u) * 2u + quad] = squares;
+    moments[chunk * 3u * 2u + quad] = vec4f(f32(count));
+    moments[(chunk * 3u + 1u) * 2u + quad] = mean;
+    moments[(chunk * 3u + 2u) * 2u + quad] = squares;
 }

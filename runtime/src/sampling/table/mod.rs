@@ -1,0 +1,186 @@
+//! Each sampler as a table: a timestep and a row of coefficients for every step.
+
+mod discrete;
+mod pndm;
+mod sigmas;
+mod spacing;
+#[cfg(test)]
+mod tests;
+
+use super::Sampler;
+use crate::Error;
+use crate::format::{Prediction, Sampling, Schedule};
+
+/// One step of any sampler. `docs/artifact.md` has the formula.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Coefficients {
+    clean_from_sample: f32,
+    clean_from_prediction: f32,
+    clip: f32,
+    sample: f32,
+    clean: f32,
+    prediction: f32,
+    noise: f32,
+    history: [Slot; Self::SLOTS],
+}
+
+/// A plane that a sampler keeps between steps. The default leaves it alone.
+#[derive(Clone, Copy, Debug)]
+struct Slot {
+    /// Its share of the next sample, before it is updated.
+    weight: f32,
+    keep: f32,
+    from_sample: f32,
+    from_prediction: f32,
+}
+
+impl Default for Slot {
+    fn default() -> Self {
+        Self { weight: 0.0, keep: 1.0, from_sample: 0.0, from_prediction: 0.0 }
+    }
+}
+
+impl Slot {
+    fn store(&mut self, from_sample: f32, from_prediction: f32) {
+        *self = Self { keep: 0.0, from_sample, from_prediction, ..*self };
+    }
+}
+
+impl Coefficients {
+    /// What a row starts with, as the sampler's kernel receives it.
+    pub const NAMES: [&str; 11] = [
+        "guidance",
+        "clean_from_sample",
+        "clean_from_prediction",
+        "clip",
+        "sample",
+        "clean",
+        "prediction",
+        "noise",
+        "original",
+        "first_noise",
+        "input",
+    ];
+    /// What follows for each plane of history.
+    pub const SLOT_NAMES: [&str; 4] = ["weight", "keep", "from_sample", "from_prediction"];
+    /// The planes of history. PNDM's Runge-Kutta start needs the most.
+    pub const SLOTS: usize = 5;
+    /// The numbers in a row.
+    pub const LENGTH: usize = Self::NAMES.len() + Self::SLOTS * Self::SLOT_NAMES.len();
+}
+
+/// A noisy sample is `signal · clean + noise · ε`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Level {
+    pub(super) signal: f32,
+    pub(super) noise: f32,
+}
+
+impl Level {
+    fn at(alpha: f32) -> Self {
+        Self { signal: alpha.sqrt(), noise: (1.0 - alpha).sqrt() }
+    }
+}
+
+pub(super) struct Step {
+    pub(super) timestep: f32,
+    /// Of the sample that the step starts from.
+    pub(super) level: Level,
+    /// What that sample is multiplied by for the denoiser.
+    pub(super) input_scale: f32,
+    pub(super) draws_noise: bool,
+    coefficients: Coefficients,
+}
+
+pub(super) struct Table {
+    /// At least one.
+    pub(super) steps: Vec<Step>,
+    /// Of the first sample, where that is pure noise.
+    pub(super) first_deviation: f32,
+}
+
+impl Table {
+    /// A step's coefficients, in the order of [`Coefficients::NAMES`].
+    pub(super) fn row(&self, index: usize, guidance: f32) -> Vec<f32> {
+        let (c, next) = (self.steps[index].coefficients, self.steps.get(index + 1));
+        let (level, input) = next.map_or((Level::at(1.0), 1.0), |next| (next.level, next.input_scale));
+        let mut row = vec![guidance, c.clean_from_sample, c.clean_from_prediction, c.clip];
+        row.extend([c.sample, c.clean, c.prediction, c.noise, level.signal, level.noise, input]);
+        row.extend(
+            c.history
+                .iter()
+                .flat_map(|slot| [slot.weight, slot.keep, slot.from_sample, slot.from_prediction]),
+        );
+        row
+    }
+}
+
+/// What each sampler's table is made from.
+struct Course<'a> {
+    schedule: &'a Schedule,
+    prediction: Prediction,
+    /// ᾱ for each training timestep.
+    alphas: Vec<f32>,
+    count: usize,
+    /// The steps that an edit leaves out at the start: fewer than `count`.
+    skipped: usize,
+}
+
+impl Course<'_> {
+    /// The coefficients that recover the clean sample, which every sampler starts from.
+    fn denoise(&self, Level { signal, noise }: Level) -> Coefficients {
+        let (clean_from_sample, clean_from_prediction) = match self.prediction {
+            Prediction::Epsilon => (1.0 / signal, -noise / signal),
+            Prediction::VPrediction => (signal, -noise),
+            Prediction::Sample => (0.0, 1.0),
+        };
+        let clip = self.schedule.clip.unwrap_or(f32::MAX);
+        Coefficients { clean_from_sample, clean_from_prediction, clip, ..Default::default() }
+    }
+
+    /// A step at a training timestep, of a sampler whose samples the denoiser takes as they are.
+    fn step(&self, timestep: usize, coefficients: Coefficients, draws_noise: bool) -> Step {
+        let level = Level::at(self.alphas[timestep]);
+        Step { timestep: timestep as f32, level, input_scale: 1.0, draws_noise, coefficients }
+    }
+}
+
+pub(super) fn build(
+    sampling: &Sampling,
+    schedule: &Schedule,
+    sampler: Sampler,
+    count: usize,
+    skipped: usize,
+) -> Result<Table, Error> {
+    let mut alphas = sampling.alphas_cumprod.clone();
+    if !(1..=alphas.len()).contains(&count) || alphas.len() < 2 {
+        return Err(Error::Request(format!("this model takes 1 to {} steps, not {count}", alphas.len())));
+    }
+    if schedule.zero_snr {
+        let (first, last) = (alphas[0].sqrt(), alphas[alphas.len() - 1].sqrt());
+        alphas
+            .iter_mut()
+            .for_each(|alpha| *alpha = ((alpha.sqrt() - last) * (first / (first - last))).powi(2));
+    }
+
+    let course = Course { schedule, prediction: sampling.prediction, alphas, count, skipped };
+    let plain = |steps| Table { steps, first_deviation: 1.0 };
+    let table = match sampler {
+        Sampler::Ddpm => plain(discrete::ddpm(&course)?),
+        Sampler::Ddim => plain(discrete::ddim(&course)?),
+        Sampler::Lcm => plain(discrete::lcm(&course)?),
+        Sampler::Pndm => plain(pndm::pndm(&course)?),
+        Sampler::Euler | Sampler::EulerAncestral => {
+            sigmas::euler(&course, sampler == Sampler::EulerAncestral)?
+        }
+        Sampler::DpmPlusPlus2m | Sampler::DpmPlusPlus2mKarras => plain(sigmas::dpm_solver(&course)?),
+    };
+    match (0..table.steps.len()).find(|&index| !table.row(index, 1.0).iter().all(|value| value.is_finite())) {
+        Some(index) => Err(Error::Request(format!(
+            "{sampler} divides by zero at timestep {} of this model's schedule; take fewer steps, and note that \
+             a schedule that ends in pure noise needs v-prediction",
+            table.steps[index].timestep
+        ))),
+        None => Ok(table),
+    }
+}

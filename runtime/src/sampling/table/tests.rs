@@ -1,0 +1,88 @@
+//! Timesteps and refusals. The root package compares whole pictures with diffusers'.
+
+use serde_json::{Value, json};
+
+use super::*;
+use crate::format::{Sigmas, Solver, Spacing, Variance};
+
+fn decaying() -> Sampling {
+    let alphas_cumprod = (1..=1000).map(|step| 0.995f32.powi(step)).collect();
+    let (samplers, prediction) = (Default::default(), Prediction::Epsilon);
+    Sampling {
+        default_sampler: String::new(),
+        default_steps: 20,
+        prediction,
+        alphas_cumprod,
+        samplers,
+        text: None,
+        latents: None,
+    }
+}
+
+fn schedule(spacing: Spacing) -> Schedule {
+    Schedule {
+        spacing,
+        steps_offset: 0,
+        zero_snr: false,
+        clip: None,
+        variance: Variance::FixedSmall,
+        set_alpha_to_one: true,
+        skip_prk_steps: false,
+        sigmas: Sigmas::Trained,
+        sigma_min: None,
+        sigma_max: None,
+        ends_at_zero: true,
+        solver: Solver { second_order: true, ..Solver::default() },
+        original_steps: 50,
+        timestep_scaling: 10.0,
+    }
+}
+
+#[test]
+fn timesteps_are_diffusers() {
+    let vectors: Value = serde_json::from_str(include_str!("../../../vectors/sampling.json")).unwrap();
+    for case in vectors["timesteps"].as_array().unwrap() {
+        let schedule = schedule(serde_json::from_value(case["spacing"].clone()).unwrap());
+        let table =
+            build(&decaying(), &schedule, Sampler::Ddpm, case["timesteps"].as_array().unwrap().len(), 0)
+                .unwrap();
+        assert_eq!(
+            json!(table.steps.iter().map(|step| step.timestep as u32).collect::<Vec<_>>()),
+            case["timesteps"]
+        );
+    }
+}
+
+#[test]
+fn every_sampler_takes_any_count_and_any_edit() {
+    let sampling = decaying();
+    for (sampler, spacing) in Sampler::ALL.into_iter().flat_map(|sampler| {
+        [Spacing::Leading, Spacing::Trailing, Spacing::Linspace].map(|spacing| (sampler, spacing))
+    }) {
+        for count in (1..=50).chain([333, 999, 1000].into_iter().filter(|_| sampler != Sampler::Lcm)) {
+            for skipped in [0, count / 2, count - 1] {
+                let steps = build(&sampling, &schedule(spacing), sampler, count, skipped).unwrap().steps;
+                let descends = steps.is_sorted_by(|a, b| a.timestep >= b.timestep);
+                assert!(
+                    steps.len() >= count - skipped && steps[0].timestep < 1000.0 && descends,
+                    "{sampler} {spacing:?} {count}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn schedules_that_cannot_be_followed_are_refused() {
+    let refusal = |schedule: Schedule, sampler, count| {
+        build(&decaying(), &schedule, sampler, count, 0).err().unwrap().to_string()
+    };
+    let leading = || schedule(Spacing::Leading);
+    assert!(refusal(leading(), Sampler::Ddim, 1001).contains("1 to 1000 steps"));
+    assert!(refusal(leading(), Sampler::Lcm, 51).contains("1 to 50 steps"));
+    assert!(refusal(Schedule { steps_offset: 1, ..leading() }, Sampler::Ddim, 1000).contains("steps_offset"));
+    assert!(
+        refusal(Schedule { zero_snr: true, ..schedule(Spacing::Trailing) }, Sampler::Ddim, 4)
+            .contains("v-prediction")
+    );
+}

@@ -1,0 +1,156 @@
+//! The stages that are on the device. One is loaded when it is needed, and others make room for it.
+
+use std::collections::HashMap;
+
+use crate::artifact::Artifact;
+use crate::executor::{Executor, Program};
+use crate::format::{Manifest, Plan, Port, Stage, StageSize, Variant};
+use crate::gpu::Gpu;
+use crate::inputs::{self, Tensors};
+use crate::progress::Observer;
+use crate::weights::{self, Weights};
+use crate::{Error, Tensor};
+
+const MIB: u64 = 1 << 20;
+
+pub(crate) struct Stages {
+    pub(crate) gpu: Gpu,
+    loaded: HashMap<String, Loaded>,
+    /// The most bytes that loaded stages may take together.
+    pub(crate) limit: u64,
+    /// Whether a stage stays when another is needed and both fit.
+    pub(crate) keep: bool,
+}
+
+struct Loaded {
+    weights: Weights,
+    /// For the size last used.
+    executor: Executor,
+    bytes: u64,
+}
+
+/// What loading a stage at one size takes.
+struct Parts<'a> {
+    stage: &'a Stage,
+    variant: &'a Variant,
+    manifest: Manifest,
+    plan: Plan,
+}
+
+impl Parts<'_> {
+    fn bytes(&self) -> u64 {
+        self.manifest.weight_bytes().saturating_add(self.plan.activation_bytes())
+    }
+
+    fn too_large(&self, problem: &str) -> Error {
+        Error::OutOfMemory(format!(
+            "stage `{}` needs {} MiB of device memory at this size, {} MiB of it for weights, but {problem}. \
+             Use a smaller size or f16 weights, or a device with more memory free",
+            self.stage.name,
+            self.bytes().div_ceil(MIB),
+            self.manifest.weight_bytes().div_ceil(MIB),
+        ))
+    }
+}
+
+impl Stages {
+    pub(crate) fn new(gpu: Gpu) -> Self {
+        Self { gpu, loaded: HashMap::new(), limit: u64::MAX, keep: true }
+    }
+
+    /// Frees the stages that `is_kept` does not name.
+    pub(crate) fn retain(&mut self, is_kept: impl Fn(&str) -> bool) -> Result<(), Error> {
+        self.loaded.retain(|name, _| is_kept(name));
+        // wgpu frees a buffer only once it knows that no submission uses it.
+        self.gpu.wait(self.gpu.queue.submit([]))
+    }
+
+    /// Fails if the stage could not be loaded even alone.
+    pub(crate) fn admit(&self, artifact: &Artifact, stage: &Stage, size: &StageSize) -> Result<(), Error> {
+        if self.is_ready(stage, size)? { Ok(()) } else { self.parts(artifact, stage, size).map(drop) }
+    }
+
+    fn is_ready(&self, stage: &Stage, size: &StageSize) -> Result<bool, Error> {
+        let (variant, loaded) = (self.gpu.choose(size)?, self.loaded.get(&stage.name));
+        Ok(loaded.is_some_and(|loaded| loaded.executor.variant.plan == variant.plan))
+    }
+
+    fn parts<'a>(
+        &self,
+        artifact: &Artifact,
+        stage: &'a Stage,
+        size: &'a StageSize,
+    ) -> Result<Parts<'a>, Error> {
+        let variant = self.gpu.choose(size)?;
+        let parts =
+            Parts { stage, variant, manifest: artifact.manifest(stage)?, plan: artifact.plan(variant)? };
+        if parts.bytes() > self.limit {
+            return Err(parts.too_large(&format!("the limit is {} MiB", self.limit / MIB)));
+        }
+        Ok(parts)
+    }
+
+    pub(crate) fn executor(
+        &mut self,
+        artifact: &Artifact,
+        stage: &Stage,
+        size: &StageSize,
+        observer: &mut Observer<'_>,
+    ) -> Result<(&Gpu, &Executor), Error> {
+        if !self.is_ready(stage, size)? {
+            let (parts, is_own) = (self.parts(artifact, stage, size)?, |name: &str| name == stage.name);
+            let others = self.loaded.iter().filter(|(name, _)| !is_own(name));
+            let total = others.fold(parts.bytes(), |total, (_, loaded)| total.saturating_add(loaded.bytes));
+            let mut is_alone = !self.keep || total > self.limit;
+            loop {
+                self.retain(|name| !is_alone || is_own(name))?;
+                match self.load(artifact, &parts, observer) {
+                    Err(Error::OutOfMemory(problem)) if is_alone => return Err(parts.too_large(&problem)),
+                    Err(Error::OutOfMemory(_)) => is_alone = true,
+                    outcome => break outcome?,
+                }
+            }
+        }
+        Ok((&self.gpu, &self.loaded[&stage.name].executor))
+    }
+
+    fn load(
+        &mut self,
+        artifact: &Artifact,
+        parts: &Parts<'_>,
+        observer: &mut Observer<'_>,
+    ) -> Result<(), Error> {
+        // Another size's buffers are freed before this one's are made.
+        let weights = match self.loaded.remove(&parts.stage.name) {
+            Some(Loaded { weights, .. }) => weights,
+            None => weights::load(&self.gpu, artifact, parts.stage, &parts.manifest, observer)?,
+        };
+        let executor = Executor::new(&self.gpu, artifact, parts.variant, parts.plan.clone(), &weights)?;
+        self.loaded.insert(parts.stage.name.clone(), Loaded { weights, executor, bytes: parts.bytes() });
+        Ok(())
+    }
+
+    /// Runs a stage once, at the size that takes the inputs' shapes.
+    pub(crate) fn run(
+        &mut self,
+        artifact: &Artifact,
+        stage: &str,
+        inputs: &Tensors,
+        observer: &mut Observer<'_>,
+    ) -> Result<Tensors, Error> {
+        let stage = artifact.stage(stage)?;
+        let size = inputs::size_for(stage, inputs)?;
+        let (gpu, executor) = self.executor(artifact, stage, size, observer)?;
+        inputs::write(gpu, executor, size, inputs)?;
+        executor.submit(gpu, Program::Setup);
+        executor.submit(gpu, Program::Step);
+        let read = |port: &Port| {
+            let data = executor.read(gpu, executor.output(port)?)?;
+            if !data.iter().all(|value| value.is_finite()) {
+                return Err(Error::NotFinite(stage.name.clone()));
+            }
+            Ok((port.name.clone(), Tensor { shape: port.shape.clone(), data }))
+        };
+        size.outputs.iter().map(read).collect()
+    }
+}

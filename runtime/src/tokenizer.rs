@@ -1,0 +1,141 @@
+//! CLIP's tokenizer, as transformers runs it: added tokens, normalising, words, then merges.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, HashMap};
+
+use unicode_normalization::UnicodeNormalization;
+use unicode_properties::{GeneralCategoryGroup, UnicodeGeneralCategory};
+
+use crate::Error;
+use crate::format::{AddedToken, SYMBOLS, Tokenizer};
+
+const CONTRACTIONS: [&str; 7] = ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"];
+/// Where one of these is left after the added tokens are taken out, it is three words.
+const MARKERS: [&str; 2] = ["<|startoftext|>", "<|endoftext|>"];
+
+/// A tokenizer with its table read.
+pub struct Encoder<'a> {
+    added: &'a [AddedToken],
+    symbols: Vec<u32>,
+    /// The rank and the result of each pair's merge.
+    merges: HashMap<[u32; 2], (usize, u32)>,
+}
+
+impl<'a> Encoder<'a> {
+    /// `table` is the contents of the tokenizer's file.
+    pub fn new(tokenizer: &'a Tokenizer, table: &[u8]) -> Result<Self, Error> {
+        let ids: Vec<u32> = table.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
+        let (symbols, merges) =
+            ids.split_at_checked(SYMBOLS).ok_or_else(|| Error::damaged(&tokenizer.file, "is too short"))?;
+        let merges = merges.as_chunks().0.iter().enumerate();
+        Ok(Self {
+            added: &tokenizer.added,
+            symbols: symbols.to_vec(),
+            merges: merges.map(|(rank, &[left, right, result])| ([left, right], (rank, result))).collect(),
+        })
+    }
+
+    /// The ids of a text, without start, end or padding.
+    pub fn encode(&self, text: &str) -> Vec<u32> {
+        let mut ids = Vec::new();
+        self.around_added(text, false, &mut ids, &|text, ids| {
+            self.around_added(&normalize(text), true, ids, &|text, ids| {
+                words(text).into_iter().for_each(|word| ids.extend(self.merge(word.as_bytes())));
+            });
+        });
+        ids
+    }
+
+    /// Takes the added tokens of one kind, leftmost and longest first, and hands on the rest.
+    fn around_added(
+        &self,
+        text: &str,
+        normalized: bool,
+        ids: &mut Vec<u32>,
+        between: &dyn Fn(&str, &mut Vec<u32>),
+    ) {
+        let tokens =
+            self.added.iter().filter(|token| token.normalized == normalized && !token.text.is_empty());
+        let tokens: Vec<(String, u32)> = tokens
+            .map(|token| (if normalized { normalize(&token.text) } else { token.text.clone() }, token.id))
+            .collect();
+        let mut taken = 0;
+        for (at, _) in text.char_indices() {
+            let here = tokens.iter().filter(|(token, _)| at >= taken && text[at..].starts_with(token));
+            if let Some((token, id)) = here.max_by_key(|(token, _)| token.len()) {
+                between(&text[taken..at], ids);
+                ids.push(*id);
+                taken = at + token.len();
+            }
+        }
+        between(&text[taken..], ids);
+    }
+
+    /// Merges pairs of a word's symbols, lowest rank first and then leftmost.
+    fn merge(&self, word: &[u8]) -> impl Iterator<Item = u32> + use<> {
+        let symbol = |(at, &byte): (usize, &u8)| {
+            (at, self.symbols[usize::from(byte) + if at + 1 == word.len() { 256 } else { 0 }])
+        };
+        // Each part by the byte that it starts at.
+        let mut parts: BTreeMap<usize, u32> = word.iter().enumerate().map(symbol).collect();
+        let candidate = |parts: &BTreeMap<usize, u32>, at: usize| {
+            let (&next, &right) = parts.range(at + 1..).next()?;
+            let &(rank, result) = self.merges.get(&[*parts.get(&at)?, right])?;
+            Some(Reverse((rank, at, next, result)))
+        };
+        let mut queue: BinaryHeap<_> = (0..word.len()).filter_map(|at| candidate(&parts, at)).collect();
+        while let Some(best @ Reverse((_, at, next, result))) = queue.pop() {
+            // An earlier merge may have taken one of the two.
+            if candidate(&parts, at) == Some(best) {
+                parts.remove(&next);
+                parts.insert(at, result);
+                queue.extend(parts.range(..=at).rev().take(2).filter_map(|(&at, _)| candidate(&parts, at)));
+            }
+        }
+        parts.into_values()
+    }
+}
+
+/// Letters are lowered one at a time, so a final Σ is σ. Whitespace only separates words, and
+/// needs no collapsing.
+fn normalize(text: &str) -> String {
+    text.nfc().flat_map(char::to_lowercase).collect()
+}
+
+#[derive(PartialEq)]
+enum Class {
+    Space,
+    Letter,
+    Number,
+    Other,
+}
+
+fn class(c: char) -> Class {
+    match c.general_category_group() {
+        _ if c.is_whitespace() => Class::Space,
+        GeneralCategoryGroup::Letter => Class::Letter,
+        GeneralCategoryGroup::Number => Class::Number,
+        _ => Class::Other,
+    }
+}
+
+/// Contractions, runs of letters, single digits, and runs of anything else but whitespace.
+fn words(mut text: &str) -> Vec<&str> {
+    let mut words = Vec::new();
+    while let Some(first) = text.chars().next() {
+        let starting = |list: &[&'static str]| list.iter().copied().find(|start| text.starts_with(start));
+        if let Some(marker) = starting(&MARKERS) {
+            words.extend(["<|", &marker[2..marker.len() - 2], "|>"]);
+            text = &text[marker.len()..];
+            continue;
+        }
+        let length = match (starting(&CONTRACTIONS), class(first)) {
+            (Some(contraction), _) => contraction.len(),
+            (_, Class::Number) => first.len_utf8(),
+            (_, own) => text.find(|c| class(c) != own).unwrap_or(text.len()),
+        };
+        words.extend(Some(&text[..length]).filter(|_| !first.is_whitespace()));
+        text = &text[length..];
+    }
+    words
+}

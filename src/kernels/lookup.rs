@@ -1,0 +1,64 @@
+//! Kernels that deal in indices, which are whole numbers held as f32.
+
+use diffc_ir::{DType, List};
+
+use super::access::{Bound, stored_quads};
+use super::arithmetic::{quotient, remainder};
+use super::epilogue::Epilogue;
+use super::shader::{Access, Launch, Shader, extents, wgsl};
+use super::view::View;
+
+pub(super) fn gather(
+    ids: &View,
+    table: &View,
+    first: usize,
+    epilogue: &Epilogue<'_>,
+    output: &View,
+) -> Launch {
+    let (last, name) =
+        (table.rows() - 1, format!("gather_{}{}", extents(&output.shape), epilogue.suffix(output)));
+    let summary =
+        format!("A table's row for each id from {first} to {}, and zeros for any other.", first + last);
+    let mut shader = Shader::new(name, &summary);
+    let id = Bound::elements(&mut shader, "ids", ids, Access::Read)
+        .element(&quotient("row", ids.columns()), &remainder("row", ids.columns()));
+    let (stored, value) = if table.dtype == DType::F32 {
+        (Bound::quads(&mut shader, "table", table, Access::Read).quad("entry", "quad"), "stored")
+    } else {
+        let (ty, value) = stored_quads(table.dtype);
+        shader.bind("table", ty, table, Access::Read);
+        shader.describe(&format!("table: {}{}", table.dtype, List(&table.shape)));
+        (format!("table[entry * {}u + quad]", table.quads()), value)
+    };
+    epilogue.write(&mut shader, output);
+    shader.quad_entry(output);
+    wgsl!(
+        shader,
+        "let wanted = floor({id}) - {first}.0;
+        let entry = u32(clamp(wanted, 0.0, {last}.0));
+        let stored = {stored};
+        finish(row, quad, select(vec4f(), {value}, f32(entry) == wanted));"
+    );
+    shader.finish()
+}
+
+pub(super) fn argmax(input: &View, output: &View) -> Launch {
+    let name = format!("argmax_{}", extents(&input.shape));
+    let mut shader = Shader::new(name, "Where each row's largest element first occurs.");
+    let (columns, rows) = (input.columns(), input.rows());
+    let input = Bound::elements(&mut shader, "input", input, Access::Read);
+    let output = Bound::elements(&mut shader, "output", output, Access::ReadWrite).element("index", "0u");
+    shader.thread_entry(rows);
+    wgsl!(
+        shader,
+        "var best = 0u;
+        for (var column = 1u; column < {columns}u; column++) {{
+            if {} > {} {{ best = column; }}
+        }}
+        {output} = f32(best);",
+        input.element("index", "column"),
+        input.element("index", "best"),
+    );
+    shader.loop_turns += columns;
+    shader.finish()
+}

@@ -1,0 +1,146 @@
+//! Reads a `UNet2DConditionModel`'s family and config off a file's names and shapes.
+
+use serde_json::{Value, json};
+
+use super::config::DEPTHS;
+use crate::Result;
+use crate::models::Lineage;
+use crate::models::settings::{CLASS_DEFAULT, HEAD_WIDTH, inferred};
+use crate::models::tensors::Tensors;
+use crate::source::{CLASS_KEY, Config, Family};
+
+const SD1_HEADS: usize = 8;
+const SDXL_ID_WIDTH: usize = 256;
+
+/// Structure tells: an added embedding means SDXL, and else a linear `proj_in` means SD 2.
+pub(in crate::models) fn lineage(config: Option<&Config>, tensors: Option<&Tensors>) -> Result<Lineage> {
+    let (has_added_embedding, is_linear) = match (config, tensors) {
+        (Some(config), _) => (
+            !config.peek("addition_embed_type", Value::Null)?.is_null(),
+            config.peek("use_linear_projection", false)?,
+        ),
+        (None, Some(tensors)) => (tensors.has("add_embedding"), has_linear_projections(tensors)),
+        (None, None) => (false, false),
+    };
+    Ok(match (has_added_embedding, is_linear) {
+        (true, _) => Lineage::Xl,
+        (false, true) => Lineage::Sd2,
+        (false, false) => Lineage::Sd1,
+    })
+}
+
+fn levels(tensors: &Tensors) -> std::ops::Range<usize> {
+    0..tensors.count(|level| format!("down_blocks.{level}.resnets.0"))
+}
+
+/// The first transformer in the file, else the place where every published model has one.
+fn a_transformer(tensors: &Tensors) -> String {
+    let firsts = levels(tensors)
+        .flat_map(|level| ["down", "up"].map(|side| format!("{side}_blocks.{level}.attentions.0")));
+    firsts.into_iter().find(|module| tensors.has(module)).unwrap_or_else(|| "mid_block.attentions.0".into())
+}
+
+fn has_linear_projections(tensors: &Tensors) -> bool {
+    tensors.shape(&format!("{}.proj_in.weight", a_transformer(tensors))).is_some_and(|shape| shape.len() == 2)
+}
+
+/// A list as one value, where all its items are equal.
+fn shortened(values: Vec<Value>) -> Value {
+    if values.iter().all(|value| *value == values[0] && !value.is_array()) {
+        values[0].clone()
+    } else {
+        values.into()
+    }
+}
+
+/// `text` has the widths of the second text encoder's pooled state and of its hidden states.
+pub(in crate::models) fn infer(
+    tensors: &Tensors,
+    lineage: Lineage,
+    text: Option<(usize, usize)>,
+    assumptions: &mut Vec<String>,
+) -> Result<Config> {
+    let levels = levels(tensors);
+    let widths =
+        levels.clone().map(|level| tensors.extent(&format!("down_blocks.{level}.resnets.0.conv1.weight"), 0));
+    let widths = widths.collect::<Result<Vec<_>>>()?;
+    let layers = |block: &str| tensors.count(|layer| format!("{block}.resnets.{layer}"));
+    let depth = |transformer: String| {
+        json!(tensors.count(|block| format!("{transformer}.transformer_blocks.{block}")))
+    };
+    // For each block of a side, its transformers' depths, if it has any.
+    let side = |side: &str| -> Vec<Option<Value>> {
+        let depths = |block: String| {
+            let each = (0..layers(&block)).map(|layer| depth(format!("{block}.attentions.{layer}")));
+            tensors.has(&format!("{block}.attentions.0")).then(|| shortened(each.collect()))
+        };
+        levels.clone().map(|level| depths(format!("{side}_blocks.{level}"))).collect()
+    };
+    let kinds = |depths: &[Option<Value>], plain: &str| -> Vec<String> {
+        depths
+            .iter()
+            .map(|depth| format!("{}{plain}", if depth.is_some() { "CrossAttn" } else { "" }))
+            .collect()
+    };
+    let (down, up, middle) = (side("down"), side("up"), depth("mid_block.attentions.0".into()));
+    // The middle block takes the last level's depth, which is free where that level does not attend.
+    let down_depths: Vec<Value> = down.iter().map(|own| own.as_ref().unwrap_or(&middle).clone()).collect();
+    let mirrored = || down_depths.iter().rev();
+    let up_depths: Vec<Value> =
+        up.iter().zip(mirrored()).map(|(own, down)| own.as_ref().unwrap_or(down).clone()).collect();
+    let middle_kind =
+        if tensors.has("mid_block.attentions.0") { "UNetMidBlock2DCrossAttn" } else { "UNetMidBlock2D" };
+    let context_width =
+        tensors.extent(&format!("{}.transformer_blocks.0.attn2.to_k.weight", a_transformer(tensors)), 1)?;
+
+    let mut seen = vec![
+        (CLASS_KEY, json!(Family::ConditionalUnet.classes()[0])),
+        ("in_channels", json!(tensors.extent("conv_in.weight", 1)?)),
+        ("out_channels", json!(tensors.extent("conv_out.weight", 0)?)),
+        ("block_out_channels", json!(widths)),
+        (
+            "layers_per_block",
+            shortened(levels.clone().map(|level| json!(layers(&format!("down_blocks.{level}")))).collect()),
+        ),
+        ("down_block_types", json!(kinds(&down, "DownBlock2D"))),
+        ("mid_block_type", json!(tensors.has("mid_block").then_some(middle_kind))),
+        ("up_block_types", json!(kinds(&up, "UpBlock2D"))),
+        (DEPTHS[0], shortened(down_depths.clone())),
+        (DEPTHS[1], json!(up_depths.iter().ne(mirrored()).then_some(&up_depths))),
+        ("cross_attention_dim", json!(context_width)),
+        ("use_linear_projection", json!(has_linear_projections(tensors))),
+        ("time_embedding_dim", json!(tensors.extent("time_embedding.linear_1.weight", 0)?)),
+        (
+            "time_cond_proj_dim",
+            json!(tensors.shape("time_embedding.cond_proj.weight").and_then(|shape| shape.get(1).copied())),
+        ),
+    ];
+    let heads: Vec<usize> = widths.iter().map(|width| (width / HEAD_WIDTH).max(1)).collect();
+    let mut guesses = vec![
+        match lineage {
+            Lineage::Sd1 => ("attention_head_dim", json!(SD1_HEADS), "SD 1's number of heads"),
+            _ => ("attention_head_dim", json!(heads), "the numbers of SD 2's and SDXL's heads of 64"),
+        },
+        ("norm_num_groups", json!(32), CLASS_DEFAULT),
+        ("norm_eps", json!(1e-5), CLASS_DEFAULT),
+        ("flip_sin_to_cos", json!(true), CLASS_DEFAULT),
+        ("freq_shift", json!(0), CLASS_DEFAULT),
+    ];
+    if lineage == Lineage::Xl {
+        let total = tensors.extent("add_embedding.linear_1.weight", 1)?;
+        seen.extend([
+            ("addition_embed_type", json!("text_time")),
+            ("projection_class_embeddings_input_dim", json!(total)),
+        ]);
+        // What the pooled state leaves goes to six ids or, where one encoder fills the context, to five.
+        let fitted = text.and_then(|(pooled, context)| {
+            let (rest, ids) = (total.checked_sub(pooled)?, if context == context_width { 5 } else { 6 });
+            Some(rest / ids).filter(|&width| width > 0 && rest.is_multiple_of(ids))
+        });
+        guesses.push(match fitted {
+            Some(width) => ("addition_time_embed_dim", json!(width), "what the pooled text leaves"),
+            None => ("addition_time_embed_dim", json!(SDXL_ID_WIDTH), "SDXL's"),
+        });
+    }
+    Ok(inferred(tensors, seen, guesses, assumptions))
+}

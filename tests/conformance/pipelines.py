@@ -1,0 +1,134 @@
+"""Stable Diffusion's pipelines with seeded weights, and the pictures that diffusers paints with them.
+
+A model is a description's sections. A job is `generate`'s flags, by name.
+"""
+
+import functools
+import gzip
+import importlib.metadata
+from typing import Any
+
+import diffusers
+import seeded
+import torch
+import transformers
+from diffusers.utils import logging
+from PIL import Image
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+logging.set_verbosity_error()
+
+Json = dict[str, Any]
+
+SAMPLERS = {
+    "ddpm": "DDPMScheduler",
+    "ddim": "DDIMScheduler",
+    "pndm": "PNDMScheduler",
+    "euler": "EulerDiscreteScheduler",
+    "euler-a": "EulerAncestralDiscreteScheduler",
+    "dpm++2m": "DPMSolverMultistepScheduler",
+    "dpm++2m-karras": "DPMSolverMultistepScheduler",
+    "lcm": "LCMScheduler",
+}
+
+
+@functools.cache
+def clip_vocabulary() -> tuple[dict[str, int], list[tuple[str, ...]]]:
+    """Read from OpenCLIP's own file, and not from the table that diffc carries."""
+    file = importlib.metadata.distribution("open_clip_torch").locate_file("open_clip/bpe_simple_vocab_16e6.txt.gz")
+    with gzip.open(str(file), "rt", encoding="utf-8") as lines:
+        merges = [tuple(line.split()) for line in lines][1:48_895]
+    symbols = list(bytes_to_unicode().values())
+    tokens = [*symbols, *(f"{symbol}</w>" for symbol in symbols), *map("".join, merges)]
+    return {token: index for index, token in enumerate([*tokens, "<|startoftext|>", "<|endoftext|>"])}, merges
+
+
+def tokenizer(pad: str) -> Any:
+    vocab, merges = clip_vocabulary()
+    return transformers.CLIPTokenizer(vocab=vocab, merges=merges, pad_token=pad, model_max_length=77)
+
+
+def parts(model: Json, seed: int) -> Json:
+    """A pipeline's components, without its scheduler."""
+    made = {
+        "unet": seeded.fill(diffusers.UNet2DConditionModel.from_config(model["unet"]), seed),
+        "vae": seeded.autoencoder(model["vae"], seed),
+    }
+    is_xl = "text_encoder_2" in model
+    for suffix, network in [("", transformers.CLIPTextModel), ("_2", transformers.CLIPTextModelWithProjection)]:
+        if config := model.get(f"text_encoder{suffix}"):
+            is_open_clip = bool(suffix) or (not is_xl and model["unet"].get("use_linear_projection", False))
+            made[f"text_encoder{suffix}"] = seeded.fill(network(transformers.CLIPTextConfig(**config)), seed)
+            made[f"tokenizer{suffix}"] = tokenizer("!" if is_open_clip else "<|endoftext|>")
+    if is_xl:
+        refiner = {} if "text_encoder" in model else {"requires_aesthetics_score": True}
+        return {"text_encoder": None, "tokenizer": None} | refiner | made
+    return made | {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+
+
+def pipeline(components: Json, scheduler: Json, sampler: str | None = None, kind: str = "") -> Any:
+    family = "XL" if "text_encoder_2" in components else ""
+    made = getattr(diffusers, f"StableDiffusion{family}{kind}Pipeline")(**components, scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False))
+    # Set afterwards, since the constructors of SD 1 and 2 overwrite some of its settings.
+    extra = {"use_karras_sigmas": True} if sampler == "dpm++2m-karras" else {}
+    made.scheduler = getattr(diffusers, SAMPLERS.get(sampler or "", scheduler["_class_name"])).from_config(scheduler, **extra)
+    made.set_progress_bar_config(disable=True)
+    return made
+
+
+def chunked(made: Any, prompts: list[str]) -> Json:
+    """The states of a prompt and a negative prompt that are encoded 75 tokens at a time."""
+    own = made.tokenizer
+    ids = [own(prompt, add_special_tokens=False, verbose=False).input_ids for prompt in prompts]
+
+    def states(prompt: list[int]) -> torch.Tensor:
+        chunks = [[own.bos_token_id, *prompt[at : at + 75], own.eos_token_id] for at in range(0, max(map(len, ids)), 75)]
+        padded = torch.tensor([chunk + [own.pad_token_id] * (77 - len(chunk)) for chunk in chunks])
+        return made.text_encoder(padded)[0].flatten(0, 1)[None]
+
+    return dict(zip(["prompt_embeds", "negative_prompt_embeds"], map(states, ids), strict=True))
+
+
+@torch.no_grad()
+def paint(components: Json, scheduler: Json, job: Json) -> Any:
+    """`image` and `mask` are paths."""
+    kind = "Inpaint" if "mask" in job else "Img2Img" if "image" in job else ""
+    made = pipeline(components, scheduler, job.get("sampler"), kind)
+    arguments = {"prompt": job["prompt"], "negative_prompt": job.get("negative")}
+    if len((made.tokenizer or made.tokenizer_2)(job["prompt"], verbose=False).input_ids) > 77:
+        arguments = chunked(made, [job["prompt"], job.get("negative", "")])
+    width, height = map(int, job["size"].split("x"))
+    if kind != "Img2Img":
+        arguments |= {"width": width, "height": height}
+    if kind:
+        image = Image.open(job["image"]).convert("RGB").resize((width, height), Image.Resampling.LANCZOS)
+        arguments |= {"image": image, "strength": job.get("strength", 1.0 if "mask" in job else 0.8)}
+    if "mask" in job:
+        arguments["mask_image"] = Image.open(job["mask"])
+    generator = torch.Generator().manual_seed(job.get("seed", 0))
+    return made(generator=generator, num_inference_steps=job["steps"], guidance_scale=job.get("guidance", 7.5), **arguments).images[0]
+
+
+@torch.no_grad()
+def text_stage(components: Json, stage: str, prompt: str) -> dict[str, torch.Tensor]:
+    """A text encoder's input and outputs, under the stage's names."""
+    ids = components[stage.replace("text_encoder", "tokenizer")](prompt, padding="max_length", return_tensors="pt").input_ids
+    result = components[stage](ids, output_hidden_states=True)
+    tensors = {"input_ids": ids, "hidden_states": result.hidden_states[-2] if "text_encoder_2" in components else result[0]}
+    return tensors | ({"text_embeds": result.text_embeds} if stage == "text_encoder_2" else {})
+
+
+@torch.no_grad()
+def unet_stage(unet: Any, latent: tuple[int, int], tokens: int) -> dict[str, torch.Tensor]:
+    """One step's inputs and output, under the stage's names."""
+    config, added = unet.config, {}
+    if config.addition_embed_type:
+        pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
+        time_ids = torch.tensor([[1024.0, 768, 16, 0, 512, 384]])
+        added = {"text_embeds": seeded.uniform(0, "pooled", (1, pooled)), "time_ids": time_ids}
+    inputs = {
+        "sample": 2 * seeded.uniform(0, "sample", (1, config.in_channels, *latent)),
+        "timestep": torch.tensor([681]),
+        "encoder_hidden_states": 2 * seeded.uniform(0, "context", (1, tokens, config.cross_attention_dim)),
+    }
+    return inputs | added | {"out_sample": unet(**inputs, added_cond_kwargs=added).sample.contiguous()}

@@ -1,0 +1,61 @@
+//! Small seeded Stable Diffusion pipelines, against values stored from diffusers.
+
+mod files;
+mod forms;
+mod pictures;
+mod refusals;
+
+use serde_json::{Value, json};
+
+use crate::support::{Sandbox, psnr, reference, seed};
+
+fn cases() -> Value {
+    serde_json::from_slice(&std::fs::read(reference("stable-diffusion/cases.json")).unwrap()).unwrap()
+}
+
+/// The description of a stored job's model.
+fn description(job: &str) -> Value {
+    let cases = cases();
+    let job = &cases["jobs"][job];
+    let mut model = cases["models"][job["model"].as_str().unwrap()].clone();
+    (model["format"], model["version"]) = (json!("diffc-description"), json!(1));
+    model["scheduler"] = cases["scheduler"].clone();
+    for section in ["scheduler", "unet"] {
+        for (key, value) in job[section].as_object().into_iter().flatten() {
+            model[section][key] = value.clone();
+        }
+    }
+    model
+}
+
+/// A sandbox with a job's `model.json`, and the pictures that edits start from.
+fn sandbox(job: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.write("model.json", description(job).to_string());
+    for picture in ["real-ddpm-ddim.png", "mask.png"] {
+        sandbox.write(picture, std::fs::read(reference(picture)).unwrap());
+    }
+    sandbox
+}
+
+fn seeded() -> String {
+    format!("model.json --random-weights {} --precision f32", seed())
+}
+
+/// Paints a job's picture with a model, and compares it with diffusers'.
+#[track_caller]
+fn decibels(sandbox: &Sandbox, model: &str, job: &str) -> f64 {
+    let flag = |(name, value): (&String, &Value)| {
+        format!(
+            " --{name}={}",
+            value.as_str().map_or_else(|| value.to_string(), |text| text.replace(' ', "␣"))
+        )
+    };
+    let flags: String = cases()["jobs"][job]["flags"].as_object().unwrap().iter().map(flag).collect();
+    sandbox.ok(&format!("generate {model} -o out.png{flags}"));
+    against(sandbox, job)
+}
+
+fn against(sandbox: &Sandbox, job: &str) -> f64 {
+    psnr(&sandbox.path("out.png"), &reference(&format!("stable-diffusion/{job}.png")))
+}
