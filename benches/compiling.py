@@ -51,7 +51,9 @@ def write_listing(file: Path, layers: int) -> None:
 
 def run(diffc: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        jobs = {f"`{workload.model}`": [workload.model] for workload in WORKLOADS.values() if not workload.flags}
+        jobs = {
+            f"`{workload.model}`": [workload.model] for workload in WORKLOADS.values() if not workload.flags
+        }
         jobs["SD 2 at 768x768, random weights"] = [str(EXAMPLES / "sd2.json"), "--random-weights=1"]
         jobs["SDXL at 1024x1024, no weights"] = [str(EXAMPLES / "sdxl.json")]
         jobs["FLUX.1's decoder at 1024x1024, no weights"] = [

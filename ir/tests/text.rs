@@ -42,7 +42,7 @@ fn text_as_editors_save_it_is_the_same_graph() {
 fn faults_name_their_place_and_cause() {
     let deep = format!("%y = silu({}", "cast(".repeat(100));
     for (body, expected) in [
-        ("%y = gelu(%x)", "line 4, column 6: expected an operation, found \"gelu\""),
+        ("%y = mish(%x)", "line 4, column 6: expected an operation, found \"mish\""),
         ("%y = silu(%z)", "line 4, column 11: `%z` is not defined above"),
         ("%x = silu(%x)", "`%x` is defined twice"),
         ("%y = silu(%x) : f32[4,2]", "`%y` is f32[2,4], not f32[4,2]"),

@@ -1,5 +1,6 @@
 //! A plan on the device. Everything is created up front, so running it only records and submits.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::sync::mpsc;
 use std::thread;
@@ -8,7 +9,7 @@ use wgpu::BufferUsages;
 
 use crate::Error;
 use crate::artifact::Artifact;
-use crate::format::{Dispatch, Plan, Port, Region, Storage, Variant};
+use crate::format::{Dispatch, Plan, Region, Storage, Variant};
 use crate::gpu::Gpu;
 use crate::weights::Weights;
 
@@ -116,20 +117,18 @@ impl Executor {
         Error::damaged(&self.variant.plan, problem)
     }
 
-    /// Where one of the stage's inputs goes.
-    pub(crate) fn input(&self, port: &Port) -> Result<&Region, Error> {
-        self.fitting(self.plan.inputs.get(&port.name), port)
+    /// Where one of the plan's inputs goes.
+    pub(crate) fn input(&self, name: &str) -> Result<&Region, Error> {
+        self.place(&self.plan.inputs, name)
     }
 
-    /// Where one of the stage's outputs is.
-    pub(crate) fn output(&self, port: &Port) -> Result<&Region, Error> {
-        self.fitting(self.plan.outputs.get(&port.name), port)
+    /// Where one of the plan's outputs is.
+    pub(crate) fn output(&self, name: &str) -> Result<&Region, Error> {
+        self.place(&self.plan.outputs, name)
     }
 
-    fn fitting<'a>(&self, region: Option<&'a Region>, port: &Port) -> Result<&'a Region, Error> {
-        let bytes = port.shape.iter().fold(4u64, |bytes, &extent| bytes.saturating_mul(extent as u64));
-        let region = region.filter(|region| region.bytes == bytes);
-        let region = region.ok_or_else(|| self.damaged(&format!("has no place for {:?}", port.name)))?;
+    fn place<'a>(&self, regions: &'a BTreeMap<String, Region>, name: &str) -> Result<&'a Region, Error> {
+        let region = regions.get(name).ok_or_else(|| self.damaged(&format!("has no place for {name:?}")))?;
         self.buffer(region).map(|_| region)
     }
 

@@ -66,7 +66,7 @@ fn mismatch(size: &StageSize, inputs: &Tensors) -> Option<String> {
 /// Writes every port. One that is not given is zero.
 pub(crate) fn write(gpu: &Gpu, executor: &Executor, size: &StageSize, inputs: &Tensors) -> Result<(), Error> {
     for port in &size.inputs {
-        let region = executor.input(port)?;
+        let region = executor.input(&port.name)?;
         match (inputs.get(&port.name), &port.length) {
             (None, _) => executor.clear(gpu, region)?,
             (Some(Tensor { shape, data }), Some(length))
@@ -78,9 +78,7 @@ pub(crate) fn write(gpu: &Gpu, executor: &Executor, size: &StageSize, inputs: &T
                     item[..used].copy_from_slice(values);
                 }
                 executor.write(gpu, region, &padded)?;
-                let count = executor.plan.inputs.get(length);
-                let count = count.ok_or_else(|| executor.damaged(&format!("has no place for {length:?}")))?;
-                executor.write(gpu, count, &[shape[1] as f32])?;
+                executor.write(gpu, executor.input(length)?, &[shape[1] as f32])?;
             }
             (Some(tensor), _) => executor.write(gpu, region, &tensor.data)?,
         }

@@ -84,6 +84,14 @@ impl Stages {
         let variant = self.gpu.choose(size)?;
         let parts =
             Parts { stage, variant, manifest: artifact.manifest(stage)?, plan: artifact.plan(variant)? };
+        // The host fills tensors of these shapes before the stage is loaded.
+        for (ports, regions) in [(&size.inputs, &parts.plan.inputs), (&size.outputs, &parts.plan.outputs)] {
+            let has_place =
+                |port: &&Port| regions.get(&port.name).is_some_and(|own| own.bytes == port.bytes());
+            if let Some(port) = ports.iter().find(|port| !has_place(port)) {
+                return Err(Error::damaged(&variant.plan, format!("has no place for {:?}", port.name)));
+            }
+        }
         if parts.bytes() > self.limit {
             return Err(parts.too_large(&format!("the limit is {} MiB", self.limit / MIB)));
         }
@@ -145,7 +153,7 @@ impl Stages {
         executor.submit(gpu, Program::Setup);
         executor.submit(gpu, Program::Step);
         let read = |port: &Port| {
-            let data = executor.read(gpu, executor.output(port)?)?;
+            let data = executor.read(gpu, executor.output(&port.name)?)?;
             if !data.iter().all(|value| value.is_finite()) {
                 return Err(Error::NotFinite(stage.name.clone()));
             }

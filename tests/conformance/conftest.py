@@ -11,7 +11,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 EXACT = ["--precision", "f32", "--target", "native"]
-OUTPUTS = {"text_encoder": ["hidden_states"], "text_encoder_2": ["hidden_states", "text_embeds"], "unet": ["out_sample"], "vae_encoder": ["latent_parameters", "latents"], "vae_decoder": ["sample"]}
+OUTPUTS = {
+    "text_encoder": ["hidden_states"],
+    "text_encoder_2": ["hidden_states", "text_embeds"],
+    "unet": ["out_sample"],
+    "vae_encoder": ["latent_parameters", "latents"],
+    "vae_decoder": ["sample"],
+}
 
 
 @pytest.fixture

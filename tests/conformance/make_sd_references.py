@@ -37,7 +37,9 @@ def main() -> None:
         model = CASES["models"][job["model"]]
         parts = pipelines.parts(model | {"unet": model["unet"] | job.get("unet", {})}, SEED)
         files = {flag: REFERENCES / job["flags"][flag] for flag in ("image", "mask") if flag in job["flags"]}
-        pipelines.paint(parts, CASES["scheduler"] | job.get("scheduler", {}), job["flags"] | files).save(FOLDER / f"{name}.png")
+        pipelines.paint(parts, CASES["scheduler"] | job.get("scheduler", {}), job["flags"] | files).save(
+            FOLDER / f"{name}.png"
+        )
 
     parts = pipelines.parts(CASES["models"]["sdxl"], SEED)
     for stage in ("text_encoder", "text_encoder_2"):
@@ -47,7 +49,10 @@ def main() -> None:
     vectors = []
     for pad in ("<|endoftext|>", "!"):
         tokenizer = pipelines.tokenizer(pad)
-        vectors += [{"pad": pad, "text": text, "ids": tokenizer(text, add_special_tokens=False).input_ids} for text in TEXTS]
+        vectors += [
+            {"pad": pad, "text": text, "ids": tokenizer(text, add_special_tokens=False).input_ids}
+            for text in TEXTS
+        ]
     lines = ",\n".join(json.dumps(vector) for vector in vectors)
     (ROOT / "runtime" / "vectors" / "tokens.json").write_text(f"[\n{lines}\n]\n")
 

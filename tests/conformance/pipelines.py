@@ -17,6 +17,7 @@ from PIL import Image
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 logging.set_verbosity_error()
+torch.set_grad_enabled(False)
 
 Json = dict[str, Any]
 
@@ -35,7 +36,9 @@ SAMPLERS = {
 @functools.cache
 def clip_vocabulary() -> tuple[dict[str, int], list[tuple[str, ...]]]:
     """Read from OpenCLIP's own file, and not from the table that diffc carries."""
-    file = importlib.metadata.distribution("open_clip_torch").locate_file("open_clip/bpe_simple_vocab_16e6.txt.gz")
+    file = importlib.metadata.distribution("open_clip_torch").locate_file(
+        "open_clip/bpe_simple_vocab_16e6.txt.gz"
+    )
     with gzip.open(str(file), "rt", encoding="utf-8") as lines:
         merges = [tuple(line.split()) for line in lines][1:48_895]
     symbols = list(bytes_to_unicode().values())
@@ -55,7 +58,10 @@ def parts(model: Json, seed: int) -> Json:
         "vae": seeded.autoencoder(model["vae"], seed),
     }
     is_xl = "text_encoder_2" in model
-    for suffix, network in [("", transformers.CLIPTextModel), ("_2", transformers.CLIPTextModelWithProjection)]:
+    for suffix, network in [
+        ("", transformers.CLIPTextModel),
+        ("_2", transformers.CLIPTextModelWithProjection),
+    ]:
         if config := model.get(f"text_encoder{suffix}"):
             is_open_clip = bool(suffix) or (not is_xl and model["unet"].get("use_linear_projection", False))
             made[f"text_encoder{suffix}"] = seeded.fill(network(transformers.CLIPTextConfig(**config)), seed)
@@ -68,10 +74,14 @@ def parts(model: Json, seed: int) -> Json:
 
 def pipeline(components: Json, scheduler: Json, sampler: str | None = None, kind: str = "") -> Any:
     family = "XL" if "text_encoder_2" in components else ""
-    made = getattr(diffusers, f"StableDiffusion{family}{kind}Pipeline")(**components, scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False))
+    made = getattr(diffusers, f"StableDiffusion{family}{kind}Pipeline")(
+        **components, scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    )
     # Set afterwards, since the constructors of SD 1 and 2 overwrite some of its settings.
     extra = {"use_karras_sigmas": True} if sampler == "dpm++2m-karras" else {}
-    made.scheduler = getattr(diffusers, SAMPLERS.get(sampler or "", scheduler["_class_name"])).from_config(scheduler, **extra)
+    made.scheduler = getattr(
+        diffusers, SAMPLERS[sampler] if sampler else scheduler["_class_name"]
+    ).from_config(scheduler, **extra)
     made.set_progress_bar_config(disable=True)
     return made
 
@@ -82,14 +92,16 @@ def chunked(made: Any, prompts: list[str]) -> Json:
     ids = [own(prompt, add_special_tokens=False, verbose=False).input_ids for prompt in prompts]
 
     def states(prompt: list[int]) -> torch.Tensor:
-        chunks = [[own.bos_token_id, *prompt[at : at + 75], own.eos_token_id] for at in range(0, max(map(len, ids)), 75)]
+        chunks = [
+            [own.bos_token_id, *prompt[at : at + 75], own.eos_token_id]
+            for at in range(0, max(map(len, ids)), 75)
+        ]
         padded = torch.tensor([chunk + [own.pad_token_id] * (77 - len(chunk)) for chunk in chunks])
         return made.text_encoder(padded)[0].flatten(0, 1)[None]
 
     return dict(zip(["prompt_embeds", "negative_prompt_embeds"], map(states, ids), strict=True))
 
 
-@torch.no_grad()
 def paint(components: Json, scheduler: Json, job: Json) -> Any:
     """`image` and `mask` are paths."""
     kind = "Inpaint" if "mask" in job else "Img2Img" if "image" in job else ""
@@ -106,19 +118,27 @@ def paint(components: Json, scheduler: Json, job: Json) -> Any:
     if "mask" in job:
         arguments["mask_image"] = Image.open(job["mask"])
     generator = torch.Generator().manual_seed(job.get("seed", 0))
-    return made(generator=generator, num_inference_steps=job["steps"], guidance_scale=job.get("guidance", 7.5), **arguments).images[0]
+    return made(
+        generator=generator,
+        num_inference_steps=job["steps"],
+        guidance_scale=job.get("guidance", 7.5),
+        **arguments,
+    ).images[0]
 
 
-@torch.no_grad()
 def text_stage(components: Json, stage: str, prompt: str) -> dict[str, torch.Tensor]:
     """A text encoder's input and outputs, under the stage's names."""
-    ids = components[stage.replace("text_encoder", "tokenizer")](prompt, padding="max_length", return_tensors="pt").input_ids
+    ids = components[stage.replace("text_encoder", "tokenizer")](
+        prompt, padding="max_length", return_tensors="pt"
+    ).input_ids
     result = components[stage](ids, output_hidden_states=True)
-    tensors = {"input_ids": ids, "hidden_states": result.hidden_states[-2] if "text_encoder_2" in components else result[0]}
+    tensors = {
+        "input_ids": ids,
+        "hidden_states": result.hidden_states[-2] if "text_encoder_2" in components else result[0],
+    }
     return tensors | ({"text_embeds": result.text_embeds} if stage == "text_encoder_2" else {})
 
 
-@torch.no_grad()
 def unet_stage(unet: Any, latent: tuple[int, int], tokens: int) -> dict[str, torch.Tensor]:
     """One step's inputs and output, under the stage's names."""
     config, added = unet.config, {}

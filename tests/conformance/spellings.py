@@ -79,7 +79,11 @@ def ldm_unet(unet: Any) -> Tensors:
         if kind == "upsamplers":
             attends = "Attn" in unet.config.up_block_types[level]
             return f"output_blocks.{(level + 1) * blocks - 1}.{1 + attends}.conv"
-        first = f"input_blocks.{level * blocks + layer + 1}" if side == "down" else f"output_blocks.{level * blocks + layer}"
+        first = (
+            f"input_blocks.{level * blocks + layer + 1}"
+            if side == "down"
+            else f"output_blocks.{level * blocks + layer}"
+        )
         return f"{first}.{int(kind == 'attentions')}"
 
     for name, tensor in unet.state_dict().items():
@@ -109,7 +113,11 @@ def open_clip(encoder: Any, prefix: str) -> Tensors:
     own = {name.removeprefix("text_model."): tensor for name, tensor in encoder.state_dict().items()}
     width, layers = encoder.config.hidden_size, encoder.config.num_hidden_layers
     if "text_projection.weight" not in own:
-        own |= {name.replace(".0.", f".{layers}."): -tensor for name, tensor in own.items() if ".layers.0." in name}
+        own |= {
+            name.replace(".0.", f".{layers}."): -tensor
+            for name, tensor in own.items()
+            if ".layers.0." in name
+        }
         own["text_projection.weight"] = torch.eye(width, device=encoder.device)
     tensors = {f"{prefix}logit_scale": torch.tensor(4.6)}
     for name, tensor in own.items():

@@ -28,9 +28,16 @@ JOB = {"prompt": "a red kite, över 東京! 🪁", "size": "64x64", "steps": 4, 
 def small(family, **unet):
     """The stored cases' model, with a third level, two layers a block, and latents of 8 pixels."""
     model = copy.deepcopy(CASES["models"][family])
-    model["vae"] |= {key: model["vae"][key] * 2 for key in ("block_out_channels", "down_block_types", "up_block_types")}
+    model["vae"] |= {
+        key: model["vae"][key] * 2 for key in ("block_out_channels", "down_block_types", "up_block_types")
+    }
     own = model["unet"]
-    for key in ("block_out_channels", "down_block_types", "attention_head_dim", "transformer_layers_per_block"):
+    for key in (
+        "block_out_channels",
+        "down_block_types",
+        "attention_head_dim",
+        "transformer_layers_per_block",
+    ):
         if isinstance(own.get(key), list):
             own[key].insert(1, own[key][family == "sdxl"])
     own["up_block_types"] = [kind.replace("Down", "Up") for kind in reversed(own["down_block_types"])]
@@ -73,7 +80,12 @@ def test_every_sampler(diffc, decibels, tmp_path, family, form):
     for sampler in pipelines.SAMPLERS:
         assert decibels("out", parts, scheduler, JOB | {"size": "56x40", "sampler": sampler}) > 45, sampler
     assert decibels("out", parts, scheduler, JOB | {"guidance": 1}) > 45
-    assert psnr(tmp_path / "out.png", pipelines.paint(parts, scheduler, JOB | {"guidance": 1, "prompt": "a dog"})) < 40
+    assert (
+        psnr(
+            tmp_path / "out.png", pipelines.paint(parts, scheduler, JOB | {"guidance": 1, "prompt": "a dog"})
+        )
+        < 40
+    )
 
 
 SCHEDULER_CHOICES = {
@@ -142,7 +154,10 @@ def test_the_refiner(decibels, tmp_path):
     del model["text_encoder"]
     parts = pipelines.parts(model, 4)
     save_file(spellings.single_file(parts), tmp_path / "model")
-    assert decibels("model", parts, PUBLISHED, JOB | {"image": pictures(tmp_path, (64, 64))["image"]}, *EXACT) > 45
+    assert (
+        decibels("model", parts, PUBLISHED, JOB | {"image": pictures(tmp_path, (64, 64))["image"]}, *EXACT)
+        > 45
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -219,7 +234,9 @@ def test_sd2_at_full_width(diffc, decibels, stage_error, tmp_path):
     path, parts = listing("sd2.safetensors-header.txt"), pipelines.parts(example("sd2.json"), 9)
     text = path.read_text().replace("|", "")
     listed = json.JSONDecoder().raw_decode(text[text.index("{") :])[0]
-    listed = {name: entry["shape"] for name, entry in listed.items() if re.match(r"(\w+_stage_)?model\.", name)}
+    listed = {
+        name: entry["shape"] for name, entry in listed.items() if re.match(r"(\w+_stage_)?model\.", name)
+    }
     assert {name: list(tensor.shape) for name, tensor in spellings.single_file(parts).items()} == listed
 
     diffc("compile", path, "--random-weights", 9, "--size", "64x64", "-o", "out", *EXACT)

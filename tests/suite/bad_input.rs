@@ -79,7 +79,7 @@ fn weights_that_do_not_fit() {
 fn config_values_that_are_not_implemented() {
     let sandbox = Sandbox::new();
     for (part, key, value) in [
-        ("unet", "_class_name", json!("UNet2DConditionModel")),
+        ("unet", "_class_name", json!("UNet3DConditionModel")),
         ("unet", "act_fn", json!("mish")),
         ("unet", "time_embedding_type", json!("fourier")),
         ("unet", "resnet_time_scale_shift", json!("scale_shift")),

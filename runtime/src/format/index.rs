@@ -135,6 +135,12 @@ pub struct Port {
     pub preset: Option<Vec<f32>>,
 }
 
+impl Port {
+    pub fn bytes(&self) -> u64 {
+        self.shape.iter().fold(4, |bytes, &extent| bytes.saturating_mul(extent as u64))
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Variant {
     pub name: String,

@@ -19,12 +19,10 @@ pub(super) fn denoise(
 ) -> Result<Vec<f32>, Error> {
     let Job { artifact, stages, observer, noise, .. } = job;
     let (gpu, executor) = stages.executor(artifact, artifact.stage(DENOISER)?, size, observer)?;
-    let (Some(plan), Some(sample), Some(timestep)) =
-        (&executor.plan.sampler, size.input(SAMPLE), size.input(TIMESTEP))
-    else {
+    let (Some(plan), Some(sample)) = (&executor.plan.sampler, size.input(SAMPLE)) else {
         return Err(executor.damaged("has no sampler"));
     };
-    let timestep = executor.input(timestep)?;
+    let timestep = executor.input(TIMESTEP)?;
 
     let scaled = start.state.iter().map(|value| value * table.steps[0].input_scale);
     let item: Vec<f32> = scaled.chain(start.extra_channels).collect();

@@ -123,6 +123,7 @@ pub(super) fn dpm_solver(course: &Course<'_>) -> Result<Vec<Step>, Error> {
             && index > course.skipped
             && !(ends_plainly && index + 1 == count)
             && length != 0.0
+            && sigmas[index - 1] != sigma
         {
             let correction = if solver.heun { 1.0 - gain / decay } else { gain / 2.0 };
             slope = signal(next) * correction * length / (sigmas[index - 1] / sigma).ln();
