@@ -18,6 +18,7 @@ mod kernels;
 mod models;
 mod options;
 mod progress;
+mod quantize;
 mod source;
 
 use std::path::Path;
@@ -73,7 +74,7 @@ fn build(model: &Model, platform: &Platform, destination: Destination, options: 
     for stage in &model.stages {
         let passes = diffc_passes::Options {
             skip: &options.skip_passes,
-            narrow: options.precision == Precision::F16,
+            storage: options.precision.storage(),
             weights: stage.weights(),
             limits: platform.limits,
         };

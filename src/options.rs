@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use diffc_ir::DType;
+
 use crate::Error;
 use crate::source::Part;
 
@@ -33,7 +35,12 @@ pub struct Options {
     pub text_encoder_2: Option<PathBuf>,
     /// The longest prompt, in tokens. With none, 225.
     pub max_tokens: Option<u32>,
-    /// Optional passes to leave out: `fuse`, `hoist`.
+    /// Whether int8 weights are signed, where their archive does not say.
+    pub signed_bytes: Option<bool>,
+    /// What a conditional UNet's timestep embedding divides by: 160 as in diffusers, or 159 as in
+    /// sharktank. At other widths than SDXL's they stand for half the width, and one less.
+    pub timestep_divisor: Option<u32>,
+    /// Optional passes to leave out: `fold-int8`, `fuse`, `hoist`.
     pub skip_passes: Vec<String>,
     /// A folder to write the graph to after each pass.
     pub dump_ir: Option<PathBuf>,
@@ -58,13 +65,14 @@ pub enum Weights {
     /// The model's own. For a listing, a description or a graph, the artifact gets no shards.
     #[default]
     Own,
-    /// A safetensors or `.npz` file, a pack's manifest, or a diffusers folder.
+    /// A safetensors, `.npz` or IRPA file, a pack's manifest, or a diffusers folder.
     File(PathBuf),
     /// Seeded values that keep activations lively, for tests and benchmarks.
     Random(u64),
 }
 
-/// How matrices are stored. Sums, norms, softmax and activations are f32 under both.
+/// How float matrices are stored. Their sums and activations are f32 under each. Layers that arrive
+/// as int8 stay int8.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
@@ -73,6 +81,8 @@ pub enum Precision {
     /// In half the space.
     #[default]
     F16,
+    /// In a quarter of the space: bytes, with a scale for each output channel.
+    Int8,
 }
 
 /// Which adapters the shaders are for.
@@ -97,12 +107,21 @@ pub enum Prediction {
 }
 
 impl Precision {
-    pub(crate) const ALL: [Self; 2] = [Self::F32, Self::F16];
+    pub(crate) const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Int8];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
             Self::F16 => "f16",
+            Self::Int8 => "int8",
+        }
+    }
+
+    pub(crate) fn storage(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::F16 => DType::F16,
+            Self::Int8 => DType::I8,
         }
     }
 }

@@ -55,6 +55,17 @@ impl Node {
         self.args.iter().copied().chain(self.epilogue.iter().filter_map(|step| step.operand))
     }
 
+    /// The leading arguments that the operation reads as if joined along their channels.
+    pub fn sources(&self) -> &[Value] {
+        let others = match self.op {
+            Op::Moments { .. } => 0,
+            Op::Contract(_) | Op::ApplyNorm => 1,
+            Op::IntContract(_) | Op::Normalize { .. } => 2,
+            _ => self.args.len(),
+        };
+        &self.args[..self.args.len().saturating_sub(others)]
+    }
+
     /// The same node reading other values, given in the order of [`Self::operands`].
     pub fn with_operands(&self, operands: &[Value]) -> Self {
         let mut node = self.clone();

@@ -3,7 +3,8 @@
 //! Attributes can come from a user's text, so sums and products of them saturate, and the
 //! result's size is checked last.
 
-use crate::{DType, Graph, List, MAX_ELEMENTS, MAX_RANK, Node, Op, Type, Value, Window};
+use crate::elements::element_type;
+use crate::{Graph, List, MAX_ELEMENTS, MAX_RANK, Node, Op, Type, Value, Window};
 
 /// Why a node's operands or attributes do not suit it.
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
@@ -24,6 +25,8 @@ macro_rules! require {
         }
     };
 }
+
+pub(crate) use require;
 
 pub(crate) fn infer(graph: &Graph, node: &Node) -> Result<Type, TypeError> {
     node_type(graph, node).map_err(|problem| TypeError {
@@ -51,27 +54,7 @@ fn node_type(graph: &Graph, node: &Node) -> Result<Type, String> {
         }
     }
 
-    let matrix = match node.op {
-        Op::Conv2d { .. } | Op::Linear => Some(1),
-        Op::Contract(_) => Some(node.args.len() - 1),
-        _ => None,
-    };
-    for (position, operand) in node.operands().enumerate() {
-        if matrix == Some(position) {
-            require!(graph.weight(operand).is_some(), "its matrix must be a weight");
-        } else if matches!(node.op, Op::Gather { .. }) && position == 1 {
-            let Type { dtype, shape } = graph.ty(operand);
-            require!(
-                *dtype == DType::F32 || shape[1].is_multiple_of(4),
-                "an f16 table's width must be a multiple of 4"
-            );
-        } else {
-            require!(graph.ty(operand).dtype == DType::F32, "operand {} must be f32", position + 1);
-        }
-    }
-
-    let dtype = if let Op::Weight(weight) = &node.op { weight.dtype() } else { DType::F32 };
-    Ok(Type { dtype, shape })
+    Ok(Type { dtype: element_type(graph, node, &shape)?, shape })
 }
 
 fn op_shape(graph: &Graph, node: &Node) -> Shape {
@@ -106,6 +89,11 @@ fn op_shape(graph: &Graph, node: &Node) -> Shape {
         (&Op::Contract(window), [sources @ .., weight]) if !sources.is_empty() => {
             contract(&concat(sources, sources[0].len() - 1)?, weight, window)
         }
+        (&Op::IntContract(window), [sources @ .., zero_points, weight]) if !sources.is_empty() => {
+            per_channel(&[zero_points], weight[0])?;
+            contract(&concat(sources, sources[0].len() - 1)?, weight, window)
+        }
+        (Op::Magnitudes, [x]) => Ok(vec![2, x[x.len() - 1]]),
         (&Op::Normalize { groups, eps }, [sources @ .., scale, shift]) if !sources.is_empty() => {
             let last = sources[0].len() - 1;
             normalize(&concat(sources, last)?, last, groups, eps, &[scale, shift])
@@ -236,7 +224,7 @@ fn normalize(x: &[usize], axis: usize, groups: usize, eps: f32, affine: &[&[usiz
     Ok(x.to_vec())
 }
 
-fn broadcast(a: &[usize], b: &[usize]) -> Shape {
+pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Shape {
     require!(
         a.len() == b.len() && a.iter().zip(b).all(|(&a, &b)| a == b || a == 1 || b == 1),
         "{} and {} do not broadcast: they need equal ranks, and extents that are equal or 1",

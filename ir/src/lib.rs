@@ -3,10 +3,12 @@
 //! This crate is a part of the compiler, and its Rust API changes with it. The text form
 //! ([`parse`] and [`print`]) is the stable way in.
 
+mod elements;
 mod graph;
 mod infer;
 mod interpret;
 mod op;
+mod seeded;
 mod tensor;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -19,8 +21,9 @@ pub use graph::{Graph, Node, Step, Value};
 pub use infer::TypeError;
 pub use interpret::{InterpretError, interpret, timestep_frequencies};
 pub use op::{Op, Pointwise, Window};
+pub use seeded::SeededWeights;
 pub use tensor::Tensor;
 pub use text::{ParseError, is_text_form, parse, print};
 pub use types::{DType, List, MAX_ELEMENTS, MAX_RANK, Type, strides};
 pub use verify::{MAX_OPERANDS, VerifyError, verify};
-pub use weight::{SeededWeights, Weight, WeightError, Weights};
+pub use weight::{Weight, WeightError, Weights};

@@ -29,10 +29,15 @@ pub enum Op {
     Gather { first: usize },
     /// `x [..,T]` to `[..,1]`: where each row's largest element first occurs.
     ArgMax,
+    /// `x [..,C]` to `[2,C]`: each channel's largest magnitude, and its mean square.
+    Magnitudes,
 
     /// One or more sources `[N,H,W,Ci]`, read as if joined along their channels, then
     /// `weight [O,kh,kw,C]`. With a 1×1 weight and the default window, sources have any rank.
     Contract(Window),
+    /// As `Contract`, on i8: one or more sources, `zero_points [O]`, then an i8 weight. Each result
+    /// is the exact Σ x · (weight − zero point), rounded once to f32.
+    IntContract(Window),
     /// Group normalisation of one or more sources `[N,..,Ci]`, read as if joined along their
     /// channels, then `scale [C]` and `shift [C]`.
     Normalize { groups: usize, eps: f32 },
@@ -84,7 +89,9 @@ impl Op {
             Self::LayerNorm { .. } => "layer_norm",
             Self::Gather { .. } => "gather",
             Self::ArgMax => "argmax",
+            Self::Magnitudes => "magnitudes",
             Self::Contract(_) => "contract",
+            Self::IntContract(_) => "int_contract",
             Self::Normalize { .. } => "normalize",
             Self::Moments { .. } => "moments",
             Self::MergeMoments { .. } => "merge_moments",
@@ -104,8 +111,17 @@ impl Op {
 
     /// Whether the operation's kernel can apply pointwise steps to its result before storing it.
     pub fn takes_epilogue(&self) -> bool {
-        matches!(self, Self::Contract(_) | Self::Gather { .. } | Self::Pointwise(_))
+        self.window().is_some()
+            || matches!(self, Self::Gather { .. } | Self::Attention { .. } | Self::Pointwise(_))
             || matches!(self, Self::Normalize { .. } | Self::ApplyNorm | Self::LayerNorm { .. })
+    }
+
+    /// A contraction's window. Its last operand is then its matrix.
+    pub fn window(&self) -> Option<Window> {
+        match *self {
+            Self::Contract(window) | Self::IntContract(window) => Some(window),
+            _ => None,
+        }
     }
 }
 
@@ -130,11 +146,13 @@ pub enum Pointwise {
     Exp,
     /// `1 / √a`
     Rsqrt,
+    /// The nearest of −128 to 127, with ties to even. The result is i8, so it ends an epilogue.
+    Quantize,
 }
 
 impl Pointwise {
     /// Every function.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Add,
         Self::Mul,
         Self::Silu,
@@ -144,6 +162,7 @@ impl Pointwise {
         Self::Max,
         Self::Exp,
         Self::Rsqrt,
+        Self::Quantize,
     ];
 
     /// The function's name in the text form.
@@ -158,6 +177,7 @@ impl Pointwise {
             Self::Max => "max",
             Self::Exp => "exp",
             Self::Rsqrt => "rsqrt",
+            Self::Quantize => "quantize",
         }
     }
 

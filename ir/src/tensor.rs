@@ -53,6 +53,15 @@ impl Tensor {
         })
     }
 
+    /// The tensor with its axes of extent 1 repeated to fill `shape`.
+    pub(crate) fn broadcast(&self, shape: &[usize]) -> Self {
+        let step = |(stride, &extent): (usize, &usize)| if extent == 1 { 0 } else { stride };
+        let steps: Vec<usize> = strides(&self.shape).into_iter().zip(&self.shape).map(step).collect();
+        let mut data = Vec::with_capacity(shape.iter().product());
+        gather_strided(&self.data, shape, &steps, &mut data);
+        Self { shape: shape.to_vec(), data }
+    }
+
     pub(crate) fn slice(&self, axis: usize, start: usize, len: usize) -> Self {
         let inner: usize = self.shape[axis + 1..].iter().product();
         let runs = self.data.chunks(self.shape[axis] * inner);
@@ -87,7 +96,7 @@ impl Tensor {
 }
 
 fn gather_strided(source: &[f32], shape: &[usize], steps: &[usize], out: &mut Vec<f32>) {
-    if shape.len() == 1 {
+    if shape[1..].iter().all(|&extent| extent == 1) {
         out.extend((0..shape[0]).map(|i| source[i * steps[0]]));
     } else {
         for i in 0..shape[0] {

@@ -9,12 +9,15 @@ pub const MAX_RANK: usize = 6;
 pub const MAX_ELEMENTS: usize = u32::MAX as usize;
 
 /// How one element is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum DType {
-    /// IEEE single precision: every activation, and weights by default.
+    /// IEEE single precision: activations and weights, by default.
+    #[default]
     F32,
     /// IEEE half precision: the matrix of a contraction, after a cast.
     F16,
+    /// A signed byte: a quantised matrix, or the result of `quantize`.
+    I8,
 }
 
 impl DType {
@@ -23,6 +26,7 @@ impl DType {
         match self {
             Self::F32 => 4,
             Self::F16 => 2,
+            Self::I8 => 1,
         }
     }
 }
@@ -32,6 +36,7 @@ impl fmt::Display for DType {
         f.write_str(match self {
             Self::F32 => "f32",
             Self::F16 => "f16",
+            Self::I8 => "i8",
         })
     }
 }

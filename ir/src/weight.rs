@@ -42,8 +42,26 @@ pub enum Weight {
     Slice { inner: Box<Weight>, axis: usize, start: usize, len: usize },
     /// The parts joined along an axis.
     Concat(Vec<Weight>, usize),
-    /// Every element rounded to the nearest of a type, and stored as that type.
+    /// The elements stored as a type. For f16 they are rounded; for i8 they must fit as they are.
     Cast(Box<Weight>, DType),
+    /// Of operands of equal rank, whose axes of extent 1 broadcast.
+    Sum(Box<[Weight; 2]>),
+    /// Likewise.
+    Product(Box<[Weight; 2]>),
+    /// `[O,..]` to `[O]`: each row's largest magnitude, over 127.
+    RowScales(Box<Weight>),
+    /// Each row over its scale, rounded, as i8.
+    RowBytes(Box<Weight>),
+}
+
+/// Rounds a number below 2²² with ties to even. Unlike `round_ties_even`, it vectorises on every x86.
+pub(crate) fn nearest(x: f32) -> f32 {
+    const NO_FRACTION: f32 = (3 << 22) as f32;
+    x + NO_FRACTION - NO_FRACTION
+}
+
+fn row_scale(row: &[f32]) -> f32 {
+    (row.iter().fold(0.0, |max: f32, x| x.abs().max(max)) / 127.0).max(f32::MIN_POSITIVE)
 }
 
 impl Weight {
@@ -62,6 +80,11 @@ impl Weight {
         }
     }
 
+    /// The expression times another.
+    pub fn times(self, other: Self) -> Self {
+        Self::Product([self, other].into())
+    }
+
     /// The checkpoint's tensors that the expression reads, in order.
     pub fn sources(&self) -> Vec<(&str, &[usize])> {
         match self {
@@ -77,7 +100,10 @@ impl Weight {
             | Self::Reshape(inner, _)
             | Self::Scale(inner, _)
             | Self::Slice { inner, .. }
+            | Self::RowScales(inner)
+            | Self::RowBytes(inner)
             | Self::Cast(inner, _) => std::slice::from_ref(inner),
+            Self::Sum(pair) | Self::Product(pair) => &pair[..],
             Self::Concat(parts, _) => parts,
         }
     }
@@ -86,6 +112,8 @@ impl Weight {
         match self {
             Self::Cast(_, dtype) => *dtype,
             Self::Permute(inner, _) | Self::Reshape(inner, _) | Self::Slice { inner, .. } => inner.dtype(),
+            Self::RowBytes(_) => DType::I8,
+            Self::Concat(parts, _) if parts.iter().all(|part| part.dtype() == DType::I8) => DType::I8,
             _ => DType::F32,
         }
     }
@@ -98,7 +126,11 @@ impl Weight {
             &Self::Slice { ref inner, axis, start, len } => {
                 infer::slice(&inner.checked_shape()?, axis, start, len)?
             }
-            Self::Scale(inner, _) | Self::Cast(inner, _) => inner.checked_shape()?,
+            Self::Scale(inner, _) | Self::Cast(inner, _) | Self::RowBytes(inner) => inner.checked_shape()?,
+            Self::RowScales(inner) => inner.checked_shape()?[..1].to_vec(),
+            Self::Sum(pair) | Self::Product(pair) => {
+                infer::broadcast(&pair[0].checked_shape()?, &pair[1].checked_shape()?)?
+            }
             Self::Concat(parts, axis) => {
                 let shapes = parts.iter().map(Self::checked_shape).collect::<Result<Vec<_>, _>>()?;
                 infer::concat(&shapes.iter().map(Vec::as_slice).collect::<Vec<_>>(), *axis)?
@@ -112,6 +144,9 @@ impl Weight {
             Self::Source { name, shape } => weights.largest(name, shape)?,
             Self::Fill { value, .. } => value.abs(),
             Self::Scale(inner, factor) => inner.largest(weights)? * factor.abs(),
+            Self::Sum(pair) => pair[0].largest(weights)? + pair[1].largest(weights)?,
+            Self::Product(pair) => pair[0].largest(weights)? * pair[1].largest(weights)?,
+            Self::RowBytes(_) => 127.0,
             _ => {
                 self.operands().iter().try_fold(0.0, |max, part| part.largest(weights).map(|x| x.max(max)))?
             }
@@ -124,6 +159,13 @@ impl Weight {
             let mut tensor = inner.evaluate(weights)?;
             tensor.data.iter_mut().for_each(|x| *x = function(*x));
             Ok(tensor)
+        };
+        let combine = |[a, b]: &[Self; 2], function: fn(f32, f32) -> f32| {
+            let shape = self.checked_shape().map_err(WeightError)?;
+            let [mut a, b] = [a.evaluate(weights)?, b.evaluate(weights)?]
+                .map(|own| if own.shape == shape { own } else { own.broadcast(&shape) });
+            a.data.iter_mut().zip(b.data).for_each(|(a, b)| *a = function(*a, b));
+            Ok(a)
         };
         match self {
             Self::Source { name, shape } => {
@@ -138,53 +180,33 @@ impl Weight {
             Self::Scale(inner, factor) => map(inner, &|x| x * factor),
             Self::Cast(inner, DType::F16) => map(inner, &|x| f16::from_f32(x).to_f32()),
             Self::Cast(inner, DType::F32) => inner.evaluate(weights),
+            Self::Cast(inner, DType::I8) => {
+                let tensor = inner.evaluate(weights)?;
+                let fit =
+                    tensor.data.iter().fold(true, |fit, &x| fit & (nearest(x).clamp(-128.0, 127.0) == x));
+                fit.then_some(tensor).ok_or_else(|| {
+                    WeightError(format!("{inner} is cast to i8, but is not whole numbers from -128 to 127"))
+                })
+            }
+            Self::Sum(pair) => combine(pair, |a, b| a + b),
+            Self::Product(pair) => combine(pair, |a, b| a * b),
+            Self::RowScales(inner) => {
+                let Tensor { shape, data } = inner.evaluate(weights)?;
+                let data = data.chunks(data.len() / shape[0]).map(row_scale).collect();
+                Ok(Tensor { shape: shape[..1].to_vec(), data })
+            }
+            Self::RowBytes(inner) => {
+                let Tensor { shape, mut data } = inner.evaluate(weights)?;
+                for row in data.chunks_mut(shape[1..].iter().product()) {
+                    let scale = row_scale(row);
+                    row.iter_mut().for_each(|x| *x = nearest(*x / scale));
+                }
+                Ok(Tensor { shape, data })
+            }
             Self::Concat(parts, axis) => {
                 let parts = parts.iter().map(|part| part.evaluate(weights)).collect::<Result<Vec<_>, _>>()?;
                 Ok(Tensor::concat(&parts.iter().collect::<Vec<_>>(), *axis))
             }
         }
-    }
-}
-
-/// Weights from a formula of a seed, the tensor's name and the element's index.
-///
-/// A matrix has variance 1 / fan-in, so a layer keeps its input's scale at any depth. A norm's
-/// scale and a variance are near 1, and a bias is small. `tests/conformance/seeded.py` repeats the formula.
-#[derive(Clone, Copy, Debug)]
-pub struct SeededWeights(pub u64);
-
-impl SeededWeights {
-    /// Values in [−1, 1): SplitMix64, started from the seed and the name's FNV-1a hash.
-    pub fn uniform(self, name: &str, count: usize) -> impl Iterator<Item = f32> + use<> {
-        const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
-        let mix = |z: u64| {
-            let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-            z ^ (z >> 31)
-        };
-        let hash = name.bytes().fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        });
-        let start = hash ^ mix(self.0);
-        (0..count).map(move |index| {
-            let bits = mix(start.wrapping_add(GOLDEN.wrapping_mul(index as u64 + 1)));
-            (bits >> 40) as i32 as f32 / (1 << 23) as f32 - 1.0
-        })
-    }
-}
-
-impl Weights for SeededWeights {
-    fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
-        let count: usize = shape.iter().product();
-        let (centre, spread) = match shape {
-            [_] if name.ends_with("weight") || name.ends_with("running_var") => (1.0, 0.25),
-            [_] => (0.0, 0.125),
-            _ => (0.0, (3.0 / (count / shape[0]) as f64).sqrt() as f32),
-        };
-        Ok(self.uniform(name, count).map(|u| centre + spread * u).collect())
-    }
-
-    fn largest(&self, _: &str, _: &[usize]) -> Result<f32, WeightError> {
-        Ok(3f32.sqrt())
     }
 }

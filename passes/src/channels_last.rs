@@ -4,7 +4,7 @@
 //! source costs nothing until an operation needs another order. Operations that work in any order
 //! follow their operands. What is left are transposes at the stage's inputs and outputs.
 
-use diffc_ir::{Graph, Node, Op, Pointwise, TypeError, Value, Window};
+use diffc_ir::{DType, Graph, Node, Op, Pointwise, TypeError, Value, Window};
 
 use crate::views::{reshaped, transposed};
 
@@ -20,7 +20,9 @@ pub(crate) fn channels_last(old: &Graph) -> Result<Graph, TypeError> {
         old,
         new: Graph::new(old.stage()),
         placed: Vec::new(),
-        inputs_are_nchw: old.values().any(|value| matches!(old[value].op, Op::Conv2d { .. })),
+        inputs_are_nchw: old
+            .values()
+            .any(|value| matches!(old[value].op, Op::Conv2d { .. } | Op::GroupNorm { .. })),
     };
     for value in old.values() {
         let placed = pass.place(value)?;
@@ -49,6 +51,8 @@ impl Pass<'_> {
         let channels_last: Vec<usize> = [0].into_iter().chain(2..shape.len()).chain([1]).collect();
 
         let (value, order) = match &node.op {
+            // Bytes are packed along their last axis, and cannot be transposed.
+            _ if old.ty(value).dtype == DType::I8 => (self.copy(node, Self::as_published)?, published),
             Op::Input { .. } if self.inputs_are_nchw && shape.len() == 4 => {
                 let input = self.new.add(node.clone())?;
                 (transposed(&mut self.new, input, &channels_last)?, channels_last)
@@ -97,7 +101,9 @@ impl Pass<'_> {
             | Op::LayerNorm { .. }
             | Op::Gather { .. }
             | Op::ArgMax
+            | Op::Magnitudes
             | Op::Contract(_)
+            | Op::IntContract(_)
             | Op::Normalize { .. }
             | Op::Moments { .. }
             | Op::MergeMoments { .. }

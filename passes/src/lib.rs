@@ -5,27 +5,29 @@
 
 mod channels_last;
 mod clean_up;
+mod fold_int8;
 mod fuse;
 mod hoist;
 mod narrow;
+mod round_weights;
 mod split;
 mod views;
 
-use diffc_ir::{Graph, TypeError, WeightError, Weights, verify};
+use diffc_ir::{DType, Graph, TypeError, WeightError, Weights, verify};
 
 use crate::clean_up::clean_up;
 pub use crate::split::Limits;
 
 /// The passes that can be switched off.
-pub const OPTIONAL_PASSES: [&str; 2] = ["fuse", "hoist"];
+pub const OPTIONAL_PASSES: [&str; 3] = ["fold-int8", "fuse", "hoist"];
 
 /// What [`optimize`] does.
 #[derive(Clone, Copy, Default)]
 pub struct Options<'a> {
     /// Names from [`OPTIONAL_PASSES`] to leave out.
     pub skip: &'a [String],
-    /// Whether to store matrices as f16.
-    pub narrow: bool,
+    /// How to store float matrices.
+    pub storage: DType,
     /// The weights' values, where there are any. A matrix that they show to overflow f16 stays f32.
     pub weights: Option<&'a dyn Weights>,
     /// What one dispatch may do.
@@ -68,10 +70,16 @@ pub fn optimize(
     };
 
     run(&mut graph, "channels-last", &channels_last::channels_last)?;
+    if fold_int8::applies(&graph) {
+        run(&mut graph, "fold-int8", &fold_int8::fold_int8)?;
+    }
+    if options.storage == DType::I8 {
+        run(&mut graph, "round-weights", &round_weights::round_weights)?;
+    }
     // Before `fuse`, which must not attach a step's work to a node that could run once.
     run(&mut graph, "hoist", &hoist::hoist)?;
     run(&mut graph, "fuse", &fuse::fuse)?;
-    if options.narrow {
+    if options.storage != DType::F32 {
         let wide = narrow::overflowing(&graph, options.weights)?;
         run(&mut graph, "narrow", &|graph| narrow::narrow(graph, &wide))?;
     }

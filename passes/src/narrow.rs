@@ -6,7 +6,7 @@ use diffc_ir::{DType, Graph, Node, Op, TypeError, Value, Weight, WeightError, We
 
 const LARGEST_F16: f32 = 65504.0;
 
-/// A node's matrix or table, unless it is f16 already.
+/// A node's matrix or table, unless it is narrow already.
 fn wide_matrix<'a>(graph: &'a Graph, node: &Node) -> Option<&'a Weight> {
     let &matrix = node.args.last().filter(|&&last| match node.op {
         Op::Contract(_) => true,

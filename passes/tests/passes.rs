@@ -18,7 +18,8 @@ fn optimize_checked(graph: &Graph, options: Options<'_>) -> Graph {
     let expected = interpret(graph, &WEIGHTS, &inputs).unwrap();
     let check = |pass: &str, after: &Graph| {
         // f16 rounds each weight by up to 2⁻¹¹.
-        let tolerance = if options.narrow && ["narrow", "split"].contains(&pass) { 5e-3 } else { 1e-5 };
+        let tolerance =
+            if options.storage == DType::F16 && ["narrow", "split"].contains(&pass) { 5e-3 } else { 1e-5 };
         for (name, actual) in interpret(after, &WEIGHTS, &inputs).unwrap() {
             let error = actual.relative_error(&expected[&name]);
             assert!(error < tolerance, "`{pass}` moved {name} by {error}:\n{graph}\n{after}");
@@ -38,13 +39,13 @@ fn labels(graph: &Graph, keep: impl Fn(&diffc_ir::Node) -> bool) -> Vec<&str> {
 
 #[test]
 fn the_graph_after_each_pass() {
-    let options = Options { narrow: true, ..Options::default() };
+    let options = Options { storage: DType::F16, ..Options::default() };
     optimize(blocks(), options, |pass, graph| insta::assert_snapshot!(pass, print([graph]))).unwrap();
 }
 
 #[test]
 fn only_the_edges_transpose_and_the_rest_rides_on_contractions() {
-    let graph = optimize_checked(&blocks(), Options { narrow: true, ..Options::default() });
+    let graph = optimize_checked(&blocks(), Options { storage: DType::F16, ..Options::default() });
     assert_eq!(
         labels(&graph, |node| matches!(node.op, Op::Transpose { .. })),
         ["x.transposed", "y.transposed"]
@@ -76,7 +77,7 @@ fn a_matrix_that_overflows_f16_stays_f32() {
         %large = linear(%small, scale(@"large"[4,4], 1e6))
         output "y" = %large
     }"#;
-    let options = Options { narrow: true, weights: Some(&WEIGHTS), ..Options::default() };
+    let options = Options { storage: DType::F16, weights: Some(&WEIGHTS), ..Options::default() };
     let graph = optimize_checked(&parse(text).unwrap()[0], options);
     let matrices = graph.values().filter(|&value| graph.weight(value).is_some());
     assert_eq!(matrices.map(|value| graph.ty(value).dtype).collect::<Vec<_>>(), [DType::F16, DType::F32]);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use wgpu::{DeviceType, PowerPreference};
 
 use crate::Error;
-use crate::format::{AdapterKind, Capabilities, SUBGROUPS, StageSize, Variant};
+use crate::format::{AdapterKind, Capabilities, PACKED_DOT, SUBGROUPS, StageSize, Variant};
 
 /// Names a variant to run in place of the one that suits the adapter.
 const VARIANT_VARIABLE: &str = "DIFFC_VARIANT";
@@ -27,7 +27,8 @@ pub struct Gpu {
 impl Gpu {
     /// Opens the best adapter that `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` allow.
     pub fn open() -> Result<Self, Error> {
-        let adapter = best_adapter()?;
+        let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
+        let adapter = best_adapter(&instance)?;
         let info = adapter.get_info();
         let (device, queue) = pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
             required_features: adapter.features() & wgpu::Features::SUBGROUP,
@@ -60,6 +61,10 @@ impl Gpu {
             capabilities.features.push(SUBGROUPS.into());
             capabilities.subgroup_size =
                 Some(info.subgroup_min_size).filter(|&min| min == info.subgroup_max_size);
+        }
+        if instance.wgsl_language_features().contains(wgpu::WgslLanguageFeatures::Packed4x8IntegerDotProduct)
+        {
+            capabilities.features.push(PACKED_DOT.into());
         }
         let details = [info.backend.to_str(), &info.driver_info];
         let details: Vec<&str> = details.into_iter().filter(|detail| !detail.is_empty()).collect();
@@ -125,8 +130,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 /// wgpu's own helper for these variables panics when no name matches.
-fn best_adapter() -> Result<wgpu::Adapter, Error> {
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
+fn best_adapter(instance: &wgpu::Instance) -> Result<wgpu::Adapter, Error> {
     let adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
     if adapters.is_empty() {
         let restriction =

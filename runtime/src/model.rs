@@ -46,7 +46,18 @@ impl Model {
         settings: &Settings,
         mut on_progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Picture, Error> {
-        sampling::paint(&self.artifact, &mut self.stages, settings, Observer(&mut on_progress))
+        sampling::paint(&self.artifact, &mut self.stages, settings, Observer(&mut on_progress), None)
+    }
+
+    /// Paints a picture, and shows `probe` all of the denoiser's outputs at every step.
+    #[doc(hidden)]
+    pub fn generate_probed(
+        &mut self,
+        settings: &Settings,
+        probe: sampling::Probe<'_>,
+    ) -> Result<Picture, Error> {
+        let observer = Observer(&mut |_| ControlFlow::Continue(()));
+        sampling::paint(&self.artifact, &mut self.stages, settings, observer, Some(probe))
     }
 
     /// Runs one stage once, at the size that takes the inputs' shapes.

@@ -152,13 +152,22 @@ impl Stages {
         inputs::write(gpu, executor, size, inputs)?;
         executor.submit(gpu, Program::Setup);
         executor.submit(gpu, Program::Step);
-        let read = |port: &Port| {
-            let data = executor.read(gpu, executor.output(&port.name)?)?;
-            if !data.iter().all(|value| value.is_finite()) {
-                return Err(Error::NotFinite(stage.name.clone()));
-            }
-            Ok((port.name.clone(), Tensor { shape: port.shape.clone(), data }))
-        };
-        size.outputs.iter().map(read).collect()
+        read_outputs(gpu, executor, &stage.name, size)
     }
+}
+
+pub(crate) fn read_outputs(
+    gpu: &Gpu,
+    executor: &Executor,
+    stage: &str,
+    size: &StageSize,
+) -> Result<Tensors, Error> {
+    let read = |port: &Port| {
+        let data = executor.read(gpu, executor.output(&port.name)?)?;
+        if !data.iter().all(|value| value.is_finite()) {
+            return Err(Error::NotFinite(stage.into()));
+        }
+        Ok((port.name.clone(), Tensor { shape: port.shape.clone(), data }))
+    };
+    size.outputs.iter().map(read).collect()
 }

@@ -13,7 +13,7 @@ pub(super) const MODEL_HELP: &str = "A checkpoint, a diffusers folder, a Hugging
 #[derive(Args)]
 #[command(next_help_heading = "Compile options")]
 pub(super) struct CompileFlags {
-    /// The values for a listing, description or graph: safetensors, .npz, a pack manifest or a diffusers folder
+    /// The values for a listing, description or graph: safetensors, .npz, IRPA, a pack manifest or a diffusers folder
     #[arg(long, value_name = "PATH")]
     weights: Option<PathBuf>,
 
@@ -29,7 +29,7 @@ pub(super) struct CompileFlags {
     #[arg(long = "stage", value_name = "NAME")]
     stages: Vec<String>,
 
-    /// How weights are stored [default: f16]
+    /// How float weights are stored [default: f16]
     #[arg(long, value_parser = one_of(Precision::ALL, Precision::name))]
     precision: Option<Precision>,
 
@@ -60,6 +60,14 @@ pub(super) struct CompileFlags {
     /// The longest prompt, in tokens [default: 225]
     #[arg(long, value_name = "N")]
     max_tokens: Option<u32>,
+
+    /// The sign of int8 weights, where their archive gives no types [default: unsigned, unless they look signed]
+    #[arg(long, value_name = "SIGN", value_parser = one_of([true, false], |signed| if signed { "signed" } else { "unsigned" }))]
+    int8_bytes: Option<bool>,
+
+    /// What the UNet's timestep embedding divides by: 159 in sharktank's SDXL, 160 in diffusers [default: 159 for an int8 SDXL UNet without a config]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(159..=160))]
+    timestep_divisor: Option<u32>,
 
     /// Leave out an optional pass, to find a fault; may repeat
     #[arg(long = "no-pass", value_name = "NAME", value_parser = OPTIONAL_PASSES)]
@@ -98,6 +106,8 @@ impl CompileFlags {
             text_encoder: self.text_encoder.clone(),
             text_encoder_2: self.text_encoder_2.clone(),
             max_tokens: self.max_tokens,
+            signed_bytes: self.int8_bytes,
+            timestep_divisor: self.timestep_divisor,
             skip_passes: self.skip_passes.clone(),
             dump_ir: self.dump_ir.clone(),
             show_downloads: true,
@@ -125,6 +135,8 @@ impl CompileFlags {
             ("--text-encoder", self.text_encoder.is_some()),
             ("--text-encoder-2", self.text_encoder_2.is_some()),
             ("--max-tokens", self.max_tokens.is_some()),
+            ("--int8-bytes", self.int8_bytes.is_some()),
+            ("--timestep-divisor", self.timestep_divisor.is_some()),
             ("--no-pass", !self.skip_passes.is_empty()),
             ("--dump-ir", self.dump_ir.is_some()),
         ];

@@ -80,16 +80,13 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         arguments.flags.refuse_for_artifact()?;
         (of_artifact(&arguments.model, &options)?, None)
     } else {
-        let mut model = Model::survey(&arguments.model, &options)?;
+        let mut model = Model::load(&arguments.model, &options)?;
         let description = model.description.take();
         (of_model(model), description)
     };
     if let Some((file, path)) = file.zip(arguments.write_description.as_deref()) {
         let description = description.ok_or_else(|| {
-            Error::Options(format!(
-                "{:?} has no description; only the files of a family that diffc compiles do",
-                arguments.model
-            ))
+            Error::Options(format!("{:?} has no description; only a model's own files do", arguments.model))
         })?;
         let text = emit::to_json_text(&description)?;
         file.write(|file| file.write_all(text.as_bytes()).writing(path))?;
@@ -109,7 +106,14 @@ fn of_model(model: Model) -> Summary {
         let mut sizes: Vec<String> =
             stage.instances.iter().filter_map(|own| own.picture).map(|size| size.to_string()).collect();
         sizes.dedup();
-        StageSummary { name: stage.name().into(), tensors, parameters, inferred: 0, sizes, plan: None }
+        StageSummary {
+            name: stage.name().into(),
+            tensors,
+            parameters,
+            inferred: stage.inferred,
+            sizes,
+            plan: None,
+        }
     };
     Summary {
         architecture: model.architecture.into(),
@@ -164,6 +168,10 @@ impl Summary {
             let mut rows = vec![
                 ("sizes", stage.sizes.join(", ")),
                 ("tensors", HumanCount(stage.tensors).to_string()),
+                (
+                    "inferred",
+                    if stage.inferred > 0 { HumanCount(stage.inferred).to_string() } else { String::new() },
+                ),
                 ("parameters", HumanCount(stage.parameters).to_string()),
             ];
             if let Some(plan) = &stage.plan {

@@ -13,6 +13,7 @@ mod inspect;
 mod output;
 mod paint;
 mod picture_file;
+mod quantize;
 mod round_trip;
 mod run;
 
@@ -37,6 +38,7 @@ Examples:
   diffc generate site/ --seed 7 --count 4 -o out.png
   diffc generate stabilityai/sd-vae-ft-mse --image photo.jpg -o round-trip.png
   diffc compile variables.txt --weights values.npz -o site/
+  diffc quantize model.safetensors -o int8.safetensors
 
 Environment:
   WGPU_ADAPTER_NAME, WGPU_BACKEND, WGPU_POWER_PREF  choose the adapter
@@ -52,6 +54,7 @@ enum Command {
     Run(run::Arguments),
     Bench(bench::Arguments),
     Convert(convert::Arguments),
+    Quantize(quantize::Arguments),
 }
 
 /// Runs the command that the process was started with.
@@ -63,6 +66,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
         Command::Convert(arguments) => convert::run(arguments),
+        Command::Quantize(arguments) => quantize::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

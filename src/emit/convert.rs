@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use diffc_runtime::internal::{PackedTensor, RAW_ENCODING, ShardRange};
+use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
 use super::shards::{ShardWriter, append};
@@ -46,19 +47,28 @@ pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, destination: Destination)
     folder.publish()
 }
 
-/// The `safetensors` crate's writer cannot report a tensor that fails to read, so the header is
-/// written here.
 pub(crate) fn to_safetensors(checkpoint: &Checkpoint, file: &mut dyn Write, path: &Path) -> Result<()> {
     // Wider types first keep every tensor aligned.
     let mut tensors: Vec<_> = checkpoint.stored().collect();
     tensors.sort_by_key(|&(_, _, dtype, _)| std::cmp::Reverse(dtype.bitsize()));
+    file.write_all(&safetensors_header(&checkpoint.metadata, tensors.iter().copied())).writing(path)?;
+    tensors
+        .iter()
+        .try_for_each(|(name, ..)| checkpoint.with_bytes(name, |bytes| file.write_all(bytes))?.writing(path))
+}
 
+/// What precedes tensors of these names, shapes, types and sizes, in this order. The `safetensors`
+/// crate's writer cannot report a tensor that fails to read.
+pub(crate) fn safetensors_header<'a>(
+    metadata: &BTreeMap<String, String>,
+    tensors: impl Iterator<Item = (&'a str, &'a [usize], Dtype, u64)>,
+) -> Vec<u8> {
     let mut header = Map::new();
-    if !checkpoint.metadata.is_empty() {
-        header.insert("__metadata__".into(), json!(checkpoint.metadata));
+    if !metadata.is_empty() {
+        header.insert("__metadata__".into(), json!(metadata));
     }
     let mut end = 0;
-    for &(name, shape, dtype, bytes) in &tensors {
+    for (name, shape, dtype, bytes) in tensors {
         header.insert(
             name.into(),
             json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + bytes] }),
@@ -67,11 +77,5 @@ pub(crate) fn to_safetensors(checkpoint: &Checkpoint, file: &mut dyn Write, path
     }
     let mut header = Value::from(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
-
-    file.write_all(&(header.len() as u64).to_le_bytes())
-        .and_then(|()| file.write_all(&header))
-        .writing(path)?;
-    tensors
-        .iter()
-        .try_for_each(|(name, ..)| checkpoint.with_bytes(name, |bytes| file.write_all(bytes))?.writing(path))
+    [&(header.len() as u64).to_le_bytes()[..], &header].concat()
 }

@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use diffc_ir::{Graph, Op, Value};
+use diffc_ir::{DType, Graph, Op, Value};
 use diffc_runtime::internal::{
-    self as format, Capabilities, Coefficients, Dispatch, PREDICTION, Plan, Region, SAMPLE, SUBGROUPS,
-    SamplerPlan, Storage,
+    self as format, Capabilities, Coefficients, Dispatch, PREDICTION, Plan, Region, SAMPLE, SamplerPlan,
+    Storage,
 };
 
 use super::memory::{self, Allocation, Placement};
@@ -32,8 +32,11 @@ pub(super) fn plan(
     pack: &mut Pack,
     shaders: &mut Shaders,
 ) -> Result<(Plan, Capabilities)> {
-    let features = tuning.subgroup_size.map(|_| SUBGROUPS.into()).into_iter().collect();
-    let needs = Capabilities { features, subgroup_size: tuning.subgroup_size, limits: BTreeMap::new() };
+    let needs = Capabilities {
+        features: tuning.features(),
+        subgroup_size: tuning.subgroup_size,
+        limits: BTreeMap::new(),
+    };
     let mut lowering = Lowering {
         graph,
         tuning,
@@ -140,8 +143,10 @@ impl Lowering<'_> {
                 continue;
             }
             self.label.clone_from(&node.label);
-            let is_matrix = |position| matches!(node.op, Op::Contract(_)) && position + 1 == node.args.len();
-            let layout = |position| if is_matrix(position) { Layout::Blocked } else { Layout::Dense };
+            let layout = |position| match node.op.window().filter(|_| position + 1 == node.args.len()) {
+                Some(_) => Layout::Blocked { in_words: matches!(node.op, Op::IntContract(_)) },
+                None => Layout::Dense,
+            };
             let operands: Vec<View> = node
                 .operands()
                 .enumerate()
@@ -155,7 +160,7 @@ impl Lowering<'_> {
             let view = match alias {
                 Some(view) => view,
                 None => {
-                    let output = self.scratch(graph.shape(value));
+                    let output = self.result(value);
                     kernels::compute(node, &operands, &output, self.tuning, self)?;
                     output
                 }
@@ -163,6 +168,15 @@ impl Lowering<'_> {
             self.views.insert(value, view);
         }
         Ok(first..self.dispatches.len())
+    }
+
+    fn result(&mut self, value: Value) -> View {
+        let (shape, dtype) = (self.graph.shape(value), self.graph.ty(value).dtype);
+        let (rows, columns) = shape.split_at(shape.len() - 1);
+        match dtype {
+            DType::I8 => View::bytes(self.scratch(&[rows, &[columns[0].div_ceil(4)]].concat()).memory, shape),
+            _ => self.scratch(shape),
+        }
     }
 
     fn view(&mut self, value: Value, layout: Layout) -> View {

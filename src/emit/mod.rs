@@ -15,7 +15,7 @@ use diffc_runtime::internal::{
     self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, DENOISER, INDEX_FILE, StageSize, Variant,
 };
 
-pub(crate) use self::convert::{to_safetensors, to_trellis_pack};
+pub(crate) use self::convert::{safetensors_header, to_safetensors, to_trellis_pack};
 pub(crate) use self::destination::{Contents, Destination, Staging};
 pub(crate) use self::json::to_text as to_json_text;
 use self::pack::Pack;
@@ -38,12 +38,12 @@ pub(crate) fn stage(
     let samples = model.sampling.is_some() && name == DENOISER;
     for instance in instances {
         let mut variants = Vec::new();
-        for tuning in &platform.tunings {
+        for tuning in &platform.variants(&instance.graph) {
             let (plan, needs) =
                 lower::plan(&instance.graph, samples, tuning, platform, &mut pack, &mut shaders)?;
             let file = format!("{name}/plan{}.{}.json", instance.suffix(), tuning.name);
             folder.write(&file, json::to_text(&plan)?)?;
-            variants.push(Variant { name: tuning.name.into(), tuned_for: tuning.kind, needs, plan: file });
+            variants.push(Variant { name: tuning.name.clone(), tuned_for: tuning.kind, needs, plan: file });
         }
         sizes.push(StageSize {
             picture: instance.picture.map(|size| (size.width, size.height)),
@@ -60,7 +60,7 @@ pub(crate) fn stage(
     let pack = format!("{name}/manifest.json");
     folder.write(&pack, json::to_text(&manifest)?)?;
     let (tensors, parameters) = stage.counts();
-    Ok(format::Stage { name: name.into(), tensors, parameters, inferred: 0, pack, sizes })
+    Ok(format::Stage { name: name.into(), tensors, parameters, inferred: stage.inferred, pack, sizes })
 }
 
 /// Writes the tokenizers' tables and `artifact.json`, which makes the folder an artifact.

@@ -21,7 +21,7 @@ pub(super) enum Layout {
     /// Row-major.
     Dense,
     /// A contraction's matrix: see [`BlockedMatrix`].
-    Blocked,
+    Blocked { in_words: bool },
 }
 
 struct Entry {
@@ -55,7 +55,7 @@ impl Pack {
             }
             let shape = match layout {
                 Layout::Dense => ty.shape.clone(),
-                Layout::Blocked => BlockedMatrix::new(&ty.shape).shape().to_vec(),
+                Layout::Blocked { in_words } => BlockedMatrix::new(&ty.shape, in_words).shape(),
             };
             self.entries.push(Entry {
                 name,
@@ -93,9 +93,9 @@ impl Pack {
             let mut write = |values: &[f32]| writer.write(&encode(entry, values)?);
             match entry.layout {
                 Layout::Dense => tensor.data.chunks(1 << 16).try_for_each(write)?,
-                Layout::Blocked => {
-                    BlockedMatrix::new(&tensor.shape).blocks(&tensor).try_for_each(|block| write(&block))?
-                }
+                Layout::Blocked { in_words } => BlockedMatrix::new(&tensor.shape, in_words)
+                    .blocks(&tensor)
+                    .try_for_each(|block| write(&block))?,
             }
         }
         Ok(manifest)
@@ -161,6 +161,7 @@ fn encode(entry: &Entry, values: &[f32]) -> Result<Vec<u8>> {
     }
     Ok(match entry.ty.dtype {
         DType::F32 => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+        DType::I8 => values.iter().map(|&value| value as i32 as u8).collect(),
         DType::F16 => {
             let mut halves = vec![f16::ZERO; values.len()];
             halves.convert_from_f32_slice(values);

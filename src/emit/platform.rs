@@ -2,7 +2,9 @@
 
 use diffc_ir::{Graph, Op};
 use diffc_passes::Limits;
-use diffc_runtime::internal::{AdapterKind, Capabilities, Gpu, MAX_BINDING_SIZE, MAX_BUFFER_SIZE};
+use diffc_runtime::internal::{
+    AdapterKind, Capabilities, Gpu, MAX_BINDING_SIZE, MAX_BUFFER_SIZE, PACKED_DOT,
+};
 
 use crate::kernels::Tuning;
 use crate::{Error, Result, Target};
@@ -15,6 +17,8 @@ pub(crate) struct Platform {
     pub(crate) target: Target,
     /// One variant each, in order of preference.
     pub(crate) tunings: Vec<Tuning>,
+    /// Whether a device of the target may have `dot4I8Packed`.
+    pub(crate) offers_packed_dot: bool,
     pub(crate) offered: Capabilities,
     pub(crate) limits: Limits,
 }
@@ -39,7 +43,24 @@ impl Platform {
 
     fn offering(target: Target, tunings: Vec<Tuning>, offered: Capabilities) -> Self {
         let binding_bytes = offered.limit(MAX_BINDING_SIZE).min(offered.limit(MAX_BUFFER_SIZE));
-        Self { target, tunings, offered, limits: Limits { binding_bytes, ..Limits::default() } }
+        let offers_packed_dot =
+            target == Target::Portable || offered.features.iter().any(|own| own == PACKED_DOT);
+        Self {
+            target,
+            tunings,
+            offers_packed_dot,
+            offered,
+            limits: Limits { binding_bytes, ..Limits::default() },
+        }
+    }
+
+    /// The tunings for a graph. Where it has integer sums, each is preceded by one with packed dot
+    /// products, which the loader takes if it can.
+    pub(super) fn variants(&self, graph: &Graph) -> Vec<Tuning> {
+        let has_integers = graph.values().any(|value| matches!(graph[value].op, Op::IntContract(_)));
+        let packed =
+            |tuning: &Tuning| (has_integers && self.offers_packed_dot).then(|| tuning.with_packed_dot());
+        self.tunings.iter().flat_map(|tuning| packed(tuning).into_iter().chain([tuning.clone()])).collect()
     }
 
     /// Refuses at once what no splitting can make fit.

@@ -21,7 +21,7 @@ pub(super) struct Shader {
 pub(super) struct Shaders {
     stage: String,
     /// By variant and text.
-    shaders: HashMap<(&'static str, String), Shader>,
+    shaders: HashMap<(String, String), Shader>,
     name_uses: HashMap<String, usize>,
 }
 
@@ -31,7 +31,7 @@ impl Shaders {
     }
 
     pub(super) fn add(&mut self, launch: &Launch, tuning: &Tuning) -> Result<Shader> {
-        let key = (tuning.name, launch.source.clone());
+        let key = (tuning.name.clone(), launch.source.clone());
         if let Some(shader) = self.shaders.get(&key) {
             return Ok(shader.clone());
         }

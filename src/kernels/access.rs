@@ -3,6 +3,8 @@
 //! An aligned view is bound as `vec4f`s. Any other gets a function that gathers a quad, with zeros
 //! past the last column. Callers keep rows and quads in range: nothing relies on what a device
 //! does with an index outside a binding.
+//!
+//! An i8 view is bound as words, each a quad. Bytes past its last column are zero.
 
 use diffc_ir::{DType, List};
 
@@ -19,6 +21,8 @@ pub(super) struct Bound {
     /// Elements per entry of the bound array.
     width: usize,
     start: usize,
+    /// The columns of an i8 view that is read and written as floats. `view` is then its words.
+    packed: Option<usize>,
 }
 
 impl Bound {
@@ -35,16 +39,24 @@ impl Bound {
         instance_axes: usize,
         access: Access,
     ) -> Self {
-        let mut outer = view.axes().rev();
-        let is_aligned =
-            outer.next().is_some_and(|(columns, stride)| columns.is_multiple_of(4) && stride == 1)
-                && outer.all(|(extent, stride)| extent == 1 || stride.is_multiple_of(4))
-                && view.offset.is_multiple_of(4);
-        let bound = Self::new(shader, name, view, instance_axes, access, if is_aligned { 4 } else { 1 });
+        let is_bytes = view.dtype == DType::I8;
+        let width = if !is_bytes && is_aligned(view) { 4 } else { 1 };
+        let bound = Self::new(shader, name, view, instance_axes, access, width);
         match access {
-            _ if is_aligned => {}
-            Access::Read => bound.write_gather(shader),
+            _ if is_bytes => return Self { packed: Some(view.columns()), ..bound },
+            _ if width == 4 => {}
+            Access::Read => bound.write_gather(shader, "vec4f"),
             Access::ReadWrite => bound.write_scatter(shader),
+        }
+        bound
+    }
+
+    /// Binds an i8 view for [`Self::quad`] to give four words at a time.
+    fn word_quads(shader: &mut Shader, name: &str, view: &View) -> Self {
+        let bound =
+            Self::new(shader, name, view, 0, Access::Read, if is_aligned(&view.words()) { 4 } else { 1 });
+        if bound.width == 1 {
+            bound.write_gather(shader, "vec4u");
         }
         bound
     }
@@ -62,11 +74,15 @@ impl Bound {
         access: Access,
         width: usize,
     ) -> Self {
-        let start = shader.bind(name, if width == 4 { "array<vec4f>" } else { "array<f32>" }, view, access);
         let stored: Vec<usize> =
             view.axes().map(|(extent, stride)| if stride == 0 { 1 } else { extent }).collect();
-        shader.describe(&format!("{name}: {}", List(&stored)));
-        Self { name: name.into(), view: view.clone(), instance_axes, width, start }
+        let (view, types, prefix) = match view.dtype {
+            DType::I8 => (view.words(), ["array<u32>", "array<vec4u>"], "i8"),
+            _ => (view.clone(), ["array<f32>", "array<vec4f>"], ""),
+        };
+        let start = shader.bind(name, types[width / 4], &view, access);
+        shader.describe(&format!("{name}: {prefix}{}", List(&stored)));
+        Self { name: name.into(), view, instance_axes, width, start, packed: None }
     }
 
     /// An expression for one element, which can also be assigned to.
@@ -76,13 +92,30 @@ impl Bound {
 
     /// An expression for a quad.
     pub(super) fn quad(&self, row: &str, quad: &str) -> String {
-        if self.width == 4 { self.element(row, quad) } else { format!("gather_{}({row}, {quad})", self.name) }
+        match (self.packed, self.width) {
+            (Some(_), _) => format!("vec4f({})", unpacked(&self.element(row, quad))),
+            (_, 4) => self.element(row, quad),
+            _ => format!("gather_{}({row}, {quad})", self.name),
+        }
     }
 
     /// A statement that stores a quad.
     pub(super) fn store(&self, row: &str, quad: &str, value: &str) -> String {
-        match self.width {
-            4 => format!("{} = {value};", self.element(row, quad)),
+        match (self.packed, self.width) {
+            (Some(columns), _) => {
+                let inside = format!("{quad} * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u({columns}u)");
+                let mask = if columns.is_multiple_of(4) {
+                    "vec4u(255u)".into()
+                } else {
+                    format!("select(vec4u(), vec4u(255u), {inside})")
+                };
+                let bytes = format!("bitcast<vec4u>(vec4i({value})) & {mask}");
+                format!(
+                    "{} = dot({bytes}, vec4u(0x1u, 0x100u, 0x10000u, 0x1000000u));",
+                    self.element(row, quad)
+                )
+            }
+            (_, 4) => format!("{} = {value};", self.element(row, quad)),
             _ => format!("scatter_{}({row}, {quad}, {value});", self.name),
         }
     }
@@ -98,18 +131,18 @@ impl Bound {
         sum(terms.iter().map(String::as_str))
     }
 
-    fn write_gather(&self, shader: &mut Shader) {
+    fn write_gather(&self, shader: &mut Shader, ty: &str) {
         let (name, columns) = (&self.name, self.view.columns());
         let elements =
             ["x", "y", "z", "w"].map(|lane| self.element("row", &format!("inside.{lane}"))).join(", ");
         wgsl!(
             shader,
             "
-            fn gather_{name}(row: u32, quad: u32) -> vec4f {{
+            fn gather_{name}(row: u32, quad: u32) -> {ty} {{
                 let columns = quad * 4u + vec4u(0u, 1u, 2u, 3u);
                 let inside = min(columns, vec4u({}u));
-                let values = vec4f({elements});
-                return select(vec4f(), values, columns == inside);
+                let values = {ty}({elements});
+                return select({ty}(), values, columns == inside);
             }}",
             columns - 1
         );
@@ -131,11 +164,25 @@ impl Bound {
     }
 }
 
+/// Whether every quad of a view is one `vec4`.
+fn is_aligned(view: &View) -> bool {
+    let mut outer = view.axes().rev();
+    outer.next().is_some_and(|(columns, stride)| columns.is_multiple_of(4) && stride == 1)
+        && outer.all(|(extent, stride)| extent == 1 || stride.is_multiple_of(4))
+        && view.offset.is_multiple_of(4)
+}
+
+/// A word's signed bytes as a `vec4i`. `unpack4xI8` would need an extension.
+pub(super) fn unpacked(word: &str) -> String {
+    format!("(vec4i(bitcast<i32>({word})) << vec4u(24u, 16u, 8u, 0u)) >> vec4u(24u)")
+}
+
 /// The type to bind a weight's quads as, and the expression that widens one, named `stored`.
-pub(super) fn stored_quads(dtype: DType) -> (&'static str, &'static str) {
+pub(super) fn stored_quads(dtype: DType) -> (&'static str, String) {
     match dtype {
-        DType::F32 => ("array<vec4f>", "stored"),
-        DType::F16 => ("array<vec2u>", "vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y))"),
+        DType::F32 => ("array<vec4f>", "stored".into()),
+        DType::F16 => ("array<vec2u>", "vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y))".into()),
+        DType::I8 => ("array<u32>", format!("vec4f({})", unpacked("stored"))),
     }
 }
 
@@ -152,22 +199,27 @@ fn coordinates(index: &str, axes: &[(usize, usize)], width: usize) -> Vec<String
 }
 
 /// Binds views that have the same rows, and writes `load_input(row, quad)`, which reads them as if
-/// they were joined along their columns.
+/// they were joined along their columns. Of i8 views it reads four words.
 pub(super) fn write_joined_input(shader: &mut Shader, sources: &[View]) {
     let name = |index: usize| if sources.len() == 1 { "input".into() } else { format!("input{index}") };
-    let by_quads = sources[..sources.len() - 1].iter().all(|source| source.columns().is_multiple_of(4));
+    let is_bytes = sources[0].dtype == DType::I8;
+    let (element, ty) = if is_bytes { ("u32", "vec4u") } else { ("f32", "vec4f") };
+    let columns = |source: &View| if is_bytes { source.quads() } else { source.columns() };
+    let by_quads = sources[..sources.len() - 1].iter().all(|source| columns(source).is_multiple_of(4));
     let (position, unit) = if by_quads { ("quad", 4) } else { ("column", 1) };
 
     let mut cases = Vec::new();
     let mut start = 0;
     for (index, source) in sources.iter().enumerate() {
         let own = if start == 0 { position.into() } else { format!("{position} - {start}u") };
-        let value = if by_quads {
+        let value = if by_quads && is_bytes {
+            Bound::word_quads(shader, &name(index), source).quad("row", &own)
+        } else if by_quads {
             Bound::quads(shader, &name(index), source, Access::Read).quad("row", &own)
         } else {
             Bound::elements(shader, &name(index), source, Access::Read).element("row", &own)
         };
-        start += source.columns().div_ceil(unit);
+        start += columns(source).div_ceil(unit);
         cases.push(if by_quads && index + 1 == sources.len() {
             format!("return {value};")
         } else {
@@ -177,19 +229,19 @@ pub(super) fn write_joined_input(shader: &mut Shader, sources: &[View]) {
 
     let cases = cases.join("\n");
     if by_quads {
-        wgsl!(shader, "\nfn load_input(row: u32, quad: u32) -> vec4f {{\n{cases}\n}}");
+        wgsl!(shader, "\nfn load_input(row: u32, quad: u32) -> {ty} {{\n{cases}\n}}");
     } else {
         wgsl!(
             shader,
             "
-            fn input_at(row: u32, column: u32) -> f32 {{
+            fn input_at(row: u32, column: u32) -> {element} {{
                 {cases}
-                return 0.0;
+                return {element}();
             }}
 
-            fn load_input(row: u32, quad: u32) -> vec4f {{
+            fn load_input(row: u32, quad: u32) -> {ty} {{
                 let first = quad * 4u;
-                return vec4f(input_at(row, first), input_at(row, first + 1u), input_at(row, first + 2u), input_at(row, first + 3u));
+                return {ty}(input_at(row, first), input_at(row, first + 1u), input_at(row, first + 2u), input_at(row, first + 3u));
             }}"
         );
     }

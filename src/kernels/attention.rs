@@ -6,7 +6,8 @@
 
 use super::access::Bound;
 use super::arithmetic::clamped;
-use super::contraction::{self, Extent, Problem};
+use super::contraction::{self, Arithmetic, Extent, Problem};
+use super::epilogue::Epilogue;
 use super::reduce::{Reduction, pass_turns, write_reductions};
 use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
@@ -32,9 +33,8 @@ enum Mask<'a> {
 /// An `output` wider than the queries is that of partial attention.
 pub(super) fn attention(
     args: &[View],
-    heads: usize,
-    scale: f32,
-    causal: bool,
+    (heads, scale, causal): (usize, f32, bool),
+    epilogue: &Epilogue,
     output: &View,
     tuning: &Tuning,
     queue: &mut dyn Queue,
@@ -66,10 +66,23 @@ pub(super) fn attention(
                 None => Mask::All,
             };
             let (queries, keys, values) = (band(&queries), of_heads(&keys), of_heads(&values));
-            queue.launch(product(Extent::Quads, [&queries, &keys, &scores], mask, tuning))?;
+            queue.launch(product(
+                Extent::Quads,
+                [&queries, &keys, &scores],
+                &Epilogue::default(),
+                mask,
+                tuning,
+            ))?;
             let logarithms = logarithms.as_ref().map(band);
             queue.launch(softmax(&scores, key_count, scale, mask, logarithms.as_ref(), tuning.team))?;
-            queue.launch(product(Extent::Depth, [&scores, &values, &band(&output)], mask, tuning))?;
+            let epilogue = epilogue.for_part(&args[0].shape, |view| band(&view.split_heads(heads)));
+            queue.launch(product(
+                Extent::Depth,
+                [&scores, &values, &band(&output)],
+                &epilogue,
+                mask,
+                tuning,
+            ))?;
         }
     }
     Ok(())
@@ -87,12 +100,18 @@ fn write_count(shader: &mut Shader, count: &View, keys: usize) {
 }
 
 /// A matrix product for each item and head. The keys run along one of its extents.
-fn product(keys: Extent, [left, right, output]: [&View; 3], mask: Mask<'_>, tuning: &Tuning) -> Launch {
+fn product(
+    keys: Extent,
+    [left, right, output]: [&View; 3],
+    epilogue: &Epilogue,
+    mask: Mask<'_>,
+    tuning: &Tuning,
+) -> Launch {
     let (role, left_name, right_name, key_count) = match keys {
         Extent::Quads => ("scores", "queries", "keys", right.columns()),
         Extent::Depth => ("mix", "scores", "values", right.shape[2]),
     };
-    let name = format!("attention_{role}_{}", extents(&output.shape));
+    let name = format!("attention_{role}_{}{}", extents(&output.shape), epilogue.suffix(output));
     let mut shader =
         Shader::new(name, &format!("Attention: {left_name} × {right_name}, for each item and head."));
     let problem = Problem {
@@ -101,12 +120,13 @@ fn product(keys: Extent, [left, right, output]: [&View; 3], mask: Mask<'_>, tuni
         quads: output.quads(),
         taps: 1,
         depth: left.quads(),
+        arithmetic: Arithmetic::Float,
         counted: matches!(mask, Mask::Counted(_)).then_some(keys),
     };
     let mut terms = Bound::instanced(&mut shader, left_name, left, 2, Access::Read).quad("place", "quad");
     let term = clamped("k", problem.depth * 4, right.shape[2]);
     let right = Bound::instanced(&mut shader, right_name, right, 2, Access::Read);
-    let output = Bound::instanced(&mut shader, "output", output, 2, Access::ReadWrite);
+    epilogue.write_instanced(&mut shader, output, 2);
     if let Mask::Counted(count) = mask {
         write_count(&mut shader, count, key_count);
     }
@@ -119,10 +139,8 @@ fn product(keys: Extent, [left, right, output]: [&View; 3], mask: Mask<'_>, tuni
         "
         fn locate(row: u32, tap: u32) -> u32 {{ return row; }}
         fn load_left(place: u32, quad: u32) -> vec4f {{ return {terms}; }}
-        fn load_right(k: u32, quad: u32) -> vec4f {{ return {}; }}
-        fn finish(row: u32, quad: u32, result: vec4f) {{ {} }}",
+        fn load_right(k: u32, quad: u32) -> vec4f {{ return {}; }}",
         right.quad(&term, "quad"),
-        output.store("row", "quad", "result"),
     );
     contraction::write(shader, problem, tuning.schedule(problem))
 }

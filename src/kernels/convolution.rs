@@ -3,60 +3,30 @@
 //! Each output pixel is a row. The loader only addresses: upsampling, padding, the stride and
 //! concatenation all come down to which pixel a tap reads.
 
-use diffc_ir::{List, Tensor, Window};
+use diffc_ir::{List, Window};
 
 use super::Tuning;
-use super::access::{stored_quads, write_joined_input};
+use super::access::{Bound, write_joined_input};
 use super::arithmetic::{minus, quotient, remainder, sum, times};
-use super::contraction::{self, Problem};
+use super::contraction::{self, Arithmetic, Problem};
 use super::epilogue::Epilogue;
+use super::matrix::BlockedMatrix;
 use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 
-/// The pack's layout of a matrix `[O, kh, kw, C]`, which every schedule reads:
-/// `[O / 32, kh · kw · C, 32]`, with O padded to a multiple of 32 and C to one of 4, by zeros.
-pub(crate) struct BlockedMatrix {
-    outputs: usize,
-    taps: usize,
-    inputs: usize,
-}
-
-impl BlockedMatrix {
-    const BLOCK: usize = 32;
-
-    pub(crate) fn new(shape: &[usize]) -> Self {
-        Self { outputs: shape[0], taps: shape[1] * shape[2], inputs: shape[3] }
-    }
-
-    pub(crate) fn shape(&self) -> [usize; 3] {
-        [self.outputs.div_ceil(Self::BLOCK), self.taps * self.inputs.next_multiple_of(4), Self::BLOCK]
-    }
-
-    /// The matrix's elements, a block at a time.
-    pub(crate) fn blocks<'a>(&'a self, matrix: &'a Tensor) -> impl Iterator<Item = Vec<f32>> + 'a {
-        let padded_inputs = self.inputs.next_multiple_of(4);
-        matrix.data.chunks(Self::BLOCK * self.taps * self.inputs).map(move |filters| {
-            let mut block = vec![0.0; self.taps * padded_inputs * Self::BLOCK];
-            for (index, row) in filters.chunks(self.inputs).enumerate() {
-                let (output, tap) = (index / self.taps, index % self.taps);
-                let column =
-                    block[tap * padded_inputs * Self::BLOCK + output..].iter_mut().step_by(Self::BLOCK);
-                column.zip(row).for_each(|(slot, &value)| *slot = value);
-            }
-            block
-        })
-    }
-}
-
-/// `args` are the sources, then the matrix under its unblocked shape.
+/// `weights` end with the matrix, under its unblocked shape. For integer sums its zero points come first.
 pub(super) fn convolution(
-    args: &[View],
+    sources: &[View],
+    weights: &[View],
     window: Window,
-    epilogue: &Epilogue<'_>,
+    epilogue: &Epilogue,
     output: &View,
     tuning: &Tuning,
 ) -> Launch {
-    let (sources, matrix) = (&args[..args.len() - 1], &args[args.len() - 1]);
+    let (matrix, zero_points) = (&weights[weights.len() - 1], weights.first().filter(|_| weights.len() > 1));
+    let arithmetic =
+        zero_points.map_or(Arithmetic::Float, |_| Arithmetic::Integer { packed_dot: tuning.packed_dot });
+    let (blocked, terms) = (BlockedMatrix::new(&matrix.shape, zero_points.is_some()), arithmetic.terms());
     let (taps_y, taps_x) = (matrix.shape[1], matrix.shape[2]);
     let is_linear = (taps_y, taps_x, window) == (1, 1, Window::default());
     let (name, summary) = if is_linear {
@@ -64,8 +34,13 @@ pub(super) fn convolution(
     } else {
         describe(taps_y, taps_x, window)
     };
-    let name =
-        format!("{name}_{}_to_{}{}", matrix.columns(), extents(&output.shape), epilogue.suffix(output));
+    let prefix = if zero_points.is_some() { "int_" } else { "" };
+    let name = format!(
+        "{prefix}{name}_{}_to_{}{}",
+        matrix.columns(),
+        extents(&output.shape),
+        epilogue.suffix(output)
+    );
     let mut shader = Shader::new(name, &summary);
 
     write_joined_input(&mut shader, sources);
@@ -74,16 +49,26 @@ pub(super) fn convolution(
     } else {
         write_locate(&mut shader, &sources[0].shape, &output.shape, taps_x, window);
     }
-    shader.lines(if window.pad.iter().all(|&amount| amount <= 0) {
-        "\nfn load_left(place: u32, quad: u32) -> vec4f { return load_input(place, quad); }"
+    if window.pad.iter().all(|&amount| amount <= 0) {
+        wgsl!(
+            shader,
+            "\nfn load_left(place: u32, quad: u32) -> {terms} {{ return load_input(place, quad); }}"
+        );
     } else {
-        "
-        fn load_left(place: u32, quad: u32) -> vec4f {
-            let inside = place != PADDING;
-            return select(vec4f(), load_input(select(0u, place, inside), quad), inside);
-        }"
-    });
-    write_matrix(&mut shader, matrix);
+        wgsl!(
+            shader,
+            "
+            fn load_left(place: u32, quad: u32) -> {terms} {{
+                let inside = place != PADDING;
+                return select({terms}(), load_input(select(0u, place, inside), quad), inside);
+            }}"
+        );
+    }
+    blocked.write_loader(&mut shader, matrix);
+    if let Some(view) = zero_points {
+        let quad = Bound::quads(&mut shader, "zero_points", view, Access::Read).quad("0u", "quad");
+        wgsl!(shader, "\nfn load_zero_points(quad: u32) -> vec4i {{ return vec4i({quad}); }}");
+    }
     epilogue.write(&mut shader, output);
 
     let problem = Problem {
@@ -91,7 +76,8 @@ pub(super) fn convolution(
         rows: output.rows(),
         quads: output.quads(),
         taps: taps_y * taps_x,
-        depth: matrix.quads(),
+        depth: blocked.depth(),
+        arithmetic,
         counted: None,
     };
     contraction::write(shader, problem, tuning.schedule(problem))
@@ -139,26 +125,5 @@ fn write_locate(shader: &mut Shader, input: &[usize], output: &[usize], taps_x: 
         quotient("x", upsample),
         height * upsample,
         width * upsample,
-    );
-}
-
-fn write_matrix(shader: &mut Shader, matrix: &View) {
-    let blocked = BlockedMatrix::new(&matrix.shape).shape();
-    let (depth, block_quads) = (blocked[1], blocked[2] / 4);
-    let (ty, value) = stored_quads(matrix.dtype);
-    shader.bind("weights", ty, &View::dense(matrix.memory, &blocked).stored_as(matrix.dtype), Access::Read);
-    shader.describe(&format!(
-        "weights: {}{}, stored in blocks as {}",
-        matrix.dtype,
-        List(&matrix.shape),
-        List(&blocked)
-    ));
-    wgsl!(
-        shader,
-        "
-        fn load_right(k: u32, quad: u32) -> vec4f {{
-            let stored = weights[(quad / {block_quads}u * {depth}u + k) * {block_quads}u + quad % {block_quads}u];
-            return {value};
-        }}"
     );
 }

@@ -17,24 +17,32 @@ const GELU: &str = "
     }";
 
 #[derive(Default)]
-pub(super) struct Epilogue<'a>(Vec<(Pointwise, Option<&'a View>)>);
+pub(super) struct Epilogue(Vec<(Pointwise, Option<View>)>);
 
-impl<'a> Epilogue<'a> {
+impl Epilogue {
     /// `operands` has a view for each step that has an operand.
-    pub(super) fn new(steps: &[Step], operands: &'a [View]) -> Self {
-        let mut operands = operands.iter();
+    pub(super) fn new(steps: &[Step], operands: &[View]) -> Self {
+        let mut operands = operands.iter().cloned();
         Self(steps.iter().map(|step| (step.function, step.operand.and_then(|_| operands.next()))).collect())
     }
 
     /// These steps, after another.
-    pub(super) fn after(mut self, function: Pointwise, operand: Option<&'a View>) -> Self {
-        self.0.insert(0, (function, operand));
+    pub(super) fn after(mut self, function: Pointwise, operand: Option<&View>) -> Self {
+        self.0.insert(0, (function, operand.cloned()));
         self
+    }
+
+    /// The steps for a part of the result, which `part` takes from any view of the result's shape.
+    pub(super) fn for_part(&self, whole: &[usize], part: impl Fn(&View) -> View) -> Self {
+        let step = |(function, operand): &(_, Option<View>)| {
+            (*function, operand.as_ref().map(|view| part(&view.broadcast(whole))))
+        };
+        Self(self.0.iter().map(step).collect())
     }
 
     /// What each step is called, by what it does to `output`.
     fn roles(&self, output: &View) -> Vec<&'static str> {
-        let role = |&(function, operand): &(Pointwise, Option<&View>)| match (function, operand) {
+        let role = |(function, operand): &(Pointwise, Option<View>)| match (function, operand) {
             (Pointwise::Add, Some(View { memory: Memory::Weight(_), .. })) => "bias",
             (Pointwise::Add, Some(operand)) if operand.shape == output.shape => "residual",
             (Pointwise::Add, _) => "offset",
@@ -53,17 +61,23 @@ impl<'a> Epilogue<'a> {
 
     /// Binds the operands and `output`, and writes `finish(row, quad, result)`.
     pub(super) fn write(&self, shader: &mut Shader, output: &View) {
+        self.write_instanced(shader, output, 0);
+    }
+
+    /// As [`Self::write`], for the one matrix of a stack that `instance` selects.
+    pub(super) fn write_instanced(&self, shader: &mut Shader, output: &View, instance_axes: usize) {
         let roles = self.roles(output);
         if self.0.iter().any(|&(function, _)| function == Pointwise::Gelu) {
             shader.lines(GELU);
         }
         let mut statements = Vec::new();
-        for (position, &(function, operand)) in self.0.iter().enumerate() {
+        for (position, (function, operand)) in self.0.iter().enumerate() {
             let earlier = roles[..position].iter().filter(|&&role| role == roles[position]).count();
             let name =
                 if earlier == 0 { roles[position].into() } else { format!("{}{earlier}", roles[position]) };
-            let operand =
-                operand.map(|view| Bound::quads(shader, &name, &view.broadcast(&output.shape), Access::Read));
+            let operand = operand.as_ref().map(|view| {
+                Bound::instanced(shader, &name, &view.broadcast(&output.shape), instance_axes, Access::Read)
+            });
             let operand = operand.map(|bound| bound.quad("row", "quad")).unwrap_or_default();
             statements.push(match function {
                 Pointwise::Add => format!("value += {operand};"),
@@ -76,10 +90,13 @@ impl<'a> Epilogue<'a> {
                 Pointwise::Silu => "value /= 1.0 + exp(min(-value, vec4f(80.0)));".into(),
                 Pointwise::QuickGelu => "value /= 1.0 + exp(min(-1.702 * value, vec4f(80.0)));".into(),
                 Pointwise::Gelu => "value = gelu(value);".into(),
+                Pointwise::Quantize => "value = clamp(round(value), vec4f(-128.0), vec4f(127.0));".into(),
             });
         }
-        statements
-            .push(Bound::quads(shader, "output", output, Access::ReadWrite).store("row", "quad", "value"));
+        statements.push(
+            Bound::instanced(shader, "output", output, instance_axes, Access::ReadWrite)
+                .store("row", "quad", "value"),
+        );
         wgsl!(
             shader,
             "

@@ -113,7 +113,7 @@ pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team:
 }
 
 /// `args` are the sources, then the coefficients.
-pub(super) fn apply(args: &[View], epilogue: &Epilogue<'_>, output: &View) -> Launch {
+pub(super) fn apply(args: &[View], epilogue: &Epilogue, output: &View) -> Launch {
     let name = format!("norm_apply_{}{}", extents(&output.shape), epilogue.suffix(output));
     let mut shader = Shader::new(name, "Group norm, 3 of 3: applies each channel's scale and shift.");
     write_joined_input(&mut shader, &args[..args.len() - 1]);

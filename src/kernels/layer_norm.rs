@@ -8,13 +8,7 @@ use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 
 /// `args` are the input, then the layer's scale and shift.
-pub(super) fn layer_norm(
-    args: &[View],
-    eps: f32,
-    epilogue: &Epilogue<'_>,
-    output: &View,
-    team: usize,
-) -> Launch {
+pub(super) fn layer_norm(args: &[View], eps: f32, epilogue: &Epilogue, output: &View, team: usize) -> Launch {
     let name = format!("layer_norm_{}{}", extents(&output.shape), epilogue.suffix(output));
     let mut shader = Shader::new(name, "Layer norm, along each row.");
     let input = Bound::quads(&mut shader, "input", &args[0], Access::Read).quad("row", "quad");

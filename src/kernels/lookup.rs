@@ -8,13 +8,7 @@ use super::epilogue::Epilogue;
 use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 
-pub(super) fn gather(
-    ids: &View,
-    table: &View,
-    first: usize,
-    epilogue: &Epilogue<'_>,
-    output: &View,
-) -> Launch {
+pub(super) fn gather(ids: &View, table: &View, first: usize, epilogue: &Epilogue, output: &View) -> Launch {
     let (last, name) =
         (table.rows() - 1, format!("gather_{}{}", extents(&output.shape), epilogue.suffix(output)));
     let summary =
@@ -23,7 +17,7 @@ pub(super) fn gather(
     let id = Bound::elements(&mut shader, "ids", ids, Access::Read)
         .element(&quotient("row", ids.columns()), &remainder("row", ids.columns()));
     let (stored, value) = if table.dtype == DType::F32 {
-        (Bound::quads(&mut shader, "table", table, Access::Read).quad("entry", "quad"), "stored")
+        (Bound::quads(&mut shader, "table", table, Access::Read).quad("entry", "quad"), "stored".into())
     } else {
         let (ty, value) = stored_quads(table.dtype);
         shader.bind("table", ty, table, Access::Read);

@@ -5,7 +5,7 @@ use super::epilogue::Epilogue;
 use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 
-pub(super) fn pointwise(input: &View, steps: &Epilogue<'_>, output: &View) -> Launch {
+pub(super) fn pointwise(input: &View, steps: &Epilogue, output: &View) -> Launch {
     let name = format!("pointwise_{}{}", extents(&output.shape), steps.suffix(output));
     map(Shader::new(name, "Pointwise functions."), Some(&input.broadcast(&output.shape)), steps, output)
 }
@@ -30,7 +30,7 @@ pub(super) fn zeros(output: &View) -> Launch {
     )
 }
 
-fn map(mut shader: Shader, input: Option<&View>, steps: &Epilogue<'_>, output: &View) -> Launch {
+fn map(mut shader: Shader, input: Option<&View>, steps: &Epilogue, output: &View) -> Launch {
     let value = input.map_or("vec4f()".into(), |view| {
         Bound::quads(&mut shader, "input", view, Access::Read).quad("row", "quad")
     });

@@ -12,7 +12,9 @@ mod epilogue;
 mod group_norm;
 mod layer_norm;
 mod lookup;
+mod magnitudes;
 mod map;
+mod matrix;
 mod reduce;
 mod sampler;
 mod shader;
@@ -22,11 +24,11 @@ mod timestep;
 mod tuning;
 mod view;
 
-use diffc_ir::{Node, Op};
+use diffc_ir::{DType, Node, Op};
 
-pub(crate) use self::convolution::BlockedMatrix;
 use self::epilogue::Epilogue;
 pub(crate) use self::map::copy;
+pub(crate) use self::matrix::BlockedMatrix;
 pub(crate) use self::sampler::{SamplerViews, sampler_update};
 pub(crate) use self::shader::{Access, Binding, Launch};
 pub(crate) use self::tuning::Tuning;
@@ -50,9 +52,11 @@ pub(crate) fn compute(
     let (args, step_operands) = operands.split_at(node.args.len());
     let epilogue = Epilogue::new(&node.epilogue, step_operands);
     match &node.op {
-        &Op::Contract(window) => {
-            queue.launch(convolution::convolution(args, window, &epilogue, output, tuning))
+        &(Op::Contract(window) | Op::IntContract(window)) => {
+            let (sources, weights) = args.split_at(node.sources().len());
+            queue.launch(convolution::convolution(sources, weights, window, &epilogue, output, tuning))
         }
+        Op::Magnitudes => queue.launch(magnitudes::magnitudes(&args[0], output, tuning.team)),
         &Op::Moments { chunk } => queue.launch(group_norm::moments(args, chunk, output)),
         &Op::MergeMoments { groups, eps } => {
             queue.launch(group_norm::merge(args, groups, eps, output, tuning.team))
@@ -65,7 +69,7 @@ pub(crate) fn compute(
         Op::ArgMax => queue.launch(lookup::argmax(&args[0], output)),
         &(Op::Attention { heads, scale, .. } | Op::PartialAttention { heads, scale }) => {
             let causal = matches!(node.op, Op::Attention { causal: true, .. });
-            attention::attention(args, heads, scale, causal, output, tuning, queue)
+            attention::attention(args, (heads, scale, causal), &epilogue, output, tuning, queue)
         }
         &Op::TimestepEmbedding { cos_first, shift, .. } => {
             queue.launch(timestep::embedding(&args[0], cos_first, shift, output))
@@ -93,7 +97,8 @@ pub(crate) fn compute(
         }
         Op::Transpose { perm } => queue.launch(copy("transpose", &args[0].transpose(perm), output)),
         Op::Reshape { .. } => {
-            queue.launch(copy("reshape", &args[0], &View::dense(output.memory, &args[0].shape)))
+            let dense = if output.dtype == DType::I8 { View::bytes } else { View::dense };
+            queue.launch(copy("reshape", &args[0], &dense(output.memory, &args[0].shape)))
         }
         Op::Input { .. } | Op::Weight(_) | Op::Slice { .. } => {
             unreachable!("inputs, weights and slices are views")

@@ -1,6 +1,6 @@
 //! The families of schedules, and the cost model that picks one for each contraction.
 
-use diffc_runtime::internal::AdapterKind;
+use diffc_runtime::internal::{AdapterKind, PACKED_DOT, SUBGROUPS};
 
 use super::contraction::{Problem, Schedule, Sharing};
 
@@ -8,10 +8,12 @@ use super::contraction::{Problem, Schedule, Sharing};
 #[derive(Clone, Debug)]
 pub(crate) struct Tuning {
     /// Names the variant in an artifact.
-    pub(crate) name: &'static str,
+    pub(crate) name: String,
     pub(crate) kind: AdapterKind,
     /// The exact subgroup size that the schedules need, if they use subgroups.
     pub(crate) subgroup_size: Option<u32>,
+    /// Whether integer sums use `dot4I8Packed`.
+    pub(crate) packed_dot: bool,
     pub(super) schedules: Vec<Schedule>,
     /// The threads that share one reduction: a power of two.
     pub(super) team: usize,
@@ -29,9 +31,10 @@ impl Tuning {
         let staged =
             |rows, quads, team, depth| Schedule { rows, quads, team, sharing: Sharing::Workgroup { depth } };
         Self {
-            name: "hardware",
+            name: "hardware".into(),
             kind: AdapterKind::Hardware,
             subgroup_size: None,
+            packed_dot: false,
             schedules: vec![
                 staged(8, 2, [8, 8], 4),
                 staged(4, 1, [8, 8], 4),
@@ -62,14 +65,25 @@ impl Tuning {
     fn direct(name: &'static str, lanes: usize, tiles: &[(usize, usize, Sharing)]) -> Self {
         let schedule = |&(rows, quads, sharing)| Schedule { rows, quads, team: [lanes, 1], sharing };
         Self {
-            name,
+            name: name.into(),
             kind: AdapterKind::Software,
             subgroup_size: None,
+            packed_dot: false,
             schedules: tiles.iter().map(schedule).collect(),
             team: 8,
             band_scores: BAND_SCORES,
             saturation: 32,
         }
+    }
+
+    pub(crate) fn with_packed_dot(&self) -> Self {
+        Self { name: format!("{}-dot", self.name), packed_dot: true, ..self.clone() }
+    }
+
+    /// The features of an adapter, and of its WGSL, that the kernels need.
+    pub(crate) fn features(&self) -> Vec<String> {
+        let uses = [(SUBGROUPS, self.subgroup_size.is_some()), (PACKED_DOT, self.packed_dot)];
+        uses.into_iter().filter(|&(_, is_used)| is_used).map(|(feature, _)| feature.into()).collect()
     }
 
     /// The schedule of least estimated time, which counts the waste in ragged tiles and idle cores.

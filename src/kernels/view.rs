@@ -16,7 +16,7 @@ pub(crate) enum Memory {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct View {
     pub(crate) memory: Memory,
-    pub(super) dtype: DType,
+    pub(crate) dtype: DType,
     pub(crate) shape: Vec<usize>,
     pub(super) strides: Vec<usize>,
     pub(super) offset: usize,
@@ -26,6 +26,22 @@ impl View {
     /// Row-major f32 from the start of `memory`.
     pub(crate) fn dense(memory: Memory, shape: &[usize]) -> Self {
         Self { memory, dtype: DType::F32, shape: shape.to_vec(), strides: strides(shape), offset: 0 }
+    }
+
+    /// Row-major bytes whose rows are padded to whole words.
+    pub(crate) fn bytes(memory: Memory, shape: &[usize]) -> Self {
+        let mut padded = shape.to_vec();
+        padded[shape.len() - 1] = shape[shape.len() - 1].next_multiple_of(4);
+        Self { dtype: DType::I8, strides: strides(&padded), ..Self::dense(memory, shape) }
+    }
+
+    /// A view of bytes as a view of its words: a column for each quad. Words are as wide as f32.
+    pub(super) fn words(&self) -> Self {
+        let mut view = Self { dtype: DType::F32, offset: self.offset / 4, ..self.clone() };
+        let last = self.shape.len() - 1;
+        view.strides[..last].iter_mut().for_each(|stride| *stride /= 4);
+        (view.shape[last], view.strides[last]) = (self.quads(), 1);
+        view
     }
 
     pub(crate) fn stored_as(self, dtype: DType) -> Self {
@@ -97,9 +113,13 @@ impl View {
 
     /// The same elements in another shape, if strides can describe them.
     pub(crate) fn reshape(&self, shape: &[usize]) -> Option<Self> {
-        let mut runs = merged(self.axes());
+        // Bytes keep their columns, whose padding must not merge with the rows.
+        let kept = usize::from(self.dtype == DType::I8);
+        let mut runs = merged(self.axes().take(self.shape.len() - kept));
         let mut strides = vec![1; shape.len()];
-        for (axis, &extent) in shape.iter().enumerate().rev().filter(|&(_, &extent)| extent > 1) {
+        for (axis, &extent) in
+            shape[..shape.len() - kept].iter().enumerate().rev().filter(|&(_, &extent)| extent > 1)
+        {
             let (left, stride) = runs.pop().filter(|(left, _)| left.is_multiple_of(extent))?;
             strides[axis] = stride;
             if left > extent {

@@ -8,7 +8,7 @@ use diffc_ir::SeededWeights;
 use super::parts::Found;
 use super::stage::Values;
 use super::tensors::Tensors;
-use super::{Stage, fit};
+use super::{Stage, fit, int8};
 use crate::error::{Error, Result};
 use crate::source::Checkpoint;
 use crate::{Options, Weights};
@@ -22,7 +22,15 @@ pub(super) struct Component {
 
 /// Keeps the stages asked for, checks their files, and gives each its values. Returns them, and
 /// the tensors that nothing reads. Those of a stage that is left out are not among them.
-pub(super) fn settle(mut components: Vec<Component>, options: &Options) -> Result<(Vec<Stage>, Vec<String>)> {
+pub(super) fn settle(
+    mut components: Vec<Component>,
+    options: &Options,
+    assumptions: &mut Vec<String>,
+) -> Result<(Vec<Stage>, Vec<String>)> {
+    for component in &mut components {
+        let values = component.values(options);
+        int8::respell(&component.found, &values, &mut component.stages)?;
+    }
     let unused = unused(&components);
     let names: Vec<&str> =
         components.iter().flat_map(|component| &component.stages).map(Stage::name).collect();
@@ -37,10 +45,13 @@ pub(super) fn settle(mut components: Vec<Component>, options: &Options) -> Resul
         component.stages.retain(|stage| {
             options.stages.is_empty() || options.stages.iter().any(|name| name == stage.name())
         });
-        component.check(&read, options)?;
+        let inferred = int8::past_the_cut(&component.found, &component.stages, assumptions);
+        component.check(&read, &inferred, options)?;
         let (values, spelling) = (component.values(options), component.files().next().cloned());
         for stage in &mut component.stages {
             (stage.values, stage.spelling) = (values.clone(), spelling.clone());
+            stage.inferred = inferred.len() as u64;
+            int8::check_scales(stage)?;
         }
     }
     Ok((components.into_iter().flat_map(|component| component.stages).collect(), unused))
@@ -76,7 +87,7 @@ impl Component {
     }
 
     /// `read` has, for each of the files, the names that any stage of the part reads.
-    fn check(&self, read: &[HashSet<String>], options: &Options) -> Result<()> {
+    fn check(&self, read: &[HashSet<String>], inferred: &HashSet<String>, options: &Options) -> Result<()> {
         let Found { config, own, given, is_inferred, is_replacement, .. } = &self.found;
         let refuse = |file: &Tensors, what: &str, misfits: String| {
             Err(Error::Weights(format!(
@@ -87,7 +98,7 @@ impl Component {
         let what =
             config.as_ref().map_or("the graph".into(), |config| format!("the model of {}", config.origin()));
         if let Some(own) = own
-            && let Some(misfits) = fit::misfits(&self.stages, own, None)
+            && let Some(misfits) = fit::misfits(&self.stages, own, None, inferred)
         {
             return if *is_inferred {
                 Err(own.not_whole(&format!("differs from it {misfits}")))
@@ -97,7 +108,7 @@ impl Component {
         }
         match (given, &options.weights) {
             (Some(given), _) => {
-                if let Some(misfits) = fit::misfits(&self.stages, given, own.as_deref()) {
+                if let Some(misfits) = fit::misfits(&self.stages, given, own.as_deref(), &HashSet::new()) {
                     return refuse(
                         given,
                         &own.as_ref().map_or(what, |listing| format!("the listing {:?}", listing.file.path)),

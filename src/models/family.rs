@@ -26,19 +26,6 @@ impl Lineage {
     }
 }
 
-/// A model that diffc tells apart and does not compile: its class, and why not.
-pub(super) fn unimplemented(file: &Checkpoint) -> Option<(&'static str, String)> {
-    let (class, count) = (Family::ConditionalUnet.classes()[0], file.names().len());
-    (has_transformers(file) && file.names().any(|name| name.ends_with(":qs"))).then(|| {
-        (
-            class,
-            format!(
-                "its {count} tensors come closest to a quantised {class}, which diffc does not implement"
-            ),
-        )
-    })
-}
-
 fn has_transformers(file: &Checkpoint) -> bool {
     const BLOCKS: [&str; 6] =
         ["down_blocks", "mid_block", "up_blocks", "input_blocks", "middle_block", "output_blocks"];
@@ -72,7 +59,7 @@ fn text_encoders(
     let namings = Naming::of_text_encoders(file).into_iter();
     let mut found: Vec<Tensors> =
         namings.map(|naming| Tensors::under(file, naming, Some(Family::TextEncoder))).collect();
-    let projects = |tensors: &Tensors| tensors.shape("text_projection.weight").is_some();
+    let projects = |tensors: &Tensors| tensors.has_tensor("text_projection.weight");
     found.sort_by_key(|tensors| (projects(tensors), tensors.shape("final_layer_norm.weight")));
     let first = match &found[..] {
         [_, _, _, ..] => {

@@ -4,24 +4,34 @@ use std::collections::{BTreeMap, HashSet};
 
 use diffc_ir::List;
 
-use super::Stage;
 use super::tensors::Tensors;
+use super::{Stage, int8};
 use crate::error::{Error, Result, first_few};
 
-/// Says which tensors the file lacks or has in another shape, if any. Where there is a `listing`,
-/// what is needed is spelled as it spells it.
-pub(super) fn misfits(stages: &[Stage], tensors: &Tensors, listing: Option<&Tensors>) -> Option<String> {
+/// Says which tensors the file lacks or has in another shape, if any, apart from those that are
+/// `inferred`. Where there is a `listing`, what is needed is spelled as it spells it.
+pub(super) fn misfits(
+    stages: &[Stage],
+    tensors: &Tensors,
+    listing: Option<&Tensors>,
+    inferred: &HashSet<String>,
+) -> Option<String> {
     let needed: BTreeMap<&str, &[usize]> = stages.iter().flat_map(Stage::source_tensors).collect();
     let misfit = |(&name, &shape): (&&str, &&[usize])| {
-        if tensors.shape(name).is_some_and(|found| as_matrix(&found) == as_matrix(shape)) {
+        let (own, stored) = (tensors.naming.tensor(name), tensors.as_stored(name, shape));
+        let fits = match tensors.exact_shape(name) {
+            Some(found) => essence(name, &found) == essence(name, shape),
+            None => tensors.file.dtype(&own, stored.iter().product()).is_some(),
+        };
+        if fits || inferred.contains(name) {
             return None;
         }
-        let own = tensors.naming.tensor(name);
         let listed = listing.and_then(|listing| listing.file.shape(&listing.naming.tensor(name)));
-        let wanted = listed.map_or_else(|| as_stored(name, shape, tensors), <[usize]>::to_vec);
-        Some(match tensors.file.shape(&own) {
-            None => format!("{own:?} {} is missing", List(&wanted)),
-            Some(found) => format!("{own:?} has shape {}, but {} is needed", List(found), List(&wanted)),
+        let wanted = List(listed.unwrap_or(&stored));
+        Some(match (tensors.file.shape(&own), tensors.file.bytes(&own)) {
+            (Some(found), _) => format!("{own:?} has shape {}, but {wanted} is needed", List(found)),
+            (None, Some(bytes)) => format!("{own:?} has {bytes} bytes, which cannot be {wanted}"),
+            (None, None) => format!("{own:?} {wanted} is missing"),
         })
     };
     let misfits: Vec<String> = needed.iter().filter_map(misfit).collect();
@@ -30,21 +40,14 @@ pub(super) fn misfits(stages: &[Stage], tensors: &Tensors, listing: Option<&Tens
     })
 }
 
-/// Naming schemes differ on whether a layer is linear or a 1×1 convolution.
-fn as_matrix(shape: &[usize]) -> &[usize] {
-    if let [_, _, 1, 1] = shape { &shape[..2] } else { shape }
-}
-
-fn as_stored(name: &str, shape: &[usize], tensors: &Tensors) -> Vec<usize> {
-    let mut stored = shape.to_vec();
-    tensors
-        .naming
-        .axes(name, shape.len())
-        .into_iter()
-        .zip(shape)
-        .for_each(|(place, &extent)| stored[place] = extent);
-    stored[0] *= if tensors.naming.third(name).is_some() { 3 } else { 1 };
-    stored
+/// A shape without what files differ on: whether a layer is linear or a 1×1 convolution, and the
+/// axes that a quantiser's vectors have only to broadcast.
+fn essence(name: &str, shape: &[usize]) -> Vec<usize> {
+    match shape {
+        _ if int8::is_quantisers(name) => shape.iter().copied().filter(|&extent| extent != 1).collect(),
+        &[rows, columns, 1, 1] => vec![rows, columns],
+        _ => shape.into(),
+    }
 }
 
 /// The file's names for the tensors that the stages read.

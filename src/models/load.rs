@@ -18,20 +18,12 @@ use crate::{Options, Report, Weights};
 pub(super) fn load(path: &Path, options: &Options) -> Result<Model> {
     let mut source = source::open(path, options)?;
     let weights = match &options.weights {
-        Weights::File(path) => Some(source::open_weights(path)?),
+        Weights::File(path) => Some(source::open_weights(path, &source, options)?),
         _ => None,
     };
     if let Some(graphs) = source.graphs.take() {
         return of_graphs(graphs, source, weights, options);
     }
-    if let Some(file) = &source.checkpoint
-        && let Some((architecture, reason)) = family::unimplemented(file)
-    {
-        let report =
-            Report { assumptions: file.notes.clone(), unused: file.names().map(Into::into).collect() };
-        return Ok(Model::new(architecture, reason, Vec::new(), report));
-    }
-
     let mut parts = Parts::of(source)?;
     if let Some(file) = parts.file.as_ref().filter(|_| parts.found.is_empty()) {
         return Err(family::unknown(file));
@@ -52,7 +44,7 @@ fn of_parts(mut parts: Parts, options: &Options) -> Result<Model> {
     let mut description = Description { parts: configs, pipeline: parts.pipeline, ..Description::default() };
     // It may be assumed from the UNet's file, and counts only if the stages paint.
     let mut about_scheduler = Vec::new();
-    let scheduler = match (parts.scheduler, &networks.conditional, parts.found.get(&Part::Unet)) {
+    let mut scheduler = match (parts.scheduler, &networks.conditional, parts.found.get(&Part::Unet)) {
         (Some(config), ..) => config,
         (None, Some((_, lineage)), Some(unet)) => {
             scheduler::published(unet, *lineage, options.prediction, &mut about_scheduler)?
@@ -75,9 +67,13 @@ fn of_parts(mut parts: Parts, options: &Options) -> Result<Model> {
             (sampling.text, sampling.latents, model.tables) =
                 (Some(pipeline.text), Some(pipeline.latents), pipeline.tables);
         }
+        if options.prediction.is_some() {
+            scheduler.set("prediction_type", serde_json::json!(sampling.prediction));
+        }
         (model.sampling, description.scheduler) = (Some(sampling), Some(scheduler));
         model.report.assumptions.append(&mut about_scheduler);
     }
+    model.vocabularies = networks.text.into_iter().map(|clip| (clip.part, clip.vocabulary)).collect();
     model.description = Some(description.to_json());
     Ok(model)
 }
@@ -134,7 +130,7 @@ fn of_graphs(
 
 /// A graph from `--dump-ir` has diffusers' names, whatever the names of its weights.
 fn named_for(graph: &Graph, file: &Rc<source::Checkpoint>) -> Result<Tensors> {
-    if graph.source_tensors().all(|(name, _)| file.shape(name).is_some()) {
+    if graph.source_tensors().all(|(name, _)| file.has(name)) {
         return Tensors::new(file, None);
     }
     let parts = family::recognise(file)?.into_iter().rev();
@@ -162,7 +158,7 @@ fn settle(
         assumptions
             .push("the weights are the ExponentialMovingAverage copies, which DDPM samples with".into());
     }
-    let (stages, unused) = component::settle(components, options)?;
+    let (stages, unused) = component::settle(components, options, &mut assumptions)?;
     Ok(Model::new(architecture, reason, stages, Report { assumptions, unused }))
 }
 

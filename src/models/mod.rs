@@ -7,6 +7,8 @@ mod component;
 mod conditional;
 mod family;
 mod fit;
+mod int8;
+mod layers;
 mod load;
 mod naming;
 mod networks;
@@ -30,12 +32,14 @@ use diffc_runtime::internal::{DENOISER, PREDICTION, SAMPLE, Sampling, TIMESTEP};
 use sha2::{Digest, Sha256};
 
 use self::family::Lineage;
+pub(crate) use self::int8::is_quantisers;
+pub(crate) use self::layers::Layer;
 pub(crate) use self::pipeline::TOKENIZER_FILE;
 use self::sizes::Sizing;
 use self::stage::Values;
 pub(crate) use self::stage::{Instance, LENGTH_SUFFIX, Stage};
-use self::tensors::OTHER_ARCHITECTURES;
 use crate::error::{Error, Result};
+use crate::source::{Part, Vocabulary};
 use crate::{Options, Report};
 
 /// A model ready for the passes, with weights that are known to fit it.
@@ -51,6 +55,7 @@ pub(crate) struct Model {
     pub(crate) cannot_paint: Option<String>,
     /// The tokenizers' tables, by their paths in the artifact.
     pub(crate) tables: BTreeMap<String, Vec<u8>>,
+    pub(crate) vocabularies: Vec<(Part, Vocabulary)>,
     pub(crate) report: Report,
 }
 
@@ -65,23 +70,12 @@ impl Model {
             sampling: None,
             cannot_paint: None,
             tables,
+            vocabularies: Vec::new(),
             report,
         }
     }
 
     pub(crate) fn load(path: &Path, options: &Options) -> Result<Self> {
-        let model = Self::survey(path, options)?;
-        if model.stages.is_empty() {
-            return Err(Error::Model(format!(
-                "{path:?} cannot be compiled: {}. {OTHER_ARCHITECTURES}",
-                model.reason
-            )));
-        }
-        Ok(model)
-    }
-
-    /// Like [`Self::load`], but an architecture that diffc only recognises is a model with no stages.
-    pub(crate) fn survey(path: &Path, options: &Options) -> Result<Self> {
         match options.skip_passes.iter().find(|name| !OPTIONAL_PASSES.contains(&name.as_str())) {
             Some(name) => Err(Error::Options(format!(
                 "{name:?} is not a pass that can be left out; those are: {}",

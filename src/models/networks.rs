@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use super::autoencoder::{self, Autoencoder};
 use super::clip::{self, Clip, Role};
-use super::conditional::{self, ConditionalUnet, Setting};
+use super::conditional::{self, ConditionalUnet, Entry, Setting};
 use super::parts::{Found, Parts};
 use super::settings::set_sample_size;
 use super::tensors::Tensors;
 use super::unet2d::{self, Unet};
-use super::{Lineage, Sizing, Stage, scheduler, sizes};
+use super::{Lineage, Sizing, Stage, int8, scheduler, sizes};
 use crate::Options;
 use crate::error::{Error, Result};
 use crate::source::{Config, Family, Part};
@@ -38,6 +38,15 @@ fn config<'a>(
     infer: impl FnOnce(&Tensors, &mut Vec<String>) -> Result<Config>,
 ) -> Result<&'a mut Config> {
     if let (None, Some(own)) = (&found.config, &found.own) {
+        if own.is_cut() && !(found.family == Some(Family::ConditionalUnet) && own.has("mid_block.resnets.1"))
+        {
+            return Err(Error::Model(format!(
+                "{:?} stops after {:?}, so the UNet's levels, its middle block and its way up are unknown. A listing is \
+                 completed only once a conditional UNet's middle block is in it; give more of it, or put its config.json beside it",
+                own.file.path,
+                own.file.last_listed.as_deref().unwrap_or_default()
+            )));
+        }
         let mut made = Vec::new();
         (found.config, found.is_inferred) = (Some(infer(own, &mut made)?), true);
         let label = label.map(|part| format!("{}: ", part.key())).unwrap_or_default();
@@ -79,12 +88,22 @@ impl Networks {
             (Some(found), Some(lineage)) if found.family == Some(Family::ConditionalUnet) => {
                 let is_v =
                     scheduler::predicts_v(parts.scheduler.as_ref(), found, lineage, options.prediction)?;
+                let entry = found
+                    .own
+                    .as_ref()
+                    .and_then(|own| Entry::of(&own.file.input_shapes))
+                    .filter(|_| !has_several);
                 let text = networks.text.iter().find_map(|clip| Some((clip.pooled_width?, clip.width)));
+                let text = text.or(entry.map(|entry| (entry.pooled_width, 0)));
+                let is_punet = lineage == Lineage::Xl && found.config.is_none() && int8::is_in(found);
                 let infer =
                     |own: &Tensors, made: &mut Vec<String>| conditional::infer(own, lineage, text, made);
-                let config = config(found, label(Part::Unet), assumptions, infer)?.clone();
+                let config = config(found, label(Part::Unet), assumptions, infer)?;
+                conditional::set_divisor(config, options.timestep_divisor, is_punet, assumptions)?;
+                Entry::settle(entry, config, has_several);
+                let setting = networks.setting(lineage, is_v);
                 networks.conditional =
-                    Some((ConditionalUnet::from_config(config, networks.setting(lineage, is_v))?, lineage));
+                    Some((ConditionalUnet::from_config(config.clone(), setting)?, lineage));
             }
             (Some(_), _) if has_several => {
                 return Err(Error::Options(
@@ -96,6 +115,11 @@ impl Networks {
                     Some(Unet::from_config(config(found, None, assumptions, unet2d::infer)?.clone())?)
             }
             (None, _) => {}
+        }
+        if options.timestep_divisor.is_some() && networks.conditional.is_none() {
+            return Err(Error::Options(
+                "--timestep-divisor is for a conditional UNet, which this model lacks; leave it out".into(),
+            ));
         }
         if parts.found.values().any(|found| found.is_inferred) {
             assumptions.push(

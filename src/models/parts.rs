@@ -48,7 +48,7 @@ pub(super) struct Parts {
 impl Parts {
     pub(super) fn of(source: Source) -> Result<Self> {
         let Source { description, checkpoint, mut files, vocabularies, notes, .. } = source;
-        let (file, mut found) = (checkpoint.map(Rc::new), BTreeMap::new());
+        let (file, mut found) = (checkpoint.map(Rc::new), BTreeMap::<Part, Found>::new());
         let described = |config: Config, file: Option<&Rc<Checkpoint>>| {
             let family = Some(Family::of(&config)?);
             Ok::<_, Error>(Found::new(
@@ -61,7 +61,15 @@ impl Parts {
             found.insert(part, described(config, files.remove(&part).map(Rc::new).as_ref())?);
         }
         for (part, family, tensors) in file.as_ref().map(family::recognise).transpose()?.unwrap_or_default() {
-            found.insert(part, Found::new(Some(family), None, Some(tensors)));
+            let config =
+                found.remove(&part).filter(|own| own.family == Some(family)).and_then(|own| own.config);
+            found.insert(part, Found::new(Some(family), config, Some(tensors)));
+        }
+        // A file with a description of its own must hold every part of it.
+        for (part, own) in found.iter_mut().filter(|(_, own)| own.own.is_none()) {
+            let tensors =
+                file.as_ref().map(|file| Tensors::new(file, own.family.filter(|_| !part.is_text())));
+            own.own = tensors.transpose()?.map(Rc::new);
         }
         // A config of a part that the file lacks only happens to lie beside it.
         if let Some(config) = description.model {

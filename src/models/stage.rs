@@ -20,6 +20,8 @@ pub(crate) struct Stage {
     /// The file that the stage is counted by.
     pub(super) spelling: Option<Rc<Tensors>>,
     pub(super) values: Values,
+    /// How many of its tensors a cut listing lacks.
+    pub(crate) inferred: u64,
 }
 
 /// A stage at one size and batch.
@@ -59,6 +61,7 @@ impl Stage {
             instances,
             modules: modules.into_iter().collect(),
             spelling: None,
+            inferred: 0,
             values: Values::None { why: None },
         }
     }
@@ -78,7 +81,7 @@ impl Stage {
     }
 
     /// The tensors that it reads, with repeats. They are the same at every size.
-    pub(super) fn source_tensors(&self) -> impl Iterator<Item = (&str, &[usize])> {
+    pub(crate) fn source_tensors(&self) -> impl Iterator<Item = (&str, &[usize])> {
         self.instances[0].graph.source_tensors()
     }
 

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use diffc_ir::{List, Tensor, WeightError, Weights};
 
+use super::int8;
 use super::naming::Naming;
 use crate::error::{Error, Result};
 use crate::source::{Checkpoint, Family};
@@ -44,7 +45,28 @@ impl Tensors {
         1 + (1..).take_while(|&index| self.has(&module(index))).count()
     }
 
+    pub(super) fn has_tensor(&self, name: &str) -> bool {
+        self.file.has(&self.naming.tensor(name))
+    }
+
+    /// Whether this is a UNet's listing that stops before the last layer does.
+    pub(super) fn is_cut(&self) -> bool {
+        let is_unet =
+            [Family::Unet, Family::ConditionalUnet].iter().any(|family| family.classes()[0] == self.class);
+        let ends = self.has_tensor("conv_out.bias")
+            || ["conv_out.bias:qs", "conv_out.bias:d"].iter().all(|end| self.has_tensor(end));
+        is_unet && self.file.last_listed.is_some() && !ends
+    }
+
+    /// A tensor's shape, where a layer's `weight` may be stored as a quantised layer stores it.
     pub(super) fn shape(&self, name: &str) -> Option<Vec<usize>> {
+        self.exact_shape(name).or_else(|| {
+            let stored = int8::matrix_names(self, name.strip_suffix(".weight")?);
+            stored.iter().find_map(|name| self.exact_shape(name))
+        })
+    }
+
+    pub(super) fn exact_shape(&self, name: &str) -> Option<Vec<usize>> {
         let stored = self.file.shape(&self.naming.tensor(name))?;
         let mut shape: Vec<usize> =
             self.naming.axes(name, stored.len()).into_iter().map(|axis| stored[axis]).collect();
@@ -52,6 +74,18 @@ impl Tensors {
             *rows = if rows.is_multiple_of(3) { *rows / 3 } else { 0 };
         }
         Some(shape)
+    }
+
+    /// The shape that a tensor of this shape has in the file.
+    pub(super) fn as_stored(&self, name: &str, shape: &[usize]) -> Vec<usize> {
+        let mut stored = shape.to_vec();
+        self.naming
+            .axes(name, shape.len())
+            .into_iter()
+            .zip(shape)
+            .for_each(|(place, &extent)| stored[place] = extent);
+        stored[0] *= if self.naming.third(name).is_some() { 3 } else { 1 };
+        stored
     }
 
     /// One extent of a tensor that the architecture cannot be read without.
@@ -81,9 +115,10 @@ pub(super) const OTHER_ARCHITECTURES: &str =
     "For another architecture, write its graph in the IR's text form, and give the values with --weights";
 
 impl Weights for Tensors {
-    fn read(&self, name: &str, _: &[usize]) -> Result<Vec<f32>, WeightError> {
+    fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
         let own = self.naming.tensor(name);
-        let (data, shape) = (self.file.weight(&own)?, self.file.shape(&own).unwrap_or_default().to_vec());
+        let shape = self.file.shape(&own).map_or_else(|| self.as_stored(name, shape), <[usize]>::to_vec);
+        let data = self.file.weight(&own, shape.iter().product())?;
         let axes = self.naming.axes(name, shape.len());
         Ok(match self.naming.third(name) {
             Some(third) => data[third * data.len() / 3..][..data.len() / 3].to_vec(),
@@ -92,12 +127,16 @@ impl Weights for Tensors {
         })
     }
 
-    fn largest(&self, name: &str, _: &[usize]) -> Result<f32, WeightError> {
+    fn largest(&self, name: &str, shape: &[usize]) -> Result<f32, WeightError> {
         let mut known = self.largest.borrow_mut();
         Ok(match known.entry(self.naming.tensor(name)) {
             Entry::Occupied(entry) => *entry.get(),
             Entry::Vacant(entry) => {
-                let largest = self.file.weight(entry.key())?.iter().fold(0.0, |max, x| x.abs().max(max));
+                let largest = self
+                    .file
+                    .weight(entry.key(), self.as_stored(name, shape).iter().product())?
+                    .iter()
+                    .fold(0.0, |max, x| x.abs().max(max));
                 *entry.insert(largest)
             }
         })

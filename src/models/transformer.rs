@@ -4,11 +4,11 @@ use diffc_ir::{Op, Pointwise, Value, Weight};
 
 use super::blocks::{Builder, Built, Norm, parameter};
 
-/// What cross-attention reads: a prompt's states, and how many of them count.
+/// What cross-attention reads: a prompt's states, and how many of them count, unless all do.
 #[derive(Clone, Copy)]
 pub(super) struct Context {
     pub(super) states: Value,
-    pub(super) length: Value,
+    pub(super) length: Option<Value>,
 }
 
 /// The settings of a `Transformer2DModel`.
@@ -79,7 +79,7 @@ impl Builder {
             let mut project = |layer: &str, x: Value| self.projection(&format!("{name}.{layer}"), x, width);
             let keys = context.map_or(h, |context| context.states);
             let mut operands = vec![project("to_q", h)?, project("to_k", keys)?, project("to_v", keys)?];
-            operands.extend(context.map(|context| context.length));
+            operands.extend(context.and_then(|context| context.length));
             let h = self.attend(&name, &operands, heads, false)?;
             let h = self.linear(&format!("{name}.to_out.0"), h, width)?;
             x = self.add(name, h, x)?;

@@ -12,6 +12,7 @@ use safetensors::Dtype;
 use sha2::{Digest, Sha256};
 
 use super::mapped::Mapped;
+use super::shapeless::Shapeless;
 
 pub(crate) struct Checkpoint {
     pub(crate) path: PathBuf,
@@ -21,6 +22,11 @@ pub(crate) struct Checkpoint {
     pub(crate) metadata: BTreeMap<String, String>,
     /// The shapes that an exported module's entry function takes.
     pub(crate) input_shapes: Vec<Vec<usize>>,
+    /// The last tensor of a listing that is in the order of their use, and so may be cut.
+    pub(crate) last_listed: Option<String>,
+    /// The 16-bit float types that such a listing declares.
+    pub(super) half_types: Vec<Dtype>,
+    pub(super) shapeless: Shapeless,
     /// What the user should know about how the file was read.
     pub(crate) notes: Vec<String>,
     /// Why a form that can have values has none.
@@ -66,6 +72,9 @@ impl Checkpoint {
             store,
             metadata: BTreeMap::new(),
             input_shapes: Vec::new(),
+            last_listed: None,
+            half_types: Vec::new(),
+            shapeless: Shapeless::default(),
             notes: Vec::new(),
             absent: None,
         }
@@ -84,8 +93,27 @@ impl Checkpoint {
         self.tensors.range(start.to_owned()..).next().is_some_and(|(name, _)| name.starts_with(start))
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// `None` too where the file gives only the tensor's bytes.
     pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.tensors.get(name).map(|entry| &entry.shape[..])
+        self.tensors.get(name).filter(|_| !self.shapeless.names.contains(name)).map(|entry| &entry.shape[..])
+    }
+
+    /// The size of a tensor that has values.
+    pub(crate) fn bytes(&self, name: &str) -> Option<usize> {
+        self.find(name).ok().map(|(_, stored)| stored.bytes.len())
+    }
+
+    /// The type of a tensor that has values. Without a shape, its `count` of elements tells.
+    pub(crate) fn dtype(&self, name: &str, count: usize) -> Option<Dtype> {
+        let (_, stored) = self.find(name).ok()?;
+        if self.shapeless.names.contains(name) {
+            return self.shapeless.dtype(name, stored.bytes.len(), count);
+        }
+        Some(stored.dtype)
     }
 
     /// The name, shape, type and size of each tensor that has values, sorted by name.
@@ -109,10 +137,13 @@ impl Checkpoint {
 
     /// A tensor of any number type, as f32.
     pub(crate) fn values(&self, name: &str) -> Result<Vec<f32>, WeightError> {
+        self.values_as(name, self.find(name)?.1.dtype)
+    }
+
+    fn values_as(&self, name: &str, dtype: Dtype) -> Result<Vec<f32>, WeightError> {
         fn convert<const N: usize>(bytes: &[u8], element: impl Fn([u8; N]) -> f32) -> Option<Vec<f32>> {
             Some(bytes.as_chunks().0.iter().map(|&chunk| element(chunk)).collect())
         }
-        let dtype = self.find(name)?.1.dtype;
         let values = self.with_bytes(name, |bytes| match dtype {
             Dtype::F32 => convert(bytes, f32::from_le_bytes),
             Dtype::F16 => convert(bytes, |x| f16::from_le_bytes(x).to_f32()),
@@ -133,14 +164,23 @@ impl Checkpoint {
         })
     }
 
-    /// A tensor that can serve as a weight: floats, all finite.
-    pub(crate) fn weight(&self, name: &str) -> Result<Vec<f32>, WeightError> {
-        // Integers would be a quantised weight, whose scale nothing here applies.
-        let dtype = self.find(name)?.1.dtype;
-        if !matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16 | Dtype::F64) {
-            return Err(self.fault(name, &format!("has type {dtype}; weights must be f16, bf16, f32 or f64")));
+    /// A tensor of `count` elements that can serve as a weight: all finite, and floats unless its
+    /// name says that a scale goes with it.
+    pub(crate) fn weight(&self, name: &str, count: usize) -> Result<Vec<f32>, WeightError> {
+        let dtype =
+            self.dtype(name, count).ok_or_else(|| self.fault(name, &format!("has no {count} values")))?;
+        let (is_allowed, allowed) = match name.rsplit('.').next() {
+            Some("weight:qs") => (matches!(dtype, Dtype::I8 | Dtype::U8), "int8 weights must be i8 or u8"),
+            Some("weight:m" | "bias:qs") => (true, ""),
+            _ => (
+                matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16 | Dtype::F64),
+                "weights must be f16, bf16, f32 or f64",
+            ),
+        };
+        if !is_allowed {
+            return Err(self.fault(name, &format!("has type {dtype}; {allowed}")));
         }
-        let values = self.values(name)?;
+        let values = self.values_as(name, dtype)?;
         if values.iter().fold(true, |finite, value| finite & value.is_finite()) {
             Ok(values)
         } else {
@@ -153,7 +193,7 @@ impl Checkpoint {
 
     /// Feeds a hash the tensors' places and the files' contents.
     pub(crate) fn hash_into(&self, hasher: &mut Sha256) {
-        hasher.update(format!("{:?}", self.tensors));
+        hasher.update(format!("{:?}", (&self.tensors, &self.shapeless)));
         self.store.iter().flat_map(|store| store.files()).for_each(|file| file.hash_into(hasher));
     }
 

@@ -3,15 +3,18 @@
 mod checkpoint;
 mod config;
 mod description;
+pub(crate) mod embedded;
 mod family;
 mod folder;
 #[cfg(feature = "hub")]
 mod hub;
+mod irpa;
 mod listing;
 mod mapped;
 mod npz;
 mod pipeline;
 mod safetensors;
+mod shapeless;
 mod tokenizer;
 pub(crate) mod trellis;
 
@@ -36,7 +39,7 @@ use crate::{Options, Weights};
 /// The largest text file, so that a wrong file is refused without being read.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
 
-const FORMS: &str = "diffc reads a safetensors or .npz file, a diffusers folder, a Hugging Face name, a listing of \
+const FORMS: &str = "diffc reads a safetensors, .npz or IRPA file, a diffusers folder, a Hugging Face name, a listing of \
                      names and shapes, a pack manifest, a description in JSON, or a graph that starts with `diffc-ir 1`";
 
 /// A model as its files give it. Without graphs or a config, the checkpoint's names must tell.
@@ -55,6 +58,14 @@ pub(crate) struct Source {
     is_partial: bool,
 }
 
+impl Source {
+    fn with_types(mut self, listing: Option<&Checkpoint>, options: &Options) -> Result<Self> {
+        let mut files = self.checkpoint.iter_mut().chain(self.files.values_mut());
+        files.try_for_each(|file| file.assume_types(listing, options.signed_bytes))?;
+        Ok(self)
+    }
+}
+
 /// What a source is opened for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Wanted {
@@ -68,13 +79,13 @@ enum Wanted {
 pub(crate) fn open(model: &Path, options: &Options) -> Result<Source> {
     let wanted = if matches!(options.weights, Weights::Own) { Wanted::Both } else { Wanted::Structure };
     let replaced: Vec<Part> = options.replacements().map(|(part, _)| part).collect();
-    open_for(model, wanted, &replaced, options.show_downloads)
+    open_for(model, wanted, &replaced, options.show_downloads)?.with_types(None, options)
 }
 
 /// Reads what `--vae` or its like names. Of a pipeline's folder, only that part is read.
 pub(crate) fn open_part(path: &Path, part: Part, options: &Options) -> Result<Source> {
     let others: Vec<Part> = Part::ALL.into_iter().filter(|&other| other != part).collect();
-    open_for(path, Wanted::Both, &others, options.show_downloads)
+    open_for(path, Wanted::Both, &others, options.show_downloads)?.with_types(None, options)
 }
 
 #[cfg_attr(not(feature = "hub"), allow(unused_variables))]
@@ -119,7 +130,7 @@ fn open_values(path: &Path, show_downloads: bool) -> Result<Source> {
         .and_then(|listing| listing.absent)
         .unwrap_or_else(|| "it only describes a model".into());
     Err(Error::Weights(format!(
-        "{path:?} has no values: {why}. Give safetensors, an .npz, a whole pack or a diffusers folder"
+        "{path:?} has no values: {why}. Give safetensors, an .npz, an IRPA archive, a whole pack or a diffusers folder"
     )))
 }
 
@@ -132,12 +143,12 @@ pub(crate) fn open_tensors(path: &Path) -> Result<Checkpoint> {
     })
 }
 
-/// Reads what `--weights` names.
-pub(crate) fn open_weights(path: &Path) -> Result<Source> {
+/// Reads what `--weights` names, for a model.
+pub(crate) fn open_weights(path: &Path, model: &Source, options: &Options) -> Result<Source> {
     if !path.exists() {
         return Err(Error::Weights(format!("{path:?} does not exist; give --weights a file or a folder")));
     }
-    open_values(path, false)
+    open_values(path, false)?.with_types(model.checkpoint.as_ref(), options)
 }
 
 fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
@@ -151,7 +162,18 @@ fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
         })
     };
     if safetensors::is_start(&start) {
-        return with_configs(safetensors::open(path)?);
+        let file = safetensors::open(path)?;
+        return if embedded::is_in(&file) { embedded::read(file) } else { with_configs(file) };
+    }
+    if start.starts_with(irpa::MAGIC) {
+        let file = irpa::open(path)?;
+        if wanted != Wanted::Values && file.names().all(|name| file.shape(name).is_none()) {
+            return Err(Error::Model(format!(
+                "{path:?} is an IRPA archive without shapes, so it does not tell its model; give it as --weights \
+                 to the model's listing or description"
+            )));
+        }
+        return with_configs(file);
     }
     if start.starts_with(npz::MAGIC) {
         return with_configs(npz::open(path)?);
@@ -204,7 +226,8 @@ fn hub_name(path: &Path) -> Option<(&str, &str)> {
         word.starts_with(|c: char| c.is_ascii_alphanumeric())
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    let extensions = [".safetensors", ".npz", ".json", ".ir", ".mlir", ".txt", ".bin", ".ckpt", ".pt"];
+    let extensions =
+        [".safetensors", ".npz", ".irpa", ".json", ".ir", ".mlir", ".txt", ".bin", ".ckpt", ".pt"];
     (is_word(owner) && is_word(name) && !extensions.iter().any(|end| name.ends_with(end)))
         .then_some((owner, name))
 }

@@ -87,6 +87,14 @@ pub(super) fn argmax(x: &Tensor, shape: &[usize]) -> Tensor {
     Tensor { shape: shape.to_vec(), data: x.data.chunks(x.shape[x.shape.len() - 1]).map(place).collect() }
 }
 
+pub(super) fn magnitudes(x: &Tensor, shape: &[usize]) -> Tensor {
+    Tensor::from_fn(shape, |at| {
+        let column = x.data[at[1]..].iter().step_by(shape[1]).map(|&value| f64::from(value));
+        let mean_square = column.clone().map(|value| value * value).sum::<f64>() / column.len() as f64;
+        [column.fold(0.0, |largest, value| value.abs().max(largest)), mean_square][at[0]] as f32
+    })
+}
+
 /// The result, and for each query and head the logarithm of the softmax's denominator. `visible`
 /// gives how many keys a query sees.
 pub(super) fn attention(

@@ -57,12 +57,19 @@ pub fn interpret(
             &Op::LayerNorm { eps } => layers::layer_norm(args[0], eps, args[1], args[2]),
             &Op::Gather { first } => layers::gather(args[0], args[1], first, shape),
             Op::ArgMax => layers::argmax(args[0], shape),
-            &Op::Contract(window) => {
-                let (sources, weight) = args.split_at(args.len() - 1);
-                let x = Tensor::concat(sources, shape.len() - 1);
+            Op::Magnitudes => layers::magnitudes(args[0], shape),
+            &(Op::Contract(window) | Op::IntContract(window)) => {
+                let x = Tensor::concat(&args[..node.sources().len()], shape.len() - 1);
+                let mut weight = args[args.len() - 1].clone();
+                if let [zero_points, _] = args[node.sources().len()..] {
+                    let rows =
+                        weight.data.chunks_mut(args[args.len() - 1].data.len() / zero_points.data.len());
+                    rows.zip(&zero_points.data)
+                        .for_each(|(row, zero)| row.iter_mut().for_each(|x| *x -= zero));
+                }
                 match shape.len() {
-                    4 => layers::contract(&x, weight[0], window, shape),
-                    _ => layers::linear(&x, weight[0], shape),
+                    4 => layers::contract(&x, &weight, window, shape),
+                    _ => layers::linear(&x, &weight, shape),
                 }
             }
             &Op::Normalize { groups, eps } => {
@@ -121,8 +128,7 @@ fn add_bias(mut sums: Tensor, bias: Option<&&Tensor>) -> Tensor {
 }
 
 fn pointwise(function: Pointwise, a: &Tensor, b: Option<&Tensor>, shape: &[usize]) -> Tensor {
-    let expand = |x: &Tensor| x.remap(shape, |axis, i| Some(i % x.shape[axis]));
-    let (mut result, b) = (expand(a), expand(b.unwrap_or(a)));
+    let (mut result, b) = (a.broadcast(shape), b.unwrap_or(a).broadcast(shape));
     for (a, b) in result.data.iter_mut().zip(b.data) {
         *a = match function {
             Pointwise::Add => *a + b,
@@ -131,6 +137,7 @@ fn pointwise(function: Pointwise, a: &Tensor, b: Option<&Tensor>, shape: &[usize
             Pointwise::Max => a.max(b),
             Pointwise::Exp => a.exp(),
             Pointwise::Rsqrt => a.sqrt().recip(),
+            Pointwise::Quantize => a.round_ties_even().clamp(-128.0, 127.0),
             Pointwise::Silu => (f64::from(*a) / (1.0 + f64::from(-*a).exp())) as f32,
             Pointwise::Gelu => (f64::from(*a) * (1.0 + libm::erf(f64::from(*a) / 2f64.sqrt())) / 2.0) as f32,
             Pointwise::QuickGelu => (f64::from(*a) / (1.0 + (-1.702 * f64::from(*a)).exp())) as f32,

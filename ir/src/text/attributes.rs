@@ -21,12 +21,12 @@ pub(super) fn print(op: &Op) -> Vec<String> {
             let flags = [("fixed", fixed), ("optional", optional)].into_iter().filter(|&(_, is_set)| is_set);
             flags.map(|(flag, _)| format!("{flag}=true")).collect()
         }
-        Op::Weight(_) | Op::Linear | Op::ApplyNorm | Op::ArgMax | Op::Pointwise(_) => vec![],
+        Op::Weight(_) | Op::Linear | Op::ApplyNorm | Op::ArgMax | Op::Magnitudes | Op::Pointwise(_) => vec![],
         Op::LayerNorm { eps } => vec![format!("eps={eps:?}")],
         Op::Gather { first } => Vec::from_iter((*first > 0).then(|| format!("first={first}"))),
         Op::Moments { chunk } => vec![format!("chunk={chunk}")],
         &Op::Conv2d { stride, pad } => window(Window { stride, pad, upsample: 1 }),
-        Op::Contract(own) => window(*own),
+        Op::Contract(own) | Op::IntContract(own) => window(*own),
         Op::GroupNorm { groups, eps } | Op::Normalize { groups, eps } | Op::MergeMoments { groups, eps } => {
             vec![format!("groups={groups}"), format!("eps={eps:?}")]
         }
@@ -88,11 +88,9 @@ impl<'a> Attributes<'a> {
             "group_norm" => {
                 Op::GroupNorm { groups: self.get("groups", integer)?, eps: self.get("eps", float)? }
             }
-            "contract" => Op::Contract(Window {
-                upsample: self.get_or("upsample", integer, 1)?,
-                pad: self.get_or("pad", sides, [0; 4])?,
-                stride: self.get_or("stride", integer, 1)?,
-            }),
+            "contract" => Op::Contract(self.window()?),
+            "int_contract" => Op::IntContract(self.window()?),
+            "magnitudes" => Op::Magnitudes,
             "normalize" => {
                 Op::Normalize { groups: self.get("groups", integer)?, eps: self.get("eps", float)? }
             }
@@ -136,6 +134,14 @@ impl<'a> Attributes<'a> {
         let (fixed, optional) =
             (self.get_or("fixed", boolean, false)?, self.get_or("optional", boolean, false)?);
         self.finish(Op::Input { name, shape, fixed, optional })
+    }
+
+    fn window(&mut self) -> Result<Window, ParseError> {
+        Ok(Window {
+            upsample: self.get_or("upsample", Cursor::integer, 1)?,
+            pad: self.get_or("pad", sides, [0; 4])?,
+            stride: self.get_or("stride", Cursor::integer, 1)?,
+        })
     }
 
     fn finish(self, op: Op) -> Result<Op, ParseError> {

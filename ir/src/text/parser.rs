@@ -136,7 +136,19 @@ fn weight(cursor: &mut Cursor<'_>, depth: usize) -> Result<Weight, ParseError> {
     if cursor.eat("@") {
         return Ok(Weight::Source { name: cursor.string()?, shape: cursor.integers()? });
     }
-    let functions = ["fill", "permute", "reshape", "scale", "slice", "concat", "cast"];
+    let functions = [
+        "fill",
+        "permute",
+        "reshape",
+        "scale",
+        "slice",
+        "concat",
+        "cast",
+        "sum",
+        "product",
+        "row_scales",
+        "row_bytes",
+    ];
     let function = functions.into_iter().find(|function| cursor.eat(function));
     let function = function.ok_or_else(|| cursor.expected("a `%name` or a weight"))?;
     cursor.expect("(")?;
@@ -155,6 +167,10 @@ fn weight(cursor: &mut Cursor<'_>, depth: usize) -> Result<Weight, ParseError> {
             Weight::Slice { inner, axis, start: next()?, len: next()? }
         }
         "cast" => Weight::Cast(inner(cursor)?, dtype(cursor)?),
+        "sum" => Weight::Sum([*inner(cursor)?, weight(cursor, depth + 1)?].into()),
+        "product" => Weight::Product([*inner(cursor)?, weight(cursor, depth + 1)?].into()),
+        "row_scales" => Weight::RowScales(weight(cursor, depth + 1)?.into()),
+        "row_bytes" => Weight::RowBytes(weight(cursor, depth + 1)?.into()),
         "concat" => {
             cursor.expect("[")?;
             let parts = cursor.list("]", |cursor| weight(cursor, depth + 1))?;
@@ -172,8 +188,8 @@ fn weight(cursor: &mut Cursor<'_>, depth: usize) -> Result<Weight, ParseError> {
 }
 
 fn dtype(cursor: &mut Cursor<'_>) -> Result<DType, ParseError> {
-    let dtype = [DType::F32, DType::F16].into_iter().find(|dtype| cursor.eat(&dtype.to_string()));
-    dtype.ok_or_else(|| cursor.expected("`f32` or `f16`"))
+    let dtype = [DType::F32, DType::F16, DType::I8].into_iter().find(|dtype| cursor.eat(&dtype.to_string()));
+    dtype.ok_or_else(|| cursor.expected("`f32`, `f16` or `i8`"))
 }
 
 fn ty(cursor: &mut Cursor<'_>) -> Result<Type, ParseError> {

@@ -72,6 +72,10 @@ impl Display for Weight {
             Self::Scale(inner, factor) => write!(f, "scale({inner}, {factor:?})"),
             Self::Slice { inner, axis, start, len } => write!(f, "slice({inner}, {axis}, {start}, {len})"),
             Self::Cast(inner, dtype) => write!(f, "cast({inner}, {dtype})"),
+            Self::Sum(pair) => write!(f, "sum({}, {})", pair[0], pair[1]),
+            Self::Product(pair) => write!(f, "product({}, {})", pair[0], pair[1]),
+            Self::RowScales(inner) => write!(f, "row_scales({inner})"),
+            Self::RowBytes(inner) => write!(f, "row_bytes({inner})"),
             Self::Concat(parts, axis) => {
                 let parts: Vec<String> = parts.iter().map(Self::to_string).collect();
                 write!(f, "concat([{}], {axis})", parts.join(", "))

@@ -4,7 +4,7 @@
 
 use std::collections::HashSet;
 
-use diffc_ir::{Graph, MAX_OPERANDS, Node, Op, Step, TypeError, Value};
+use diffc_ir::{Graph, MAX_OPERANDS, Node, Op, Pointwise, Step, TypeError, Value};
 
 use crate::views::reshaped;
 
@@ -65,6 +65,7 @@ fn host(
     let (node, shape) = (&graph[value], graph.shape(value));
     let operand = reader.args.get(1 - side).copied();
     let fits = node.op.takes_epilogue()
+        && (function != Pointwise::Quantize || fills_words(node, shape, result))
         && node.hoisted == reader.hoisted
         && node.epilogue.len() < MAX_STEPS
         && node.operands().chain(operand).count() <= MAX_OPERANDS;
@@ -76,6 +77,12 @@ fn host(
         step: Step { function, operand },
         step_shape,
     })
+}
+
+/// Whether a node of this shape can write its result as bytes, and these be viewed as `result`.
+fn fills_words(node: &Node, shape: &[usize], result: &[usize]) -> bool {
+    shape.last() == result.last()
+        && !matches!(node.op, Op::Attention { heads, .. } if !(shape[2] / heads).is_multiple_of(4))
 }
 
 /// The shape that an operand which broadcasts to `from` needs, to do the same to a reshape `to`.

@@ -6,6 +6,7 @@ mod siblings;
 
 use diffc_ir::{Graph, TypeError};
 
+pub(crate) use self::loaders::window_over;
 use crate::clean_up::clean_up;
 
 pub(crate) fn fuse(graph: &Graph) -> Result<Graph, TypeError> {

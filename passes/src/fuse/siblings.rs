@@ -3,19 +3,19 @@
 
 use std::collections::HashMap;
 
-use diffc_ir::{Graph, Node, Op, Pointwise, TypeError, Value, Weight, Window};
+use diffc_ir::{DType, Graph, Node, Op, Pointwise, TypeError, Value, Weight, Window};
 
 /// The most elements in a merged matrix. It bounds what the pack writer holds at once.
 const MAX_MERGED_ELEMENTS: usize = 1 << 23;
 
-/// What contractions must share to be merged: sources, window, taps and the epilogue's functions.
-type Signature<'a> = (&'a [Value], Window, &'a [usize], Vec<Pointwise>);
+/// What contractions must share to be merged: sources, window, the matrix's type and taps, and the
+/// epilogue's functions.
+type Signature<'a> = (&'a [Value], Window, DType, &'a [usize], Vec<Pointwise>);
 
 fn signature(graph: &Graph, value: Value) -> Option<Signature<'_>> {
     let node = &graph[value];
-    let Op::Contract(window) = node.op else { return None };
-    let (&matrix, sources) = node.args.split_last()?;
-    let channels = graph.shape(matrix)[0];
+    let (window, sources, matrix) = (node.op.window()?, node.sources(), graph.ty(*node.args.last()?));
+    let channels = matrix.shape[0];
     let is_channel_vector = |operand: Value| {
         let shape = graph.shape(operand);
         graph.weight(operand).is_some()
@@ -23,8 +23,11 @@ fn signature(graph: &Graph, value: Value) -> Option<Signature<'_>> {
             && shape.iter().product::<usize>() == channels
     };
     let functions = node.epilogue.iter().map(|step| step.function).collect();
-    let mut operands = node.epilogue.iter().filter_map(|step| step.operand);
-    operands.all(is_channel_vector).then(|| (sources, window, &graph.shape(matrix)[1..], functions))
+    let zero_points = node.args[sources.len()..node.args.len() - 1].iter().copied();
+    let mut operands = zero_points.chain(node.epilogue.iter().filter_map(|step| step.operand));
+    let can_be_sliced = graph.ty(value).dtype != DType::I8 || channels.is_multiple_of(4);
+    (can_be_sliced && operands.all(is_channel_vector))
+        .then(|| (sources, window, matrix.dtype, &matrix.shape[1..], functions))
 }
 
 /// The sets of two or more contractions to merge, each in the graph's order.
@@ -33,7 +36,7 @@ fn families(graph: &Graph) -> Vec<Vec<Value>> {
     let mut open: HashMap<Signature<'_>, (usize, usize)> = HashMap::new();
     for value in graph.values() {
         let Some(signature) = signature(graph, value) else { continue };
-        let elements: usize = graph.shape(graph[value].args[signature.0.len()]).iter().product();
+        let elements: usize = signature.3.iter().chain(graph.shape(value).last()).product();
         match open.get_mut(&signature) {
             Some((family, total)) if *total + elements <= MAX_MERGED_ELEMENTS => {
                 families[*family].push(value);
@@ -78,7 +81,7 @@ pub(super) fn merge_contractions(old: &Graph) -> Result<Graph, TypeError> {
 fn merge(old: &Graph, family: &[Value], new: &mut Graph, first: &Node) -> Result<Value, TypeError> {
     let matrix = first.args.len() - 1;
     let mut operands: Vec<Value> = first.operands().collect();
-    for (position, operand) in operands.iter_mut().enumerate().skip(matrix) {
+    for (position, operand) in operands.iter_mut().enumerate().skip(first.sources().len()) {
         let parts = family.iter().filter_map(|&member| old.weight(old[member].operands().nth(position)?));
         let axis = if position == matrix { 0 } else { new.shape(*operand).len() - 1 };
         *operand = new.add_weight(Weight::Concat(parts.cloned().collect(), axis))?;

@@ -74,6 +74,12 @@ impl Splitter<'_> {
         // Dividing is multiplying twice by the inverse root.
         let root = chain(Pointwise::Rsqrt, &[total], &[])?;
         let mixed = chain(Pointwise::Mul, &[sum, root], &[(Pointwise::Mul, Some(root))])?;
-        self.add(Node::new(label, Op::Reshape { shape: shape.clone() }, [mixed]))
+        let mixed = self.add(Node::new(label, Op::Reshape { shape: shape.clone() }, [mixed]))?;
+
+        let mut operands = node.args.clone();
+        for (operand, region) in piece.operands().skip(node.args.len()) {
+            operands.push(self.gather(operand, region)?);
+        }
+        self.finish(&node.with_operands(&operands), mixed)
     }
 }

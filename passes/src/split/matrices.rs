@@ -9,8 +9,11 @@ use diffc_ir::{Node, Op, Pointwise, Step, TypeError, Value};
 use super::bands::overlap;
 use super::{Splitter, ranges};
 
-/// The pack pads a matrix's rows to a multiple of this, and its input channels to a multiple of 4.
+/// The pack pads a matrix's rows to a multiple of this, and its input channels to a multiple of 4,
+/// or of 16 for integer sums.
 const ROW_BLOCK: usize = 32;
+/// So many products of at most 128 · 255 fit an i32.
+const MAX_INTEGER_TERMS: usize = 1 << 16;
 
 impl Splitter<'_> {
     /// Adds a contraction whose operands are already in the new graph.
@@ -18,8 +21,12 @@ impl Splitter<'_> {
         let matrix = self.new.ty(node.args[node.args.len() - 1]).clone();
         let (outputs, taps, inputs) = (matrix.shape[0], matrix.shape[1] * matrix.shape[2], matrix.shape[3]);
         let room = self.limits.elements() * 4 / matrix.dtype.bytes();
+        let (unit, terms) = match node.op {
+            Op::IntContract(_) => (16, self.limits.terms.min(MAX_INTEGER_TERMS)),
+            _ => (4, self.limits.terms),
+        };
         let depth =
-            (self.limits.terms.min(room / ROW_BLOCK) / taps / 4 * 4).clamp(4, inputs.next_multiple_of(4));
+            (terms.min(room / ROW_BLOCK) / taps / unit * unit).clamp(unit, inputs.next_multiple_of(unit));
         let rows = (room / (taps * depth) / ROW_BLOCK * ROW_BLOCK).max(ROW_BLOCK);
 
         let mut parts = Vec::new();
@@ -31,8 +38,9 @@ impl Splitter<'_> {
                     *operand = self.slice(*operand, shape.len() - 1, channels.clone())?;
                 }
             }
-            let matrix = part.args.len() - 1;
-            part.args[matrix] = self.slice(part.args[matrix], 0, channels)?;
+            for by_row in &mut part.args[node.sources().len()..] {
+                *by_row = self.slice(*by_row, 0, channels.clone())?;
+            }
             parts.push(if depth >= inputs {
                 self.add(part)?
             } else {
@@ -49,7 +57,7 @@ impl Splitter<'_> {
         node: Node,
         stages: impl Iterator<Item = Range<usize>>,
     ) -> Result<Value, TypeError> {
-        let (sources, matrix) = (&node.args[..node.args.len() - 1], node.args[node.args.len() - 1]);
+        let (sources, matrix) = (node.sources(), node.args[node.args.len() - 1]);
         let axis = self.new.shape(matrix).len() - 1;
         let mut sums = Vec::new();
         for channels in stages {
@@ -62,6 +70,7 @@ impl Splitter<'_> {
                     args.push(self.slice(source, last, shared)?);
                 }
             }
+            args.extend(&node.args[sources.len()..node.args.len() - 1]);
             args.push(self.slice(matrix, axis, channels)?);
             sums.push(self.add(Node::new(format!("{}.partial", node.label), node.op.clone(), args))?);
         }
@@ -91,8 +100,15 @@ impl Splitter<'_> {
             Node::new(&node.label, Op::Pointwise(Pointwise::Add), [earlier, next])
         };
         let total = sums[1..].iter().try_fold(sums[0], |earlier, &next| self.add(add(earlier, next)))?;
-        let Some((&Step { function, operand }, rest)) = node.epilogue.split_first() else { return Ok(total) };
-        let args: Vec<Value> = [total].into_iter().chain(operand).collect();
+        self.finish(node, total)
+    }
+
+    /// Applies a node's epilogue to a result that was computed without it.
+    pub(super) fn finish(&mut self, node: &Node, result: Value) -> Result<Value, TypeError> {
+        let Some((&Step { function, operand }, rest)) = node.epilogue.split_first() else {
+            return Ok(result);
+        };
+        let args: Vec<Value> = [result].into_iter().chain(operand).collect();
         self.add(Node { epilogue: rest.to_vec(), ..Node::new(&node.label, Op::Pointwise(function), args) })
     }
 }

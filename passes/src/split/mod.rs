@@ -120,7 +120,7 @@ impl Splitter<'_> {
         let (node, mut result) = (&piece.node, piece.elements);
         // Matrices, tables, keys and values are cut separately.
         let apart = match node.op {
-            Op::Contract(_) | Op::Gather { .. } => node.args.len() - 1..node.args.len(),
+            Op::Contract(_) | Op::IntContract(_) | Op::Gather { .. } => node.args.len() - 1..node.args.len(),
             Op::Attention { heads, .. } => {
                 if self.key_ranges(node).count() > 1 {
                     result += result / self.old.shape(node.args[0])[2] * 4 * heads;
@@ -138,7 +138,7 @@ impl Splitter<'_> {
 
     /// One row of a contraction is always let through: cutting cannot make it quicker.
     fn is_quick(&self, piece: &Piece) -> bool {
-        let (Op::Contract(_), Some(&matrix)) = (&piece.node.op, piece.node.args.last()) else { return true };
+        let (Some(_), Some(&matrix)) = (piece.node.op.window(), piece.node.args.last()) else { return true };
         let terms: usize = self.old.shape(matrix)[1..].iter().product();
         piece.is_one_row() || (piece.elements as u64).saturating_mul(2 * terms as u64) <= self.limits.flops
     }
@@ -149,7 +149,7 @@ impl Splitter<'_> {
             _ => {
                 let node = piece.node.with_operands(&self.gather_operands(piece)?);
                 match node.op {
-                    Op::Contract(_) => self.contract(node)?,
+                    Op::Contract(_) | Op::IntContract(_) => self.contract(node)?,
                     Op::Gather { first } => self.look_up(node, first)?,
                     _ => self.add(node)?,
                 }

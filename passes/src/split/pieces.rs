@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use diffc_ir::{Graph, Node, Op, Value, Window};
+use diffc_ir::{DType, Graph, Node, Op, Value, Window};
 
 use super::bands::overlap;
 
@@ -46,23 +46,24 @@ impl Piece {
         let alike =
             |operand| (graph.shape(operand).get(axis) == Some(&shape[axis])).then(|| (axis, range.clone()));
         let mut regions: Vec<Option<Region>> = node.operands().map(alike).collect();
-        let (args, mut computed) = (node.args.len(), range.clone());
+        let (args, sources, mut computed) = (node.args.len(), node.sources().len(), range.clone());
 
         match &mut node.op {
+            _ if axis == last && graph.ty(value).dtype == DType::I8 => return None,
             Op::Pointwise(_) => {}
-            Op::Contract(window) if axis < last => {
+            Op::Contract(window) | Op::IntContract(window) if axis < last => {
                 let matrix = graph.shape(node.args[args - 1]);
-                regions[args - 1] = None;
+                regions[sources..args].fill(None);
                 if axis > 0 && shape.len() == 4 {
                     let rows = narrow_window(window, axis - 1, matrix[axis], source[axis], &range);
-                    regions[..args - 1].fill(Some((axis, rows)));
+                    regions[..sources].fill(Some((axis, rows)));
                 }
             }
             Op::Normalize { .. } if (1..last).contains(&axis) => regions[args - 2..args].fill(None),
             Op::ApplyNorm if (1..last).contains(&axis) => regions[args - 1] = None,
             Op::LayerNorm { .. } if axis < last => regions[1..args].fill(None),
             Op::Gather { .. } if axis < last => regions[1] = None,
-            Op::Attention { causal: false, .. } if axis == 1 => regions[1..].fill(None),
+            Op::Attention { causal: false, .. } if axis == 1 => regions[1..args].fill(None),
             Op::TimestepEmbedding { .. } if axis == 0 => {}
             Op::Transpose { perm } => regions[0] = Some((perm[axis], range.clone())),
             Op::Slice { axis: own, start, len } if *own == axis => {

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub const SUBGROUPS: &str = "subgroups";
+/// A feature of the WGSL language, and not of an adapter.
+pub const PACKED_DOT: &str = "packed_4x8_integer_dot_product";
 
 pub const MAX_BUFFER_SIZE: &str = "maxBufferSize";
 pub const MAX_BINDING_SIZE: &str = "maxStorageBufferBindingSize";

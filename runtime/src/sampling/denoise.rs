@@ -6,6 +6,7 @@ use super::table::Table;
 use crate::executor::Program;
 use crate::format::{DENOISER, SAMPLE, StageSize, TIMESTEP};
 use crate::inputs::{self, Tensors};
+use crate::stages::read_outputs;
 use crate::{Error, Progress, Tensor};
 
 /// Takes the start through every step. `inputs` are those of the denoiser that no step changes.
@@ -17,7 +18,7 @@ pub(super) fn denoise(
     start: Start,
     mut inputs: Tensors,
 ) -> Result<Vec<f32>, Error> {
-    let Job { artifact, stages, observer, noise, .. } = job;
+    let Job { artifact, stages, observer, probe, noise, .. } = job;
     let (gpu, executor) = stages.executor(artifact, artifact.stage(DENOISER)?, size, observer)?;
     let (Some(plan), Some(sample)) = (&executor.plan.sampler, size.input(SAMPLE)) else {
         return Err(executor.damaged("has no sampler"));
@@ -46,6 +47,9 @@ pub(super) fn denoise(
             executor.write(gpu, &plan.noise, &noise.draw(start.state.len()))?;
         }
         executor.submit(gpu, Program::Step);
+        if let Some(probe) = probe {
+            probe(read_outputs(gpu, executor, DENOISER, size)?);
+        }
         executor.submit(gpu, Program::SamplerUpdate);
         gpu.wait(std::mem::replace(&mut previous, gpu.queue.submit([])))?;
         observer.report(Progress::Sampling { done: index as u64, total })?;

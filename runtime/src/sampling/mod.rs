@@ -26,11 +26,15 @@ use crate::progress::Observer;
 use crate::stages::Stages;
 use crate::{Error, Progress, Tensor};
 
+/// Is shown all of the denoiser's outputs at every step.
+pub(crate) type Probe<'a> = &'a mut dyn FnMut(Tensors);
+
 /// One picture in the making.
 struct Job<'a, 'b> {
     artifact: &'a Artifact,
     stages: &'a mut Stages,
     observer: Observer<'b>,
+    probe: Option<Probe<'b>>,
     noise: Noise,
     /// The width and height in pixels.
     picture: (u32, u32),
@@ -39,11 +43,12 @@ struct Job<'a, 'b> {
     inpaints: bool,
 }
 
-pub(crate) fn paint(
+pub(crate) fn paint<'a>(
     artifact: &Artifact,
     stages: &mut Stages,
     settings: &Settings,
-    observer: Observer<'_>,
+    observer: Observer<'a>,
+    probe: Option<Probe<'a>>,
 ) -> Result<Picture, Error> {
     let sampling = artifact.index.sampling()?;
     let request = Request::new(sampling, settings, &|tokenizer| artifact.table(tokenizer))?;
@@ -67,7 +72,7 @@ pub(crate) fn paint(
 
     let inpaints = sampling.latents.as_ref().is_some_and(|latents| latents.inpaints);
     let (noise, latent) = (Noise::new(settings.seed), [1, channels, rows, columns]);
-    let job = &mut Job { artifact, stages, observer, noise, picture, latent, inpaints };
+    let job = &mut Job { artifact, stages, observer, probe, noise, picture, latent, inpaints };
     let mut inputs =
         request.prompts.as_ref().map_or(Ok(Tensors::new()), |prompts| prompts.encode(job, batch))?;
     for port in &size.inputs {

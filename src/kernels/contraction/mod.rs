@@ -8,13 +8,16 @@
 //! - `finish(row, quad, sums)`: stores four consecutive columns.
 //!
 //! With several instances, the variable `instance` says which product they are called for. A
-//! problem with a counted extent also needs `counted_quads() -> u32`, the same in every thread.
+//! problem with a counted extent also needs `counted_quads() -> u32`, the same in every thread. One with
+//! integer [`Arithmetic`] loads `vec4u`s, and needs `load_zero_points(quad) -> vec4i`.
 
 mod direct;
 mod schedule;
 mod staged;
+mod sums;
 
 pub(super) use self::schedule::{Extent, Problem, Schedule, Sharing};
+pub(super) use self::sums::Arithmetic;
 use super::arithmetic::{plus, quotient, remainder, sum, times};
 use super::shader::{Launch, Shader, wgsl};
 
@@ -24,20 +27,17 @@ pub(super) fn write(mut shader: Shader, problem: Problem, schedule: Schedule) ->
     if problem.instances > 1 {
         shader.lines("\nvar<private> instance: u32;");
     }
-    shader.lines(
-        "
-        // Adds four terms to four sums.
-        fn accumulate(sums: vec4f, a: vec4f, b0: vec4f, b1: vec4f, b2: vec4f, b3: vec4f) -> vec4f {
-            return fma(vec4f(a.w), b3, fma(vec4f(a.z), b2, fma(vec4f(a.y), b1, fma(vec4f(a.x), b0, sums))));
-        }",
-    );
+    problem.arithmetic.write(&mut shader);
     let tile = Tile { problem, schedule };
     match schedule.sharing {
         Sharing::None | Sharing::Subgroup => direct::write(&mut shader, tile),
         Sharing::Workgroup { depth } => staged::write(&mut shader, tile, depth),
     }
-    let Problem { instances, rows, quads, taps, depth, .. } = problem;
-    let flops = [2, instances, rows, 4 * quads, taps, 4 * depth].map(|factor| factor as u64).iter().product();
+    let Problem { instances, rows, quads, taps, depth, arithmetic, .. } = problem;
+    let flops = [2 * arithmetic.products(), instances, rows, 4 * quads, taps, 4 * depth]
+        .map(|factor| factor as u64)
+        .iter()
+        .product();
     Launch { flops, ..shader.finish() }
 }
 
@@ -76,10 +76,18 @@ impl Tile {
             None => {}
         }
         for row in 0..schedule.rows {
-            let sums: Vec<String> =
-                (0..schedule.quads).map(|quad| format!("var sum{row}_{quad} = vec4f();")).collect();
+            let sums: Vec<String> = (0..schedule.quads)
+                .map(|quad| format!("var sum{row}_{quad} = {}();", problem.arithmetic.sums()))
+                .collect();
             shader.lines(&sums.join(" "));
+            if self.has_row_sums() {
+                wgsl!(shader, "var row_sum{row} = 0;");
+            }
         }
+    }
+
+    fn has_row_sums(self) -> bool {
+        self.problem.arithmetic != Arithmetic::Float
     }
 
     /// Where the loop over `quads` of terms ends.
@@ -96,6 +104,9 @@ impl Tile {
     /// Adds four terms to every sum. Row `r`'s terms are in `a{r}`, and `right` gives a term's
     /// values for one of the thread's quads.
     fn accumulate(self, shader: &mut Shader, right: impl Fn(usize, usize) -> String) {
+        for row in (0..self.schedule.rows).filter(|_| self.has_row_sums()) {
+            wgsl!(shader, "row_sum{row} += total(a{row});");
+        }
         for quad in 0..self.schedule.quads {
             shader.lines("{");
             for term in 0..4 {
@@ -109,7 +120,8 @@ impl Tile {
     }
 
     /// Hands one quad of sums to `finish`, if it lies inside the problem.
-    fn finish(self, row: &str, quad: &str, sums: &str) -> String {
+    fn finish(self, row: &str, quad: &str, sums: &str, row_sum: &str) -> String {
+        let sums = if self.has_row_sums() { &format!("corrected({sums}, {row_sum}, {quad})") } else { sums };
         let [rows, quads] = self.reach();
         let limits = [(row, rows, self.problem.rows), (quad, quads, self.problem.quads)];
         let checks = limits.iter().filter(|(_, reach, limit)| reach > limit);
@@ -126,6 +138,7 @@ impl Tile {
                 &plus("own_row", row * down),
                 &plus("own_quad", quad * across),
                 &format!("sum{row}_{quad}"),
+                &format!("row_sum{row}"),
             ));
         }
     }
@@ -134,6 +147,13 @@ impl Tile {
     /// load and store lane by lane, so the copies would be most of what it compiles.
     fn store_in_loop(self, shader: &mut Shader) {
         let Schedule { rows, quads, team: [down, across], .. } = self.schedule;
+        if self.has_row_sums() {
+            wgsl!(
+                shader,
+                "var row_sums = array({});",
+                (0..rows).map(|row| format!("row_sum{row}, ")).collect::<String>()
+            );
+        }
         wgsl!(shader, "var sums = array(");
         for row in 0..rows {
             shader.lines(&(0..quads).map(|quad| format!("sum{row}_{quad}, ")).collect::<String>());
@@ -149,7 +169,7 @@ impl Tile {
             rows * quads,
             sum(["own_row", &times(&quotient("index", quads), down)]),
             sum(["own_quad", &times(&remainder("index", quads), across)]),
-            self.finish("row", "quad", "sums[index]")
+            self.finish("row", "quad", "sums[index]", &format!("row_sums[{}]", quotient("index", quads)))
         );
         shader.loop_turns += rows * quads + 1;
     }

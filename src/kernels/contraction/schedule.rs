@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use super::Arithmetic;
+
 /// `instances` products of a `rows` × K and a K × (4 · `quads`) matrix, with K = 4 · `taps` · `depth`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Problem {
@@ -10,6 +12,7 @@ pub(crate) struct Problem {
     pub(crate) quads: usize,
     pub(crate) taps: usize,
     pub(crate) depth: usize,
+    pub(crate) arithmetic: Arithmetic,
     /// An extent of which only the first `counted_quads()` are needed, as known at run time.
     pub(crate) counted: Option<Extent>,
 }

@@ -15,12 +15,13 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
     let staged = total.next_multiple_of(stage);
     // An odd distance between rows spreads them over the memory's banks.
     let pitch = stage | 1;
+    let terms = problem.arithmetic.terms();
 
     wgsl!(
         shader,
         "
-        var<workgroup> left_tile: array<vec4f, {}>;
-        var<workgroup> right_tile: array<vec4f, {}>;
+        var<workgroup> left_tile: array<{terms}, {}>;
+        var<workgroup> right_tile: array<{terms}, {}>;
 
         fn stage_left(first_row: u32, first_term: u32, slot: u32) {{
             let row = first_row + slot / {stage}u;
@@ -41,7 +42,7 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
         clamped("row", row_reach, problem.rows),
         quotient("inside", depth),
         remainder("inside", depth),
-        if staged == total { "value" } else { "select(vec4f(), value, term == inside)" },
+        if staged == total { "value".into() } else { format!("select({terms}(), value, term == inside)") },
         quotient("slot", tile_quads),
         remainder("slot", tile_quads),
         clamped("k", staged * 4, total * 4),

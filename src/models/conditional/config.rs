@@ -4,12 +4,14 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::punet::{ENTRY, Entry, TIMESTEP_SHIFT};
 use super::{AddedEmbedding, ConditionalUnet, Level, Middle, Norm, Setting};
 use crate::Result;
 use crate::models::settings::{MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within};
 use crate::source::{CLASS_KEY, Config};
 
 const MAX_DEPTH: usize = 64;
+const MAX_BATCH: usize = 64;
 pub(super) const DEPTHS: [&str; 2] = ["transformer_layers_per_block", "reverse_transformer_layers_per_block"];
 
 /// One value for all, or one for each.
@@ -49,7 +51,10 @@ enum MiddleKind {
 }
 
 impl ConditionalUnet {
-    pub(in crate::models) fn from_config(mut config: Config, setting: Setting) -> Result<Self> {
+    pub(in crate::models) fn from_config(mut config: Config, mut setting: Setting) -> Result<Self> {
+        let entry: Option<Entry> = config.take(ENTRY, None)?;
+        setting.pooled_width = setting.pooled_width.or(entry.map(|entry| entry.pooled_width));
+        let frequency_shift = config.take("freq_shift", 0.0)?;
         refuse_variants(&mut config)?;
         let (levels, middle) = levels(&mut config)?;
         let contexts = each(&mut config, "cross_attention_dim", 1280, levels.len())?;
@@ -66,7 +71,9 @@ impl ConditionalUnet {
             center_input: config.take("center_input_sample", false)?,
             time_width: config.take("time_embedding_dim", None)?.unwrap_or(levels[0].width * 4),
             cos_first: config.take("flip_sin_to_cos", true)?,
-            frequency_shift: config.take("freq_shift", 0.0)?,
+            frequency_shift,
+            timestep_shift: config.take(TIMESTEP_SHIFT, frequency_shift)?,
+            entry,
             guidance_width: config.take("time_cond_proj_dim", None)?,
             added: added_embedding(&mut config, &levels, contexts[0], setting)?,
             context_width: contexts[0],
@@ -86,6 +93,7 @@ impl ConditionalUnet {
         within("out_channels", self.out_channels, MAX_CHANNELS)?;
         within("cross_attention_dim", self.context_width, MAX_CHANNELS)?;
         within("time_embedding_dim", self.time_width, 4 * MAX_CHANNELS)?;
+        self.entry.map_or(Ok(()), |entry| within("batch", entry.batch, MAX_BATCH))?;
         self.levels.iter().try_for_each(|level| divides("norm_num_groups", self.norm.groups, level.width))
     }
 }

@@ -53,6 +53,14 @@ fn shortened(values: Vec<Value>) -> Value {
     }
 }
 
+/// What a UNet that takes latents of Stable Diffusion's kind, alone or for inpainting, predicts.
+fn predicted_channels(tensors: &Tensors, in_channels: usize) -> Result<usize> {
+    match in_channels {
+        4 | 9 => Ok(4),
+        _ => Err(tensors.not_whole("is cut before `conv_out`, and how many channels that gives is unknown")),
+    }
+}
+
 /// `text` has the widths of the second text encoder's pooled state and of its hidden states.
 pub(in crate::models) fn infer(
     tensors: &Tensors,
@@ -82,7 +90,17 @@ pub(in crate::models) fn infer(
             .map(|depth| format!("{}{plain}", if depth.is_some() { "CrossAttn" } else { "" }))
             .collect()
     };
-    let (down, up, middle) = (side("down"), side("up"), depth("mid_block.attentions.0".into()));
+    let (down, mut up, middle) = (side("down"), side("up"), depth("mid_block.attentions.0".into()));
+    let in_channels = tensors.extent("conv_in.weight", 1)?;
+    let mut out_channels = tensors.extent("conv_out.weight", 0);
+    if tensors.is_cut() {
+        up = down.iter().rev().cloned().collect();
+        out_channels = out_channels.or_else(|_| predicted_channels(tensors, in_channels));
+        let channels = out_channels.as_ref().map_or(0, |&channels| channels);
+        assumptions.push(format!(
+            "the listing is cut, so the way up mirrors the way down, and ends in {channels} channels"
+        ));
+    }
     // The middle block takes the last level's depth, which is free where that level does not attend.
     let down_depths: Vec<Value> = down.iter().map(|own| own.as_ref().unwrap_or(&middle).clone()).collect();
     let mirrored = || down_depths.iter().rev();
@@ -95,8 +113,8 @@ pub(in crate::models) fn infer(
 
     let mut seen = vec![
         (CLASS_KEY, json!(Family::ConditionalUnet.classes()[0])),
-        ("in_channels", json!(tensors.extent("conv_in.weight", 1)?)),
-        ("out_channels", json!(tensors.extent("conv_out.weight", 0)?)),
+        ("in_channels", json!(in_channels)),
+        ("out_channels", json!(out_channels?)),
         ("block_out_channels", json!(widths)),
         (
             "layers_per_block",

@@ -2,11 +2,13 @@
 
 mod config;
 mod infer;
+mod punet;
 
 use diffc_ir::{Graph, Op, TypeError, Value};
 use diffc_runtime::internal::{CONTEXT, DENOISER, GUIDANCE, POOLED, PREDICTION, SAMPLE, TIMESTEP};
 
 pub(super) use self::infer::{infer, lineage};
+pub(super) use self::punet::{Entry, set_divisor};
 use super::blocks::{Builder, Built, Norm};
 use super::stage::{Instance, LENGTH_SUFFIX};
 use super::transformer::{Context, Transformer};
@@ -26,6 +28,8 @@ pub(super) struct ConditionalUnet {
     time_width: usize,
     cos_first: bool,
     frequency_shift: f32,
+    timestep_shift: f32,
+    entry: Option<Entry>,
     /// Of the embedding of the guidance, in a model that has learnt it.
     guidance_width: Option<usize>,
     pub(super) added: Option<AddedEmbedding>,
@@ -99,6 +103,10 @@ impl ConditionalUnet {
     pub(super) fn stage(&self, sizes: &[Size]) -> Result<Stage> {
         let mut instances = Vec::new();
         for &size in sizes {
+            if let Some(entry) = self.entry {
+                instances.push(Instance::new(self.build(size, 2 * entry.batch)?, Some(size)));
+                continue;
+            }
             for batch in 1..=if self.guidance_width.is_some() { 1 } else { 2 } {
                 let mut instance = Instance::new(self.build(size, batch)?, Some(size));
                 instance.presets.extend(self.added.map(|added| (TIME_IDS, added.time_ids(size, batch))));
@@ -111,11 +119,20 @@ impl ConditionalUnet {
     fn build(&self, size: Size, batch: usize) -> Result<Graph, TypeError> {
         let mut b = Builder::new(DENOISER);
         let [height, width] = [size.height, size.width].map(|side| (side / self.factor()) as usize);
-        let sample = b.input(SAMPLE, &[batch, self.in_channels, height, width])?;
+        let own_batch = self.entry.map_or(batch, |entry| entry.batch);
+        let mut sample = b.input(SAMPLE, &[own_batch, self.in_channels, height, width])?;
+        if self.entry.is_some() {
+            sample = b.op("sample.twice", Op::Concat { axis: 0 }, &[sample, sample])?;
+        }
+        let tokens = self.entry.map_or(self.setting.tokens, |entry| entry.tokens);
         let timestep = b.input(TIMESTEP, &[1])?;
         let context = Context {
-            states: b.fixed_input(CONTEXT, &[batch, self.setting.tokens, self.context_width])?,
-            length: b.fixed_input(&format!("{CONTEXT}{LENGTH_SUFFIX}"), &[1])?,
+            states: b.fixed_input(CONTEXT, &[batch, tokens, self.context_width])?,
+            length: self
+                .entry
+                .is_none()
+                .then(|| b.fixed_input(&format!("{CONTEXT}{LENGTH_SUFFIX}"), &[1]))
+                .transpose()?,
         };
         let time = self.embed(&mut b, timestep, batch)?;
         // A resnet, and the transformer after it.
@@ -166,15 +183,18 @@ impl ConditionalUnet {
         }
 
         x = b.head("", x, self.out_channels, self.norm)?;
+        if let Some(entry) = self.entry {
+            let guidance = b.fixed_input(GUIDANCE, &[1])?;
+            x = entry.guide(&mut b, x, guidance)?;
+        }
         b.graph.add_output(PREDICTION, x);
         Ok(b.graph)
     }
 
     /// What every resnet adds: the timestep's embedding, with those of the guidance and of SDXL's inputs.
     fn embed(&self, b: &mut Builder, timestep: Value, batch: usize) -> Built {
-        let sinusoid =
-            |width| Op::TimestepEmbedding { width, cos_first: self.cos_first, shift: self.frequency_shift };
-        let mut time = b.op("time_proj", sinusoid(self.levels[0].width), &[timestep])?;
+        let sinusoid = |width, shift| Op::TimestepEmbedding { width, cos_first: self.cos_first, shift };
+        let mut time = b.op("time_proj", sinusoid(self.levels[0].width, self.timestep_shift), &[timestep])?;
         if let Some(width) = self.guidance_width {
             let guidance = b.fixed_input(GUIDANCE, &[1])?;
             let guidance = b.affine(guidance, 1000.0, -1000.0)?;
@@ -192,7 +212,7 @@ impl ConditionalUnet {
         let (pooled, x) =
             (b.fixed_input(POOLED, &[batch, pooled_width])?, b.fixed_input(TIME_IDS, &[batch, ids])?);
         let x = b.op("time_ids.flat", Op::Reshape { shape: vec![batch * ids] }, &[x])?;
-        let x = b.op("add_time_proj", sinusoid(id_width), &[x])?;
+        let x = b.op("add_time_proj", sinusoid(id_width, self.frequency_shift), &[x])?;
         let x = b.op("add_time_proj.joined", Op::Reshape { shape: vec![batch, ids * id_width] }, &[x])?;
         let x = b.op("add_embedding.joined", Op::Concat { axis: 1 }, &[pooled, x])?;
         let x = b.embedding_layers("add_embedding", x, self.time_width)?;

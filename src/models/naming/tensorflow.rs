@@ -25,12 +25,13 @@ pub(super) fn path(ldm: &str) -> String {
 }
 
 /// A layer's `weight` or `bias`.
-pub(super) fn parameter(layer: &str, parameter: &str) -> &'static str {
-    match (layer.contains("norm"), parameter == "weight") {
-        (false, true) => "W",
-        (false, false) => "b",
-        (true, true) => "gamma",
-        (true, false) => "beta",
+pub(super) fn parameter<'a>(layer: &str, parameter: &'a str) -> &'a str {
+    match (layer.contains("norm"), parameter) {
+        (false, "weight") => "W",
+        (false, "bias") => "b",
+        (true, "weight") => "gamma",
+        (true, "bias") => "beta",
+        _ => parameter,
     }
 }
 

@@ -97,7 +97,7 @@ pub(in crate::models) fn predicts_v(
 }
 
 fn has_marker(unet: &Found, name: &str) -> bool {
-    unet.own.iter().chain(&unet.given).any(|tensors| tensors.file.shape(name).is_some())
+    unet.own.iter().chain(&unet.given).any(|tensors| tensors.file.has(name))
 }
 
 /// Whether the model predicts v, and the grounds.

@@ -10,6 +10,7 @@
 use std::collections::HashMap;
 
 use logos::Logos;
+use safetensors::Dtype;
 
 use super::{Listed, Page};
 use crate::Result;
@@ -67,7 +68,7 @@ pub(in crate::source) fn read(page: &Page<'_>) -> Result<Checkpoint> {
             // Pages cut a long dump wherever it reaches their limit.
             Err((at, _)) if at == end && !page.text[end..].contains(['%', '@', '}']) => {
                 notes.push(format!(
-                    "the listing is cut in line {}, whose tensor is left out, as are any after it",
+                    "the listing is cut in line {}, whose tensor is not read",
                     page.line_at(start)
                 ));
             }
@@ -78,9 +79,26 @@ pub(in crate::source) fn read(page: &Page<'_>) -> Result<Checkpoint> {
     // A body may load a global that is declared below it.
     for (symbol, shape, at) in module.loads {
         let name = module.keys.get(&symbol).cloned().unwrap_or_else(|| without_prefix(&symbol));
+        if !module.keys.contains_key(&symbol) && !module.listed.0.contains_key(&name) {
+            module.last_listed = Some(name.clone());
+        }
         module.listed.add(name, shape).map_err(|problem| page.error_at(at, &problem))?;
     }
-    Ok(Checkpoint { input_shapes: module.inputs, notes, ..module.listed.into_checkpoint(page)? })
+    let halves = [(Dtype::F16, ["xf16>", ",f16>"]), (Dtype::BF16, ["xbf16>", ",bf16>"])];
+    let is_declared = |ends: &[&str; 2]| {
+        page.text
+            .lines()
+            .any(|line| line.contains("util.global") && ends.iter().any(|end| line.contains(end)))
+    };
+    let half_types =
+        halves.into_iter().filter(|(_, ends)| is_declared(ends)).map(|(dtype, _)| dtype).collect();
+    Ok(Checkpoint {
+        input_shapes: module.inputs,
+        last_listed: module.last_listed,
+        half_types,
+        notes,
+        ..module.listed.into_checkpoint(page)?
+    })
 }
 
 #[derive(Default)]
@@ -89,6 +107,7 @@ struct Module {
     /// Each declared symbol's name in the checkpoint.
     keys: HashMap<String, String>,
     loads: Vec<(String, Vec<usize>, usize)>,
+    last_listed: Option<String>,
     inputs: Vec<Vec<usize>>,
     /// Whether the function in hand is public, and no earlier one has given the inputs.
     in_entry: bool,
@@ -111,6 +130,7 @@ impl Module {
                 if let Some((symbol, shape, at)) = global(tokens, end)? {
                     let name = parameter_key(tokens).map_or_else(|| without_prefix(&symbol), unescape);
                     self.keys.insert(symbol, name.clone());
+                    self.last_listed = Some(name.clone());
                     self.listed.add(name, shape).map_err(|problem| (at, problem))?;
                 }
             }

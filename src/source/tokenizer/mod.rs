@@ -3,6 +3,7 @@
 mod files;
 
 use diffc_runtime::internal::{AddedToken, SYMBOLS, Tokenizer, hex};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 pub(super) use self::files::read;
@@ -13,6 +14,7 @@ const CLIP_MERGES: &[u8] = include_bytes!("clip-merges.bin");
 const START: &str = "<|startoftext|>";
 const END: &str = "<|endoftext|>";
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Vocabulary {
     /// The ids of the symbols, then each merge's left part, right part and result.
     table: Vec<u32>,

@@ -102,14 +102,15 @@ fn stages_load_when_needed_and_make_room_for_each_other() {
     model.unload("unet").unwrap();
     assert_eq!(paint(&mut model).unwrap(), (first.clone(), 1));
 
-    let text_encoder = &sandbox.inspect("out")["stages"][0];
-    let largest =
-        text_encoder["weight_bytes"].as_u64().unwrap() + text_encoder["activation_bytes"].as_u64().unwrap();
+    let bytes = |stage: &serde_json::Value| {
+        stage["weight_bytes"].as_u64().unwrap() + stage["activation_bytes"].as_u64().unwrap()
+    };
+    let largest = sandbox.inspect("out")["stages"].as_array().unwrap().iter().map(bytes).max().unwrap();
     let mut model = Model::load(sandbox.path("out")).unwrap();
     model.limit_memory(largest);
     assert_eq!([paint(&mut model).unwrap(), paint(&mut model).unwrap()], [(first.clone(), 3), (first, 3)]);
     model.limit_memory(largest - 1);
     assert!(
-        matches!(paint(&mut model), Err(Error::OutOfMemory(why)) if why.contains("`text_encoder` needs 5 MiB"))
+        matches!(paint(&mut model), Err(Error::OutOfMemory(why)) if why.contains("`unet` needs 5 MiB"))
     );
 }

@@ -1,0 +1,70 @@
+//! What a contraction multiplies and adds.
+
+use crate::kernels::access::unpacked;
+use crate::kernels::shader::{Shader, wgsl};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arithmetic {
+    Float,
+    /// A term is a word of four signed bytes, and sums are exact. Σ x·(w − zero point) is computed
+    /// as Σ x·w − zero point · Σ x, so the inner loop sees only the bytes as they are stored.
+    Integer {
+        /// Whether `dot4I8Packed` is there.
+        packed_dot: bool,
+    },
+}
+
+impl Arithmetic {
+    /// The type of four terms, or of one term for four columns.
+    pub(crate) fn terms(self) -> &'static str {
+        if self == Self::Float { "vec4f" } else { "vec4u" }
+    }
+
+    pub(super) fn sums(self) -> &'static str {
+        if self == Self::Float { "vec4f" } else { "vec4i" }
+    }
+
+    /// The multiplications in one term.
+    pub(super) fn products(self) -> usize {
+        if self == Self::Float { 1 } else { 4 }
+    }
+
+    /// Writes `accumulate`, and for integers `total` and `corrected`.
+    pub(super) fn write(self, shader: &mut Shader) {
+        let Self::Integer { packed_dot } = self else {
+            return shader.lines(
+                "
+                // Adds four terms to four sums.
+                fn accumulate(sums: vec4f, a: vec4f, b0: vec4f, b1: vec4f, b2: vec4f, b3: vec4f) -> vec4f {
+                    return fma(vec4f(a.w), b3, fma(vec4f(a.z), b2, fma(vec4f(a.y), b1, fma(vec4f(a.x), b0, sums))));
+                }",
+            );
+        };
+        let dot = if packed_dot {
+            "dot4I8Packed(a, b)".into()
+        } else {
+            format!("dot({}, {})", unpacked("a"), unpacked("b"))
+        };
+        wgsl!(
+            shader,
+            "
+            fn dot_bytes(a: u32, b: u32) -> i32 {{ return {dot}; }}
+
+            fn products(a: u32, b: vec4u) -> vec4i {{
+                return vec4i(dot_bytes(a, b.x), dot_bytes(a, b.y), dot_bytes(a, b.z), dot_bytes(a, b.w));
+            }}
+
+            // Adds sixteen products to each of four sums.
+            fn accumulate(sums: vec4i, a: vec4u, b0: vec4u, b1: vec4u, b2: vec4u, b3: vec4u) -> vec4i {{
+                return sums + products(a.x, b0) + products(a.y, b1) + products(a.z, b2) + products(a.w, b3);
+            }}
+
+            // The sum of sixteen bytes.
+            fn total(a: vec4u) -> i32 {{ return dot(products(0x01010101u, a), vec4i(1)); }}
+
+            fn corrected(sums: vec4i, row_sum: i32, quad: u32) -> vec4f {{
+                return vec4f(sums - row_sum * load_zero_points(quad));
+            }}"
+        );
+    }
+}

@@ -1,0 +1,36 @@
+//! Each channel's largest magnitude and mean square, which calibration reads: a workgroup for each.
+
+use super::access::Bound;
+use super::reduce::{Reduction, pass_turns, write_reductions};
+use super::shader::{Access, Launch, Shader, extents, wgsl};
+use super::view::View;
+
+pub(super) fn magnitudes(input: &View, output: &View, team: usize) -> Launch {
+    let (rows, columns) = (input.rows(), input.columns());
+    let name = format!("magnitudes_{}", extents(&[rows, columns]));
+    let mut shader = Shader::new(name, "Each channel's largest magnitude, and its mean square.");
+    let value = Bound::elements(&mut shader, "input", input, Access::Read).element("row", "column");
+    let output = Bound::elements(&mut shader, "output", output, Access::ReadWrite);
+    write_reductions(&mut shader, team, &[Reduction::Max, Reduction::Sum]);
+    shader.workgroup_entry("column", columns, team);
+    wgsl!(
+        shader,
+        "var largest = 0.0;
+        var squares = 0.0;
+        for (var row = thread; row < {rows}u; row += {team}u) {{
+            let value = {value};
+            largest = max(largest, abs(value));
+            squares += value * value;
+        }}
+        largest = team_max(thread, largest);
+        squares = team_sum(thread, squares);
+        if thread == 0u {{
+            {} = largest;
+            {} = squares / {rows}.0;
+        }}",
+        output.element("0u", "column"),
+        output.element("1u", "column"),
+    );
+    shader.loop_turns += pass_turns(rows, team) + pass_turns(0, team);
+    shader.finish()
+}

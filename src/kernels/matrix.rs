@@ -1,0 +1,91 @@
+//! A contraction's matrix: its layout in the pack, and the loader that reads it.
+
+use diffc_ir::{List, Tensor};
+
+use super::access::stored_quads;
+use super::shader::{Access, Shader, wgsl};
+use super::view::View;
+
+/// The layout of a matrix `[O, kh, kw, C]` that every schedule reads: `[O / 32, kh · kw · C, 32]`,
+/// with O padded to a multiple of 32 and C to one of 4, by zeros. For integer sums an element is a
+/// word of four input channels, so the layout has a last axis of 4, and C is padded to a multiple of 16.
+pub(crate) struct BlockedMatrix {
+    outputs: usize,
+    taps: usize,
+    inputs: usize,
+    /// The input channels in one element.
+    packing: usize,
+}
+
+impl BlockedMatrix {
+    const BLOCK: usize = 32;
+
+    pub(crate) fn new(shape: &[usize], in_words: bool) -> Self {
+        Self {
+            outputs: shape[0],
+            taps: shape[1] * shape[2],
+            inputs: shape[3],
+            packing: if in_words { 4 } else { 1 },
+        }
+    }
+
+    /// The quads of elements under one tap.
+    pub(super) fn depth(&self) -> usize {
+        self.inputs.div_ceil(4 * self.packing)
+    }
+
+    pub(crate) fn shape(&self) -> Vec<usize> {
+        let axes = [self.outputs.div_ceil(Self::BLOCK), self.taps * self.depth() * 4, Self::BLOCK];
+        axes.into_iter().chain((self.packing > 1).then_some(self.packing)).collect()
+    }
+
+    /// The matrix's values, a block at a time.
+    pub(crate) fn blocks<'a>(&'a self, matrix: &'a Tensor) -> impl Iterator<Item = Vec<f32>> + 'a {
+        let (line, terms) = (Self::BLOCK * self.packing, self.depth() * 4);
+        matrix.data.chunks(Self::BLOCK * self.taps * self.inputs).map(move |filters| {
+            let mut block = vec![0.0; self.taps * terms * line];
+            for (index, row) in filters.chunks(self.inputs).enumerate() {
+                let (output, tap) = (index / self.taps, index % self.taps);
+                for byte in 0..self.packing {
+                    let column =
+                        block[tap * terms * line + output * self.packing + byte..].iter_mut().step_by(line);
+                    column
+                        .zip(row.iter().skip(byte).step_by(self.packing))
+                        .for_each(|(slot, &value)| *slot = value);
+                }
+            }
+            block
+        })
+    }
+
+    /// Binds the matrix, which `matrix` views under its unblocked shape, and writes `load_right`.
+    pub(super) fn write_loader(&self, shader: &mut Shader, matrix: &View) {
+        let blocked = self.shape();
+        let (terms, block_quads) = (blocked[1], Self::BLOCK / 4);
+        let ((ty, value), result) = if self.packing > 1 {
+            (("array<vec4u>", "stored".into()), "vec4u")
+        } else {
+            (stored_quads(matrix.dtype), "vec4f")
+        };
+        shader.bind(
+            "weights",
+            ty,
+            &View::dense(matrix.memory, &blocked).stored_as(matrix.dtype),
+            Access::Read,
+        );
+        shader.describe(&format!(
+            "weights: {}{}, stored in blocks as {}",
+            matrix.dtype,
+            List(&matrix.shape),
+            List(&blocked)
+        ));
+        wgsl!(
+            shader,
+            "
+            fn load_right(k: u32, quad: u32) -> {result} {{
+                let stored = weights[(quad / {block_quads}u * {terms}u + k) * {block_quads}u + quad % {block_quads}u];
+                return {value};
+            }}"
+        );
+    }
+}

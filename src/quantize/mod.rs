@@ -1,0 +1,89 @@
+//! Calibrated int8 weights and activations for a model's denoiser, by SmoothQuant.
+
+mod calibrate;
+mod file;
+mod smooth;
+
+use std::collections::BTreeMap;
+
+use diffc_ir::{Graph, Op};
+use diffc_runtime::internal::DENOISER;
+
+pub(crate) use self::calibrate::{Statistics, add_probes};
+pub(crate) use self::file::write;
+use self::smooth::Quantizer;
+use crate::models::{Layer, Model, Stage, is_quantisers};
+use crate::{Error, Result};
+
+/// A layer whose estimated error is larger stays float.
+const LARGEST_ERROR: f64 = 0.1;
+
+/// What becomes of one layer of the denoiser.
+pub(crate) struct Decision {
+    pub(crate) layer: String,
+    /// Of the arithmetic in a step.
+    pub(crate) share: f64,
+    /// The relative L2 error that int8 is estimated to add to the layer's output.
+    pub(crate) error: f64,
+    /// Why it stays float, if it does.
+    pub(crate) float: Option<&'static str>,
+    quantizer: Quantizer,
+}
+
+/// Fails unless the model has a float denoiser with values, and can paint.
+pub(crate) fn denoiser(model: &Model) -> Result<&Stage> {
+    let refuse = |why: &str| Err(Error::Options(format!("this model cannot be quantised: {why}")));
+    match model.stages.iter().find(|stage| stage.name() == DENOISER).filter(|_| model.sampling.is_some()) {
+        _ if model.stages.iter().flat_map(Stage::source_tensors).any(|(name, _)| is_quantisers(name)) => {
+            refuse("it is quantised already; give the float model")
+        }
+        _ if model.description.is_none() => refuse("a graph has no description to save with it"),
+        _ if model.lacks_weights().is_some() => {
+            refuse("it has no weights; give --weights or --random-weights")
+        }
+        Some(stage) => Ok(stage),
+        None => refuse(&format!(
+            "calibration paints pictures, and {}",
+            model.cannot_paint.as_deref().unwrap_or("it has no denoiser that does")
+        )),
+    }
+}
+
+/// `kept` are parts of the names of layers that the user wants float.
+pub(crate) fn decide(stage: &Stage, statistics: &Statistics, kept: &[String]) -> Result<Vec<Decision>> {
+    let (graph, weights) = (&stage.instances[0].graph, file::values(stage)?);
+    let (flops, total) = arithmetic(graph);
+    let mut decisions: Vec<Decision> = Vec::new();
+    for (value, Layer { name, shape, .. }) in Layer::all(graph) {
+        if decisions.last().is_some_and(|last| last.layer == name) {
+            continue;
+        }
+        let (quantizer, error) =
+            Quantizer::best(&weights.read(&format!("{name}.weight"), shape)?, shape, statistics.of(name));
+        let float = match name {
+            _ if kept.iter().any(|part| name.contains(part)) => Some("as asked"),
+            // Their errors are no larger than others', but no later layer or parallel path dilutes them.
+            "conv_in" | "conv_out" => Some("first or last"),
+            _ if name.ends_with(".conv_shortcut") => Some("carries the residual"),
+            _ if graph.shape(value).len() == 2 => Some("an embedding"),
+            _ if error > LARGEST_ERROR => Some("too large an error"),
+            _ => None,
+        };
+        decisions.push(Decision { layer: name.into(), share: flops[name] / total, error, float, quantizer });
+    }
+    Ok(decisions)
+}
+
+/// The multiplications of each layer, and of all layers and attention together.
+fn arithmetic(graph: &Graph) -> (BTreeMap<&str, f64>, f64) {
+    let count = |shape: &[usize]| shape.iter().map(|&extent| extent as f64).product::<f64>();
+    let mut layers = BTreeMap::new();
+    for (value, layer) in Layer::all(graph) {
+        *layers.entry(layer.name).or_default() += count(graph.shape(value)) * count(&layer.shape[1..]);
+    }
+    let attention = graph.values().filter(|&value| matches!(graph[value].op, Op::Attention { .. }));
+    let attention =
+        attention.map(|value| 2.0 * count(graph.shape(value)) * graph.shape(graph[value].args[1])[1] as f64);
+    let total = attention.chain(layers.values().copied()).sum();
+    (layers, total)
+}

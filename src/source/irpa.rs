@@ -1,0 +1,242 @@
+//! IREE's parameter archive, version 0: a chain of headers, each with a table of named entries.
+//!
+//! Numbers are little-endian and packed. A range is an offset and a length, of 8 bytes each. The
+//! format has no shapes or types; IREE's Python writers keep them in each entry's metadata.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::Path;
+
+use safetensors::Dtype;
+use serde::Deserialize;
+
+use super::checkpoint::{Checkpoint, Entry, Store, Stored, byte_size};
+use super::mapped::Mapped;
+use crate::error::{Error, Result};
+
+pub(super) const MAGIC: &[u8] = b"IRPA";
+
+const HEADER_BYTES: usize = 88;
+/// What all types of entry start with.
+const ENTRY_BYTES: usize = 60;
+const ENTRY_ALIGNMENT: usize = 16;
+
+/// Tables and names may overlap, so the file's size bounds neither.
+const MAX_ENTRIES: usize = 1 << 18;
+const MAX_NAME_BYTES: usize = 1 << 10;
+const MAX_METADATA_BYTES: usize = 1 << 12;
+/// A splat takes no room in the file, but does once it is read.
+const MAX_SPLAT_BYTES: usize = u32::MAX as usize;
+
+struct Archive {
+    file: Mapped,
+    /// Part n of a tensor is pattern n − 1, and part 0 is the file.
+    patterns: Vec<Vec<u8>>,
+}
+
+/// A range of the file, and reads that stay inside it.
+#[derive(Clone)]
+struct Segment<'a> {
+    file: &'a [u8],
+    range: Range<usize>,
+}
+
+impl<'a> Segment<'a> {
+    fn bytes(&self) -> &'a [u8] {
+        &self.file[self.range.clone()]
+    }
+
+    fn part(&self, offset: usize, length: usize) -> Option<Self> {
+        let start = self.range.start.checked_add(offset)?;
+        let end = start.checked_add(length).filter(|&end| end <= self.range.end)?;
+        Some(Self { file: self.file, range: start..end })
+    }
+
+    fn from(&self, offset: usize) -> Option<Self> {
+        self.part(offset, self.range.len().checked_sub(offset)?)
+    }
+
+    fn number(&self, offset: usize, width: usize) -> Option<usize> {
+        let value =
+            self.part(offset, width)?.bytes().iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
+        value.try_into().ok()
+    }
+
+    /// The part of `target` that the range at `offset` names.
+    fn range_in(&self, offset: usize, target: &Self) -> Option<Self> {
+        target.part(self.number(offset, 8)?, self.number(offset + 8, 8)?)
+    }
+}
+
+#[derive(Default)]
+struct Index {
+    tensors: BTreeMap<String, Entry>,
+    shapeless: BTreeSet<String>,
+    patterns: Vec<Vec<u8>>,
+    entries: usize,
+}
+
+pub(super) fn open(path: &Path) -> Result<Checkpoint> {
+    let (file, mut index) = (Mapped::open(path)?, Index::default());
+    index.read(file.bytes()).map_err(|problem| {
+        Error::Model(format!(
+            "{path:?} cannot be read as an IRPA archive: {problem}. Download or write it again"
+        ))
+    })?;
+    let mut checkpoint =
+        Checkpoint::new(path, index.tensors, Some(Box::new(Archive { file, patterns: index.patterns })));
+    checkpoint.shapeless.names = index.shapeless;
+    Ok(checkpoint)
+}
+
+impl Index {
+    fn read(&mut self, file: &[u8]) -> Result<(), String> {
+        let (whole, mut seen, mut start) = (Segment { file, range: 0..file.len() }, BTreeSet::new(), 0usize);
+        while seen.insert(start) {
+            let outside = |what: &str| {
+                format!("{what} at byte {start} is outside the file, which has {} bytes", file.len())
+            };
+            let header = whole
+                .from(start)
+                .filter(|rest| rest.range.len() >= HEADER_BYTES)
+                .ok_or_else(|| outside("the header"))?;
+            let field = |offset, width| header.number(offset, width).unwrap_or(usize::MAX);
+            if !header.bytes().starts_with(MAGIC) {
+                return Err(format!("there is no header at byte {start}, where the one before it points"));
+            }
+            if field(4, 2) != 0 {
+                return Err(format!("its version is {}, and diffc reads only 0", field(4, 2)));
+            }
+            let segment = |offset, name: &str| {
+                header
+                    .range_in(offset, &header)
+                    .ok_or_else(|| outside(&format!("the range of {name} of the header")))
+            };
+            let (table, metadata, storage) =
+                (segment(40, "entries")?, segment(56, "metadata")?, segment(72, "storage")?);
+
+            self.entries = self.entries.saturating_add(field(32, 8).max(1));
+            if self.entries > MAX_ENTRIES {
+                return Err(format!("it has more than {MAX_ENTRIES} entries"));
+            }
+            let mut offset = 0;
+            for number in 0..field(32, 8) {
+                let size = table.number(offset, 8).filter(|&size| size >= ENTRY_BYTES);
+                let entry = size.and_then(|size| table.part(offset, size));
+                let entry = entry.ok_or_else(|| format!("entry {number} is outside its table"))?;
+                self.add(&entry, &metadata, &storage)
+                    .map_err(|problem| format!("entry {number}{problem}"))?;
+                offset += entry.range.len().next_multiple_of(ENTRY_ALIGNMENT);
+            }
+            match field(16, 8) {
+                0 => return Ok(()),
+                // IREE's own sum wraps, so a header can point back.
+                next => start = start.wrapping_add(next),
+            }
+        }
+        Err(format!("its headers form a loop, back to the one at byte {start}"))
+    }
+
+    /// A problem continues "entry 3".
+    fn add(
+        &mut self,
+        entry: &Segment<'_>,
+        metadata: &Segment<'_>,
+        storage: &Segment<'_>,
+    ) -> Result<(), String> {
+        let kind = entry.number(8, 4);
+        if kind == Some(0) {
+            return Ok(());
+        }
+        let name = entry.range_in(20, metadata).filter(|name| name.range.len() <= MAX_NAME_BYTES);
+        let name = name.ok_or(" has a name whose range is outside the metadata, or too long")?;
+        let name = String::from_utf8_lossy(name.bytes()).into_owned();
+        let fault = |problem: &str| format!(", {name:?}, {problem}");
+
+        let (part, bytes) = match kind {
+            Some(1) => {
+                let pattern = entry
+                    .number(84, 1)
+                    .filter(|width| (1..=16).contains(width))
+                    .and_then(|width| entry.part(68, width));
+                let (pattern, length) =
+                    pattern.zip(entry.number(60, 8)).ok_or_else(|| fault("has no pattern"))?;
+                if length > MAX_SPLAT_BYTES || !length.is_multiple_of(pattern.range.len()) {
+                    return Err(fault(&format!("cannot fill {length} bytes with its pattern")));
+                }
+                self.patterns.push(pattern.bytes().into());
+                (self.patterns.len(), 0..length)
+            }
+            Some(2) => (
+                0,
+                entry
+                    .range_in(60, storage)
+                    .ok_or_else(|| fault("has a range outside the file's storage"))?
+                    .range,
+            ),
+            Some(3) => return Err(fault("is in an external file, which diffc does not follow")),
+            _ => return Err(fault("is of an unknown type")),
+        };
+        let own = entry.range_in(36, metadata).ok_or_else(|| fault("has metadata outside the file"))?;
+        let described = describe(own.bytes(), bytes.len()).map_err(|problem| fault(&problem))?;
+        self.shapeless.extend(described.is_none().then(|| name.clone()));
+        let (shape, dtype) = described.unwrap_or((vec![bytes.len()], Dtype::U8));
+        match self.tensors.insert(name.clone(), Entry { shape, stored: Some(Stored { dtype, part, bytes }) })
+        {
+            Some(_) => Err(fault("has the name of an earlier one")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The shape and type in an entry's metadata, if it is of a kind that has them.
+fn describe(metadata: &[u8], bytes: usize) -> Result<Option<(Vec<usize>, Dtype)>, String> {
+    #[derive(Deserialize)]
+    struct Tensor {
+        dtype: String,
+        shape: Vec<usize>,
+    }
+    let Some(json) = metadata.strip_prefix(b"TENSORv0:").or(metadata.strip_prefix(b"PYTORCH:")) else {
+        return Ok(None);
+    };
+    let Tensor { dtype: name, shape } =
+        serde_json::from_slice(&json[..json.len().min(MAX_METADATA_BYTES)])
+            .map_err(|error| format!("has metadata that cannot be read ({error})"))?;
+    // NumPy's and PyTorch's names, as safetensors abbreviates them.
+    let short = [
+        ("torch.", ""),
+        ("bfloat", "bf"),
+        ("float", "f"),
+        ("uint", "u"),
+        ("int", "i"),
+        ("fnuz", ""),
+        ("fn", ""),
+    ];
+    let short = short.into_iter().fold(name.clone(), |name, (long, short)| name.replace(long, short));
+    let dtype = serde_json::from_value(short.to_uppercase().into())
+        .map_err(|_| format!("has the unknown type {name:?}"))?;
+    if byte_size(&shape, dtype) != Some(bytes) {
+        return Err(format!("has {bytes} bytes, which is not {name} {shape:?}"));
+    }
+    Ok(Some((shape, dtype)))
+}
+
+impl Store for Archive {
+    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String> {
+        match tensor.part.checked_sub(1).map(|index| &self.patterns[index]) {
+            Some(pattern) => Ok(pattern.repeat(tensor.bytes.len() / pattern.len()).into()),
+            None => self.file.read(tensor),
+        }
+    }
+
+    fn release(&self, tensor: &Stored) {
+        if tensor.part == 0 {
+            self.file.release(tensor.bytes.clone());
+        }
+    }
+
+    fn files(&self) -> Vec<&Mapped> {
+        vec![&self.file]
+    }
+}
