@@ -92,6 +92,50 @@ fn fusing_stops_at_the_limit_on_bindings() {
     assert_eq!(labels(&graph, |node| matches!(node.op, Op::Pointwise(_))).len(), 4);
 }
 
+fn quantised() -> Graph {
+    parse(include_str!("quantised.ir")).unwrap().remove(0)
+}
+
+#[test]
+fn the_graph_before_and_after_the_fold() {
+    let mut text = String::new();
+    let mut record = |pass: &str, graph: &Graph| {
+        if ["channels-last", "fold-int8", "fuse"].contains(&pass) {
+            text += &format!("// After {pass}\n{graph}\n");
+        }
+    };
+    optimize(quantised(), Options::default(), &mut record).unwrap();
+    insta::assert_snapshot!("fold-int8", text);
+}
+
+#[test]
+fn the_fold_leaves_only_the_quantising_of_a_value_that_others_read_too() {
+    let graph = optimize_checked(&quantised(), Options::default());
+    let is_apart =
+        |node: &diffc_ir::Node| matches!(node.op, Op::Pointwise(_) | Op::Concat { .. } | Op::Upsample { .. });
+    let apart: Vec<_> = graph.values().filter(|&value| is_apart(&graph[value])).collect();
+    assert_eq!(apart.iter().map(|&value| graph.ty(value).to_string()).collect::<Vec<_>>(), ["i8[1,4,4,8]"]);
+    optimize_checked(&parse(&print([&graph])).unwrap()[0], Options::default());
+
+    let skip = ["fold-int8".into()];
+    let unfolded = optimize_checked(&quantised(), Options { skip: &skip, ..Options::default() });
+    assert!(labels(&unfolded, is_apart).len() > 2);
+}
+
+#[test]
+fn rounded_weights_are_within_half_a_step() {
+    let graph = &parse(
+        r#"diffc-ir 1 stage s { %x = input "x" : f32[9,40] %y = linear(%x, @"w"[20,40]) output "y" = %y }"#,
+    )
+    .unwrap()[0];
+    let rounded =
+        optimize(graph.clone(), Options { storage: DType::I8, ..Options::default() }, |_, _| {}).unwrap();
+    assert!(rounded.values().any(|value| rounded.ty(value).to_string() == "i8[20,1,1,40]"));
+    let result = |graph| interpret(graph, &WEIGHTS, &seeded_inputs(graph)).unwrap().remove("y").unwrap();
+    // Uniform weights in ±127 steps: the noise of rounding is 1/254 of their deviation.
+    assert!((0.003..0.005).contains(&result(&rounded).relative_error(&result(graph))));
+}
+
 /// The largest operand or result of a node, in bytes. A stage's own inputs and outputs stay whole.
 fn largest_binding(graph: &Graph) -> usize {
     let is_edge = |value| graph.inputs().chain(graph.outputs()).any(|(_, edge)| edge == value);

@@ -1,4 +1,4 @@
-"""The weights of `--random-weights`, in PyTorch. `ir/src/weight.rs` has the same formula."""
+"""The weights of `--random-weights`, in PyTorch. `ir/src/seeded.rs` has the same formula."""
 
 import math
 from typing import Any
@@ -9,6 +9,18 @@ import numpy.typing as npt
 import torch
 
 Words = npt.NDArray[np.uint64]
+
+WEIGHT_STEP, INPUT_SCALE = 1 / 512, 32
+# The centre and spread of an int8 layer's other tensors. Those around zero are whole numbers.
+QUANTISERS = {
+    "weight:m": (0, 2),
+    "weight:d": (WEIGHT_STEP, WEIGHT_STEP / 4),
+    "q_input:scale": (INPUT_SCALE, 0),
+    "q_input:rscale": (1 / INPUT_SCALE, 0),
+    "bias:qs": (0, 0.125 * INPUT_SCALE / WEIGHT_STEP),
+    "bias:d": (WEIGHT_STEP / INPUT_SCALE, 0),
+    "premul_input": (1, 0.25),
+}
 
 
 def mix(z: Words) -> Words:
@@ -30,7 +42,16 @@ def uniform(seed: int, name: str, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def weight(seed: int, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-    values = uniform(seed, name, shape)
+    values, kind = uniform(seed, name, shape), name.rsplit(".", 1)[-1]
+    if kind == "weight:qs":
+        zero_points = weight(seed, name.replace(":qs", ":m"), (shape[0], *[1] * (len(shape) - 1)))
+        return ((values * math.sqrt(3 / math.prod(shape[1:])) / WEIGHT_STEP).round() + zero_points).clamp(
+            -128, 127
+        )
+    if kind in QUANTISERS:
+        centre, spread = QUANTISERS[kind]
+        values = centre + spread * values
+        return values if centre else values.round()
     if len(shape) > 1:
         return values * math.sqrt(3 / math.prod(shape[1:]))
     return 1 + 0.25 * values if name.endswith(("weight", "running_var")) else 0.125 * values

@@ -7,6 +7,7 @@ mod autoencoders;
 mod bad_input;
 #[cfg(feature = "hub")]
 mod hub;
+mod int8;
 mod listings;
 mod packs;
 mod pictures;

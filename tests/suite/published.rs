@@ -54,11 +54,7 @@ fn three_models_are_counted_and_compile_at_their_own_size() {
 
 #[test]
 fn every_tensor_of_the_other_listings_is_read() {
-    for (name, tensors) in [
-        ("sd2.safetensors-header.txt", 1242),
-        ("sdxl-text-encoders-f16.head.mlir", 713),
-        ("sdxl-unet-int8.mlir.txt", 4831),
-    ] {
+    for (name, tensors) in [("sd2.safetensors-header.txt", 1242), ("sdxl-text-encoders-f16.head.mlir", 713)] {
         let Some(sandbox) = holding(name) else { continue };
         let summary = sandbox.inspect("listing");
         assert_eq!(
@@ -67,6 +63,26 @@ fn every_tensor_of_the_other_listings_is_read() {
             "{name}"
         );
         assert_eq!(summary, sandbox.inspect("crlf"));
+    }
+}
+
+#[test]
+fn the_int8_listing_is_completed_wherever_it_is_cut_or_refused() {
+    let Some(sandbox) = holding("sdxl-unet-int8.mlir.txt") else { return };
+    let summary = sandbox.inspect("listing");
+    assert_eq!((total(&summary, "tensors"), total(&summary, "inferred")), (5965, 1134));
+    assert_eq!(summary, sandbox.inspect("crlf"));
+    sandbox.ok("compile listing -o out");
+
+    let text = std::fs::read_to_string(sandbox.path("listing")).unwrap();
+    let middle_ends = text.find("mid_block.resnets.1.norm1.bias").unwrap();
+    for cut in (20_000..text.len()).step_by(37_001) {
+        sandbox.write("cut", &text[..cut]);
+        if cut < middle_ends {
+            sandbox.refuses("inspect cut", &["stops after", "unknown"]);
+        } else {
+            assert_eq!(sandbox.inspect("cut")["stages"][0]["parameters"], summary["stages"][0]["parameters"]);
+        }
     }
 }
 

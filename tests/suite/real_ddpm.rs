@@ -47,6 +47,14 @@ fn a_step_at_f16() {
 }
 
 #[test]
+fn a_step_at_int8_from_a_small_pack() {
+    let sandbox = sandbox();
+    sandbox.ok(&format!("compile {MODEL} --precision int8 --target native -o out"));
+    assert!(sandbox.step_error("out", "real-ddpm") < 3e-2);
+    assert!(sandbox.inspect("out")["stages"][0]["weight_bytes"].as_u64().unwrap() < 42_000_000);
+}
+
+#[test]
 fn a_step_from_tensorflows_listing_and_an_npz() {
     let sandbox = sandbox();
     sandbox.ok(&format!("convert {MODEL} --to safetensors -o values"));

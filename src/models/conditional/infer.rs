@@ -33,11 +33,12 @@ fn levels(tensors: &Tensors) -> std::ops::Range<usize> {
     0..tensors.count(|level| format!("down_blocks.{level}.resnets.0"))
 }
 
-/// The first transformer in the file, else the place where every published model has one.
+/// The first transformer to run, else the place where every published model has one.
 fn a_transformer(tensors: &Tensors) -> String {
-    let firsts = levels(tensors)
-        .flat_map(|level| ["down", "up"].map(|side| format!("{side}_blocks.{level}.attentions.0")));
-    firsts.into_iter().find(|module| tensors.has(module)).unwrap_or_else(|| "mid_block.attentions.0".into())
+    const MIDDLE: &str = "mid_block.attentions.0";
+    let side = |side: &'static str| levels(tensors).map(move |level| format!("{side}_blocks.{level}.attentions.0"));
+    let mut firsts = side("down").chain([MIDDLE.into()]).chain(side("up"));
+    firsts.find(|module| tensors.has(module)).unwrap_or_else(|| MIDDLE.into())
 }
 
 fn has_linear_projections(tensors: &Tensors) -> bool {

@@ -29,7 +29,7 @@ fn description(job: &str) -> Value {
 }
 
 /// A sandbox with a job's `model.json`, and the pictures that edits start from.
-fn sandbox(job: &str) -> Sandbox {
+pub(crate) fn sandbox(job: &str) -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.write("model.json", description(job).to_string());
     for picture in ["real-ddpm-ddim.png", "mask.png"] {
@@ -38,13 +38,13 @@ fn sandbox(job: &str) -> Sandbox {
     sandbox
 }
 
-fn seeded() -> String {
+pub(crate) fn seeded() -> String {
     format!("model.json --random-weights {} --precision f32", seed())
 }
 
 /// Paints a job's picture with a model, and compares it with diffusers'.
 #[track_caller]
-fn decibels(sandbox: &Sandbox, model: &str, job: &str) -> f64 {
+pub(crate) fn decibels(sandbox: &Sandbox, model: &str, job: &str) -> f64 {
     let flag = |(name, value): (&String, &Value)| {
         format!(
             " --{name}={}",

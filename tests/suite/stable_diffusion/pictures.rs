@@ -110,7 +110,5 @@ fn stages_load_when_needed_and_make_room_for_each_other() {
     model.limit_memory(largest);
     assert_eq!([paint(&mut model).unwrap(), paint(&mut model).unwrap()], [(first.clone(), 3), (first, 3)]);
     model.limit_memory(largest - 1);
-    assert!(
-        matches!(paint(&mut model), Err(Error::OutOfMemory(why)) if why.contains("`unet` needs 5 MiB"))
-    );
+    assert!(matches!(paint(&mut model), Err(Error::OutOfMemory(why)) if why.contains("`unet` needs 5 MiB")));
 }

@@ -1,0 +1,132 @@
+//! Small UNets in sharktank's spelling, against their formula's values stored from PyTorch.
+
+mod archives;
+mod cut;
+mod quantize;
+
+use std::collections::BTreeMap;
+
+use diffc_ir::{SeededWeights, Weights};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+
+use crate::support::{Sandbox, reference, seed};
+
+const EXACT: &str = "--precision f32 --target native -o out";
+const LAYER: &str = "up_blocks.0.upsamplers.0.conv";
+
+/// Each tensor's type, shape and bytes.
+type Stored = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
+
+/// A sandbox with a stored listing as `listing`.
+fn sandbox(case: &str) -> (Sandbox, String) {
+    let (sandbox, text) =
+        (Sandbox::new(), std::fs::read_to_string(reference(&format!("int8/{case}.mlir"))).unwrap());
+    sandbox.write("listing", &text);
+    (sandbox, text)
+}
+
+/// The seeded values of a listing's tensors, with its bytes as `bytes`.
+fn values(listing: &str, bytes: Dtype) -> Stored {
+    let tensor = |line: &str| {
+        let (name, ty) = line.split_once("__auto.")?.1.split_once("\" : tensor<")?;
+        let shape: Vec<usize> = ty.split('x').map_while(|extent| extent.parse().ok()).collect();
+        let data = SeededWeights(seed())
+            .read(name, if shape.is_empty() { &[1] } else { &shape })
+            .unwrap()
+            .into_iter();
+        let offset = if bytes == Dtype::U8 { 128.0 } else { 0.0 };
+        let (dtype, data) = match ty.rsplit('x').next()? {
+            "i8>" => (bytes, data.map(|value| (value + offset) as i32 as u8).collect()),
+            "i32>" => (Dtype::I32, data.flat_map(|value| (value as i32).to_le_bytes()).collect()),
+            _ => (Dtype::F32, data.flat_map(f32::to_le_bytes).collect()),
+        };
+        Some((name.to_owned(), (dtype, shape, data)))
+    };
+    listing.lines().filter_map(tensor).collect()
+}
+
+fn safetensors(tensors: &Stored) -> Vec<u8> {
+    let views = tensors
+        .iter()
+        .map(|(name, (dtype, shape, data))| (name, TensorView::new(*dtype, shape.clone(), data).unwrap()));
+    safetensors::serialize(views, None).unwrap()
+}
+
+#[test]
+fn a_few_int8_layers_match_the_formula_with_and_without_the_fold() {
+    let (mut sandbox, listing) = sandbox("mixed");
+    sandbox.write("values", safetensors(&values(&listing, Dtype::I8)));
+    for flags in ["", " --no-pass fold-int8", " --no-pass fuse"] {
+        let notes = sandbox.ok(&format!("compile listing --weights values {EXACT}{flags}")).stderr;
+        assert!(notes.contains("159") && notes.contains("--timestep-divisor 160"), "{notes}");
+        let error = sandbox.step_error("out", "int8/mixed");
+        assert!(error < 1e-2, "{flags}: {error}");
+    }
+    sandbox.ok(&format!("compile listing --weights values --timestep-divisor 160 {EXACT}"));
+    assert!(sandbox.step_error("out", "int8/mixed") > 5e-2);
+
+    sandbox.ok("inspect listing --write-description model.json");
+    sandbox.ok("compile model.json --weights values --precision f32 -o out");
+    for variant in ["hardware-dot", "software"] {
+        sandbox.set("DIFFC_VARIANT", variant);
+        assert!(sandbox.step_error("out", "int8/mixed") < 1e-2, "{variant}");
+    }
+}
+
+#[test]
+fn a_wholly_int8_unet_has_no_dispatch_that_only_scales() {
+    let (sandbox, _) = sandbox("whole");
+    sandbox.ok(&format!("compile listing --random-weights {} {EXACT}", seed()));
+    let error = sandbox.step_error("out", "int8/whole");
+    assert!(error < 0.1, "{error}");
+    let plan = sandbox.json("out/unet/plan-64x64.hardware.json");
+    for dispatch in [&plan["setup"], &plan["step"]].into_iter().flat_map(|list| list.as_array().unwrap()) {
+        let (label, shader) = (
+            dispatch["label"].as_str().unwrap(),
+            plan["pipelines"][dispatch["pipeline"].as_u64().unwrap() as usize].as_str().unwrap(),
+        );
+        let only_scales =
+            shader.contains("/pointwise") && shader.contains("_factor") && !shader.contains("_quantize");
+        assert!(!only_scales || label.starts_with("unconditional"), "{label}: {shader}");
+    }
+}
+
+#[test]
+fn broken_quantisers_are_refused_by_name() {
+    let (sandbox, listing) = sandbox("mixed");
+    sandbox.ok("inspect listing --write-description model.json");
+    let whole = values(&listing, Dtype::I8);
+    let refuses = |name: &str, edit: &dyn Fn(&mut Stored), phrase: &str| {
+        let mut tensors = whole.clone();
+        edit(&mut tensors);
+        sandbox.write("values", safetensors(&tensors));
+        for model in ["listing", "model.json"] {
+            sandbox.refuses(&format!("compile {model} --weights values -o out"), &[name, phrase]);
+        }
+    };
+    for kind in ["q_input:scale", "q_input:rscale", "weight:d", "weight:qs"] {
+        let name = format!("{LAYER}.{kind}");
+        refuses(&name, &|tensors| drop(tensors.remove(&name)), "whole");
+    }
+    for (kind, value, phrase) in [
+        ("weight:d", 0.0, "zero"),
+        ("q_input:scale", f32::INFINITY, "not finite"),
+        ("premul_input", f32::NAN, "not finite"),
+    ] {
+        let name = format!("{LAYER}.{kind}");
+        refuses(
+            &name,
+            &|tensors| tensors.get_mut(&name).unwrap().2[..4].copy_from_slice(&value.to_le_bytes()),
+            phrase,
+        );
+    }
+    let name = format!("{LAYER}.weight:qs");
+    refuses(&name, &|tensors| tensors.get_mut(&name).unwrap().0 = Dtype::F8_E4M3, "i8 or u8");
+    let name = "mid_block.attentions.0.transformer_blocks.0.attn1.out_q:scale";
+    refuses(
+        name,
+        &|tensors| drop(tensors.insert(name.into(), (Dtype::F32, vec![], vec![0; 4]))),
+        "fp8 attention",
+    );
+}
