@@ -20,6 +20,7 @@ mod options;
 mod progress;
 mod quantize;
 mod source;
+mod tune;
 
 use std::path::Path;
 
@@ -49,14 +50,21 @@ pub fn compile(
     output: impl AsRef<Path>,
     options: &Options,
 ) -> Result<Report, Error> {
-    Ok(compile_model(model.as_ref(), output.as_ref(), options)?.report)
+    Ok(compile_model(model.as_ref(), output.as_ref(), options, |_, _| Ok(()))?.report)
 }
 
-fn compile_model(model: &Path, output: &Path, options: &Options) -> Result<Model> {
+/// `tune` may change the platform, once the model is known.
+fn compile_model(
+    model: &Path,
+    output: &Path,
+    options: &Options,
+    tune: impl FnOnce(&Model, &mut Platform) -> Result<()>,
+) -> Result<Model> {
     let destination = Destination::new(output, Contents::Artifact)?;
     destination.check_outside(options.dump_ir.as_deref())?;
-    let platform = Platform::new(options.target)?;
+    let mut platform = Platform::new(options.target)?;
     let model = Model::load(model, options)?;
+    tune(&model, &mut platform)?;
     build(&model, &platform, destination, options)?;
     Ok(model)
 }
@@ -72,12 +80,7 @@ fn build(model: &Model, platform: &Platform, destination: Destination, options: 
 
     let mut stages = Vec::new();
     for stage in &model.stages {
-        let passes = diffc_passes::Options {
-            skip: &options.skip_passes,
-            storage: options.precision.storage(),
-            weights: stage.weights(),
-            limits: platform.limits,
-        };
+        let passes = diffc_passes::Options { weights: stage.weights(), ..options.passes(platform.limits) };
         let mut instances = Vec::new();
         for mut instance in stage.instances.iter().cloned() {
             dump.start(&instance);
@@ -86,7 +89,7 @@ fn build(model: &Model, platform: &Platform, destination: Destination, options: 
             dump.check()?;
             instances.push(instance);
         }
-        stages.push(emit::stage(&folder, model, stage, &instances, platform)?);
+        stages.push(emit::stage(&folder, model, stage, &instances, platform, options)?);
     }
     emit::index(&folder, model, stages, options)?;
     folder.publish()

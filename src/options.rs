@@ -51,6 +51,16 @@ pub struct Options {
 }
 
 impl Options {
+    /// What the passes do, for weights whose values are not known.
+    pub(crate) fn passes(&self, limits: diffc_passes::Limits) -> diffc_passes::Options<'_> {
+        diffc_passes::Options {
+            skip: &self.skip_passes,
+            storage: self.precision.storage(),
+            weights: None,
+            limits,
+        }
+    }
+
     /// The parts that come from other files than the model's.
     pub(crate) fn replacements(&self) -> impl Iterator<Item = (Part, &Path)> {
         let paths = [&self.text_encoder, &self.text_encoder_2, &self.unet, &self.vae];
@@ -71,12 +81,11 @@ pub enum Weights {
     Random(u64),
 }
 
-/// How float matrices are stored. Their sums and activations are f32 under each. Layers that arrive
-/// as int8 stay int8.
+/// How float matrices are stored. Their sums are f32 under each. Layers that arrive as int8 stay int8.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
-    /// Exactly.
+    /// Exactly, and so is every activation. Under the others, some of a denoiser's largest are f16.
     F32,
     /// In half the space.
     #[default]

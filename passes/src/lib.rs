@@ -9,6 +9,7 @@ mod fold_int8;
 mod fuse;
 mod hoist;
 mod narrow;
+mod order;
 mod round_weights;
 mod split;
 mod views;
@@ -84,5 +85,6 @@ pub fn optimize(
         run(&mut graph, "narrow", &|graph| narrow::narrow(graph, &wide))?;
     }
     run(&mut graph, "split", &|graph| split::split(graph, options.limits))?;
+    run(&mut graph, "order", &order::order)?;
     Ok(graph)
 }

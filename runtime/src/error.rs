@@ -52,7 +52,7 @@ pub enum Error {
 
     /// The named stage gave a NaN or an infinity.
     #[error(
-        "stage `{0}` gave a value that is not finite, so there is no result; check the weights and the inputs' range"
+        "stage `{0}` gave a value that is not finite, so there is no result; check the weights and the inputs' range, or compile with --precision f32"
     )]
     NotFinite(String),
 

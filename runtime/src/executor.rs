@@ -2,16 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
-use std::sync::mpsc;
-use std::thread;
 
 use wgpu::BufferUsages;
 
-use crate::Error;
-use crate::artifact::Artifact;
-use crate::format::{Dispatch, Plan, Region, Storage, Variant};
+use crate::format::{ALIGNMENT, Dispatch, Plan, Region, Storage, Variant};
 use crate::gpu::Gpu;
 use crate::weights::Weights;
+use crate::{Error, timing};
 
 /// Short submissions keep a GPU's watchdog quiet, and start it while the rest is recorded.
 const DISPATCHES_PER_SUBMISSION: usize = 64;
@@ -25,79 +22,144 @@ pub(crate) enum Program {
     SamplerUpdate,
 }
 
-struct Command {
+pub(crate) struct Command {
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
     workgroups: [u32; 3],
     flops: u64,
 }
 
+impl Command {
+    pub(crate) fn new<'a>(
+        gpu: &Gpu,
+        label: &str,
+        pipeline: &wgpu::ComputePipeline,
+        ranges: impl IntoIterator<Item = wgpu::BufferBinding<'a>>,
+        workgroups: [u32; 3],
+        flops: u64,
+    ) -> Self {
+        let entry = |(binding, range)| wgpu::BindGroupEntry {
+            binding,
+            resource: wgpu::BindingResource::Buffer(range),
+        };
+        let bindings = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: Some(label),
+            layout: &pipeline.get_bind_group_layout(0),
+            entries: &(0..).zip(ranges).map(entry).collect::<Vec<_>>(),
+        });
+        Self { pipeline: pipeline.clone(), bindings, workgroups, flops }
+    }
+
+    pub(crate) fn record(&self, pass: &mut wgpu::ComputePass<'_>) {
+        let [x, y, z] = self.workgroups;
+        pass.set_pipeline(&self.pipeline);
+        pass.set_bind_group(0, &self.bindings, &[]);
+        pass.dispatch_workgroups(x, y, z);
+    }
+}
+
 pub(crate) struct Executor {
     pub(crate) variant: Variant,
     pub(crate) plan: Plan,
+    pub(crate) weights: Weights,
     buffers: Vec<wgpu::Buffer>,
-    weights: Weights,
     readback: wgpu::Buffer,
     /// Indexed by [`Program`].
     programs: [Vec<Command>; 3],
 }
 
 impl Executor {
+    /// `weights` has each that the plan keeps, or the source that it is derived from.
     pub(crate) fn new(
         gpu: &Gpu,
-        artifact: &Artifact,
         variant: &Variant,
-        plan: Plan,
-        weights: &Weights,
+        plan: &Plan,
+        pipelines: &[wgpu::ComputePipeline],
+        weights: Weights,
     ) -> Result<Self, Error> {
-        let pipelines = create_pipelines(gpu, artifact, &plan.pipelines)?;
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC;
         let mut executor = Self {
             variant: variant.clone(),
-            buffers: plan.buffers.iter().map(|&bytes| gpu.buffer("activations", bytes, usage)).collect(),
-            weights: weights.clone(),
+            plan: plan.clone(),
+            weights,
+            buffers: Vec::new(),
             readback: gpu.buffer("readback", plan.readback_bytes(), BufferUsages::MAP_READ),
             programs: Default::default(),
-            plan,
         };
+        executor.derive(gpu, plan, pipelines)?;
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC;
+        executor.buffers =
+            plan.buffers.iter().map(|&bytes| gpu.buffer("activations", bytes, usage)).collect();
         gpu.check()?;
 
-        let plan = &executor.plan;
-        let bind = |dispatches: &[Dispatch]| -> Result<Vec<Command>, Error> {
-            dispatches.iter().map(|dispatch| executor.command(gpu, &pipelines, dispatch)).collect()
-        };
         let update = plan.sampler.as_ref().map_or(&[][..], |sampler| &sampler.update);
+        let bind = |dispatches| executor.commands(gpu, pipelines, dispatches);
         executor.programs = [bind(&plan.setup)?, bind(&plan.step)?, bind(update)?];
         gpu.check()?;
         Ok(executor)
     }
 
-    fn command(
+    /// Makes the derived weights that are lacking. Each source is freed as soon as it has served.
+    fn derive(&mut self, gpu: &Gpu, plan: &Plan, pipelines: &[wgpu::ComputePipeline]) -> Result<(), Error> {
+        let kept = plan.kept_weights();
+        for (index, derived) in plan.derived.iter().enumerate() {
+            if !self.weights.contains_key(&derived.weight) {
+                self.weights.insert(
+                    derived.weight.clone(),
+                    gpu.buffer(&derived.weight, derived.bytes, BufferUsages::STORAGE),
+                );
+                gpu.check()?;
+                submit(gpu, &self.commands(gpu, pipelines, std::slice::from_ref(&derived.dispatch))?);
+            }
+            for source in derived.dispatch.weights().filter(|source| !kept.contains(source)) {
+                if plan.derived[index + 1..]
+                    .iter()
+                    .all(|later| later.dispatch.weights().all(|name| name != source))
+                {
+                    self.weights.remove(source);
+                }
+            }
+            gpu.wait(gpu.queue.submit([]))?;
+        }
+        self.weights.retain(|name, _| kept.contains(name.as_str()));
+        Ok(())
+    }
+
+    fn commands(
         &self,
         gpu: &Gpu,
         pipelines: &[wgpu::ComputePipeline],
-        dispatch: &Dispatch,
-    ) -> Result<Command, Error> {
-        let pipeline =
-            pipelines.get(dispatch.pipeline).ok_or_else(|| self.damaged("names a pipeline that it lacks"))?;
-        let mut entries = Vec::new();
-        for (binding, region) in (0..).zip(&dispatch.bindings) {
-            let buffer = self.buffer(region)?;
-            let range =
-                wgpu::BufferBinding { buffer, offset: region.offset, size: NonZeroU64::new(region.bytes) };
-            entries.push(wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(range) });
+        dispatches: &[Dispatch],
+    ) -> Result<Vec<Command>, Error> {
+        // Equal lists of numbers share a place in one uniform buffer.
+        let (mut words, mut places) = (Vec::new(), BTreeMap::new());
+        for Dispatch { numbers, .. } in dispatches.iter().filter(|dispatch| !dispatch.numbers.is_empty()) {
+            places.entry(numbers).or_insert_with(|| {
+                let start = words.len();
+                words.extend(numbers);
+                words.resize(words.len().next_multiple_of(ALIGNMENT as usize / 4), 0u32);
+                4 * start as u64
+            });
         }
-        let bindings = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: Some(&dispatch.label),
-            layout: &pipeline.get_bind_group_layout(0),
-            entries: &entries,
-        });
-        Ok(Command {
-            pipeline: pipeline.clone(),
-            bindings,
-            workgroups: dispatch.workgroups,
-            flops: dispatch.flops,
-        })
+        let uniforms = gpu.buffer("numbers", 4 * words.len() as u64, BufferUsages::UNIFORM);
+        gpu.queue.write_buffer(&uniforms, 0, bytemuck::cast_slice(&words));
+
+        let command = |dispatch: &Dispatch| {
+            let pipeline = pipelines
+                .get(dispatch.pipeline)
+                .ok_or_else(|| self.damaged("names a pipeline that it lacks"))?;
+            let range =
+                |buffer, offset, bytes| wgpu::BufferBinding { buffer, offset, size: NonZeroU64::new(bytes) };
+            let ranges = dispatch
+                .bindings
+                .iter()
+                .map(|region| Ok(range(self.buffer(region)?, region.offset, region.bytes)));
+            let numbers = places.get(&dispatch.numbers).map(|&offset| {
+                Ok(range(&uniforms, offset, 4 * dispatch.numbers.len().next_multiple_of(4) as u64))
+            });
+            let ranges = ranges.chain(numbers).collect::<Result<Vec<_>, Error>>()?;
+            Ok(Command::new(gpu, &dispatch.label, pipeline, ranges, dispatch.workgroups, dispatch.flops))
+        };
+        dispatches.iter().map(command).collect()
     }
 
     /// The buffer that holds a region, if it holds all of it.
@@ -149,73 +211,33 @@ impl Executor {
 
     /// Queues a program without waiting for it.
     pub(crate) fn submit(&self, gpu: &Gpu, program: Program) {
-        let mut rest = &self.programs[program as usize][..];
-        while !rest.is_empty() {
-            let mut flops = 0u64;
-            let fitting = rest.iter().take(DISPATCHES_PER_SUBMISSION).take_while(|command| {
-                flops = flops.saturating_add(command.flops);
-                flops <= FLOPS_PER_SUBMISSION
-            });
-            let commands;
-            (commands, rest) = rest.split_at(fitting.count().max(1));
-            let mut encoder = gpu.device.create_command_encoder(&Default::default());
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            for Command { pipeline, bindings, workgroups: [x, y, z], .. } in commands {
-                pass.set_pipeline(pipeline);
-                pass.set_bind_group(0, bindings, &[]);
-                pass.dispatch_workgroups(*x, *y, *z);
-            }
-            drop(pass);
-            gpu.queue.submit([encoder.finish()]);
-        }
+        submit(gpu, &self.programs[program as usize]);
+    }
+
+    /// Runs the setup and the step, and gives when each dispatch started and ended, in nanoseconds.
+    pub(crate) fn time(&self, gpu: &Gpu) -> Result<Vec<[f64; 2]>, Error> {
+        timing::time(gpu, &self.programs[..=Program::Step as usize].iter().flatten().collect::<Vec<_>>())
     }
 
     /// Waits for everything submitted, and copies a region to the host.
     pub(crate) fn read(&self, gpu: &Gpu, region: &Region) -> Result<Vec<f32>, Error> {
-        let mut encoder = gpu.device.create_command_encoder(&Default::default());
-        encoder.copy_buffer_to_buffer(self.buffer(region)?, region.offset, &self.readback, 0, region.bytes);
-        let submission = gpu.queue.submit([encoder.finish()]);
-        gpu.check()?;
-
-        let (sender, mapped) = mpsc::channel();
-        self.readback.map_async(wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
-        let values = gpu.wait(submission).and_then(|()| {
-            let view = mapped.try_recv().ok().and_then(|_| self.readback.get_mapped_range(..).ok());
-            let view = view.ok_or_else(|| Error::Device("a result could not be read back".into()))?;
-            Ok(bytemuck::pod_collect_to_vec(&view[..region.bytes as usize]))
-        });
-        self.readback.unmap();
-        values
+        gpu.read(self.buffer(region)?, region.offset, region.bytes, &self.readback)
     }
 }
 
-/// Drivers take long over each shader, so they get one per core at a time.
-fn create_pipelines(
-    gpu: &Gpu,
-    artifact: &Artifact,
-    files: &[String],
-) -> Result<Vec<wgpu::ComputePipeline>, Error> {
-    let create = |file: &String| {
-        let source = wgpu::ShaderSource::Wgsl(artifact.shader(file)?.into());
-        let module =
-            gpu.device.create_shader_module(wgpu::ShaderModuleDescriptor { label: Some(file), source });
-        Ok(gpu.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label: Some(file),
-            layout: None,
-            module: &module,
-            entry_point: None,
-            compilation_options: Default::default(),
-            cache: None,
-        }))
-    };
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    thread::scope(|scope| {
-        let spawn = |files: &[String]| -> Vec<Result<_, Error>> { files.iter().map(create).collect() };
-        let shares = files.chunks(files.len().div_ceil(cores).max(1));
-        let workers: Vec<_> = shares.map(|share| scope.spawn(move || spawn(share))).collect();
-        workers
-            .into_iter()
-            .flat_map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
+fn submit(gpu: &Gpu, mut rest: &[Command]) {
+    while !rest.is_empty() {
+        let mut flops = 0u64;
+        let fitting = rest.iter().take(DISPATCHES_PER_SUBMISSION).take_while(|command| {
+            flops = flops.saturating_add(command.flops);
+            flops <= FLOPS_PER_SUBMISSION
+        });
+        let commands;
+        (commands, rest) = rest.split_at(fitting.count().max(1));
+        let mut encoder = gpu.device.create_command_encoder(&Default::default());
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        commands.iter().for_each(|command| command.record(&mut pass));
+        drop(pass);
+        gpu.queue.submit([encoder.finish()]);
+    }
 }

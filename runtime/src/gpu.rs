@@ -1,11 +1,14 @@
 //! Chooses an adapter, opens its device, and turns wgpu's failures into errors.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
-use wgpu::{DeviceType, PowerPreference};
+use wgpu::{CooperativeScalarType, DeviceType, Features, PowerPreference};
 
 use crate::Error;
-use crate::format::{AdapterKind, Capabilities, PACKED_DOT, SUBGROUPS, StageSize, Variant};
+use crate::format::{
+    AdapterKind, Capabilities, PACKED_DOT, SHADER_F16, SUBGROUPS, StageSize, Variant, matrices_feature,
+};
+use crate::pipelines::Cache;
 
 /// Names a variant to run in place of the one that suits the adapter.
 const VARIANT_VARIABLE: &str = "DIFFC_VARIANT";
@@ -20,18 +23,32 @@ pub struct Gpu {
     pub kind: AdapterKind,
     /// What it offers.
     pub capabilities: Capabilities,
+    /// The one variant to run, in place of that which suits the adapter.
+    pub(crate) variant: Option<String>,
+    pub(crate) cache: Option<Cache>,
     /// The first failure since the last [`Self::check`]. wgpu reports them through callbacks.
     failure: Arc<Mutex<Option<Error>>>,
 }
 
 impl Gpu {
     /// Opens the best adapter that `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` allow.
-    pub fn open() -> Result<Self, Error> {
+    /// Cooperative matrices are experimental in wgpu, so they are there only `with_matrices`.
+    pub fn open(with_matrices: bool) -> Result<Self, Error> {
         let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
         let adapter = best_adapter(&instance)?;
         let info = adapter.get_info();
+        let mut wanted =
+            Features::SUBGROUP | Features::SHADER_F16 | Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE;
+        let mut experimental_features = wgpu::ExperimentalFeatures::disabled();
+        if with_matrices && adapter.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
+            wanted |= Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+            // SAFETY: the token accepts that wgpu's experimental features may have faults. diffc uses this one
+            // only in shapes that the adapter lists, and only on workgroup memory within its bounds.
+            experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+        }
         let (device, queue) = pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
-            required_features: adapter.features() & wgpu::Features::SUBGROUP,
+            required_features: adapter.features() & wanted,
+            experimental_features,
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
@@ -57,10 +74,21 @@ impl Gpu {
         }));
 
         let mut capabilities = Capabilities::from_limits(&device.limits());
-        if device.features().contains(wgpu::Features::SUBGROUP) {
+        if device.features().contains(Features::SUBGROUP) {
             capabilities.features.push(SUBGROUPS.into());
             capabilities.subgroup_size =
                 Some(info.subgroup_min_size).filter(|&min| min == info.subgroup_max_size);
+        }
+        if device.features().contains(Features::SHADER_F16) {
+            capabilities.features.push(SHADER_F16.into());
+        }
+        if device.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
+            let is_usable = |own: &wgpu::CooperativeMatrixProperties| {
+                (own.ab_type, own.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+                    && [own.n_size, own.k_size] == [own.m_size; 2]
+            };
+            let shapes = adapter.cooperative_matrix_properties().into_iter().filter(is_usable);
+            capabilities.features.extend(shapes.map(|own| matrices_feature(own.m_size as usize)));
         }
         if instance.wgsl_language_features().contains(wgpu::WgslLanguageFeatures::Packed4x8IntegerDotProduct)
         {
@@ -71,13 +99,22 @@ impl Gpu {
         let description = format!("{} ({})", info.name, details.join(", "));
         let kind =
             if info.device_type == DeviceType::Cpu { AdapterKind::Software } else { AdapterKind::Hardware };
-        Ok(Self { device, queue, description, kind, capabilities, failure })
+        Ok(Self {
+            device,
+            queue,
+            description,
+            kind,
+            capabilities,
+            variant: variable(VARIANT_VARIABLE),
+            cache: None,
+            failure,
+        })
     }
 
-    /// The first variant that the adapter can run, preferring those tuned for its kind.
-    pub(crate) fn choose<'a>(&self, size: &'a StageSize) -> Result<&'a Variant, Error> {
+    /// The variants that the adapter can run: at least one, with those tuned for its kind first.
+    pub(crate) fn runnable<'a>(&self, size: &'a StageSize) -> Result<Vec<&'a Variant>, Error> {
         let mut variants: Vec<&Variant> = size.variants.iter().collect();
-        if let Some(name) = variable(VARIANT_VARIABLE) {
+        if let Some(name) = &self.variant {
             let names: Vec<&str> = variants.iter().map(|variant| variant.name.as_str()).collect();
             if !names.contains(&name.as_str()) {
                 let names = names.join(", ");
@@ -85,15 +122,15 @@ impl Gpu {
                     "{VARIANT_VARIABLE} is {name:?}, but the artifact has: {names}"
                 )));
             }
-            variants.retain(|variant| variant.name == name);
+            variants.retain(|variant| variant.name == *name);
         }
         variants.sort_by_key(|variant| variant.tuned_for != self.kind);
         let mut lacking = String::new();
-        for variant in variants {
-            match variant.needs.unmet_by(&self.capabilities) {
-                None => return Ok(variant),
-                Some(need) => lacking = need,
-            }
+        variants.retain(|variant| {
+            variant.needs.unmet_by(&self.capabilities).map(|need| lacking = need).is_none()
+        });
+        if !variants.is_empty() {
+            return Ok(variants);
         }
         Err(Error::Unsupported(format!(
             "{} cannot run this artifact, which needs {lacking}. Compile it on this machine, or with --target portable",
@@ -109,6 +146,42 @@ impl Gpu {
             usage,
             mapped_at_creation: false,
         })
+    }
+
+    pub(crate) fn pipeline(&self, label: &str, source: &str) -> wgpu::ComputePipeline {
+        let (label, source) = (Some(label), wgpu::ShaderSource::Wgsl(source.into()));
+        self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: None,
+            module: &self.device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
+            entry_point: None,
+            compilation_options: Default::default(),
+            cache: self.cache.as_ref().map(Cache::inner),
+        })
+    }
+
+    /// Waits for everything submitted, and copies a range of a buffer to the host by way of `readback`.
+    pub(crate) fn read<T: bytemuck::Pod>(
+        &self,
+        buffer: &wgpu::Buffer,
+        offset: u64,
+        bytes: u64,
+        readback: &wgpu::Buffer,
+    ) -> Result<Vec<T>, Error> {
+        let mut encoder = self.device.create_command_encoder(&Default::default());
+        encoder.copy_buffer_to_buffer(buffer, offset, readback, 0, bytes);
+        let submission = self.queue.submit([encoder.finish()]);
+        self.check()?;
+
+        let (sender, mapped) = mpsc::channel();
+        readback.map_async(wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
+        let values = self.wait(submission).and_then(|()| {
+            let view = mapped.try_recv().ok().and_then(|_| readback.get_mapped_range(..).ok());
+            let view = view.ok_or_else(|| Error::Device("a result could not be read back".into()))?;
+            Ok(bytemuck::pod_collect_to_vec(&view[..bytes as usize]))
+        });
+        readback.unmap();
+        values
     }
 
     /// Waits for a submission and everything before it. A submission that failed has no index.

@@ -19,10 +19,12 @@ mod format;
 mod gpu;
 mod inputs;
 mod model;
+mod pipelines;
 mod progress;
 mod sampling;
 mod stages;
 mod tensor;
+mod timing;
 mod tokenizer;
 mod weights;
 

@@ -5,7 +5,10 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use crate::artifact::Artifact;
+use crate::executor::Executor;
+use crate::format::{MATRICES, Variant};
 use crate::gpu::Gpu;
+use crate::pipelines::Cache;
 use crate::progress::Observer;
 use crate::stages::Stages;
 use crate::{Error, Picture, Progress, Settings, Tensor, sampling};
@@ -26,7 +29,12 @@ impl Model {
     /// A discrete GPU comes before an integrated one, and a software adapter last. wgpu's
     /// `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` change the choice.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self, Error> {
-        Ok(Self { artifact: Artifact::open(folder.as_ref())?, stages: Stages::new(Gpu::open()?) })
+        let artifact = Artifact::open(folder.as_ref())?;
+        let variants =
+            artifact.index.stages.iter().flat_map(|stage| &stage.sizes).flat_map(|size| &size.variants);
+        let with_matrices =
+            variants.flat_map(|variant| &variant.needs.features).any(|name| name.starts_with(MATRICES));
+        Ok(Self { artifact, stages: Stages::new(Gpu::open(with_matrices)?) })
     }
 
     /// The adapter's name, backend and driver, for people to read.
@@ -87,11 +95,46 @@ impl Model {
         self.stages.keep = false;
     }
 
-    /// Puts a stage on the device at its default size, and returns the chosen variant's name.
+    /// Keeps what the driver compiles in a folder, where the backend can.
+    ///
+    /// # Safety
+    ///
+    /// The driver trusts what it is given back, so only diffc may write to the folder.
     #[doc(hidden)]
-    pub fn prepare(&mut self, stage: &str) -> Result<&str, Error> {
+    pub unsafe fn cache_pipelines(&mut self, folder: &Path) {
+        // SAFETY: the caller vouches for the folder.
+        self.stages.gpu.cache = unsafe { Cache::open(&self.stages.gpu, folder) };
+    }
+
+    /// Unloads every stage, and runs this variant of each from now on.
+    #[doc(hidden)]
+    pub fn choose_variant(&mut self, name: &str) -> Result<(), Error> {
+        self.stages.gpu.variant = Some(name.into());
+        self.stages.retain(|_| false)
+    }
+
+    /// Puts a stage on the device at its default size, and returns the chosen variant.
+    #[doc(hidden)]
+    pub fn prepare(&mut self, stage: &str) -> Result<&Variant, Error> {
+        Ok(&self.executor(stage)?.1.variant)
+    }
+
+    /// Runs that stage on the inputs that it last had. Gives when each of its dispatches started and
+    /// ended, in nanoseconds.
+    #[doc(hidden)]
+    pub fn time_dispatches(&mut self, stage: &str) -> Result<Vec<[f64; 2]>, Error> {
+        let (gpu, executor) = self.executor(stage)?;
+        executor.time(gpu)
+    }
+
+    #[doc(hidden)]
+    pub fn gpu(&self) -> &Gpu {
+        &self.stages.gpu
+    }
+
+    fn executor(&mut self, stage: &str) -> Result<(&Gpu, &Executor), Error> {
         let (stage, observer) =
             (self.artifact.stage(stage)?, &mut Observer(&mut |_| ControlFlow::Continue(())));
-        Ok(&self.stages.executor(&self.artifact, stage, &stage.sizes[0], observer)?.1.variant.name)
+        self.stages.executor(&self.artifact, stage, &stage.sizes[0], observer)
     }
 }

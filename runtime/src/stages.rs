@@ -8,8 +8,7 @@ use crate::format::{Manifest, Plan, Port, Stage, StageSize, Variant};
 use crate::gpu::Gpu;
 use crate::inputs::{self, Tensors};
 use crate::progress::Observer;
-use crate::weights::{self, Weights};
-use crate::{Error, Tensor};
+use crate::{Error, Tensor, pipelines, weights};
 
 const MIB: u64 = 1 << 20;
 
@@ -23,7 +22,6 @@ pub(crate) struct Stages {
 }
 
 struct Loaded {
-    weights: Weights,
     /// For the size last used.
     executor: Executor,
     bytes: u64,
@@ -39,7 +37,7 @@ struct Parts<'a> {
 
 impl Parts<'_> {
     fn bytes(&self) -> u64 {
-        self.manifest.weight_bytes().saturating_add(self.plan.activation_bytes())
+        self.plan.weight_bytes(&self.manifest).saturating_add(self.plan.activation_bytes())
     }
 
     fn too_large(&self, problem: &str) -> Error {
@@ -48,7 +46,7 @@ impl Parts<'_> {
              Use a smaller size or f16 weights, or a device with more memory free",
             self.stage.name,
             self.bytes().div_ceil(MIB),
-            self.manifest.weight_bytes().div_ceil(MIB),
+            self.plan.weight_bytes(&self.manifest).div_ceil(MIB),
         ))
     }
 }
@@ -67,37 +65,50 @@ impl Stages {
 
     /// Fails if the stage could not be loaded even alone.
     pub(crate) fn admit(&self, artifact: &Artifact, stage: &Stage, size: &StageSize) -> Result<(), Error> {
-        if self.is_ready(stage, size)? { Ok(()) } else { self.parts(artifact, stage, size).map(drop) }
+        if self.is_ready(stage, size) {
+            Ok(())
+        } else {
+            self.within(self.limit, artifact, stage, size).map(drop)
+        }
     }
 
-    fn is_ready(&self, stage: &Stage, size: &StageSize) -> Result<bool, Error> {
-        let (variant, loaded) = (self.gpu.choose(size)?, self.loaded.get(&stage.name));
-        Ok(loaded.is_some_and(|loaded| loaded.executor.variant.plan == variant.plan))
+    fn is_ready(&self, stage: &Stage, size: &StageSize) -> bool {
+        let loaded = self.loaded.get(&stage.name);
+        loaded.is_some_and(|loaded| {
+            size.variants.iter().any(|variant| variant.plan == loaded.executor.variant.plan)
+        })
     }
 
-    fn parts<'a>(
+    /// The first variant that the adapter can run in this much memory.
+    fn within<'a>(
         &self,
+        limit: u64,
         artifact: &Artifact,
         stage: &'a Stage,
         size: &'a StageSize,
     ) -> Result<Parts<'a>, Error> {
-        let variant = self.gpu.choose(size)?;
-        let parts =
-            Parts { stage, variant, manifest: artifact.manifest(stage)?, plan: artifact.plan(variant)? };
-        // The host fills tensors of these shapes before the stage is loaded.
-        for (ports, regions) in [(&size.inputs, &parts.plan.inputs), (&size.outputs, &parts.plan.outputs)] {
-            let has_place =
-                |port: &&Port| regions.get(&port.name).is_some_and(|own| own.bytes == port.bytes());
-            if let Some(port) = ports.iter().find(|port| !has_place(port)) {
-                return Err(Error::damaged(&variant.plan, format!("has no place for {:?}", port.name)));
+        let (manifest, mut smallest) = (artifact.manifest(stage)?, None::<Parts<'_>>);
+        for variant in self.gpu.runnable(size)? {
+            let parts = Parts { stage, variant, manifest: manifest.clone(), plan: artifact.plan(variant)? };
+            // The host fills tensors of these shapes before the stage is loaded.
+            for (ports, regions) in [(&size.inputs, &parts.plan.inputs), (&size.outputs, &parts.plan.outputs)]
+            {
+                let has_place =
+                    |port: &&Port| regions.get(&port.name).is_some_and(|own| own.bytes == port.bytes());
+                if let Some(port) = ports.iter().find(|port| !has_place(port)) {
+                    return Err(Error::damaged(&variant.plan, format!("has no place for {:?}", port.name)));
+                }
             }
+            if parts.bytes() <= limit {
+                return Ok(parts);
+            }
+            smallest = smallest.filter(|smallest| smallest.bytes() <= parts.bytes()).or(Some(parts));
         }
-        if parts.bytes() > self.limit {
-            return Err(parts.too_large(&format!("the limit is {} MiB", self.limit / MIB)));
-        }
-        Ok(parts)
+        let problem = format!("the limit is {} MiB", limit / MIB);
+        Err(smallest.map_or_else(|| Error::OutOfMemory(problem.clone()), |parts| parts.too_large(&problem)))
     }
 
+    /// When the device runs out of memory, the other stages go first, and then a leaner variant is tried.
     pub(crate) fn executor(
         &mut self,
         artifact: &Artifact,
@@ -105,15 +116,19 @@ impl Stages {
         size: &StageSize,
         observer: &mut Observer<'_>,
     ) -> Result<(&Gpu, &Executor), Error> {
-        if !self.is_ready(stage, size)? {
-            let (parts, is_own) = (self.parts(artifact, stage, size)?, |name: &str| name == stage.name);
+        if !self.is_ready(stage, size) {
+            let (mut parts, is_own) =
+                (self.within(self.limit, artifact, stage, size)?, |name: &str| name == stage.name);
             let others = self.loaded.iter().filter(|(name, _)| !is_own(name));
             let total = others.fold(parts.bytes(), |total, (_, loaded)| total.saturating_add(loaded.bytes));
             let mut is_alone = !self.keep || total > self.limit;
             loop {
                 self.retain(|name| !is_alone || is_own(name))?;
                 match self.load(artifact, &parts, observer) {
-                    Err(Error::OutOfMemory(problem)) if is_alone => return Err(parts.too_large(&problem)),
+                    Err(Error::OutOfMemory(problem)) if is_alone => {
+                        let leaner = self.within(parts.bytes() - 1, artifact, stage, size);
+                        parts = leaner.map_err(|_| parts.too_large(&problem))?;
+                    }
                     Err(Error::OutOfMemory(_)) => is_alone = true,
                     outcome => break outcome?,
                 }
@@ -128,13 +143,23 @@ impl Stages {
         parts: &Parts<'_>,
         observer: &mut Observer<'_>,
     ) -> Result<(), Error> {
-        // Another size's buffers are freed before this one's are made.
-        let weights = match self.loaded.remove(&parts.stage.name) {
-            Some(Loaded { weights, .. }) => weights,
-            None => weights::load(&self.gpu, artifact, parts.stage, &parts.manifest, observer)?,
+        let Parts { stage, variant, manifest, plan } = parts;
+        // Another size's buffers are freed before this one's are made, and its weights serve again.
+        let (mut wanted, earlier) = (plan.kept_weights(), self.loaded.remove(&stage.name));
+        let mut weights = earlier.map(|loaded| loaded.executor.weights).unwrap_or_default();
+        let lacking = plan.derived.iter().filter(|derived| !weights.contains_key(&derived.weight));
+        wanted.extend(lacking.flat_map(|derived| derived.dispatch.weights()));
+        weights.retain(|name, _| wanted.contains(name.as_str()));
+        wanted.retain(|name| !weights.contains_key(*name));
+
+        let upload = || match wanted.is_empty() && !weights.is_empty() {
+            true => Ok(Default::default()),
+            false => weights::load(&self.gpu, artifact, stage, manifest, &wanted, observer),
         };
-        let executor = Executor::new(&self.gpu, artifact, parts.variant, parts.plan.clone(), &weights)?;
-        self.loaded.insert(parts.stage.name.clone(), Loaded { weights, executor, bytes: parts.bytes() });
+        let (pipelines, uploaded) = pipelines::create(&self.gpu, artifact, &plan.pipelines, upload)?;
+        weights.extend(uploaded);
+        let executor = Executor::new(&self.gpu, variant, plan, &pipelines, weights)?;
+        self.loaded.insert(stage.name.clone(), Loaded { executor, bytes: parts.bytes() });
         Ok(())
     }
 

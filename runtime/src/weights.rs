@@ -1,6 +1,6 @@
 //! Streams a stage's shards to the device, and checks their sizes and hashes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -26,15 +26,17 @@ struct Piece<'a> {
     offset: u64,
 }
 
-/// Uploads a stage's weights. They are returned only if every shard matches its hash.
+/// Uploads those of a stage's weights that are `wanted`. They are returned only if every shard matches its hash.
 pub(crate) fn load(
     gpu: &Gpu,
     artifact: &Artifact,
     stage: &Stage,
     manifest: &Manifest,
+    wanted: &BTreeSet<&str>,
     observer: &mut Observer<'_>,
 ) -> Result<Weights, Error> {
-    let by_shard = pieces(manifest).map_err(|problem| Error::damaged(&stage.pack, problem))?;
+    let mut by_shard = pieces(manifest).map_err(|problem| Error::damaged(&stage.pack, problem))?;
+    by_shard.iter_mut().for_each(|pieces| pieces.retain(|piece| wanted.contains(piece.weight)));
     let mut shards = Vec::new();
     for shard in &manifest.shards {
         let (Some(file), Some(sha256)) = (&shard.file, &shard.sha256) else { return Err(Error::NoWeights) };
@@ -101,7 +103,7 @@ fn pieces(manifest: &Manifest) -> Result<Vec<Vec<Piece<'_>>>, String> {
         {
             return Err(format!("places {name:?} outside its shard"));
         }
-        let (weight, offset) = tensor.part_of.as_ref().map_or((name, 0), |part| (&part.weight, part.offset));
+        let (weight, offset) = (tensor.weight(name), tensor.part_of.as_ref().map_or(0, |part| part.offset));
         by_shard[source.shard].push(Piece { source, weight, offset });
     }
     Ok(by_shard)

@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use diffc_ir::SeededWeights;
+use diffc_runtime::Tensor;
 use diffc_runtime::internal::{Artifact, GUIDANCE, Port, TIMESTEP};
-use diffc_runtime::{Model, Tensor};
 use serde_json::json;
 
-use super::output;
+use super::output::{self, OutputFile};
+use super::profile::{self, Peaks};
 use crate::Result;
+use crate::error::IoContext;
 
 /// The length of a context that may vary: one chunk of a prompt.
 const TOKENS: usize = 77;
@@ -33,6 +35,14 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
 
+    /// Also time each kernel, and measure the adapter's limits
+    #[arg(long)]
+    profile: bool,
+
+    /// Write each dispatch's time as a trace that Perfetto opens
+    #[arg(long, value_name = "FILE.json")]
+    trace: Option<PathBuf>,
+
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -40,11 +50,17 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     let stage = arguments.stage.as_str();
-    let ports = Artifact::open(&arguments.artifact)?.stage(stage)?.sizes[0].inputs.clone();
+    let artifact = Artifact::open(&arguments.artifact)?;
+    let ports = &artifact.stage(stage)?.sizes[0].inputs;
+    let trace_file = arguments
+        .trace
+        .as_ref()
+        .map(|path| Ok::<_, crate::Error>((OutputFile::new(path, [])?, path)))
+        .transpose()?;
 
     let start = Instant::now();
-    let mut model = Model::load(&arguments.artifact)?;
-    let variant = model.prepare(stage)?.to_owned();
+    let mut model = super::cache::open_model(&arguments.artifact)?;
+    let variant = model.prepare(stage)?.clone();
     let load_ms = milliseconds(start);
 
     let inputs = ports
@@ -61,20 +77,31 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     sorted.sort_by(f64::total_cmp);
     let median_ms = f64::midpoint(sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2]);
 
-    let adapter = model.adapter();
-    output::print(&if arguments.json {
-        let figures = json!({
-            "adapter": adapter, "stage": stage, "variant": variant,
-            "load_ms": load_ms, "first_ms": first_ms, "median_ms": median_ms, "runs_ms": runs_ms,
-        });
-        format!("{figures:#}")
-    } else {
-        format!(
-            "adapter    {adapter}\nvariant    {variant}\nload       {load_ms:.1} ms\nfirst run  {first_ms:.1} ms\n\
-             median     {median_ms:.1} ms of {} runs",
-            runs_ms.len()
-        )
-    })
+    let (adapter, name) = (model.adapter(), &variant.name);
+    let mut figures = json!({
+        "adapter": adapter, "stage": stage, "variant": name,
+        "load_ms": load_ms, "first_ms": first_ms, "median_ms": median_ms, "runs_ms": runs_ms,
+    });
+    let mut text = format!(
+        "adapter    {adapter}\nvariant    {name}\nload       {load_ms:.1} ms\nfirst run  {first_ms:.1} ms\n\
+         median     {median_ms:.1} ms of {} runs",
+        runs_ms.len()
+    );
+    if arguments.profile || trace_file.is_some() {
+        let (plan, spans) = (artifact.plan(&variant)?, model.time_dispatches(stage)?);
+        if let Some((file, path)) = trace_file {
+            file.write(|file| {
+                file.write_all(profile::trace(&plan, &spans).to_string().as_bytes()).writing(path)
+            })?;
+        }
+        if arguments.profile {
+            let kernels = profile::kernels(&plan, spans.iter().map(|[start, end]| end - start));
+            let peaks = Peaks::measure(model.gpu())?;
+            text += &format!("\n\n{}", profile::table(&kernels, peaks));
+            (figures["kernels"], figures["limits"]) = (json!(kernels), json!(peaks));
+        }
+    }
+    output::print(&if arguments.json { format!("{figures:#}") } else { text })
 }
 
 fn milliseconds(since: Instant) -> f64 {

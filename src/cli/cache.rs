@@ -1,6 +1,6 @@
-//! The artifacts that `generate MODEL` compiles, kept by content and options.
+//! The user's cache: the artifacts that `generate MODEL` compiles, by content and options, and pipelines.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use diffc_runtime::internal::{Artifact, hex};
 use sha2::{Digest, Sha256};
@@ -13,6 +13,22 @@ use crate::{Error, Options, Result};
 
 const CACHE_VARIABLE: &str = "DIFFC_CACHE";
 
+pub(super) fn root() -> Result<PathBuf> {
+    let given = std::env::var_os(CACHE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+    let root = given.or_else(|| Some(dirs::cache_dir()?.join("diffc")));
+    root.ok_or_else(|| Error::Output(format!("this user has no cache folder; set {CACHE_VARIABLE} to one")))
+}
+
+/// Opens an artifact on the best adapter, with the pipelines that its driver has compiled before.
+pub(super) fn open_model(folder: &Path) -> Result<diffc_runtime::Model> {
+    let mut model = diffc_runtime::Model::load(folder)?;
+    if let Ok(root) = root() {
+        // SAFETY: the folder is diffc's own, in the user's cache.
+        unsafe { model.cache_pipelines(&root.join("pipelines")) };
+    }
+    Ok(model)
+}
+
 /// The place of one model's artifact in the cache.
 pub(super) struct Entry<'a> {
     pub(super) folder: PathBuf,
@@ -22,21 +38,14 @@ pub(super) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    pub(super) fn new(model: &'a Model, options: &'a Options) -> Result<Self> {
-        let given = std::env::var_os(CACHE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
-        let root = given.or_else(|| Some(dirs::cache_dir()?.join("diffc")));
-        let root = root.ok_or_else(|| {
-            Error::Output(format!("this user has no cache folder; set {CACHE_VARIABLE} to one"))
-        })?;
-        let platform = Platform::new(options.target)?;
-
+    pub(super) fn new(model: &'a Model, platform: Platform, options: &'a Options) -> Result<Self> {
         // Two builds of one version may write different kernels, so the key names the program's file.
         let program = std::env::current_exe().and_then(|path| path.metadata()).ok();
         let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.modified().ok())));
         let mut hasher = Sha256::new();
         hasher.update(format!("{:?}", (build, &platform, options.precision, &options.skip_passes)));
         model.hash_into(&mut hasher);
-        Ok(Self { folder: root.join(hex(&hasher.finalize()[..16])), model, options, platform })
+        Ok(Self { folder: root()?.join(hex(&hasher.finalize()[..16])), model, options, platform })
     }
 
     pub(super) fn is_filled(&self) -> bool {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::output;
+use super::tuning::TuningFlags;
 use crate::{Result, Target};
 
 /// Compile a model into a folder of shaders, plans and packed weights
@@ -18,11 +19,16 @@ pub(super) struct Arguments {
 
     #[command(flatten)]
     flags: CompileFlags,
+
+    #[command(flatten)]
+    tuning: TuningFlags,
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     let options = arguments.flags.options(Target::Portable);
-    let model = crate::compile_model(&arguments.model, &arguments.output, &options)?;
+    let model = crate::compile_model(&arguments.model, &arguments.output, &options, |model, platform| {
+        arguments.tuning.apply(model, platform, &options)
+    })?;
     output::note_report(&model.report);
     if let Some(why) = model.lacks_weights() {
         output::note(&format!(

@@ -140,11 +140,16 @@ impl CompileFlags {
             ("--no-pass", !self.skip_passes.is_empty()),
             ("--dump-ir", self.dump_ir.is_some()),
         ];
-        match given.into_iter().find(|&(_, is_given)| is_given) {
-            Some((flag, _)) => Err(Error::Options(format!(
-                "{flag} cannot change an artifact that is already compiled; give it to `diffc compile`"
-            ))),
-            None => Ok(()),
-        }
+        refuse_for_artifact(&given)
+    }
+}
+
+/// Fails on the first of some flags that is given.
+pub(super) fn refuse_for_artifact(flags: &[(&str, bool)]) -> Result<()> {
+    match flags.iter().find(|(_, is_given)| *is_given) {
+        Some((flag, _)) => Err(Error::Options(format!(
+            "{flag} cannot change an artifact that is already compiled; give it to `diffc compile`"
+        ))),
+        None => Ok(()),
     }
 }

@@ -7,7 +7,9 @@ use diffc_runtime::internal::{Artifact, DECODER, DENOISER, ENCODER, INDEX_FILE, 
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::output::{self, OutputFile};
 use super::paint::{Painting, PictureFlags};
+use super::tuning::TuningFlags;
 use super::{cache, picture_file, round_trip};
+use crate::emit::Platform;
 use crate::models::{Model, Stage};
 use crate::{Error, Options, Result, Size, Target};
 
@@ -39,6 +41,9 @@ pub(super) struct Arguments {
 
     #[command(flatten)]
     flags: CompileFlags,
+
+    #[command(flatten)]
+    tuning: TuningFlags,
 }
 
 impl Arguments {
@@ -79,6 +84,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let painting = Painting::read(&arguments.picture)?;
     if arguments.model.join(INDEX_FILE).exists() {
         arguments.flags.refuse_for_artifact()?;
+        arguments.tuning.refuse_for_artifact()?;
         return produce(&arguments, &painting, &arguments.model, None);
     }
 
@@ -97,7 +103,9 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         )));
     }
     output::note_report(&model.report);
-    let entry = cache::Entry::new(&model, &options)?;
+    let mut platform = Platform::new(options.target)?;
+    arguments.tuning.apply(&model, &mut platform, &options)?;
+    let entry = cache::Entry::new(&model, platform, &options)?;
     let name = arguments.model.file_name().map(|name| name.to_string_lossy());
     let produce = || produce(&arguments, &painting, &entry.folder, name.as_deref());
     if entry.is_filled() && options.dump_ir.is_none() {

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::output::{self, OutputFile};
+use super::profile::{self, Kernel};
 use crate::error::IoContext;
 use crate::models::{self, Model};
 use crate::{Error, Options, Result, Target, emit};
@@ -21,6 +22,10 @@ pub(super) struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+
+    /// Also list an artifact's kernels, with a model of their time on a GPU
+    #[arg(long)]
+    kernels: bool,
 
     /// Also write the model's description, which can be edited and then compiled with --weights
     #[arg(long, value_name = "FILE.json")]
@@ -69,6 +74,8 @@ struct PlanSummary {
     pipelines: usize,
     weight_bytes: u64,
     activation_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kernels: Option<Vec<Kernel>>,
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
@@ -78,7 +85,11 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         arguments.write_description.as_deref().map(|path| OutputFile::new(path, inputs())).transpose()?;
     let (summary, description) = if arguments.model.join(INDEX_FILE).exists() {
         arguments.flags.refuse_for_artifact()?;
-        (of_artifact(&arguments.model, &options)?, None)
+        (of_artifact(&arguments.model, &options, arguments.kernels)?, None)
+    } else if arguments.kernels {
+        return Err(Error::Options(
+            "only an artifact has kernels; compile the model, and give --kernels that".into(),
+        ));
     } else {
         let mut model = Model::load(&arguments.model, &options)?;
         let description = model.description.take();
@@ -125,7 +136,7 @@ fn of_model(model: Model) -> Summary {
     }
 }
 
-fn of_artifact(path: &Path, options: &Options) -> Result<Summary> {
+fn of_artifact(path: &Path, options: &Options, with_kernels: bool) -> Result<Summary> {
     let artifact = Artifact::open(path)?;
     let stage = |stage: &Stage| {
         let wanted = options.sizes.first().filter(|_| stage.sizes[0].picture.is_some());
@@ -134,10 +145,11 @@ fn of_artifact(path: &Path, options: &Options) -> Result<Summary> {
         let plan = artifact.plan(&size.variants[0])?;
         let plan = Some(PlanSummary {
             variants: size.variants.iter().map(|variant| variant.name.clone()).collect(),
-            dispatches: plan.setup.len() + plan.step.len(),
+            dispatches: plan.run().count(),
             pipelines: plan.pipelines.len(),
-            weight_bytes: artifact.manifest(stage)?.weight_bytes(),
+            weight_bytes: plan.weight_bytes(&artifact.manifest(stage)?),
             activation_bytes: plan.activation_bytes(),
+            kernels: with_kernels.then(|| profile::modelled(&plan)),
         });
         let sizes = stage.pictures();
         let &Stage { tensors, parameters, inferred, .. } = stage;
@@ -189,6 +201,10 @@ impl Summary {
                     .filter(|(_, value)| !value.is_empty())
                     .map(|(label, value)| format!("  {label:<13}{value}")),
             );
+            let kernels = stage.plan.as_ref().and_then(|plan| plan.kernels.as_ref());
+            lines.extend(kernels.map(|kernels| {
+                format!("\nmodelled, not measured:\n{}", profile::table(kernels, profile::MODELLED))
+            }));
         }
         for (title, items) in
             [("assumptions", self.assumptions.clone()), ("unused tensors", grouped(&self.unused))]

@@ -13,9 +13,11 @@ mod inspect;
 mod output;
 mod paint;
 mod picture_file;
+mod profile;
 mod quantize;
 mod round_trip;
 mod run;
+mod tuning;
 
 use std::process::ExitCode;
 
@@ -42,7 +44,7 @@ Examples:
 
 Environment:
   WGPU_ADAPTER_NAME, WGPU_BACKEND, WGPU_POWER_PREF  choose the adapter
-  DIFFC_CACHE                                       where `generate` keeps what it compiles
+  DIFFC_CACHE                                       where compiled models, pipelines and tunings are kept
   DIFFC_VARIANT                                     runs this variant of an artifact's shaders
   HF_HOME, HF_TOKEN, HF_HUB_OFFLINE                 as for Hugging Face's own clients";
 

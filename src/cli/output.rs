@@ -37,7 +37,7 @@ pub(super) fn note_report(report: &Report) {
 
 /// Opens an artifact on the best adapter, and says which that is.
 pub(super) fn load_model(folder: &Path) -> Result<diffc_runtime::Model> {
-    let model = diffc_runtime::Model::load(folder)?;
+    let model = super::cache::open_model(folder)?;
     note(&format!("adapter: {}", model.adapter()));
     Ok(model)
 }

@@ -6,35 +6,44 @@ use std::ops::Range;
 
 use diffc_ir::{DType, Graph, Op, Value};
 use diffc_runtime::internal::{
-    self as format, Capabilities, Coefficients, Dispatch, PREDICTION, Plan, Region, SAMPLE, SamplerPlan,
-    Storage,
+    self as format, Capabilities, Coefficients, Derived, Dispatch, PREDICTION, Plan, Region, SAMPLE,
+    SamplerPlan, Storage,
 };
 
 use super::memory::{self, Allocation, Placement};
 use super::pack::{Layout, Pack};
 use super::platform::Platform;
 use super::shaders::Shaders;
-use crate::kernels::{self, Access, Binding, Launch, Memory, Queue, SamplerViews, Tuning, View};
+use super::sharing::{self, Text};
+use super::storage::Storing;
+use crate::kernels::{
+    self, Access, Binding, LOOP_BUDGET, Launch, Memory, Operands, Queue, SamplerViews, Tuning, View,
+};
 use crate::{Error, Result};
-
-/// Mesa 22.3 silently ends a thread's loops after this many turns in all.
-const LOOP_BUDGET: usize = 65_535;
 
 type Ports<'a> = BTreeMap<&'a str, View>;
 
-/// A graph's plan under one tuning, and what it needs of a device. A denoiser that `samples`
-/// gets the sampler's update too.
+/// What a stage's plans do beyond computing its graph.
+#[derive(Clone, Copy)]
+pub(super) struct Role {
+    /// It is a denoiser that paints, and gets the sampler's update too.
+    pub(super) samples: bool,
+    /// Its large activations may be stored as f16.
+    pub(super) narrows: bool,
+}
+
+/// A graph's plan under one tuning, and what it needs of a device.
 pub(super) fn plan(
     graph: &Graph,
-    samples: bool,
+    Role { samples, narrows }: Role,
     tuning: &Tuning,
     platform: &Platform,
     pack: &mut Pack,
     shaders: &mut Shaders,
 ) -> Result<(Plan, Capabilities)> {
     let needs = Capabilities {
-        features: tuning.features(),
-        subgroup_size: tuning.subgroup_size,
+        features: tuning.uses.names(),
+        subgroup_size: tuning.uses.subgroup_size,
         limits: BTreeMap::new(),
     };
     let mut lowering = Lowering {
@@ -42,11 +51,12 @@ pub(super) fn plan(
         tuning,
         platform,
         pack,
-        shaders,
         needs,
+        storing: Storing::of(graph, tuning, narrows),
         views: HashMap::new(),
         allocations: Vec::new(),
-        pipelines: HashMap::new(),
+        texts: HashMap::new(),
+        derived: Vec::new(),
         dispatches: Vec::new(),
         label: String::new(),
     };
@@ -63,6 +73,7 @@ pub(super) fn plan(
     let update = step.end..lowering.dispatches.len();
 
     let placement = lowering.place(step.start)?;
+    let (pipelines, uses) = lowering.pipelines(shaders)?;
     let whole = |view: &View| {
         let bytes = 4 * view.shape.iter().product::<usize>() as u64;
         lowering.region(&placement, Binding { memory: view.memory, offset: 0, bytes, access: Access::Read })
@@ -70,15 +81,23 @@ pub(super) fn plan(
     let ports =
         |ports: &Ports<'_>| ports.iter().map(|(name, view)| ((*name).to_owned(), whole(view))).collect();
     let dispatches = |range: Range<usize>| {
-        lowering.dispatches[range].iter().map(|pending| lowering.dispatch(&placement, pending)).collect()
+        lowering.dispatches[range]
+            .iter()
+            .map(|pending| lowering.dispatch(&placement, &uses, pending))
+            .collect()
     };
-    let mut pipelines: Vec<(&String, &usize)> = lowering.pipelines.iter().collect();
-    pipelines.sort_by_key(|&(_, &index)| index);
+    let derived = |(weight, bytes, pending): &(String, u64, Pending)| Derived {
+        weight: weight.clone(),
+        bytes: *bytes,
+        dispatch: lowering.dispatch(&placement, &uses, pending),
+    };
     let plan = Plan {
         buffers: placement.buffers.clone(),
-        pipelines: pipelines.into_iter().map(|(file, _)| file.clone()).collect(),
+        pipelines,
+        enable: tuning.uses.subgroups.then(|| format::SUBGROUPS.into()).into_iter().collect(),
         inputs: ports(&inputs),
         outputs: ports(&outputs),
+        derived: lowering.derived.iter().map(derived).collect(),
         setup: dispatches(setup),
         step: dispatches(step),
         sampler: sampler.map(|views| SamplerPlan {
@@ -99,13 +118,15 @@ struct Lowering<'a> {
     tuning: &'a Tuning,
     platform: &'a Platform,
     pack: &'a mut Pack,
-    shaders: &'a mut Shaders,
     needs: Capabilities,
+    storing: Storing,
     /// Of every value so far that is not a weight.
     views: HashMap<Value, View>,
     allocations: Vec<Allocation>,
-    /// Each shader file's number in the plan.
-    pipelines: HashMap<String, usize>,
+    /// Each distinct kernel's number.
+    texts: HashMap<Text, usize>,
+    /// Each derived weight's name and size, and what makes it.
+    derived: Vec<(String, u64, Pending)>,
     dispatches: Vec<Pending>,
     /// Of the node being lowered.
     label: String,
@@ -114,13 +135,13 @@ struct Lowering<'a> {
 /// A dispatch whose memory has no place yet.
 struct Pending {
     label: String,
-    pipeline: usize,
+    text: usize,
     workgroups: [u32; 3],
     flops: u64,
     bindings: Vec<Binding>,
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
     /// Memory that the host writes, and so must be its own from start to end.
     fn host_written(&mut self, shape: &[usize]) -> View {
         let (index, view) = (self.allocations.len(), self.scratch(shape));
@@ -138,30 +159,27 @@ impl Lowering<'_> {
     fn nodes(&mut self, hoisted: bool) -> Result<Range<usize>> {
         let (graph, first) = (self.graph, self.dispatches.len());
         for value in graph.values() {
-            let node = &graph[value];
-            if node.hoisted != hoisted || matches!(node.op, Op::Input { .. } | Op::Weight(_)) {
+            let (node, absorbed) = (&graph[value], &self.storing.absorbed);
+            if node.hoisted != hoisted
+                || matches!(node.op, Op::Input { .. } | Op::Weight(_))
+                || absorbed.contains(&value)
+            {
                 continue;
             }
             self.label.clone_from(&node.label);
-            let layout = |position| match node.op.window().filter(|_| position + 1 == node.args.len()) {
-                Some(_) => Layout::Blocked { in_words: matches!(node.op, Op::IntContract(_)) },
-                None => Layout::Dense,
-            };
-            let operands: Vec<View> = node
-                .operands()
-                .enumerate()
-                .map(|(position, operand)| self.view(operand, layout(position)))
-                .collect();
+            let source = node.args.first().filter(|source| absorbed.contains(source));
+            let source = source.map(|&source| self.operands(source, 0));
+            let operands = self.operands(value, source.iter().len());
             let alias = match &node.op {
-                &Op::Slice { axis, start, len } => Some(operands[0].slice(axis, start, len)),
-                Op::Reshape { shape } => operands[0].reshape(shape),
+                &Op::Slice { axis, start, len } => Some(operands.views[0].slice(axis, start, len)),
+                Op::Reshape { shape } => operands.views[0].reshape(shape),
                 _ => None,
             };
             let view = match alias {
                 Some(view) => view,
                 None => {
                     let output = self.result(value);
-                    kernels::compute(node, &operands, &output, self.tuning, self)?;
+                    kernels::compute(&operands, source.as_ref(), &output, self.tuning, self)?;
                     output
                 }
             };
@@ -170,12 +188,33 @@ impl Lowering<'_> {
         Ok(first..self.dispatches.len())
     }
 
+    /// A node with views of its operands, but for the first `skipped`.
+    fn operands(&mut self, value: Value, skipped: usize) -> Operands<'a> {
+        let node = &self.graph[value];
+        let layout = |position| match node.op.window().filter(|_| position + 1 == node.args.len()) {
+            Some(_) => Layout::Blocked { in_words: matches!(node.op, Op::IntContract(_)) },
+            None => Layout::Dense,
+        };
+        let views = node
+            .operands()
+            .enumerate()
+            .skip(skipped)
+            .map(|(position, operand)| self.view(operand, layout(position)));
+        Operands { node, views: views.collect() }
+    }
+
     fn result(&mut self, value: Value) -> View {
-        let (shape, dtype) = (self.graph.shape(value), self.graph.ty(value).dtype);
+        let (shape, dtype) = (self.graph.shape(value), self.storing.dtype(self.graph, value));
+        let spent = self.storing.overwrites.get(&value).map(|operand| &self.views[operand]);
+        if let Some(view) = spent.filter(|view| view.dtype == dtype && view.is_dense_from_start()) {
+            return View::dense(view.memory, shape).stored_as(dtype);
+        }
         let (rows, columns) = shape.split_at(shape.len() - 1);
-        match dtype {
-            DType::I8 => View::bytes(self.scratch(&[rows, &[columns[0].div_ceil(4)]].concat()).memory, shape),
-            _ => self.scratch(shape),
+        let memory = self.scratch(&[rows, &[(columns[0] * dtype.bytes()).div_ceil(4)]].concat()).memory;
+        if dtype == DType::I8 {
+            View::bytes(memory, shape)
+        } else {
+            View::dense(memory, shape).stored_as(dtype)
         }
     }
 
@@ -239,15 +278,34 @@ impl Lowering<'_> {
                 (Storage::Buffer(placement.places[index].buffer), placement.places[index].offset)
             }
             Memory::Weight(index) => (Storage::Weight(self.pack.name(index).into()), 0),
+            Memory::Derived(index) => (Storage::Weight(self.derived[index].0.clone()), 0),
         };
         Region { storage, offset: start + binding.offset, bytes: binding.bytes }
     }
 
-    fn dispatch(&self, placement: &Placement, pending: &Pending) -> Dispatch {
+    /// The plan's shader files, and for each distinct kernel its file and its numbers.
+    fn pipelines(&mut self, shaders: &mut Shaders) -> Result<(Vec<String>, Vec<(usize, Vec<u32>)>)> {
+        let mut texts: Vec<(Text, usize)> = self.texts.drain().collect();
+        texts.sort_by_key(|&(_, number)| number);
+        let (shared, uses) =
+            sharing::share(&texts.into_iter().map(|(text, _)| text).collect::<Vec<_>>(), self.tuning.kind);
+        let mut files = Vec::new();
+        for text in shared {
+            let shader = shaders.add(&text, self.tuning)?;
+            self.label = text.name;
+            self.require(format::MAX_INVOCATIONS, shader.invocations)?;
+            self.require(format::MAX_WORKGROUP_BYTES, shader.workgroup_bytes)?;
+            files.push(shader.file);
+        }
+        Ok((files, uses))
+    }
+
+    fn dispatch(&self, placement: &Placement, uses: &[(usize, Vec<u32>)], pending: &Pending) -> Dispatch {
         let bindings = pending.bindings.iter().map(|&binding| self.region(placement, binding)).collect();
         Dispatch {
             label: pending.label.clone(),
-            pipeline: pending.pipeline,
+            pipeline: uses[pending.text].0,
+            numbers: uses[pending.text].1.clone(),
             workgroups: pending.workgroups,
             flops: pending.flops,
             bindings,
@@ -275,6 +333,37 @@ impl Queue for Lowering<'_> {
     }
 
     fn launch(&mut self, launch: Launch) -> Result<()> {
+        let pending = self.admit(launch)?;
+        self.dispatches.push(pending);
+        Ok(())
+    }
+
+    fn derive(
+        &mut self,
+        source: &View,
+        layout: &str,
+        shape: &[usize],
+        make: &dyn Fn(&View) -> Launch,
+    ) -> Result<View> {
+        let Memory::Weight(index) = source.memory else {
+            return Err(Error::Internal(format!("{} derives a weight from something else", self.label)));
+        };
+        // The pack's own names have no `#` but before a number.
+        let name = format!("{}#{layout}", self.pack.name(index));
+        let number = self.derived.iter().position(|(own, ..)| *own == name).unwrap_or(self.derived.len());
+        let view = View::dense(Memory::Derived(number), shape);
+        if number == self.derived.len() {
+            let (bytes, pending) = (4 * shape.iter().product::<usize>() as u64, self.admit(make(&view))?);
+            self.require(format::MAX_BUFFER_SIZE, bytes)?;
+            self.derived.push((name, bytes, pending));
+        }
+        Ok(view)
+    }
+}
+
+impl Lowering<'_> {
+    /// Holds a dispatch to the device's rules.
+    fn admit(&mut self, launch: Launch) -> Result<Pending> {
         for binding in &launch.bindings {
             self.require(format::MAX_BINDING_SIZE, binding.bytes)?;
             if let Memory::Weight(index) = binding.memory {
@@ -290,19 +379,10 @@ impl Queue for Lowering<'_> {
             );
             return Err(self.platform.too_large(self.graph, &problem));
         }
-        let shader = self.shaders.add(&launch, self.tuning)?;
-        self.require(format::MAX_INVOCATIONS, shader.invocations)?;
-        self.require(format::MAX_WORKGROUP_BYTES, shader.workgroup_bytes)?;
 
-        let next = self.pipelines.len();
-        let pipeline = *self.pipelines.entry(shader.file).or_insert(next);
-        self.dispatches.push(Pending {
-            label: self.label.clone(),
-            pipeline,
-            workgroups: launch.workgroups,
-            flops: launch.flops,
-            bindings: launch.bindings,
-        });
-        Ok(())
+        let Launch { name, source, bindings, workgroups, flops, .. } = launch;
+        let next = self.texts.len();
+        let text = *self.texts.entry(Text { name, source }).or_insert(next);
+        Ok(Pending { label: self.label.clone(), text, workgroups, flops, bindings })
     }
 }

@@ -87,7 +87,7 @@ pub(super) fn place(allocations: &[Allocation], dispatches: &[&[Binding]], first
 fn activations(bindings: &[Binding]) -> impl Iterator<Item = (usize, Access)> {
     bindings.iter().filter_map(|binding| match binding.memory {
         Memory::Activation(index) => Some((index, binding.access)),
-        Memory::Weight(_) => None,
+        Memory::Weight(_) | Memory::Derived(_) => None,
     })
 }
 

@@ -10,6 +10,10 @@ mod platform;
 mod ports;
 mod shaders;
 mod shards;
+mod sharing;
+mod storage;
+
+use std::collections::VecDeque;
 
 use diffc_runtime::internal::{
     self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, DENOISER, INDEX_FILE, StageSize, Variant,
@@ -18,11 +22,12 @@ use diffc_runtime::internal::{
 pub(crate) use self::convert::{safetensors_header, to_safetensors, to_trellis_pack};
 pub(crate) use self::destination::{Contents, Destination, Staging};
 pub(crate) use self::json::to_text as to_json_text;
+use self::lower::Role;
 use self::pack::Pack;
 pub(crate) use self::platform::Platform;
 use self::shaders::Shaders;
 use crate::models::{Instance, Model, Stage};
-use crate::{Options, Result};
+use crate::{Options, Precision, Result};
 
 /// Writes a stage's folder: a plan for each instance and variant, their shaders, and one pack.
 pub(crate) fn stage(
@@ -31,19 +36,28 @@ pub(crate) fn stage(
     stage: &Stage,
     instances: &[Instance],
     platform: &Platform,
+    options: &Options,
 ) -> Result<format::Stage> {
     let name = stage.name();
     let (mut pack, mut shaders) = (Pack::default(), Shaders::new(name));
     let mut sizes = Vec::new();
-    let samples = model.sampling.is_some() && name == DENOISER;
+    let role = Role {
+        samples: name == DENOISER && model.sampling.is_some(),
+        narrows: name == DENOISER && options.precision != Precision::F32,
+    };
     for instance in instances {
         let mut variants = Vec::new();
-        for tuning in &platform.variants(&instance.graph) {
+        let mut tunings = VecDeque::from(platform.variants(&instance.graph));
+        while let Some(tuning) = tunings.pop_front() {
             let (plan, needs) =
-                lower::plan(&instance.graph, samples, tuning, platform, &mut pack, &mut shaders)?;
-            let file = format!("{name}/plan{}.{}.json", instance.suffix(), tuning.name);
+                lower::plan(&instance.graph, role, &tuning, platform, &mut pack, &mut shaders)?;
+            let file = format!("{name}/plan{}.{}.json", instance.suffix(), tuning.name());
             folder.write(&file, json::to_text(&plan)?)?;
-            variants.push(Variant { name: tuning.name.clone(), tuned_for: tuning.kind, needs, plan: file });
+            // Where memory is short, the loader falls back on the pack's own layout.
+            if !plan.derived.is_empty() && tuning.has_lean_twin {
+                tunings.push_back(tuning.lean());
+            }
+            variants.push(Variant { name: tuning.name(), tuned_for: tuning.kind, needs, plan: file });
         }
         sizes.push(StageSize {
             picture: instance.picture.map(|size| (size.width, size.height)),

@@ -3,22 +3,24 @@
 use diffc_ir::{Graph, Op};
 use diffc_passes::Limits;
 use diffc_runtime::internal::{
-    AdapterKind, Capabilities, Gpu, MAX_BINDING_SIZE, MAX_BUFFER_SIZE, PACKED_DOT,
+    AdapterKind, Capabilities, Gpu, MAX_BINDING_SIZE, MAX_BUFFER_SIZE, MAX_WORKGROUP_BYTES, PACKED_DOT,
+    SHADER_F16, SUBGROUPS, matrices_feature,
 };
 
-use crate::kernels::Tuning;
+use crate::kernels::{Choice, Features, Tuning, Winners};
 use crate::{Error, Result, Target};
 
 /// The most attention scores in one stage. Each 4 Mi of them take three dispatches in its plan.
 const MAX_SCORES: u64 = 1 << 36;
 
-#[derive(Debug)]
+/// What the largest tile of cooperative matrices stages.
+const MATRICES_WORKGROUP_BYTES: u64 = 24 << 10;
+
+#[derive(Clone, Debug)]
 pub(crate) struct Platform {
     pub(crate) target: Target,
     /// One variant each, in order of preference.
     pub(crate) tunings: Vec<Tuning>,
-    /// Whether a device of the target may have `dot4I8Packed`.
-    pub(crate) offers_packed_dot: bool,
     pub(crate) offered: Capabilities,
     pub(crate) limits: Limits,
 }
@@ -26,41 +28,48 @@ pub(crate) struct Platform {
 impl Platform {
     /// Every platform has the hardware variant, which needs no feature, for the loader to fall back on.
     pub(crate) fn new(target: Target) -> Result<Self> {
-        if target == Target::Portable {
-            let tunings = vec![Tuning::hardware(), Tuning::software()];
-            return Ok(Self::offering(target, tunings, Capabilities::webgpu_default()));
-        }
-        let gpu = Gpu::open()?;
-        let tunings = match (gpu.kind, gpu.capabilities.subgroup_size) {
-            (AdapterKind::Software, Some(lanes)) => {
-                vec![Tuning::software_subgroups(lanes), Tuning::hardware()]
-            }
-            (AdapterKind::Software, None) => vec![Tuning::software(), Tuning::hardware()],
-            (AdapterKind::Hardware, _) => vec![Tuning::hardware()],
+        let (hardware, software) = (Tuning::hardware(), Tuning::software());
+        let (tunings, offered) = if target == Target::Portable {
+            let all = hardware.using(Features {
+                subgroups: true,
+                f16: true,
+                packed_dot: true,
+                ..Features::default()
+            });
+            (
+                vec![all, hardware.with_packed_dot(), hardware, software.with_packed_dot(), software],
+                Capabilities::webgpu_default(),
+            )
+        } else {
+            let gpu = Gpu::open(true)?;
+            (native_tunings(&gpu), gpu.capabilities)
         };
-        Ok(Self::offering(target, tunings, gpu.capabilities))
-    }
-
-    fn offering(target: Target, tunings: Vec<Tuning>, offered: Capabilities) -> Self {
         let binding_bytes = offered.limit(MAX_BINDING_SIZE).min(offered.limit(MAX_BUFFER_SIZE));
-        let offers_packed_dot =
-            target == Target::Portable || offered.features.iter().any(|own| own == PACKED_DOT);
-        Self {
-            target,
-            tunings,
-            offers_packed_dot,
-            offered,
-            limits: Limits { binding_bytes, ..Limits::default() },
-        }
+        Ok(Self { target, tunings, offered, limits: Limits { binding_bytes, ..Limits::default() } })
     }
 
-    /// The tunings for a graph. Where it has integer sums, each is preceded by one with packed dot
-    /// products, which the loader takes if it can.
-    pub(super) fn variants(&self, graph: &Graph) -> Vec<Tuning> {
-        let has_integers = graph.values().any(|value| matches!(graph[value].op, Op::IntContract(_)));
-        let packed =
-            |tuning: &Tuning| (has_integers && self.offers_packed_dot).then(|| tuning.with_packed_dot());
-        self.tunings.iter().flat_map(|tuning| packed(tuning).into_iter().chain([tuning.clone()])).collect()
+    /// The tunings for a graph. Of those that it cannot tell apart, the first stands for all.
+    pub(crate) fn variants(&self, graph: &Graph) -> Vec<Tuning> {
+        let mut variants: Vec<Tuning> = Vec::new();
+        for tuning in self.tunings.iter().map(|tuning| tuning.for_graph(graph)) {
+            match variants.iter_mut().find(|earlier| earlier.name() == tuning.name()) {
+                Some(earlier) => earlier.has_lean_twin |= tuning.has_lean_twin,
+                None => variants.push(tuning),
+            }
+        }
+        variants
+    }
+
+    /// Gives the variants for one kind of adapter what was measured on it. Cooperative matrices are not
+    /// faster on every GPU, so their variant comes first only once they have won.
+    pub(crate) fn adopt(&mut self, kind: AdapterKind, winners: &Winners) {
+        self.tunings
+            .iter_mut()
+            .filter(|tuning| tuning.kind == kind)
+            .for_each(|tuning| tuning.winners.clone_from(winners));
+        if winners.values().any(Choice::uses_matrices) {
+            self.tunings.sort_by_key(|tuning| tuning.uses.matrices.is_none());
+        }
     }
 
     /// Refuses at once what no splitting can make fit.
@@ -97,4 +106,33 @@ impl Platform {
             "stage `{stage}` is too large for the {target} target at this size: {problem}. Use a smaller --size"
         ))
     }
+}
+
+fn native_tunings(Gpu { kind, capabilities, .. }: &Gpu) -> Vec<Tuning> {
+    let (hardware, has) =
+        (Tuning::hardware(), |feature: &str| capabilities.features.iter().any(|own| own == feature));
+    let uses = Features {
+        subgroups: has(SUBGROUPS),
+        f16: has(SHADER_F16),
+        packed_dot: has(PACKED_DOT),
+        ..Features::default()
+    };
+    let mut tunings = match (kind, capabilities.subgroup_size) {
+        (AdapterKind::Hardware, _) => vec![hardware.using(uses), hardware.clone()],
+        (AdapterKind::Software, lanes) => {
+            let own = lanes.map_or_else(Tuning::software, Tuning::software_subgroups);
+            vec![
+                own.using(Features { packed_dot: uses.packed_dot, ..own.uses }),
+                own,
+                hardware.using(Features::default()),
+            ]
+        }
+    };
+    let has_room = capabilities.limit(MAX_WORKGROUP_BYTES) >= MATRICES_WORKGROUP_BYTES;
+    if let Some(lanes @ ..=64) = capabilities.subgroup_size.filter(|_| uses.f16 && has_room)
+        && let Some(side) = [16, 8].into_iter().find(|&side| has(&matrices_feature(side)))
+    {
+        tunings.push(hardware.using(Features { matrices: Some(side), subgroup_size: Some(lanes), ..uses }));
+    }
+    tunings
 }

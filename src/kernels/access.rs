@@ -4,13 +4,27 @@
 //! past the last column. Callers keep rows and quads in range: nothing relies on what a device
 //! does with an index outside a binding.
 //!
-//! An i8 view is bound as words, each a quad. Bytes past its last column are zero.
+//! An i8 view is bound as words, each a quad. Bytes past its last column are zero. An f16 view is bound as
+//! words too, so it needs no feature. Only an aligned one can be written.
 
 use diffc_ir::{DType, List};
 
 use super::arithmetic::{quotient, remainder, sum, times};
 use super::shader::{Access, Shader, wgsl};
 use super::view::{View, merged};
+
+const WIDEN: &str = "
+    // Four f16.
+    fn widen(stored: vec2u) -> vec4f {
+        return vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y));
+    }";
+
+const NARROW: &str = "
+    // What f16 cannot hold becomes NaN, so that it fails the run and paints no wrong picture.
+    fn narrow(value: vec4f) -> vec2u {
+        let kept = clamp(value, vec4f(-65504.0), vec4f(65504.0));
+        return select(vec2u(0x7e007e00u), vec2u(pack2x16float(kept.xy), pack2x16float(kept.zw)), all(kept == value));
+    }";
 
 /// A view bound to a shader.
 pub(super) struct Bound {
@@ -44,6 +58,12 @@ impl Bound {
         let bound = Self::new(shader, name, view, instance_axes, access, width);
         match access {
             _ if is_bytes => return Self { packed: Some(view.columns()), ..bound },
+            _ if width == 4 && view.dtype == DType::F16 => {
+                shader.define(WIDEN);
+                if access == Access::ReadWrite {
+                    shader.define(NARROW);
+                }
+            }
             _ if width == 4 => {}
             Access::Read => bound.write_gather(shader, "vec4f"),
             Access::ReadWrite => bound.write_scatter(shader),
@@ -78,22 +98,30 @@ impl Bound {
             view.axes().map(|(extent, stride)| if stride == 0 { 1 } else { extent }).collect();
         let (view, types, prefix) = match view.dtype {
             DType::I8 => (view.words(), ["array<u32>", "array<vec4u>"], "i8"),
-            _ => (view.clone(), ["array<f32>", "array<vec4f>"], ""),
+            DType::F16 => (view.clone(), ["array<u32>", "array<vec2u>"], "f16"),
+            DType::F32 => (view.clone(), ["array<f32>", "array<vec4f>"], ""),
         };
         let start = shader.bind(name, types[width / 4], &view, access);
         shader.describe(&format!("{name}: {prefix}{}", List(&stored)));
         Self { name: name.into(), view, instance_axes, width, start, packed: None }
     }
 
-    /// An expression for one element, which can also be assigned to.
+    /// An expression for one element. One of f32 can also be assigned to.
     pub(super) fn element(&self, row: &str, column: &str) -> String {
-        format!("{}[{}]", self.name, self.index(row, column))
+        let (name, index) = (&self.name, self.index(row, column));
+        match (self.view.dtype, self.width) {
+            (DType::F16, 1) => {
+                format!("unpack2x16float({name}[{}])[{}]", quotient(&index, 2), remainder(&index, 2))
+            }
+            _ => format!("{name}[{index}]"),
+        }
     }
 
     /// An expression for a quad.
     pub(super) fn quad(&self, row: &str, quad: &str) -> String {
         match (self.packed, self.width) {
             (Some(_), _) => format!("vec4f({})", unpacked(&self.element(row, quad))),
+            (_, 4) if self.view.dtype == DType::F16 => format!("widen({})", self.element(row, quad)),
             (_, 4) => self.element(row, quad),
             _ => format!("gather_{}({row}, {quad})", self.name),
         }
@@ -114,6 +142,9 @@ impl Bound {
                     "{} = dot({bytes}, vec4u(0x1u, 0x100u, 0x10000u, 0x1000000u));",
                     self.element(row, quad)
                 )
+            }
+            (_, 4) if self.view.dtype == DType::F16 => {
+                format!("{} = narrow({value});", self.element(row, quad))
             }
             (_, 4) => format!("{} = {value};", self.element(row, quad)),
             _ => format!("scatter_{}({row}, {quad}, {value});", self.name),
@@ -175,15 +206,6 @@ fn is_aligned(view: &View) -> bool {
 /// A word's signed bytes as a `vec4i`. `unpack4xI8` would need an extension.
 pub(super) fn unpacked(word: &str) -> String {
     format!("(vec4i(bitcast<i32>({word})) << vec4u(24u, 16u, 8u, 0u)) >> vec4u(24u)")
-}
-
-/// The type to bind a weight's quads as, and the expression that widens one, named `stored`.
-pub(super) fn stored_quads(dtype: DType) -> (&'static str, String) {
-    match dtype {
-        DType::F32 => ("array<vec4f>", "stored".into()),
-        DType::F16 => ("array<vec2u>", "vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y))".into()),
-        DType::I8 => ("array<u32>", format!("vec4f({})", unpacked("stored"))),
-    }
 }
 
 /// The terms of the address of the `index`th element of some axes, in units of `width` elements.

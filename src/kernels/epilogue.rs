@@ -66,6 +66,29 @@ impl Epilogue {
 
     /// As [`Self::write`], for the one matrix of a stack that `instance` selects.
     pub(super) fn write_instanced(&self, shader: &mut Shader, output: &View, instance_axes: usize) {
+        let bound = Bound::instanced(shader, "output", output, instance_axes, Access::ReadWrite);
+        let mut statements = self.statements(shader, output, instance_axes, &bound);
+        statements.push(bound.store("row", "quad", "value"));
+        wgsl!(
+            shader,
+            "
+            fn finish(row: u32, quad: u32, result: vec4f) {{
+                var value = result;
+                {}
+            }}",
+            statements.join("\n")
+        );
+    }
+
+    /// Binds the operands, and gives the statements that apply the steps to `value` at `row` and `quad`.
+    /// An operand that `output` overwrites is read through that one's binding, `bound`.
+    pub(super) fn statements(
+        &self,
+        shader: &mut Shader,
+        output: &View,
+        instance_axes: usize,
+        bound: &Bound,
+    ) -> Vec<String> {
         let roles = self.roles(output);
         if self.0.iter().any(|&(function, _)| function == Pointwise::Gelu) {
             shader.lines(GELU);
@@ -75,10 +98,18 @@ impl Epilogue {
             let earlier = roles[..position].iter().filter(|&&role| role == roles[position]).count();
             let name =
                 if earlier == 0 { roles[position].into() } else { format!("{}{earlier}", roles[position]) };
-            let operand = operand.as_ref().map(|view| {
-                Bound::instanced(shader, &name, &view.broadcast(&output.shape), instance_axes, Access::Read)
-            });
-            let operand = operand.map(|bound| bound.quad("row", "quad")).unwrap_or_default();
+            let operand = match operand {
+                Some(view) if view.memory == output.memory => bound.quad("row", "quad"),
+                Some(view) => Bound::instanced(
+                    shader,
+                    &name,
+                    &view.broadcast(&output.shape),
+                    instance_axes,
+                    Access::Read,
+                )
+                .quad("row", "quad"),
+                None => String::new(),
+            };
             statements.push(match function {
                 Pointwise::Add => format!("value += {operand};"),
                 Pointwise::Mul => format!("value *= {operand};"),
@@ -93,18 +124,6 @@ impl Epilogue {
                 Pointwise::Quantize => "value = clamp(round(value), vec4f(-128.0), vec4f(127.0));".into(),
             });
         }
-        statements.push(
-            Bound::instanced(shader, "output", output, instance_axes, Access::ReadWrite)
-                .store("row", "quad", "value"),
-        );
-        wgsl!(
-            shader,
-            "
-            fn finish(row: u32, quad: u32, result: vec4f) {{
-                var value = result;
-                {}
-            }}",
-            statements.join("\n")
-        );
+        statements
     }
 }

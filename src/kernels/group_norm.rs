@@ -7,7 +7,7 @@
 
 use super::access::{Bound, write_joined_input};
 use super::epilogue::Epilogue;
-use super::reduce::{Reduction, pass_turns, write_reductions};
+use super::reduce::{Reduction, Team};
 use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 
@@ -50,7 +50,7 @@ pub(super) fn moments(sources: &[View], chunk: usize, output: &View) -> Launch {
 }
 
 /// `args` are the moments, then the layer's scale and shift.
-pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team: usize) -> Launch {
+pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team: Team) -> Launch {
     let (batch, chunks, width) = (output.shape[0], args[0].shape[1], output.columns() / groups);
     let summary = format!(
         "Group norm, 2 of 3: merges the moments of each of {groups} groups by Chan's formula, into a scale and a shift per channel."
@@ -74,8 +74,9 @@ pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team:
         }}",
         ["row", "row + 1u", "row + 2u"].map(|row| moments.element(row, "channel")).join(", "),
     );
-    write_reductions(&mut shader, team, &[Reduction::Sum]);
-    shader.workgroup_entry("index", batch * groups, team);
+    let threads = team.threads;
+    team.write(&mut shader, &[Reduction::Sum]);
+    shader.workgroup_entry("index", batch * groups, threads);
     wgsl!(
         shader,
         "let item = index / {groups}u;
@@ -85,7 +86,7 @@ pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team:
         let pivot = load_moments(item, first_channel, 0u).mean;
         var count = 0.0;
         var sum = 0.0;
-        for (var part = thread; part < {parts}u; part += {team}u) {{
+        for (var part = thread; part < {parts}u; part += {threads}u) {{
             let own = load_moments(item, first_channel, part);
             count += own.count;
             sum += own.count * (own.mean - pivot);
@@ -94,13 +95,13 @@ pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team:
         let mean = pivot + team_sum(thread, sum) / total;
 
         var squares = 0.0;
-        for (var part = thread; part < {parts}u; part += {team}u) {{
+        for (var part = thread; part < {parts}u; part += {threads}u) {{
             let own = load_moments(item, first_channel, part);
             squares += own.squares + own.count * (own.mean - mean) * (own.mean - mean);
         }}
         let inverse_deviation = inverseSqrt(team_sum(thread, squares) / total + {eps:?});
 
-        for (var channel = first_channel + thread; channel < first_channel + {width}u; channel += {team}u) {{
+        for (var channel = first_channel + thread; channel < first_channel + {width}u; channel += {threads}u) {{
             let scale = {gamma} * inverse_deviation;
             {} = scale;
             {} = {beta} - mean * scale;
@@ -108,7 +109,7 @@ pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team:
         coefficients.element("item * 2u", "channel"),
         coefficients.element("item * 2u + 1u", "channel"),
     );
-    shader.loop_turns += 2 * pass_turns(parts, team) + pass_turns(width, team);
+    shader.loop_turns += 2 * team.pass_turns(parts) + team.pass_turns(width);
     shader.finish()
 }
 

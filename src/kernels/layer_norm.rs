@@ -3,19 +3,20 @@
 
 use super::access::Bound;
 use super::epilogue::Epilogue;
-use super::reduce::{Reduction, pass_turns, write_reductions};
+use super::reduce::{Reduction, Team};
 use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 
 /// `args` are the input, then the layer's scale and shift.
-pub(super) fn layer_norm(args: &[View], eps: f32, epilogue: &Epilogue, output: &View, team: usize) -> Launch {
+pub(super) fn layer_norm(args: &[View], eps: f32, epilogue: &Epilogue, output: &View, team: Team) -> Launch {
     let name = format!("layer_norm_{}{}", extents(&output.shape), epilogue.suffix(output));
     let mut shader = Shader::new(name, "Layer norm, along each row.");
     let input = Bound::quads(&mut shader, "input", &args[0], Access::Read).quad("row", "quad");
     let gamma = Bound::quads(&mut shader, "gamma", &args[1], Access::Read).quad("0u", "quad");
     let beta = Bound::quads(&mut shader, "beta", &args[2], Access::Read).quad("0u", "quad");
     epilogue.write(&mut shader, output);
-    write_reductions(&mut shader, team, &[Reduction::Sum]);
+    let threads = team.threads;
+    team.write(&mut shader, &[Reduction::Sum]);
 
     let (columns, quads) = (output.columns(), output.quads());
     let deviations = if columns.is_multiple_of(4) {
@@ -23,8 +24,8 @@ pub(super) fn layer_norm(args: &[View], eps: f32, epilogue: &Epilogue, output: &
     } else {
         format!("select(vec4f(), {input} - mean, quad * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u({columns}u))")
     };
-    let each_quad = format!("for (var quad = thread; quad < {quads}u; quad += {team}u)");
-    shader.workgroup_entry("row", output.rows(), team);
+    let each_quad = format!("for (var quad = thread; quad < {quads}u; quad += {threads}u)");
+    shader.workgroup_entry("row", output.rows(), threads);
     wgsl!(
         shader,
         "var sums = vec4f();
@@ -44,6 +45,6 @@ pub(super) fn layer_norm(args: &[View], eps: f32, epilogue: &Epilogue, output: &
             finish(row, quad, fma(({input} - mean) * inverse_deviation, {gamma}, {beta}));
         }}"
     );
-    shader.loop_turns += 3 * pass_turns(quads, team);
+    shader.loop_turns += 3 * team.pass_turns(quads);
     shader.finish()
 }

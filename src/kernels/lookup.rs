@@ -1,8 +1,6 @@
 //! Kernels that deal in indices, which are whole numbers held as f32.
 
-use diffc_ir::{DType, List};
-
-use super::access::{Bound, stored_quads};
+use super::access::Bound;
 use super::arithmetic::{quotient, remainder};
 use super::epilogue::Epilogue;
 use super::shader::{Access, Launch, Shader, extents, wgsl};
@@ -16,21 +14,13 @@ pub(super) fn gather(ids: &View, table: &View, first: usize, epilogue: &Epilogue
     let mut shader = Shader::new(name, &summary);
     let id = Bound::elements(&mut shader, "ids", ids, Access::Read)
         .element(&quotient("row", ids.columns()), &remainder("row", ids.columns()));
-    let (stored, value) = if table.dtype == DType::F32 {
-        (Bound::quads(&mut shader, "table", table, Access::Read).quad("entry", "quad"), "stored".into())
-    } else {
-        let (ty, value) = stored_quads(table.dtype);
-        shader.bind("table", ty, table, Access::Read);
-        shader.describe(&format!("table: {}{}", table.dtype, List(&table.shape)));
-        (format!("table[entry * {}u + quad]", table.quads()), value)
-    };
+    let value = Bound::quads(&mut shader, "table", table, Access::Read).quad("entry", "quad");
     epilogue.write(&mut shader, output);
     shader.quad_entry(output);
     wgsl!(
         shader,
         "let wanted = floor({id}) - {first}.0;
         let entry = u32(clamp(wanted, 0.0, {last}.0));
-        let stored = {stored};
         finish(row, quad, select(vec4f(), {value}, f32(entry) == wanted));"
     );
     shader.finish()

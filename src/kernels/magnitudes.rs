@@ -1,23 +1,24 @@
 //! Each channel's largest magnitude and mean square, which calibration reads: a workgroup for each.
 
 use super::access::Bound;
-use super::reduce::{Reduction, pass_turns, write_reductions};
+use super::reduce::{Reduction, Team};
 use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 
-pub(super) fn magnitudes(input: &View, output: &View, team: usize) -> Launch {
+pub(super) fn magnitudes(input: &View, output: &View, team: Team) -> Launch {
     let (rows, columns) = (input.rows(), input.columns());
     let name = format!("magnitudes_{}", extents(&[rows, columns]));
     let mut shader = Shader::new(name, "Each channel's largest magnitude, and its mean square.");
     let value = Bound::elements(&mut shader, "input", input, Access::Read).element("row", "column");
     let output = Bound::elements(&mut shader, "output", output, Access::ReadWrite);
-    write_reductions(&mut shader, team, &[Reduction::Max, Reduction::Sum]);
-    shader.workgroup_entry("column", columns, team);
+    let threads = team.threads;
+    team.write(&mut shader, &[Reduction::Max, Reduction::Sum]);
+    shader.workgroup_entry("column", columns, threads);
     wgsl!(
         shader,
         "var largest = 0.0;
         var squares = 0.0;
-        for (var row = thread; row < {rows}u; row += {team}u) {{
+        for (var row = thread; row < {rows}u; row += {threads}u) {{
             let value = {value};
             largest = max(largest, abs(value));
             squares += value * value;
@@ -31,6 +32,6 @@ pub(super) fn magnitudes(input: &View, output: &View, team: usize) -> Launch {
         output.element("0u", "column"),
         output.element("1u", "column"),
     );
-    shader.loop_turns += pass_turns(rows, team) + pass_turns(0, team);
+    shader.loop_turns += team.pass_turns(rows) + team.pass_turns(0);
     shader.finish()
 }

@@ -1,8 +1,9 @@
 //! A contraction's matrix: its layout in the pack, and the loader that reads it.
 
-use diffc_ir::{List, Tensor};
+use diffc_ir::{DType, List, Tensor};
 
-use super::access::stored_quads;
+use super::access::unpacked;
+use super::contraction::Arithmetic;
 use super::shader::{Access, Shader, wgsl};
 use super::view::View;
 
@@ -59,17 +60,27 @@ impl BlockedMatrix {
     }
 
     /// Binds the matrix, which `matrix` views under its unblocked shape, and writes `load_right`.
-    pub(super) fn write_loader(&self, shader: &mut Shader, matrix: &View) {
+    /// `term` is the matrix's term for the problem's `k`.
+    pub(super) fn write_loader(
+        &self,
+        shader: &mut Shader,
+        matrix: &View,
+        term: &str,
+        arithmetic: Arithmetic,
+    ) {
         let blocked = self.shape();
         let (terms, block_quads) = (blocked[1], Self::BLOCK / 4);
-        let ((ty, value), result) = if self.packing > 1 {
-            (("array<vec4u>", "stored".into()), "vec4u")
-        } else {
-            (stored_quads(matrix.dtype), "vec4f")
+        let result = arithmetic.weights();
+        let (stored, value) = match (arithmetic, matrix.dtype) {
+            (Arithmetic::Float, DType::F16) => {
+                ("vec2u", "vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y))".into())
+            }
+            (Arithmetic::Float, DType::I8) => ("u32", format!("vec4f({})", unpacked("stored"))),
+            _ => (result, "stored".into()),
         };
         shader.bind(
             "weights",
-            ty,
+            &format!("array<{stored}>"),
             &View::dense(matrix.memory, &blocked).stored_as(matrix.dtype),
             Access::Read,
         );
@@ -83,7 +94,7 @@ impl BlockedMatrix {
             shader,
             "
             fn load_right(k: u32, quad: u32) -> {result} {{
-                let stored = weights[(quad / {block_quads}u * {terms}u + k) * {block_quads}u + quad % {block_quads}u];
+                let stored = weights[(quad / {block_quads}u * {terms}u + {term}) * {block_quads}u + quad % {block_quads}u];
                 return {value};
             }}"
         );

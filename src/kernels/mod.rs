@@ -8,6 +8,7 @@ mod arithmetic;
 mod attention;
 mod contraction;
 mod convolution;
+mod cost;
 mod epilogue;
 mod group_norm;
 mod layer_norm;
@@ -24,14 +25,16 @@ mod timestep;
 mod tuning;
 mod view;
 
-use diffc_ir::{DType, Node, Op};
+use diffc_ir::{DType, Graph, Node, Op, Pointwise, Value};
 
+use self::convolution::{Algorithm, Convolution};
+pub(crate) use self::convolution::{Choice, Shape};
 use self::epilogue::Epilogue;
 pub(crate) use self::map::copy;
 pub(crate) use self::matrix::BlockedMatrix;
 pub(crate) use self::sampler::{SamplerViews, sampler_update};
-pub(crate) use self::shader::{Access, Binding, Launch};
-pub(crate) use self::tuning::Tuning;
+pub(crate) use self::shader::{Access, Binding, LOOP_BUDGET, Launch};
+pub(crate) use self::tuning::{Features, Tuning, Winners};
 pub(crate) use self::view::{Memory, View};
 use crate::Result;
 
@@ -39,31 +42,69 @@ use crate::Result;
 pub(crate) trait Queue {
     fn scratch(&mut self, shape: &[usize]) -> View;
     fn launch(&mut self, launch: Launch) -> Result<()>;
+    /// A weight in another layout, which `make` writes once, when the stage is loaded.
+    fn derive(
+        &mut self,
+        source: &View,
+        layout: &str,
+        shape: &[usize],
+        make: &dyn Fn(&View) -> Launch,
+    ) -> Result<View>;
 }
 
-/// Queues the dispatches that compute `node` into `output`. `operands` follow [`Node::operands`].
+/// A node, and views of its operands in the order of [`Node::operands`].
+pub(crate) struct Operands<'a> {
+    pub(crate) node: &'a Node,
+    pub(crate) views: Vec<View>,
+}
+
+impl Operands<'_> {
+    /// The arguments' views, and the epilogue.
+    fn split(&self) -> (&[View], Epilogue) {
+        let steps = self.node.epilogue.iter().filter(|step| step.operand.is_some()).count();
+        let (args, step_operands) = self.views.split_at(self.views.len() - steps);
+        (args, Epilogue::new(&self.node.epilogue, step_operands))
+    }
+}
+
+/// The norm that a node's kernel applies as it reads its source, so that its result is never stored.
+pub(crate) fn absorbed_source(graph: &Graph, value: Value, tuning: &Tuning) -> Option<Value> {
+    let (&[source], shape) = (graph[value].sources(), Shape::of(graph, value)?) else { return None };
+    let norm = &graph[source];
+    let is_plain_norm =
+        norm.op == Op::ApplyNorm && norm.epilogue.iter().all(|step| step.function == Pointwise::Silu);
+    let is_private = graph.is_used_once(source) && norm.hoisted == graph[value].hoisted;
+    (is_plain_norm && is_private && matches!(tuning.choose(&shape).algorithm, Algorithm::Winograd { .. }))
+        .then_some(source)
+}
+
+/// Queues the dispatches that compute a node into `output`. With an [`absorbed_source`], the node
+/// has no view of that.
 pub(crate) fn compute(
-    node: &Node,
-    operands: &[View],
+    operands: &Operands<'_>,
+    absorbed: Option<&Operands<'_>>,
     output: &View,
     tuning: &Tuning,
     queue: &mut dyn Queue,
 ) -> Result<()> {
-    let (args, step_operands) = operands.split_at(node.args.len());
-    let epilogue = Epilogue::new(&node.epilogue, step_operands);
+    let (node, (args, epilogue)) = (operands.node, operands.split());
     match &node.op {
         &(Op::Contract(window) | Op::IntContract(window)) => {
-            let (sources, weights) = args.split_at(node.sources().len());
-            queue.launch(convolution::convolution(sources, weights, window, &epilogue, output, tuning))
+            let (sources, weights) = args.split_at(args.len() + node.sources().len() - node.args.len());
+            let (sources, norm) = match absorbed.map(Operands::split) {
+                Some(([sources @ .., coefficients], steps)) => (sources, Some((coefficients, steps))),
+                _ => (sources, None),
+            };
+            Convolution { sources, norm, weights, window, epilogue, output }.compute(tuning, queue)
         }
-        Op::Magnitudes => queue.launch(magnitudes::magnitudes(&args[0], output, tuning.team)),
+        Op::Magnitudes => queue.launch(magnitudes::magnitudes(&args[0], output, tuning.team())),
         &Op::Moments { chunk } => queue.launch(group_norm::moments(args, chunk, output)),
         &Op::MergeMoments { groups, eps } => {
-            queue.launch(group_norm::merge(args, groups, eps, output, tuning.team))
+            queue.launch(group_norm::merge(args, groups, eps, output, tuning.team()))
         }
         Op::ApplyNorm => queue.launch(group_norm::apply(args, &epilogue, output)),
         &Op::LayerNorm { eps } => {
-            queue.launch(layer_norm::layer_norm(args, eps, &epilogue, output, tuning.team))
+            queue.launch(layer_norm::layer_norm(args, eps, &epilogue, output, tuning.team()))
         }
         &Op::Gather { first } => queue.launch(lookup::gather(&args[0], &args[1], first, &epilogue, output)),
         Op::ArgMax => queue.launch(lookup::argmax(&args[0], output)),

@@ -8,8 +8,13 @@ use super::view::{Memory, View};
 /// WebGPU's default limit on workgroups in one dimension. Larger grids continue in a second.
 const GRID_WIDTH: usize = 65_535;
 
+/// Mesa 22.3 silently ends a thread's loops after this many turns in all.
+pub(crate) const LOOP_BUDGET: usize = 65_535;
+
 /// The workgroup size of kernels whose threads share nothing.
 const INDEPENDENT_THREADS: usize = 64;
+
+const THREAD: &str = "@builtin(local_invocation_index) thread: u32";
 
 /// Appends formatted lines to a [`Shader`].
 macro_rules! wgsl {
@@ -51,6 +56,7 @@ pub(crate) enum Access {
 pub(super) struct Shader {
     name: String,
     heading: String,
+    directives: String,
     declarations: String,
     code: String,
     depth: usize,
@@ -65,6 +71,7 @@ impl Shader {
         let mut shader = Self {
             name,
             heading: String::new(),
+            directives: String::new(),
             declarations: String::new(),
             code: String::new(),
             depth: 0,
@@ -79,6 +86,18 @@ impl Shader {
     /// Adds to the heading comment.
     pub(super) fn describe(&mut self, text: &str) {
         self.heading.extend(text.lines().map(|line| format!("// {}\n", line.trim())));
+    }
+
+    /// Enables an extension of WGSL.
+    pub(super) fn enable(&mut self, extension: &str) {
+        self.directives += &format!("enable {extension};\n");
+    }
+
+    /// Appends code that several bindings may ask for, unless it is there. It starts with a comment.
+    pub(super) fn define(&mut self, text: &str) {
+        if !text.trim().lines().next().is_some_and(|comment| self.code.contains(comment)) {
+            self.lines(text);
+        }
     }
 
     /// Appends code, indented by the brackets that its lines open and close.
@@ -105,7 +124,8 @@ impl Shader {
         let mode = if access == Access::Read { "read" } else { "read_write" };
         let number = self.bindings.len();
         self.declarations += &format!("@group(0) @binding({number}) var<storage, {mode}> {name}: {ty};\n");
-        let (offset, bytes) = ((first * element) as u64, ((view.end() - first) * element) as u64);
+        let (offset, bytes) =
+            ((first * element) as u64, ((view.end() - first) * element).next_multiple_of(4) as u64);
         self.bindings.push(Binding { memory: view.memory, offset, bytes, access });
         start
     }
@@ -113,16 +133,21 @@ impl Shader {
     /// Opens an entry point with one workgroup of `threads` for each of `count` values of `index`.
     /// A thread's number in its workgroup is `thread`.
     pub(super) fn workgroup_entry(&mut self, index: &str, count: usize, threads: usize) {
-        self.entry(index, count, threads, "local_invocation_index");
+        self.entry(index, count, threads, THREAD);
     }
 
     /// As [`Self::workgroup_entry`], where the workgroup is one subgroup and `thread` is the lane.
     pub(super) fn subgroup_entry(&mut self, index: &str, count: usize, lanes: usize) {
-        self.entry(index, count, lanes, "subgroup_invocation_id");
+        self.entry(index, count, lanes, "@builtin(subgroup_invocation_id) thread: u32");
     }
 
-    fn entry(&mut self, index: &str, count: usize, threads: usize, builtin: &str) {
-        let group = self.open(count, threads, builtin);
+    /// As [`Self::workgroup_entry`], where `subgroup` is the number of a thread's subgroup.
+    pub(super) fn subgroups_entry(&mut self, index: &str, count: usize, threads: usize) {
+        self.entry(index, count, threads, &format!("{THREAD}, @builtin(subgroup_id) subgroup: u32"));
+    }
+
+    fn entry(&mut self, index: &str, count: usize, threads: usize, builtins: &str) {
+        let group = self.open(count, threads, builtins);
         wgsl!(self, "let {index} = {group};");
         if self.workgroups[1] > 1 {
             wgsl!(self, "if {index} >= {count}u {{ return; }}");
@@ -131,8 +156,7 @@ impl Shader {
 
     /// Opens an entry point with one thread for each of `count` values of `index`.
     pub(super) fn thread_entry(&mut self, count: usize) {
-        let group =
-            self.open(count.div_ceil(INDEPENDENT_THREADS), INDEPENDENT_THREADS, "local_invocation_index");
+        let group = self.open(count.div_ceil(INDEPENDENT_THREADS), INDEPENDENT_THREADS, THREAD);
         wgsl!(
             self,
             "let index = {group} * {INDEPENDENT_THREADS}u + thread;\nif index >= {count}u {{ return; }}"
@@ -147,7 +171,7 @@ impl Shader {
     }
 
     /// Returns the workgroup's number.
-    fn open(&mut self, workgroups: usize, threads: usize, builtin: &str) -> String {
+    fn open(&mut self, workgroups: usize, threads: usize, builtins: &str) -> String {
         let height = workgroups.div_ceil(GRID_WIDTH);
         let width = workgroups.div_ceil(height);
         self.workgroups = [width as u32, height as u32, 1];
@@ -155,7 +179,7 @@ impl Shader {
             self,
             "
             @compute @workgroup_size({threads})
-            fn main(@builtin(workgroup_id) group: vec3u, @builtin({builtin}) thread: u32) {{"
+            fn main(@builtin(workgroup_id) group: vec3u, {builtins}) {{"
         );
         if height == 1 { "group.x".into() } else { format!("(group.y * {width}u + group.x)") }
     }
@@ -163,10 +187,11 @@ impl Shader {
     /// Closes the entry point.
     pub(super) fn finish(mut self) -> Launch {
         self.lines("}");
-        let Self { name, heading, declarations, code, bindings, workgroups, loop_turns, .. } = self;
+        let Self { name, heading, directives, declarations, code, bindings, workgroups, loop_turns, .. } =
+            self;
         Launch {
             name,
-            source: format!("{heading}\n{declarations}{code}"),
+            source: format!("{heading}\n{directives}{declarations}{code}"),
             bindings,
             workgroups,
             loop_turns,

@@ -1,114 +1,214 @@
-//! The families of schedules, and the cost model that picks one for each contraction.
+//! The families of schedules, and the optional features that their variants use.
 
-use diffc_runtime::internal::{AdapterKind, PACKED_DOT, SUBGROUPS};
+use std::collections::BTreeMap;
 
-use super::contraction::{Problem, Schedule, Sharing};
+use diffc_ir::{DType, Graph, Op};
+use diffc_runtime::internal::{AdapterKind, DENOISER, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature};
 
-/// Every choice that kernels make for a kind of adapter.
+use super::contraction::{Arithmetic, Problem, Schedule, Sharing};
+use super::cost::Costs;
+use super::reduce::{Method, Team};
+use super::{Choice, Shape};
+
+/// What was measured to be fastest, by shape.
+pub(crate) type Winners = BTreeMap<String, Choice>;
+
+/// Every choice that the kernels of one variant make.
 #[derive(Clone, Debug)]
 pub(crate) struct Tuning {
-    /// Names the variant in an artifact.
-    pub(crate) name: String,
+    /// Starts the variant's name.
+    pub(crate) family: String,
     pub(crate) kind: AdapterKind,
-    /// The exact subgroup size that the schedules need, if they use subgroups.
-    pub(crate) subgroup_size: Option<u32>,
-    /// Whether integer sums use `dot4I8Packed`.
-    pub(crate) packed_dot: bool,
+    pub(crate) uses: Features,
+    /// Whether weights may be transformed when they are loaded, which takes more memory.
+    pub(super) derives: bool,
+    /// Whether a variant that derives none goes with it, for where memory is short.
+    pub(crate) has_lean_twin: bool,
+    /// A denoiser's activations of this size or more may be stored as f16.
+    pub(crate) least_narrowed_bytes: usize,
+    pub(crate) winners: Winners,
+    /// Those that the estimates choose from.
     pub(super) schedules: Vec<Schedule>,
+    /// Those that are used only where they were measured to be faster.
+    pub(super) alternatives: Vec<Schedule>,
     /// The threads that share one reduction: a power of two.
-    pub(super) team: usize,
+    pub(super) reducers: usize,
     /// How many attention scores to hold at once, where a band of 64 queries allows.
     pub(super) band_scores: usize,
-    /// With fewer threads than this, part of the device idles.
-    pub(super) saturation: usize,
+    /// Wider heads go through two products and their scores, whose traffic then counts for little.
+    pub(super) widest_tiled_head: usize,
+    /// The memory for a band of Winograd's tiles, or for the shares of a sum.
+    pub(super) band_bytes: usize,
+    pub(super) costs: Costs,
 }
 
-const BAND_SCORES: usize = 1 << 22;
+/// What a device may lack.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Features {
+    pub(crate) subgroups: bool,
+    /// The exact size that they must have.
+    pub(crate) subgroup_size: Option<u32>,
+    /// f16 weights are loaded and staged as they are.
+    pub(crate) f16: bool,
+    /// The side of the cooperative matrices. They need all of the above.
+    pub(crate) matrices: Option<usize>,
+    /// Integer sums use `dot4I8Packed`.
+    pub(crate) packed_dot: bool,
+}
+
+impl Features {
+    /// As an artifact lists them.
+    pub(crate) fn names(self) -> Vec<String> {
+        let uses = [(SUBGROUPS, self.subgroups), (SHADER_F16, self.f16), (PACKED_DOT, self.packed_dot)];
+        let names = uses.into_iter().filter(|&(_, is_used)| is_used).map(|(feature, _)| feature.into());
+        names.chain(self.matrices.map(matrices_feature)).collect()
+    }
+}
+
+fn staged(rows: usize, quads: usize, team: [usize; 2], depth: usize) -> Schedule {
+    Schedule { rows, quads, team, sharing: Sharing::Workgroup { depth } }
+}
 
 impl Tuning {
     /// For GPUs. It needs nothing beyond WebGPU's defaults.
     pub(crate) fn hardware() -> Self {
-        let staged =
-            |rows, quads, team, depth| Schedule { rows, quads, team, sharing: Sharing::Workgroup { depth } };
         Self {
-            name: "hardware".into(),
+            family: "hardware".into(),
             kind: AdapterKind::Hardware,
-            subgroup_size: None,
-            packed_dot: false,
+            uses: Features::default(),
+            derives: true,
+            has_lean_twin: true,
+            least_narrowed_bytes: 4 << 20,
+            winners: Winners::new(),
             schedules: vec![
                 staged(8, 2, [8, 8], 4),
                 staged(4, 1, [8, 8], 4),
                 staged(2, 1, [8, 8], 4),
                 staged(1, 1, [64, 1], 4),
             ],
-            team: 64,
-            band_scores: BAND_SCORES,
-            saturation: 4096,
+            alternatives: vec![
+                staged(8, 2, [16, 16], 2),
+                staged(8, 2, [16, 8], 3),
+                staged(4, 2, [16, 8], 4),
+                staged(4, 1, [16, 16], 4),
+            ],
+            reducers: 64,
+            band_scores: 1 << 22,
+            widest_tiled_head: 160,
+            band_bytes: 16 << 20,
+            costs: Costs::HARDWARE,
         }
     }
 
     /// For software adapters. It needs nothing beyond WebGPU's defaults.
     pub(crate) fn software() -> Self {
         let tiles = [(8, 4), (4, 4), (2, 8), (1, 8), (4, 2), (4, 1)];
-        Self::direct("software", 8, &tiles.map(|(rows, quads)| (rows, quads, Sharing::None)))
+        Self::direct(8, &tiles.map(|(rows, quads)| (rows, quads, Sharing::None)))
     }
 
     /// For software adapters whose subgroups have exactly `lanes` threads.
     pub(crate) fn software_subgroups(lanes: u32) -> Self {
         let (broadcast, narrow) = (Sharing::Subgroup, Sharing::None);
         let tiles = [(4, 8, broadcast), (2, 8, broadcast), (1, 8, broadcast), (4, 2, narrow), (4, 1, narrow)];
-        Self { subgroup_size: Some(lanes), ..Self::direct("software-subgroups", lanes as usize, &tiles) }
+        let uses = Features { subgroups: true, subgroup_size: Some(lanes), ..Features::default() };
+        Self { uses, ..Self::direct(lanes as usize, &tiles) }
     }
 
     /// Tiles stop at 128 sums a thread. Twice that gains little, and Mesa 22.3 takes four times as
     /// long to compile it.
-    fn direct(name: &'static str, lanes: usize, tiles: &[(usize, usize, Sharing)]) -> Self {
+    fn direct(lanes: usize, tiles: &[(usize, usize, Sharing)]) -> Self {
         let schedule = |&(rows, quads, sharing)| Schedule { rows, quads, team: [lanes, 1], sharing };
+        let schedules: Vec<Schedule> = tiles.iter().map(schedule).collect();
         Self {
-            name: name.into(),
+            family: "software".into(),
             kind: AdapterKind::Software,
-            subgroup_size: None,
-            packed_dot: false,
-            schedules: tiles.iter().map(schedule).collect(),
-            team: 8,
-            band_scores: BAND_SCORES,
-            saturation: 32,
+            alternatives: vec![Schedule { rows: 2 * schedules[0].rows, ..schedules[0] }],
+            schedules,
+            reducers: lanes,
+            widest_tiled_head: 0,
+            band_bytes: 8 << 20,
+            costs: Costs::SOFTWARE,
+            ..Self::hardware()
         }
+    }
+
+    /// The same for a device with more features.
+    pub(crate) fn using(&self, uses: Features) -> Self {
+        Self { uses, has_lean_twin: false, ..self.clone() }
+    }
+
+    /// The same without derived weights.
+    pub(crate) fn lean(&self) -> Self {
+        Self { derives: false, ..self.using(self.uses) }
     }
 
     pub(crate) fn with_packed_dot(&self) -> Self {
-        Self { name: format!("{}-dot", self.name), packed_dot: true, ..self.clone() }
+        self.using(Features { packed_dot: true, ..self.uses })
     }
 
-    /// The features of an adapter, and of its WGSL, that the kernels need.
-    pub(crate) fn features(&self) -> Vec<String> {
-        let uses = [(SUBGROUPS, self.subgroup_size.is_some()), (PACKED_DOT, self.packed_dot)];
-        uses.into_iter().filter(|&(_, is_used)| is_used).map(|(feature, _)| feature.into()).collect()
-    }
-
-    /// The schedule of least estimated time, which counts the waste in ragged tiles and idle cores.
-    pub(super) fn schedule(&self, problem: Problem) -> Schedule {
-        let time = |schedule: &&Schedule| {
-            let threads = schedule.workgroups(problem) * schedule.threads();
-            threads.max(self.saturation) * thread_cost(**schedule)
+    /// The same without the features that a graph has no use for. Only a denoiser's activations fit
+    /// the f16 that cooperative matrices take.
+    pub(crate) fn for_graph(&self, graph: &Graph) -> Self {
+        let has_integers = graph.values().any(|value| matches!(graph[value].op, Op::IntContract(_)));
+        let has_halves = graph.values().any(|value| graph.ty(value).dtype == DType::F16);
+        let mut uses = Features {
+            f16: self.uses.f16 && has_halves,
+            packed_dot: self.uses.packed_dot && has_integers,
+            ..self.uses
         };
-        *self.schedules.iter().min_by_key(time).unwrap_or(&self.schedules[0])
-    }
-}
-
-/// What one thread spends on four terms, in multiply-adds of a quad.
-fn thread_cost(schedule: Schedule) -> usize {
-    const STORAGE_LOAD: usize = 8;
-    const WORKGROUP_LOAD: usize = 2;
-    const BROADCAST: usize = 1;
-    let (Schedule { rows, quads, .. }, threads) = (schedule, schedule.threads());
-    let loads = match schedule.sharing {
-        Sharing::None => STORAGE_LOAD * (rows + 4 * quads),
-        Sharing::Subgroup => STORAGE_LOAD * (rows + 4 * quads.div_ceil(threads)) + BROADCAST * 4 * quads,
-        Sharing::Workgroup { .. } => {
-            let staging = STORAGE_LOAD * (schedule.tile_rows() + 4 * schedule.tile_quads()) / threads;
-            staging + WORKGROUP_LOAD * (rows + 4 * quads)
+        if !(uses.f16 && graph.stage() == DENOISER) && uses.matrices.take().is_some() {
+            uses.subgroup_size = None;
         }
-    };
-    4 * rows * quads + loads
+        Self { uses, ..self.clone() }
+    }
+
+    /// Names the variant in an artifact.
+    pub(crate) fn name(&self) -> String {
+        let Features { subgroups, f16, matrices, packed_dot, .. } = self.uses;
+        let words = [
+            (subgroups && matrices.is_none(), "-subgroups"),
+            (f16 && matrices.is_none(), "-f16"),
+            (matrices.is_some(), "-matrices"),
+            (packed_dot, "-dot"),
+            (!self.derives, "-lean"),
+        ];
+        words.iter().filter(|(is_used, _)| *is_used).fold(self.family.clone(), |name, (_, word)| name + word)
+    }
+
+    pub(super) fn team(&self) -> Team {
+        let method = match self.uses.subgroup_size {
+            Some(lanes) if lanes as usize == self.reducers => Method::OneSubgroup,
+            _ if self.uses.subgroups => Method::Subgroups,
+            _ => Method::Tree,
+        };
+        Team { threads: self.reducers, method }
+    }
+
+    /// The schedules that the estimates choose from for a problem.
+    pub(super) fn schedules(&self, problem: Problem) -> impl Iterator<Item = Schedule> {
+        let units = self
+            .uses
+            .matrices
+            .zip(self.uses.subgroup_size)
+            .filter(|_| problem.arithmetic == Arithmetic::HalfWeights);
+        self.schedules
+            .iter()
+            .copied()
+            .chain(units.map(|(side, lanes)| Schedule::matrices(side, lanes as usize)))
+    }
+
+    /// The one of least estimated time.
+    pub(super) fn schedule(&self, problem: Problem) -> Schedule {
+        self.schedules(problem)
+            .min_by_key(|&schedule| self.costs.product(problem, schedule) as u64)
+            .unwrap_or(self.schedules[0])
+    }
+
+    /// How to compute a convolution: as was measured to be fastest, else as is estimated. A winner that
+    /// is no candidate is never used, so no tuning file can make a kernel wrong.
+    pub(crate) fn choose(&self, shape: &Shape) -> Choice {
+        let candidates = shape.candidates(self);
+        let winner = self.winners.get(&shape.to_string()).filter(|winner| candidates.contains(winner));
+        *winner.unwrap_or(&candidates[0])
+    }
 }

@@ -4,10 +4,12 @@
 use diffc_ir::{DType, strides};
 
 /// An allocation, before the memory plan places it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Memory {
     Activation(usize),
     Weight(usize),
+    /// Made from a weight when the stage is loaded.
+    Derived(usize),
 }
 
 /// Element `[i, j, …]` lies at `offset + i·strides[0] + j·strides[1] + …`.
@@ -107,6 +109,16 @@ impl View {
         Self {
             shape: vec![shape[0], heads, shape[1], width],
             strides: vec![strides[0], width * strides[2], strides[1], strides[2]],
+            ..self.clone()
+        }
+    }
+
+    /// A picture `[N, 2H, 2W, C]` as its pixels of each parity: `[2, 2, N, H, W, C]`.
+    pub(super) fn phases(&self) -> Self {
+        let (shape, strides) = (&self.shape, &self.strides);
+        Self {
+            shape: vec![2, 2, shape[0], shape[1] / 2, shape[2] / 2, shape[3]],
+            strides: vec![strides[1], strides[2], strides[0], 2 * strides[1], 2 * strides[2], strides[3]],
             ..self.clone()
         }
     }

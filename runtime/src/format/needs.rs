@@ -5,8 +5,16 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub const SUBGROUPS: &str = "subgroups";
+pub const SHADER_F16: &str = "shader-f16";
 /// A feature of the WGSL language, and not of an adapter.
 pub const PACKED_DOT: &str = "packed_4x8_integer_dot_product";
+
+pub(crate) const MATRICES: &str = "wgpu-cooperative-matrix";
+
+/// wgpu's cooperative matrices of one side, with f16 operands and f32 sums.
+pub fn matrices_feature(side: usize) -> String {
+    format!("{MATRICES}-{side}")
+}
 
 pub const MAX_BUFFER_SIZE: &str = "maxBufferSize";
 pub const MAX_BINDING_SIZE: &str = "maxStorageBufferBindingSize";

@@ -54,9 +54,9 @@ pub struct Part {
     pub offset: u64,
 }
 
-impl Manifest {
-    /// The size of all weights on the device.
-    pub fn weight_bytes(&self) -> u64 {
-        self.tensors.values().fold(0, |total, tensor| total.saturating_add(tensor.data.bytes))
+impl PackedTensor {
+    /// The weight that the tensor of this name is, or is a part of.
+    pub fn weight<'a>(&'a self, name: &'a str) -> &'a str {
+        self.part_of.as_ref().map_or(name, |part| &part.weight)
     }
 }

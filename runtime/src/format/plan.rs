@@ -1,8 +1,10 @@
 //! A plan: everything that the device does for one stage at one size.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+
+use super::Manifest;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -10,13 +12,26 @@ pub struct Plan {
     pub buffers: Vec<u64>,
     /// WGSL files, each with one compute entry point and one bind group.
     pub pipelines: Vec<String>,
+    /// Extensions that standard WGSL must `enable` and naga must not, for a browser to prepend.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub enable: Vec<String>,
     pub inputs: BTreeMap<String, Region>,
     pub outputs: BTreeMap<String, Region>,
+    /// Weights in other layouts than the pack's, which are made when the stage is loaded.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub derived: Vec<Derived>,
     /// Runs once, after the fixed inputs are written.
     pub setup: Vec<Dispatch>,
     /// Runs at every sampling step, and computes the outputs.
     pub step: Vec<Dispatch>,
     pub sampler: Option<SamplerPlan>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Derived {
+    pub weight: String,
+    pub bytes: u64,
+    pub dispatch: Dispatch,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,6 +60,23 @@ pub struct Dispatch {
     pub flops: u64,
     /// In the order of the shader's `@binding` numbers.
     pub bindings: Vec<Region>,
+    /// The contents of a uniform buffer that follows them, in a shader that several shapes share.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub numbers: Vec<u32>,
+}
+
+impl Dispatch {
+    pub fn weights(&self) -> impl Iterator<Item = &str> {
+        self.bindings.iter().filter_map(|region| match &region.storage {
+            Storage::Weight(name) => Some(name.as_str()),
+            Storage::Buffer(_) => None,
+        })
+    }
+
+    /// The bytes that it binds, which is about what it moves.
+    pub fn bytes(&self) -> u64 {
+        self.bindings.iter().fold(0, |total, region| total.saturating_add(region.bytes))
+    }
 }
 
 /// A range of bytes on the device.
@@ -61,11 +93,29 @@ pub struct Region {
 pub enum Storage {
     /// An index into the plan's `buffers`.
     Buffer(usize),
-    /// A weight of the stage's pack.
+    /// A weight of the stage's pack, or a derived one.
     Weight(String),
 }
 
 impl Plan {
+    /// What one run of the stage dispatches.
+    pub fn run(&self) -> impl Iterator<Item = &Dispatch> {
+        self.setup.iter().chain(&self.step)
+    }
+
+    /// The weights that stay on the device.
+    pub fn kept_weights(&self) -> BTreeSet<&str> {
+        self.run().flat_map(Dispatch::weights).collect()
+    }
+
+    /// Their size.
+    pub fn weight_bytes(&self, manifest: &Manifest) -> u64 {
+        let kept = self.kept_weights();
+        let packed = manifest.tensors.iter().map(|(name, tensor)| (tensor.weight(name), tensor.data.bytes));
+        let all = packed.chain(self.derived.iter().map(|derived| (derived.weight.as_str(), derived.bytes)));
+        all.filter(|(name, _)| kept.contains(name)).fold(0, |total, (_, bytes)| total.saturating_add(bytes))
+    }
+
     /// The size of the buffer that results are read back through.
     pub fn readback_bytes(&self) -> u64 {
         let state = self.sampler.as_ref().map(|sampler| &sampler.state);

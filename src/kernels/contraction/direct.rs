@@ -11,6 +11,7 @@ pub(super) fn write(shader: &mut Shader, tile: Tile) {
     let [row_reach, quad_reach] = tile.reach();
 
     tile.open(shader);
+    tile.declare_sums(shader);
     wgsl!(
         shader,
         "let own_row = first_row + thread;

@@ -12,6 +12,7 @@
 //! integer [`Arithmetic`] loads `vec4u`s, and needs `load_zero_points(quad) -> vec4i`.
 
 mod direct;
+mod matrices;
 mod schedule;
 mod staged;
 mod sums;
@@ -32,6 +33,7 @@ pub(super) fn write(mut shader: Shader, problem: Problem, schedule: Schedule) ->
     match schedule.sharing {
         Sharing::None | Sharing::Subgroup => direct::write(&mut shader, tile),
         Sharing::Workgroup { depth } => staged::write(&mut shader, tile, depth),
+        Sharing::Matrices { side } => matrices::write(&mut shader, tile, side),
     }
     let Problem { instances, rows, quads, taps, depth, arithmetic, .. } = problem;
     let flops = [2 * arithmetic.products(), instances, rows, 4 * quads, taps, 4 * depth]
@@ -59,6 +61,7 @@ impl Tile {
         let count = schedule.workgroups(problem);
         match schedule.sharing {
             Sharing::Subgroup => shader.subgroup_entry("tile", count, schedule.threads()),
+            Sharing::Matrices { .. } => shader.subgroups_entry("tile", count, schedule.threads()),
             _ => shader.workgroup_entry("tile", count, schedule.threads()),
         }
         if problem.instances > 1 {
@@ -75,6 +78,10 @@ impl Tile {
             Some(Extent::Depth) => shader.lines("let depth = counted_quads();"),
             None => {}
         }
+    }
+
+    fn declare_sums(self, shader: &mut Shader) {
+        let Self { problem, schedule } = self;
         for row in 0..schedule.rows {
             let sums: Vec<String> = (0..schedule.quads)
                 .map(|quad| format!("var sum{row}_{quad} = {}();", problem.arithmetic.sums()))
@@ -87,7 +94,7 @@ impl Tile {
     }
 
     fn has_row_sums(self) -> bool {
-        self.problem.arithmetic != Arithmetic::Float
+        self.problem.arithmetic.is_integer()
     }
 
     /// Where the loop over `quads` of terms ends.
@@ -110,7 +117,10 @@ impl Tile {
         for quad in 0..self.schedule.quads {
             shader.lines("{");
             for term in 0..4 {
-                wgsl!(shader, "let b{term} = {};", right(term, quad));
+                match self.problem.arithmetic {
+                    Arithmetic::HalfWeights => wgsl!(shader, "let b{term} = vec4f({});", right(term, quad)),
+                    _ => wgsl!(shader, "let b{term} = {};", right(term, quad)),
+                }
             }
             for row in 0..self.schedule.rows {
                 wgsl!(shader, "sum{row}_{quad} = accumulate(sum{row}_{quad}, a{row}, b0, b1, b2, b3);");

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::Arithmetic;
 
 /// `instances` products of a `rows` × K and a K × (4 · `quads`) matrix, with K = 4 · `taps` · `depth`.
@@ -24,7 +26,7 @@ pub(crate) enum Extent {
     Depth,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Schedule {
     /// The rows that one thread computes.
     pub(crate) rows: usize,
@@ -36,7 +38,8 @@ pub(crate) struct Schedule {
 }
 
 /// How the threads of a workgroup share what they load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Sharing {
     /// Not at all. The team is one thread across, so all read the same weights at the same time.
     None,
@@ -45,9 +48,21 @@ pub(crate) enum Sharing {
     Subgroup,
     /// Both operands go through workgroup memory, `depth` quads of terms at a time.
     Workgroup { depth: usize },
+    /// The team is four subgroups, which multiply cooperative matrices of this side.
+    Matrices { side: usize },
 }
 
 impl Schedule {
+    /// A square tile of 4×4 cooperative matrices, for subgroups of at most 8 · `side` lanes.
+    pub(crate) fn matrices(side: usize, lanes: usize) -> Self {
+        Self {
+            rows: 8 * side / lanes,
+            quads: side / 8,
+            team: [lanes / 2, 8],
+            sharing: Sharing::Matrices { side },
+        }
+    }
+
     pub(crate) fn threads(self) -> usize {
         self.team[0] * self.team[1]
     }
@@ -77,6 +92,7 @@ impl fmt::Display for Schedule {
         match self.sharing {
             Sharing::None => write!(f, "in registers."),
             Sharing::Subgroup => write!(f, "with weights broadcast across a subgroup of {}.", self.threads()),
+            Sharing::Matrices { side } => write!(f, "as cooperative matrices of {side}×{side}."),
             Sharing::Workgroup { depth } => {
                 write!(f, "staged in workgroup memory {} terms at a time.", depth * 4)
             }

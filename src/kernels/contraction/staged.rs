@@ -8,72 +8,37 @@ use crate::kernels::shader::{Shader, wgsl};
 /// `stage` is how many quads of terms are staged at a time.
 pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
     let Tile { problem, schedule } = tile;
-    let ([down, across], threads) = (schedule.team, schedule.threads());
-    let (tile_rows, tile_quads) = (schedule.tile_rows(), schedule.tile_quads());
-    let [row_reach, quad_reach] = tile.reach();
-    let (depth, total) = (problem.depth, problem.taps * problem.depth);
-    let staged = total.next_multiple_of(stage);
+    let ([down, across], tile_quads) = (schedule.team, schedule.tile_quads());
     // An odd distance between rows spreads them over the memory's banks.
     let pitch = stage | 1;
-    let terms = problem.arithmetic.terms();
 
+    write_fetches(shader, tile, stage);
     wgsl!(
         shader,
         "
-        var<workgroup> left_tile: array<{terms}, {}>;
-        var<workgroup> right_tile: array<{terms}, {}>;
+        var<workgroup> left_tile: array<{}, {}>;
+        var<workgroup> right_tile: array<{}, {}>;
 
         fn stage_left(first_row: u32, first_term: u32, slot: u32) {{
-            let row = first_row + slot / {stage}u;
-            let term = first_term + slot % {stage}u;
-            let inside = {};
-            let value = load_left(locate({}, {}), {});
-            left_tile[slot / {stage}u * {pitch}u + slot % {stage}u] = {};
+            left_tile[slot / {stage}u * {pitch}u + slot % {stage}u] = fetch_left(first_row, first_term, slot);
         }}
 
         fn stage_right(first_quad: u32, first_term: u32, slot: u32) {{
-            let k = first_term * 4u + {};
-            let quad = first_quad + {};
-            right_tile[slot] = load_right({}, {});
+            right_tile[slot] = fetch_right(first_quad, first_term, slot);
         }}",
-        tile_rows * pitch,
+        problem.arithmetic.terms(),
+        schedule.tile_rows() * pitch,
+        problem.arithmetic.weights(),
         stage * 4 * tile_quads,
-        clamped("term", staged, total),
-        clamped("row", row_reach, problem.rows),
-        quotient("inside", depth),
-        remainder("inside", depth),
-        if staged == total { "value".into() } else { format!("select({terms}(), value, term == inside)") },
-        quotient("slot", tile_quads),
-        remainder("slot", tile_quads),
-        clamped("k", staged * 4, total * 4),
-        clamped("quad", quad_reach, problem.quads),
     );
 
     tile.open(shader);
+    tile.declare_sums(shader);
     // A literal zero tells the driver that all threads read one address.
     let team_row = if down == 1 { "0u".into() } else { quotient("thread", across) };
-    wgsl!(
-        shader,
-        "let down = {team_row};
-        let across = {};
-
-        for (var first_term = 0u; first_term < {}; first_term += {stage}u) {{",
-        remainder("thread", across),
-        tile.end_of_terms(total),
-    );
-    for (side, first, slots) in
-        [("left", "first_row", tile_rows * stage), ("right", "first_quad", stage * 4 * tile_quads)]
-    {
-        for start in (0..slots).step_by(threads) {
-            let call = format!("stage_{side}({first}, first_term, {});", plus("thread", start));
-            shader.lines(&if start + threads > slots {
-                format!("if thread < {}u {{ {call} }}", slots - start)
-            } else {
-                call
-            });
-        }
-    }
-    wgsl!(shader, "workgroupBarrier();\nfor (var term = 0u; term < {stage}u; term++) {{");
+    wgsl!(shader, "let down = {team_row};\nlet across = {};", remainder("thread", across));
+    let stages = stage_all(shader, tile, stage);
+    wgsl!(shader, "for (var term = 0u; term < {stage}u; term++) {{");
     for row in 0..schedule.rows {
         wgsl!(
             shader,
@@ -93,6 +58,66 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
         let own_row = first_row + down;
         let own_quad = first_quad + across;",
     );
-    shader.loop_turns += staged / stage * (stage + 2) + 1;
+    shader.loop_turns += stages * (stage + 2) + 1;
     tile.store_unrolled(shader);
+}
+
+/// Writes `fetch_left` and `fetch_right`, which give a stage's quads in row-major order, by their `slot`.
+pub(super) fn write_fetches(shader: &mut Shader, tile: Tile, stage: usize) {
+    let (Tile { problem, schedule }, [row_reach, quad_reach]) = (tile, tile.reach());
+    let (depth, total) = (problem.depth, problem.taps * problem.depth);
+    let (staged, terms) = (total.next_multiple_of(stage), problem.arithmetic.terms());
+    wgsl!(
+        shader,
+        "
+        fn fetch_left(first_row: u32, first_term: u32, slot: u32) -> {terms} {{
+            let row = first_row + slot / {stage}u;
+            let term = first_term + slot % {stage}u;
+            let inside = {};
+            let value = load_left(locate({}, {}), {});
+            return {};
+        }}
+
+        fn fetch_right(first_quad: u32, first_term: u32, slot: u32) -> {} {{
+            let k = first_term * 4u + {};
+            let quad = first_quad + {};
+            return load_right({}, {});
+        }}",
+        clamped("term", staged, total),
+        clamped("row", row_reach, problem.rows),
+        quotient("inside", depth),
+        remainder("inside", depth),
+        if staged == total { "value".into() } else { format!("select({terms}(), value, term == inside)") },
+        problem.arithmetic.weights(),
+        quotient("slot", schedule.tile_quads()),
+        remainder("slot", schedule.tile_quads()),
+        clamped("k", staged * 4, total * 4),
+        clamped("quad", quad_reach, problem.quads),
+    );
+}
+
+/// Opens the loop over the stages, and calls `stage_left` and `stage_right` for every slot. Returns
+/// how many stages there are.
+pub(super) fn stage_all(shader: &mut Shader, tile: Tile, stage: usize) -> usize {
+    let Tile { problem, schedule } = tile;
+    let (threads, total) = (schedule.threads(), problem.taps * problem.depth);
+    wgsl!(
+        shader,
+        "\nfor (var first_term = 0u; first_term < {}; first_term += {stage}u) {{",
+        tile.end_of_terms(total)
+    );
+    let sides =
+        [("left", "first_row", schedule.tile_rows()), ("right", "first_quad", 4 * schedule.tile_quads())];
+    for (side, first, slots) in sides.map(|(side, first, extent)| (side, first, extent * stage)) {
+        for start in (0..slots).step_by(threads) {
+            let call = format!("stage_{side}({first}, first_term, {});", plus("thread", start));
+            shader.lines(&if start + threads > slots {
+                format!("if thread < {}u {{ {call} }}", slots - start)
+            } else {
+                call
+            });
+        }
+    }
+    shader.lines("workgroupBarrier();");
+    total.div_ceil(stage)
 }

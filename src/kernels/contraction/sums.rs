@@ -6,6 +6,8 @@ use crate::kernels::shader::{Shader, wgsl};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Arithmetic {
     Float,
+    /// Weights stay `shader-f16`'s f16 until they are multiplied.
+    HalfWeights,
     /// A term is a word of four signed bytes, and sums are exact. Σ x·(w − zero point) is computed
     /// as Σ x·w − zero point · Σ x, so the inner loop sees only the bytes as they are stored.
     Integer {
@@ -15,22 +17,34 @@ pub(crate) enum Arithmetic {
 }
 
 impl Arithmetic {
-    /// The type of four terms, or of one term for four columns.
+    pub(super) fn is_integer(self) -> bool {
+        matches!(self, Self::Integer { .. })
+    }
+
+    /// The type of four terms.
     pub(crate) fn terms(self) -> &'static str {
-        if self == Self::Float { "vec4f" } else { "vec4u" }
+        if self.is_integer() { "vec4u" } else { "vec4f" }
+    }
+
+    /// The type of one term's weights for four columns.
+    pub(crate) fn weights(self) -> &'static str {
+        if self == Self::HalfWeights { "vec4h" } else { self.terms() }
     }
 
     pub(super) fn sums(self) -> &'static str {
-        if self == Self::Float { "vec4f" } else { "vec4i" }
+        if self.is_integer() { "vec4i" } else { "vec4f" }
     }
 
     /// The multiplications in one term.
-    pub(super) fn products(self) -> usize {
-        if self == Self::Float { 1 } else { 4 }
+    pub(crate) fn products(self) -> usize {
+        if self.is_integer() { 4 } else { 1 }
     }
 
     /// Writes `accumulate`, and for integers `total` and `corrected`.
     pub(super) fn write(self, shader: &mut Shader) {
+        if self == Self::HalfWeights {
+            shader.enable("f16");
+        }
         let Self::Integer { packed_dot } = self else {
             return shader.lines(
                 "

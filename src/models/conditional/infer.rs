@@ -36,7 +36,8 @@ fn levels(tensors: &Tensors) -> std::ops::Range<usize> {
 /// The first transformer to run, else the place where every published model has one.
 fn a_transformer(tensors: &Tensors) -> String {
     const MIDDLE: &str = "mid_block.attentions.0";
-    let side = |side: &'static str| levels(tensors).map(move |level| format!("{side}_blocks.{level}.attentions.0"));
+    let side =
+        |side: &'static str| levels(tensors).map(move |level| format!("{side}_blocks.{level}.attentions.0"));
     let mut firsts = side("down").chain([MIDDLE.into()]).chain(side("up"));
     firsts.find(|module| tensors.has(module)).unwrap_or_else(|| MIDDLE.into())
 }

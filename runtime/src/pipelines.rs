@@ -1,0 +1,79 @@
+//! Creates a plan's pipelines. Drivers take long over each shader, so that runs on every core, beside
+//! the upload of the weights.
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fs, process, thread};
+
+use sha2::{Digest, Sha256};
+
+use crate::Error;
+use crate::artifact::Artifact;
+use crate::gpu::Gpu;
+
+/// A larger cache is started anew.
+const MAX_CACHE_BYTES: usize = 256 << 20;
+
+/// wgpu's pipeline cache, in a file that starts with its SHA-256. One that cannot be read or written
+/// costs only time.
+pub(crate) struct Cache {
+    file: PathBuf,
+    cache: wgpu::PipelineCache,
+}
+
+impl Cache {
+    /// # Safety
+    ///
+    /// Only [`Self::save`] may have written to the folder.
+    pub(crate) unsafe fn open(gpu: &Gpu, folder: &Path) -> Option<Self> {
+        let key = wgpu::util::pipeline_cache_key(&gpu.device.adapter_info());
+        let file =
+            folder.join(key.filter(|_| gpu.device.features().contains(wgpu::Features::PIPELINE_CACHE))?);
+        let saved = fs::read(&file).unwrap_or_default();
+        let whole = saved
+            .split_first_chunk::<32>()
+            .filter(|(hash, data)| data.len() <= MAX_CACHE_BYTES && Sha256::digest(data)[..] == hash[..]);
+        let descriptor =
+            wgpu::PipelineCacheDescriptor { label: None, data: whole.map(|(_, data)| data), fallback: true };
+        // SAFETY: the data is what `get_data` gave under the same key, and its hash shows that it is whole.
+        Some(Self { cache: unsafe { gpu.device.create_pipeline_cache(&descriptor) }, file })
+    }
+
+    pub(crate) fn inner(&self) -> &wgpu::PipelineCache {
+        &self.cache
+    }
+
+    fn save(&self) {
+        let (Some(data), Some(folder)) = (self.cache.get_data(), self.file.parent()) else { return };
+        let draft = self.file.with_extension(process::id().to_string());
+        let written = fs::create_dir_all(folder)
+            .and_then(|()| fs::write(&draft, [&Sha256::digest(&data)[..], &data].concat()));
+        if written.and_then(|()| fs::rename(&draft, &self.file)).is_err() {
+            let _ = fs::remove_file(draft);
+        }
+    }
+}
+
+/// The pipelines of some shader files, and what `meanwhile` gives. If that fails, no more are started.
+pub(crate) fn create<T>(
+    gpu: &Gpu,
+    artifact: &Artifact,
+    files: &[String],
+    meanwhile: impl FnOnce() -> Result<T, Error>,
+) -> Result<(Vec<wgpu::ComputePipeline>, T), Error> {
+    let (next, slots) = (AtomicUsize::new(0), Vec::from_iter(files.iter().map(|_| OnceLock::new())));
+    let work = || {
+        while let Some((file, slot)) = files.iter().zip(&slots).nth(next.fetch_add(1, Ordering::Relaxed)) {
+            slot.get_or_init(|| artifact.shader(file).map(|source| gpu.pipeline(file, &source)));
+        }
+    };
+    let result = thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+        meanwhile().inspect_err(|_| next.store(files.len(), Ordering::Relaxed))
+    })?;
+    gpu.cache.iter().for_each(Cache::save);
+    Ok((slots.into_iter().filter_map(OnceLock::into_inner).collect::<Result<_, _>>()?, result))
+}

@@ -1,0 +1,68 @@
+//! Times dispatches by the device's own clock.
+
+use wgpu::BufferUsages;
+
+use crate::Error;
+use crate::executor::Command;
+use crate::gpu::Gpu;
+
+/// Two timestamps each, in one submission.
+const DISPATCHES_AT_ONCE: usize = 64;
+
+/// When each command started and ended, in nanoseconds.
+pub(crate) fn time(gpu: &Gpu, commands: &[&Command]) -> Result<Vec<[f64; 2]>, Error> {
+    if !gpu.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+        return Err(Error::Unsupported(format!(
+            "{} has no timestamp queries to time kernels with",
+            gpu.description
+        )));
+    }
+    let (count, period) = (2 * DISPATCHES_AT_ONCE as u32, f64::from(gpu.queue.get_timestamp_period()));
+    let query_set = &gpu.device.create_query_set(&wgpu::QuerySetDescriptor {
+        label: None,
+        ty: wgpu::QueryType::Timestamp,
+        count,
+    });
+    let resolved =
+        gpu.buffer("timestamps", 8 * u64::from(count), BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC);
+    let readback = gpu.buffer("readback", resolved.size(), BufferUsages::MAP_READ);
+
+    let mut ticks: Vec<u64> = Vec::new();
+    for commands in commands.chunks(DISPATCHES_AT_ONCE) {
+        let mut encoder = gpu.device.create_command_encoder(&Default::default());
+        for (first, command) in (0..).step_by(2).zip(commands) {
+            let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
+                query_set,
+                beginning_of_pass_write_index: Some(first),
+                end_of_pass_write_index: Some(first + 1),
+            });
+            command.record(
+                &mut encoder
+                    .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }),
+            );
+        }
+        encoder.resolve_query_set(query_set, 0..2 * commands.len() as u32, &resolved, 0);
+        gpu.queue.submit([encoder.finish()]);
+        ticks.extend(gpu.read::<u64>(&resolved, 0, 16 * commands.len() as u64, &readback)?);
+    }
+    let since_first = |tick: u64| tick.saturating_sub(ticks[0]) as f64 * period;
+    Ok(ticks.as_chunks().0.iter().map(|pair: &[u64; 2]| pair.map(since_first)).collect())
+}
+
+impl Gpu {
+    /// The nanoseconds of the quickest of a few runs of a shader, whose one binding is a buffer of zeros.
+    pub fn time_shader(&self, source: &str, bytes: u64, workgroups: u32) -> Result<f64, Error> {
+        let (pipeline, buffer) =
+            (self.pipeline("probe", source), self.buffer("probe", bytes, BufferUsages::STORAGE));
+        let command = Command::new(
+            self,
+            "probe",
+            &pipeline,
+            [buffer.as_entire_buffer_binding()],
+            [workgroups, 1, 1],
+            0,
+        );
+        let spans = time(self, &[&command; 5])?;
+        Ok(spans.iter().map(|[start, end]| end - start).fold(f64::MAX, f64::min))
+    }
+}

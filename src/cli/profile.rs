@@ -1,0 +1,145 @@
+//! Where a stage's time goes, by kernel: as measured on the adapter, or as modelled for a GPU.
+
+use std::collections::BTreeMap;
+
+use diffc_runtime::internal::{Dispatch, Gpu, Plan};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::Result;
+
+/// What an adapter does at best.
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct Peaks {
+    pub(super) gflop_per_s: f64,
+    pub(super) gb_per_s: f64,
+}
+
+/// A mid-range GPU, for the model.
+pub(super) const MODELLED: Peaks = Peaks { gflop_per_s: 10_000.0, gb_per_s: 350.0 };
+const MODELLED_LAUNCH_NS: f64 = 3_000.0;
+/// With fewer workgroups than this, part of it idles.
+const MODELLED_WORKGROUPS: f64 = 128.0;
+
+const CHAINS: usize = 12;
+const TURNS: usize = 2048;
+const COPIED_BYTES: u64 = 64 << 20;
+
+impl Peaks {
+    /// A loop of independent `fma`s, made longer until it is long enough to time; then a copy.
+    pub(super) fn measure(gpu: &Gpu) -> Result<Self> {
+        let each = |line: &dyn Fn(usize) -> String| (0..CHAINS).map(line).collect::<String>();
+        let entry = "@group(0) @binding(0) var<storage, read_write> data: array<vec4f>;
+            @compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3u) {";
+        let arithmetic = format!(
+            "{entry} let own = data[id.x % 64u]; {} for (var turn = 0u; turn < {}u; turn++) {{ {} }}
+            if {}0.0 == -1.0 {{ data[0] = own; }} }}",
+            each(&|n| format!("var v{n} = own.x + {n}.0;")),
+            TURNS / 16,
+            each(&|n| format!("v{n} = fma(v{n}, own.y, own.z);")).repeat(16),
+            each(&|n| format!("v{n} + ")),
+        );
+        let (mut workgroups, mut nanoseconds) = (64, 0.0);
+        while workgroups < 32_768 && nanoseconds < 1e7 {
+            workgroups *= 2;
+            nanoseconds = gpu.time_shader(&arithmetic, 1024, workgroups)?;
+        }
+        let half = COPIED_BYTES / 32;
+        let copy = format!("{entry} data[{half}u + id.x] = data[id.x]; }}");
+        Ok(Self {
+            gflop_per_s: f64::from(workgroups) * (64 * 2 * CHAINS * TURNS) as f64 / nanoseconds,
+            gb_per_s: COPIED_BYTES as f64 / gpu.time_shader(&copy, COPIED_BYTES, half as u32 / 64)?,
+        })
+    }
+}
+
+/// All dispatches of one pipeline.
+#[derive(Default, Serialize)]
+pub(super) struct Kernel {
+    name: String,
+    dispatches: usize,
+    pub(super) ms: f64,
+    share: f64,
+    pub(super) flops: u64,
+    bytes: u64,
+    /// Of its smallest dispatch.
+    workgroups: u64,
+}
+
+fn workgroups(dispatch: &Dispatch) -> u64 {
+    dispatch.workgroups.iter().fold(1, |count, &side| count.saturating_mul(side.into()))
+}
+
+/// A shader's file without its folder, its variant and its extension.
+fn kernel_name(plan: &Plan, dispatch: &Dispatch) -> String {
+    let file = plan.pipelines.get(dispatch.pipeline).and_then(|file| file.rsplit('/').next());
+    file.and_then(|file| file.split('.').next()).unwrap_or_default().into()
+}
+
+/// The kernels of a run, slowest first, given each dispatch's nanoseconds.
+pub(super) fn kernels(plan: &Plan, nanoseconds: impl Iterator<Item = f64>) -> Vec<Kernel> {
+    let mut by_pipeline = BTreeMap::new();
+    for (dispatch, time) in plan.run().zip(nanoseconds) {
+        let new = || Kernel { name: kernel_name(plan, dispatch), workgroups: u64::MAX, ..Kernel::default() };
+        let kernel = by_pipeline.entry(dispatch.pipeline).or_insert_with(new);
+        kernel.dispatches += 1;
+        kernel.ms += time / 1e6;
+        kernel.flops = kernel.flops.saturating_add(dispatch.flops);
+        kernel.bytes = kernel.bytes.saturating_add(dispatch.bytes());
+        kernel.workgroups = kernel.workgroups.min(workgroups(dispatch));
+    }
+    let mut kernels: Vec<Kernel> = by_pipeline.into_values().collect();
+    let total: f64 = kernels.iter().map(|kernel| kernel.ms).sum();
+    kernels.iter_mut().for_each(|kernel| kernel.share = kernel.ms / total);
+    kernels.sort_by(|a, b| b.ms.total_cmp(&a.ms));
+    kernels
+}
+
+/// Each dispatch takes the longer of its arithmetic and its traffic, on the part of the GPU that it fills.
+pub(super) fn modelled(plan: &Plan) -> Vec<Kernel> {
+    let time = |dispatch: &Dispatch| {
+        let busy =
+            (dispatch.flops as f64 / MODELLED.gflop_per_s).max(dispatch.bytes() as f64 / MODELLED.gb_per_s);
+        MODELLED_LAUNCH_NS + busy / (workgroups(dispatch) as f64 / MODELLED_WORKGROUPS).min(1.0)
+    };
+    kernels(plan, plan.run().map(time))
+}
+
+pub(super) fn table(kernels: &[Kernel], peaks: Peaks) -> String {
+    let line = |Kernel { name, dispatches, ms, share, flops, bytes, workgroups }: &Kernel| {
+        let (gflop_per_s, megabytes) = (*flops as f64 / ms / 1e6, *bytes as f64 / 1e6);
+        format!(
+            "{ms:9.2} {:5.1}% {dispatches:5} {gflop_per_s:8.1} {megabytes:9.1} {:6.1} {workgroups:10}  {name}\n",
+            100.0 * share,
+            megabytes / ms
+        )
+    };
+    let all = kernels.iter().fold(
+        Kernel { name: "all".into(), share: 1.0, workgroups: u64::MAX, ..Kernel::default() },
+        |all, own| Kernel {
+            dispatches: all.dispatches + own.dispatches,
+            ms: all.ms + own.ms,
+            flops: all.flops.saturating_add(own.flops),
+            bytes: all.bytes.saturating_add(own.bytes),
+            workgroups: all.workgroups.min(own.workgroups),
+            ..all
+        },
+    );
+    format!(
+        "       ms  share  runs  GFLOP/s        MB   GB/s workgroups  kernel\n{}limits: {:.1} GFLOP/s of fma, {:.1} GB/s",
+        kernels.iter().chain([&all]).map(line).collect::<String>(),
+        peaks.gflop_per_s,
+        peaks.gb_per_s
+    )
+}
+
+/// The dispatches in Chrome's trace format, which Perfetto opens.
+pub(super) fn trace(plan: &Plan, spans: &[[f64; 2]]) -> Value {
+    let event = |(dispatch, [start, end]): (&Dispatch, &[f64; 2])| {
+        json!({
+            "name": kernel_name(plan, dispatch), "ph": "X", "pid": 1, "tid": 1, "ts": start / 1e3, "dur": (end - start) / 1e3,
+            "args": { "layer": dispatch.label, "flops": dispatch.flops, "bytes": dispatch.bytes(), "workgroups": workgroups(dispatch) },
+        })
+    };
+    json!({ "traceEvents": plan.run().zip(spans).map(event).collect::<Vec<_>>() })
+}

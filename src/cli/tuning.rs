@@ -1,0 +1,86 @@
+//! `--tune` and `--tuning`
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use diffc_runtime::internal::Gpu;
+
+use super::output::{self, OutputFile};
+use super::{cache, flags};
+use crate::emit::{self, Platform};
+use crate::error::IoContext;
+use crate::models::Model;
+use crate::tune::{self, TuningFile};
+use crate::{Options, Result};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Tuning")]
+pub(super) struct TuningFlags {
+    /// Time the schedules of each convolution and linear layer on this machine's adapter, and use the fastest
+    #[arg(long)]
+    tune: bool,
+
+    /// How long to tune for. The layers that take longest come first, and another run goes on from there
+    #[arg(long, value_name = "N", default_value_t = 120, requires = "tune")]
+    tune_seconds: u32,
+
+    /// A file of tuned schedules to use, which --tune adds to [default with --tune: one in the cache]
+    #[arg(long, value_name = "FILE.json")]
+    tuning: Option<PathBuf>,
+}
+
+impl TuningFlags {
+    pub(super) fn refuse_for_artifact(&self) -> Result<()> {
+        flags::refuse_for_artifact(&[("--tune", self.tune), ("--tuning", self.tuning.is_some())])
+    }
+
+    /// Gives the platform this adapter's winners, after finding more if that is asked for.
+    pub(super) fn apply(&self, model: &Model, platform: &mut Platform, options: &Options) -> Result<()> {
+        let path = match &self.tuning {
+            Some(path) => path.clone(),
+            None if self.tune => {
+                let root = cache::root()?;
+                std::fs::create_dir_all(&root).writing(&root)?;
+                root.join("tuning.json")
+            }
+            None => return Ok(()),
+        };
+        let (mut file, mut is_ours) = (TuningFile::default(), true);
+        if path.exists() || !self.tune {
+            match TuningFile::read(&path)? {
+                Ok(read) => file = read,
+                Err(problem) => {
+                    output::note(&format!("note: the tuning file {path:?} is set aside, since {problem}"));
+                    is_ours = self.tuning.is_none();
+                }
+            }
+        }
+
+        let gpu = Gpu::open(true)?;
+        if !self.tune && !file.devices.is_empty() && !file.devices.contains_key(&gpu.description) {
+            let others = file.devices.keys().map(String::as_str).collect::<Vec<_>>().join("; ");
+            output::note(&format!(
+                "note: the tuning file {path:?} is set aside, since it is for another device ({others}), and this is {}",
+                gpu.description
+            ));
+        }
+        let mut winners = file.devices.remove(&gpu.description).unwrap_or_default();
+        if self.tune {
+            let destination = OutputFile::new(&path, [])?;
+            let budget = Duration::from_secs(self.tune_seconds.into());
+            output::note(&tune::search(model, platform, options, &gpu, budget, &mut winners)?.to_string());
+            file.devices.insert(gpu.description.clone(), winners.clone());
+            if is_ours {
+                let text = emit::to_json_text(&file)?;
+                destination.write(|file| file.write_all(text.as_bytes()).writing(&path))?;
+                output::note(&format!("the winners are in {}", path.display()));
+            } else {
+                output::note(&format!(
+                    "note: the winners are not saved; remove {path:?}, or name another file"
+                ));
+            }
+        }
+        platform.adopt(gpu.kind, &winners);
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! Shaders that differ only in some whole numbers become one, which reads those from a uniform.
+//!
+//! A driver's time to compile a shader is most of the time to the first picture. On a GPU a constant
+//! stride, divisor or bound makes faster code, so there only offsets are given up.
+
+use std::collections::HashMap;
+
+use diffc_runtime::internal::AdapterKind;
+
+/// A kernel's name and text.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Text {
+    pub(super) name: String,
+    pub(super) source: String,
+}
+
+/// A shader's code with its free numbers taken out: `pieces` has what lies around them.
+struct Template<'a> {
+    pieces: Vec<&'a str>,
+    numbers: Vec<u32>,
+}
+
+impl<'a> Template<'a> {
+    fn of(source: &'a str, kind: AdapterKind) -> Self {
+        // The heading, which spells out the shapes, ends at the first empty line.
+        let code = source.split_once("\n\n").map_or(source, |(_, code)| code);
+        let (mut template, mut taken, mut start) = (Self { pieces: Vec::new(), numbers: Vec::new() }, 0, 0);
+        for word in code.split(|c: char| !c.is_ascii_alphanumeric() && c != '_') {
+            let (before, after) = (&code[..start], &code[start + word.len()..]);
+            let is_offset = before.ends_with(" + ") && !after.starts_with(" *")
+                || before.ends_with('[') && after.starts_with(" + ");
+            if let Some(number) = word.strip_suffix('u').and_then(|digits| digits.parse().ok())
+                && (is_offset || kind == AdapterKind::Software)
+            {
+                template.pieces.push(&code[taken..start]);
+                template.numbers.push(number);
+                taken = start + word.len();
+            }
+            start += word.len() + after.chars().next().map_or(0, char::len_utf8);
+        }
+        template.pieces.push(&code[taken..]);
+        template
+    }
+}
+
+/// The shaders that serve for some distinct ones, and for each of those its shader and its numbers.
+pub(super) fn share(texts: &[Text], kind: AdapterKind) -> (Vec<Text>, Vec<(usize, Vec<u32>)>) {
+    let templates: Vec<Template<'_>> = texts.iter().map(|text| Template::of(&text.source, kind)).collect();
+    let (mut groups, mut by_pieces) = (Vec::<Vec<usize>>::new(), HashMap::new());
+    for (index, template) in templates.iter().enumerate() {
+        let group = *by_pieces.entry(&template.pieces).or_insert(groups.len());
+        groups.resize(groups.len().max(group + 1), Vec::new());
+        groups[group].push(index);
+    }
+
+    let (mut shared, mut uses) = (Vec::new(), vec![(0, Vec::new()); texts.len()]);
+    for members in groups {
+        // Each distinct way in which a number varies over the members is one field of the uniform.
+        let (first, mut fields, mut code) = (&templates[members[0]], Vec::<Vec<u32>>::new(), String::new());
+        for (place, piece) in first.pieces.iter().enumerate() {
+            code += piece;
+            let values: Vec<u32> =
+                members.iter().filter_map(|&member| templates[member].numbers.get(place).copied()).collect();
+            match values.first() {
+                None => {}
+                Some(only) if values.iter().all(|value| value == only) => code += &format!("{only}u"),
+                Some(_) => {
+                    let field = fields.iter().position(|own| *own == values).unwrap_or(fields.len());
+                    code += &format!("numbers.n{field}");
+                    fields.extend((field == fields.len()).then_some(values));
+                }
+            }
+        }
+        for (row, &member) in members.iter().enumerate() {
+            uses[member] = (shared.len(), fields.iter().map(|values| values[row]).collect());
+        }
+        shared.push(if fields.is_empty() {
+            texts[members[0]].clone()
+        } else {
+            merged(texts, &members, fields.len(), &code)
+        });
+    }
+    (shared, uses)
+}
+
+fn merged(texts: &[Text], members: &[usize], fields: usize, code: &str) -> Text {
+    let first = &texts[members[0]];
+    let is_kept = |word: &&str| {
+        *word != "to" && !word.starts_with(|c: char| c.is_ascii_digit())
+            || members.iter().all(|&member| texts[member].name == first.name)
+    };
+    let name = first.name.split('_').filter(is_kept).collect::<Vec<_>>().join("_");
+    let heading = first.source.split_once("\n\n").map_or("", |(heading, _)| heading);
+    let declared: String = (0..fields).map(|field| format!(" n{field}: u32,")).collect();
+    let source = format!(
+        "// One shader for {} kernels, which differ only in `numbers`. The first is this:\n{heading}\n\n\
+         {code}\nstruct Numbers {{{declared} }}\n@group(0) @binding({}) var<uniform> numbers: Numbers;\n",
+        members.len(),
+        code.matches("@binding(").count()
+    );
+    Text { name, source }
+}

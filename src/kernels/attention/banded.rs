@@ -1,0 +1,149 @@
+//! A band of queries at a time: scores, softmax in place, then the mix of values.
+//!
+//! Both products come from the contraction generator, so they get its schedules at any head width.
+//! Only one band's scores exist at once.
+
+use super::{Attention, BAND_QUERIES, Mask, write_count};
+use crate::Result;
+use crate::kernels::access::Bound;
+use crate::kernels::arithmetic::clamped;
+use crate::kernels::contraction::{self, Arithmetic, Extent, Problem};
+use crate::kernels::epilogue::Epilogue;
+use crate::kernels::reduce::{Reduction, Team};
+use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
+use crate::kernels::view::View;
+use crate::kernels::{Queue, Tuning};
+
+impl Attention<'_> {
+    pub(super) fn banded(&self, tuning: &Tuning, queue: &mut dyn Queue) -> Result<()> {
+        let ([batch, heads, query_count], key_count) =
+            ([0, 1, 2].map(|axis| self.queries.shape[axis]), self.keys.shape[2]);
+        let rows_that_fit = tuning.band_scores / (batch * key_count);
+        let band_queries = ((rows_that_fit / heads / BAND_QUERIES).max(1) * BAND_QUERIES).min(query_count);
+        let band_heads = (rows_that_fit / band_queries).clamp(1, heads);
+        // Rows are padded to whole quads, so that they are aligned whatever the number of keys.
+        let scores = queue.scratch(&[batch, band_heads, band_queries, key_count.next_multiple_of(4)]);
+
+        for Self { queries, keys, values, output, logarithms, epilogue, mask, scale } in
+            self.bands(band_heads, band_queries)
+        {
+            let (scores, keys) = (
+                scores.slice(1, 0, queries.shape[1]).slice(2, 0, queries.shape[2]),
+                keys.transpose(&[0, 1, 3, 2]),
+            );
+            queue.launch(product(
+                Extent::Quads,
+                [&queries, &keys, &scores],
+                &Epilogue::default(),
+                mask,
+                tuning,
+            ))?;
+            queue.launch(softmax(&scores, key_count, scale, mask, logarithms.as_ref(), tuning.team()))?;
+            queue.launch(product(Extent::Depth, [&scores, &values, &output], &epilogue, mask, tuning))?;
+        }
+        Ok(())
+    }
+}
+
+/// A matrix product for each item and head. The keys run along one of its extents.
+fn product(
+    keys: Extent,
+    [left, right, output]: [&View; 3],
+    epilogue: &Epilogue,
+    mask: Mask<'_>,
+    tuning: &Tuning,
+) -> Launch {
+    let (role, left_name, right_name, key_count) = match keys {
+        Extent::Quads => ("scores", "queries", "keys", right.columns()),
+        Extent::Depth => ("mix", "scores", "values", right.shape[2]),
+    };
+    let name = format!("attention_{role}_{}{}", extents(&output.shape), epilogue.suffix(output));
+    let mut shader =
+        Shader::new(name, &format!("Attention: {left_name} × {right_name}, for each item and head."));
+    let problem = Problem {
+        instances: output.shape[0] * output.shape[1],
+        rows: output.shape[2],
+        quads: output.quads(),
+        taps: 1,
+        depth: left.quads(),
+        arithmetic: Arithmetic::Float,
+        counted: matches!(mask, Mask::Counted(_)).then_some(keys),
+    };
+    let mut terms = Bound::instanced(&mut shader, left_name, left, 2, Access::Read).quad("place", "quad");
+    let term = clamped("k", problem.depth * 4, right.shape[2]);
+    let right = Bound::instanced(&mut shader, right_name, right, 2, Access::Read);
+    epilogue.write_instanced(&mut shader, output, 2);
+    if let Mask::Counted(count) = mask {
+        write_count(&mut shader, count, key_count);
+    }
+    if problem.counted == Some(Extent::Depth) {
+        // A staged schedule reads on to the end of its stage, where no score has been computed.
+        terms = format!("select(vec4f(), {terms}, quad < counted_quads())");
+    }
+    wgsl!(
+        shader,
+        "
+        fn locate(row: u32, tap: u32) -> u32 {{ return row; }}
+        fn load_left(place: u32, quad: u32) -> vec4f {{ return {terms}; }}
+        fn load_right(k: u32, quad: u32) -> vec4f {{ return {}; }}",
+        right.quad(&term, "quad"),
+    );
+    contraction::write(shader, problem, tuning.schedule(problem))
+}
+
+/// Scores that the mix reads, and that belong to no visible key, become zero.
+fn softmax(
+    scores: &View,
+    keys: usize,
+    scale: f32,
+    mask: Mask<'_>,
+    logarithms: Option<&View>,
+    team: Team,
+) -> Launch {
+    let name = format!("attention_softmax_{}", extents(&scores.shape));
+    let mut shader =
+        Shader::new(name, &format!("Attention: softmax({scale:?} · scores) along each row, in place."));
+    let score = Bound::elements(&mut shader, "scores", scores, Access::ReadWrite).element("row", "key");
+    let logarithms = logarithms.map(|view| Bound::quads(&mut shader, "logarithms", view, Access::ReadWrite));
+    let width = format!("{}u", scores.columns());
+    let (visible, end) = match mask {
+        Mask::All => (format!("{keys}u"), width),
+        Mask::Causal { first_query } => {
+            (format!("min(row % {}u + {}u, {keys}u)", scores.shape[2], first_query + 1), width)
+        }
+        Mask::Counted(count) => {
+            write_count(&mut shader, count, keys);
+            ("counted_keys()".into(), "counted_quads() * 4u".into())
+        }
+    };
+    let threads = team.threads;
+    team.write(&mut shader, &[Reduction::Max, Reduction::Sum]);
+    shader.workgroup_entry("row", scores.rows(), threads);
+    wgsl!(
+        shader,
+        "let visible = {visible};
+        var largest = -3e38;
+        for (var key = thread; key < visible; key += {threads}u) {{
+            largest = max(largest, {score});
+        }}
+        largest = team_max(thread, largest);
+
+        var total = 0.0;
+        for (var key = thread; key < visible; key += {threads}u) {{
+            let share = exp(({score} - largest) * {scale:?});
+            {score} = share;
+            total += share;
+        }}
+        let normaliser = 1.0 / team_sum(thread, total);
+
+        for (var key = thread; key < {end}; key += {threads}u) {{
+            {score} = select(0.0, {score} * normaliser, key < visible);
+        }}"
+    );
+    if let Some(logarithms) = logarithms {
+        let value = format!("vec4f(largest * {scale:?} - log(normaliser))");
+        wgsl!(shader, "if thread == 0u {{ {} }}", logarithms.store("row", "0u", &value));
+    }
+    shader.loop_turns += 3 * team.pass_turns(scores.columns());
+    shader.finish()
+}

@@ -1,0 +1,139 @@
+//! The autotuner: times the candidates for each distinct contraction of a model, on the adapter at hand.
+
+mod file;
+mod trial;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use diffc_runtime::internal::Gpu;
+use indicatif::ProgressBar;
+
+pub(crate) use self::file::TuningFile;
+use self::trial::Trial;
+use crate::emit::Platform;
+use crate::kernels::{Choice, Shape, Tuning, Winners};
+use crate::models::Model;
+use crate::{Options, Result, progress};
+
+/// Of the candidates that the estimates rank best, this many are timed, and so many for one algorithm.
+const CANDIDATES: usize = 10;
+const PER_ALGORITHM: usize = 4;
+/// A smaller gain over the default is taken for noise.
+const LEAST_GAIN: f64 = 1.03;
+/// How much more a layer of the step counts than one that runs once.
+const STEPS: f64 = 20.0;
+
+/// A distinct contraction, and its estimated time in a picture.
+struct Job {
+    trial: Trial,
+    tuning: Tuning,
+    weight: f64,
+}
+
+/// What a search did.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    shapes: usize,
+    known: usize,
+    timed: usize,
+    improved: usize,
+    /// Candidates that gave a wrong result.
+    wrong: usize,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { shapes, known, timed, improved, wrong } = self;
+        write!(f, "tuned {timed} of {shapes} shapes, and found faster schedules for {improved}")?;
+        let rest = [
+            (*known, "were tuned before"),
+            (shapes - known - timed, "are left for another run"),
+            (*wrong, "candidates gave wrong results"),
+        ];
+        rest.iter()
+            .filter(|(count, _)| *count > 0)
+            .try_for_each(|(count, what)| write!(f, "; {count} {what}"))
+    }
+}
+
+/// Adds to `winners` until every shape has one, or the time is up.
+pub(crate) fn search(
+    model: &Model,
+    platform: &Platform,
+    options: &Options,
+    gpu: &Gpu,
+    budget: Duration,
+    winners: &mut Winners,
+) -> Result<Outcome> {
+    let deadline = Instant::now() + budget;
+    let mut jobs = Vec::from_iter(jobs(model, platform, options, gpu)?);
+    let mut outcome = Outcome { shapes: jobs.len(), ..Outcome::default() };
+    jobs.retain(|(name, _)| !winners.contains_key(name));
+    jobs.sort_by(|(_, a), (_, b)| b.weight.total_cmp(&a.weight));
+    outcome.known = outcome.shapes - jobs.len();
+
+    let bar = ProgressBar::new(jobs.len() as u64)
+        .with_style(progress::bar_style("{pos}/{len} shapes"))
+        .with_message("tuning");
+    for (name, Job { trial, tuning, .. }) in bar.wrap_iter(jobs.into_iter()) {
+        let candidates = shortlist(trial.shape.candidates(&tuning));
+        let Some(times) = trial.time(&candidates, &tuning, platform, deadline)? else { break };
+        outcome.timed += 1;
+        outcome.wrong += times.iter().filter(|time| time.is_none()).count();
+        let handicap = |index: usize| if index == 0 { 1.0 } else { LEAST_GAIN };
+        let right =
+            times.iter().enumerate().filter_map(|(index, time)| Some((index, (*time)? * handicap(index))));
+        if let Some((index, _)) = right.min_by(|a, b| a.1.total_cmp(&b.1)) {
+            outcome.improved += usize::from(index > 0);
+            winners.insert(name, candidates[index]);
+        }
+    }
+    bar.finish_and_clear();
+    Ok(outcome)
+}
+
+/// By the shapes' names. Each is tuned under the variant with the most that the adapter can run.
+fn jobs(model: &Model, platform: &Platform, options: &Options, gpu: &Gpu) -> Result<BTreeMap<String, Job>> {
+    let can_run = |tuning: &Tuning| {
+        tuning.kind == gpu.kind
+            && tuning.uses.names().iter().all(|name| gpu.capabilities.features.contains(name))
+    };
+    let mut jobs = BTreeMap::new();
+    for instance in model.stages.iter().flat_map(|stage| &stage.instances) {
+        platform.admit(&instance.graph)?;
+        let graph =
+            diffc_passes::optimize(instance.graph.clone(), options.passes(platform.limits), |_, _| {})?;
+        let variants = platform.variants(&graph).into_iter().filter(can_run);
+        let Some(tuning) = variants.min_by_key(|tuning| tuning.uses.matrices.is_none()) else { continue };
+        for (value, shape) in graph.values().filter_map(|value| Some((value, Shape::of(&graph, value)?))) {
+            let repeats = if graph.stage() == diffc_runtime::internal::DENOISER && !graph[value].hoisted {
+                STEPS
+            } else {
+                1.0
+            };
+            let weight = repeats * shape.cost(tuning.choose(&shape), &tuning);
+            let job = jobs.entry(shape.to_string());
+            job.or_insert_with(|| Job {
+                trial: Trial::new(&graph, value, shape),
+                tuning: tuning.clone(),
+                weight: 0.0,
+            })
+            .weight += weight;
+        }
+    }
+    Ok(jobs)
+}
+
+/// The first stays first.
+fn shortlist(candidates: Vec<Choice>) -> Vec<Choice> {
+    let mut kept: Vec<Choice> = Vec::new();
+    for choice in candidates {
+        let alike = kept.iter().filter(|own| own.algorithm == choice.algorithm).count();
+        if kept.len() < CANDIDATES && alike < PER_ALGORITHM {
+            kept.push(choice);
+        }
+    }
+    kept
+}
