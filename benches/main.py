@@ -3,9 +3,11 @@
 import argparse
 
 import compiling
+import int8
+import scaling
 import speed
 
-NAMES = [*speed.WORKLOADS, "compile"]
+NAMES = [*speed.WORKLOADS, "scaling", "int8", "compile"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--diffc", required=True, help="the release binary")
@@ -17,6 +19,10 @@ arguments = parser.parse_args()
 for name in arguments.only or NAMES:
     if name == "compile":
         compiling.run(arguments.diffc)
+    elif name == "int8":
+        print(int8.run(arguments.diffc, arguments.rounds, arguments.runs))
+    elif name == "scaling":
+        print(scaling.run(arguments.diffc, arguments.rounds))
     else:
-        speed.run(arguments.diffc, speed.WORKLOADS[name], arguments.rounds, arguments.runs)
+        print(speed.run(arguments.diffc, speed.WORKLOADS[name], arguments.rounds, arguments.runs))
     print(flush=True)

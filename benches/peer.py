@@ -21,7 +21,7 @@ def export(model: str, stage: str, side: int, file: str) -> None:
 
     # A float timestep keeps every operation on the provider, which has few int64 kernels.
     timestep = torch.tensor([500.0])
-    if model.endswith(".json"):
+    if model.endswith(".json") and stage == "unet":
         network = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(model))
         context = torch.zeros(1, 77, network.config.cross_attention_dim)
         inputs = {"sample": torch.zeros(1, 4, side // 8, side // 8), "timestep": timestep, "context": context}
@@ -29,7 +29,10 @@ def export(model: str, stage: str, side: int, file: str) -> None:
         network = UNet2DModel.from_pretrained(model)
         inputs = {"sample": torch.zeros(1, 3, side, side), "timestep": timestep}
     else:
-        vae = AutoencoderKL.from_pretrained(model)
+        if model.endswith(".json"):
+            vae = AutoencoderKL.from_config(AutoencoderKL.load_config(model))
+        else:
+            vae = AutoencoderKL.from_pretrained(model)
         network = torch.nn.Sequential(vae.post_quant_conv, vae.decoder)
         inputs = {"latent_sample": torch.zeros(1, 4, side // 8, side // 8)}
     torch.onnx.export(

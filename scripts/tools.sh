@@ -61,6 +61,18 @@ python_environment() {
     echo "$folder/bin"
 }
 
+# Installs the packages of package.json, unless they are there.
+node_modules() {
+    command -v npm >/dev/null || apt_install nodejs npm || return 1
+    [ "$ROOT/node_modules/.package-lock.json" -nt "$ROOT/package-lock.json" ] ||
+        (cd "$ROOT" && npm ci --ignore-scripts --no-audit --no-fund >&2)
+}
+
+# Prints the path of $CHROMIUM or of Debian's chromium, installing that if need be.
+chromium_path() {
+    command -v "${CHROMIUM:-chromium}" || { apt_install chromium && command -v chromium; }
+}
+
 # Builds the release binary, and prints its path.
 release_binary() {
     (cd "$ROOT" && cargo build --release --locked -p diffc >&2 && cd "${CARGO_TARGET_DIR:-target}" && echo "$PWD/release/diffc")

@@ -42,10 +42,12 @@ impl Command {
             binding,
             resource: wgpu::BindingResource::Buffer(range),
         };
-        let bindings = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: Some(label),
-            layout: &pipeline.get_bind_group_layout(0),
-            entries: &(0..).zip(ranges).map(entry).collect::<Vec<_>>(),
+        let bindings = gpu.guarded(|device| {
+            device.create_bind_group(&wgpu::BindGroupDescriptor {
+                label: Some(label),
+                layout: &pipeline.get_bind_group_layout(0),
+                entries: &(0..).zip(ranges).map(entry).collect::<Vec<_>>(),
+            })
         });
         Self { pipeline: pipeline.clone(), bindings, workgroups, flops }
     }
@@ -118,7 +120,7 @@ impl Executor {
                     self.weights.remove(source);
                 }
             }
-            gpu.wait(gpu.queue.submit([]))?;
+            gpu.finish()?;
         }
         self.weights.retain(|name, _| kept.contains(name.as_str()));
         Ok(())
@@ -141,7 +143,7 @@ impl Executor {
             });
         }
         let uniforms = gpu.buffer("numbers", 4 * words.len() as u64, BufferUsages::UNIFORM);
-        gpu.queue.write_buffer(&uniforms, 0, bytemuck::cast_slice(&words));
+        gpu.write(&uniforms, 0, bytemuck::cast_slice(&words));
 
         let command = |dispatch: &Dispatch| {
             let pipeline = pipelines
@@ -199,7 +201,7 @@ impl Executor {
         if size_of_val(values) as u64 != region.bytes {
             return Err(self.damaged("gives an input the wrong size"));
         }
-        gpu.queue.write_buffer(self.buffer(region)?, region.offset, bytemuck::cast_slice(values));
+        gpu.write(self.buffer(region)?, region.offset, bytemuck::cast_slice(values));
         Ok(())
     }
 
@@ -234,10 +236,9 @@ fn submit(gpu: &Gpu, mut rest: &[Command]) {
         });
         let commands;
         (commands, rest) = rest.split_at(fitting.count().max(1));
-        let mut encoder = gpu.device.create_command_encoder(&Default::default());
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        commands.iter().for_each(|command| command.record(&mut pass));
-        drop(pass);
-        gpu.queue.submit([encoder.finish()]);
+        gpu.submit(|encoder| {
+            let mut pass = encoder.begin_compute_pass(&Default::default());
+            commands.iter().for_each(|command| command.record(&mut pass));
+        });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
-use wgpu::{CooperativeScalarType, DeviceType, Features, PowerPreference};
+use wgpu::{CooperativeScalarType, DeviceType, ErrorFilter, Features, PowerPreference};
 
 use crate::Error;
 use crate::format::{
@@ -15,7 +15,8 @@ const VARIANT_VARIABLE: &str = "DIFFC_VARIANT";
 
 /// An open device.
 pub struct Gpu {
-    pub(crate) device: wgpu::Device,
+    /// wgpu's own.
+    pub device: wgpu::Device,
     pub(crate) queue: wgpu::Queue,
     /// The adapter's name, backend and driver.
     pub description: String,
@@ -26,7 +27,7 @@ pub struct Gpu {
     /// The one variant to run, in place of that which suits the adapter.
     pub(crate) variant: Option<String>,
     pub(crate) cache: Option<Cache>,
-    /// The first failure since the last [`Self::check`]. wgpu reports them through callbacks.
+    /// The first failure since the last [`Self::check`].
     failure: Arc<Mutex<Option<Error>>>,
 }
 
@@ -55,24 +56,25 @@ impl Gpu {
         }))
         .map_err(|error| Error::Device(format!("{} could not be opened: {error}", info.name)))?;
 
-        let failure = Arc::<Mutex<Option<Error>>>::default();
-        let record = {
-            let failure = Arc::clone(&failure);
-            move |error: Error| {
-                failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
-            }
-        };
-        let record_loss = record.clone();
-        device.set_device_lost_callback(move |_, cause| {
-            record_loss(Error::Device(format!("it was lost ({cause})")))
+        let mut gpu = Self::on(device, queue);
+        let failure = Arc::clone(&gpu.failure);
+        gpu.device.set_device_lost_callback(move |_, cause| {
+            record(&failure, Error::Device(format!("it was lost ({cause})")))
         });
-        device.on_uncaptured_error(Arc::new(move |error| match error {
-            wgpu::Error::OutOfMemory { .. } => {
-                record(Error::OutOfMemory("the device ran out of memory".into()))
-            }
-            other => record(Error::Device(other.to_string().trim_end().to_owned())),
-        }));
+        if gpu.device.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
+            let is_usable = |own: &wgpu::CooperativeMatrixProperties| {
+                (own.ab_type, own.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+                    && [own.n_size, own.k_size] == [own.m_size; 2]
+            };
+            let shapes = adapter.cooperative_matrix_properties().into_iter().filter(is_usable);
+            gpu.capabilities.features.extend(shapes.map(|own| matrices_feature(own.m_size as usize)));
+        }
+        Ok(gpu)
+    }
 
+    /// On any device. Its callbacks are left to its owner.
+    pub(crate) fn on(device: wgpu::Device, queue: wgpu::Queue) -> Self {
+        let info = device.adapter_info();
         let mut capabilities = Capabilities::from_limits(&device.limits());
         if device.features().contains(Features::SUBGROUP) {
             capabilities.features.push(SUBGROUPS.into());
@@ -82,33 +84,15 @@ impl Gpu {
         if device.features().contains(Features::SHADER_F16) {
             capabilities.features.push(SHADER_F16.into());
         }
-        if device.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
-            let is_usable = |own: &wgpu::CooperativeMatrixProperties| {
-                (own.ab_type, own.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
-                    && [own.n_size, own.k_size] == [own.m_size; 2]
-            };
-            let shapes = adapter.cooperative_matrix_properties().into_iter().filter(is_usable);
-            capabilities.features.extend(shapes.map(|own| matrices_feature(own.m_size as usize)));
-        }
-        if instance.wgsl_language_features().contains(wgpu::WgslLanguageFeatures::Packed4x8IntegerDotProduct)
-        {
-            capabilities.features.push(PACKED_DOT.into());
-        }
+        // naga has it on every backend.
+        capabilities.features.push(PACKED_DOT.into());
         let details = [info.backend.to_str(), &info.driver_info];
         let details: Vec<&str> = details.into_iter().filter(|detail| !detail.is_empty()).collect();
         let description = format!("{} ({})", info.name, details.join(", "));
         let kind =
             if info.device_type == DeviceType::Cpu { AdapterKind::Software } else { AdapterKind::Hardware };
-        Ok(Self {
-            device,
-            queue,
-            description,
-            kind,
-            capabilities,
-            variant: variable(VARIANT_VARIABLE),
-            cache: None,
-            failure,
-        })
+        let variant = variable(VARIANT_VARIABLE);
+        Self { device, queue, description, kind, capabilities, variant, cache: None, failure: Arc::default() }
     }
 
     /// The variants that the adapter can run: at least one, with those tuned for its kind first.
@@ -138,26 +122,71 @@ impl Gpu {
         )))
     }
 
+    /// Makes calls on the device, and keeps their failure for [`Self::check`]. Every call goes through
+    /// here, since wgpu would otherwise hand it to the device's owner, or panic.
+    pub(crate) fn guarded<T>(&self, calls: impl FnOnce(&wgpu::Device) -> T) -> T {
+        let scopes = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory]
+            .map(|filter| self.device.push_error_scope(filter));
+        let result = calls(&self.device);
+        for error in scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())) {
+            record(
+                &self.failure,
+                match error {
+                    wgpu::Error::OutOfMemory { .. } => {
+                        Error::OutOfMemory("the device ran out of memory".into())
+                    }
+                    other => Error::Device(other.to_string().trim_end().to_owned()),
+                },
+            );
+        }
+        result
+    }
+
     pub(crate) fn buffer(&self, label: &str, size: u64, usage: wgpu::BufferUsages) -> wgpu::Buffer {
         let usage = usage | wgpu::BufferUsages::COPY_DST;
-        self.device.create_buffer(&wgpu::BufferDescriptor {
-            label: Some(label),
-            size,
-            usage,
-            mapped_at_creation: false,
+        self.guarded(|device| {
+            device.create_buffer(&wgpu::BufferDescriptor {
+                label: Some(label),
+                size,
+                usage,
+                mapped_at_creation: false,
+            })
         })
     }
 
     pub(crate) fn pipeline(&self, label: &str, source: &str) -> wgpu::ComputePipeline {
         let (label, source) = (Some(label), wgpu::ShaderSource::Wgsl(source.into()));
-        self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label,
-            layout: None,
-            module: &self.device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
-            entry_point: None,
-            compilation_options: Default::default(),
-            cache: self.cache.as_ref().map(Cache::inner),
+        self.guarded(|device| {
+            device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label,
+                layout: None,
+                module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
+                entry_point: None,
+                compilation_options: Default::default(),
+                cache: self.cache.as_ref().map(Cache::inner),
+            })
         })
+    }
+
+    /// Writes to a buffer, before whatever is submitted next.
+    pub(crate) fn write(&self, buffer: &wgpu::Buffer, offset: u64, data: &[u8]) {
+        self.guarded(|_| self.queue.write_buffer(buffer, offset, data));
+    }
+
+    pub(crate) fn submit(
+        &self,
+        record: impl FnOnce(&mut wgpu::CommandEncoder),
+    ) -> Option<wgpu::SubmissionIndex> {
+        self.guarded(|device| {
+            let mut encoder = device.create_command_encoder(&Default::default());
+            record(&mut encoder);
+            self.queue.submit([encoder.finish()])
+        })
+    }
+
+    /// Submits the writes so far, and waits for everything.
+    pub(crate) fn finish(&self) -> Result<(), Error> {
+        self.wait(self.submit(|_| {}))
     }
 
     /// Waits for everything submitted, and copies a range of a buffer to the host by way of `readback`.
@@ -168,19 +197,20 @@ impl Gpu {
         bytes: u64,
         readback: &wgpu::Buffer,
     ) -> Result<Vec<T>, Error> {
-        let mut encoder = self.device.create_command_encoder(&Default::default());
-        encoder.copy_buffer_to_buffer(buffer, offset, readback, 0, bytes);
-        let submission = self.queue.submit([encoder.finish()]);
+        let submission =
+            self.submit(|encoder| encoder.copy_buffer_to_buffer(buffer, offset, readback, 0, bytes));
         self.check()?;
 
         let (sender, mapped) = mpsc::channel();
-        readback.map_async(wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
+        self.guarded(|_| {
+            readback.map_async(wgpu::MapMode::Read, .., move |result| drop(sender.send(result)))
+        });
         let values = self.wait(submission).and_then(|()| {
-            let view = mapped.try_recv().ok().and_then(|_| readback.get_mapped_range(..).ok());
+            let view = mapped.recv().ok().and_then(|_| readback.get_mapped_range(..).ok());
             let view = view.ok_or_else(|| Error::Device("a result could not be read back".into()))?;
             Ok(bytemuck::pod_collect_to_vec(&view[..bytes as usize]))
         });
-        readback.unmap();
+        self.guarded(|_| readback.unmap());
         values
     }
 
@@ -196,6 +226,10 @@ impl Gpu {
     pub(crate) fn check(&self) -> Result<(), Error> {
         self.failure.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
     }
+}
+
+fn record(failure: &Mutex<Option<Error>>, error: Error) {
+    failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
 }
 
 fn variable(name: &str) -> Option<String> {

@@ -26,6 +26,7 @@ mod stages;
 mod tensor;
 mod timing;
 mod tokenizer;
+mod web;
 mod weights;
 
 pub use error::Error;
@@ -33,6 +34,8 @@ pub use model::Model;
 pub use progress::Progress;
 pub use sampling::{Picture, Sampler, Settings};
 pub use tensor::Tensor;
+/// The version of wgpu that [`Model::with_device`] takes.
+pub use wgpu;
 
 /// What the compiler shares with the runtime. It is not part of the stable API: the files that
 /// it describes are.
@@ -43,4 +46,8 @@ pub mod internal {
     pub use crate::gpu::Gpu;
     pub use crate::sampling::{Coefficients, check_settings, interleave};
     pub use crate::tokenizer::Encoder;
+    /// The browser runtime's source.
+    pub mod web {
+        pub use crate::web::*;
+    }
 }

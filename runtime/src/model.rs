@@ -37,6 +37,20 @@ impl Model {
         Ok(Self { artifact, stages: Stages::new(Gpu::open(with_matrices)?) })
     }
 
+    /// Opens the artifact in a folder, on the app's own device.
+    ///
+    /// A `portable` artifact runs under [`wgpu::Limits::defaults`]. It is faster on a device that has
+    /// [`wgpu::Features::SUBGROUP`] and [`wgpu::Features::SHADER_F16`]. The device's callbacks stay the
+    /// app's, and get none of diffc's errors.
+    pub fn with_device(
+        folder: impl AsRef<Path>,
+        device: &wgpu::Device,
+        queue: &wgpu::Queue,
+    ) -> Result<Self, Error> {
+        let gpu = Gpu::on(device.clone(), queue.clone());
+        Ok(Self { artifact: Artifact::open(folder.as_ref())?, stages: Stages::new(gpu) })
+    }
+
     /// The adapter's name, backend and driver, for people to read.
     pub fn adapter(&self) -> &str {
         &self.stages.gpu.description

@@ -20,6 +20,8 @@ const MAX_CACHE_BYTES: usize = 256 << 20;
 pub(crate) struct Cache {
     file: PathBuf,
     cache: wgpu::PipelineCache,
+    /// The size of its data when it was opened. Some drivers never add any.
+    opened_bytes: usize,
 }
 
 impl Cache {
@@ -37,7 +39,8 @@ impl Cache {
         let descriptor =
             wgpu::PipelineCacheDescriptor { label: None, data: whole.map(|(_, data)| data), fallback: true };
         // SAFETY: the data is what `get_data` gave under the same key, and its hash shows that it is whole.
-        Some(Self { cache: unsafe { gpu.device.create_pipeline_cache(&descriptor) }, file })
+        let cache = gpu.guarded(|device| unsafe { device.create_pipeline_cache(&descriptor) });
+        Some(Self { opened_bytes: cache.get_data()?.len(), cache, file })
     }
 
     pub(crate) fn inner(&self) -> &wgpu::PipelineCache {
@@ -45,7 +48,8 @@ impl Cache {
     }
 
     fn save(&self) {
-        let (Some(data), Some(folder)) = (self.cache.get_data(), self.file.parent()) else { return };
+        let data = self.cache.get_data().filter(|data| data.len() > self.opened_bytes);
+        let (Some(data), Some(folder)) = (data, self.file.parent()) else { return };
         let draft = self.file.with_extension(process::id().to_string());
         let written = fs::create_dir_all(folder)
             .and_then(|()| fs::write(&draft, [&Sha256::digest(&data)[..], &data].concat()));

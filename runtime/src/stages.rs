@@ -60,7 +60,7 @@ impl Stages {
     pub(crate) fn retain(&mut self, is_kept: impl Fn(&str) -> bool) -> Result<(), Error> {
         self.loaded.retain(|name, _| is_kept(name));
         // wgpu frees a buffer only once it knows that no submission uses it.
-        self.gpu.wait(self.gpu.queue.submit([]))
+        self.gpu.finish()
     }
 
     /// Fails if the stage could not be loaded even alone.

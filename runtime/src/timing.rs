@@ -18,10 +18,12 @@ pub(crate) fn time(gpu: &Gpu, commands: &[&Command]) -> Result<Vec<[f64; 2]>, Er
         )));
     }
     let (count, period) = (2 * DISPATCHES_AT_ONCE as u32, f64::from(gpu.queue.get_timestamp_period()));
-    let query_set = &gpu.device.create_query_set(&wgpu::QuerySetDescriptor {
-        label: None,
-        ty: wgpu::QueryType::Timestamp,
-        count,
+    let query_set = &gpu.guarded(|device| {
+        device.create_query_set(&wgpu::QuerySetDescriptor {
+            label: None,
+            ty: wgpu::QueryType::Timestamp,
+            count,
+        })
     });
     let resolved =
         gpu.buffer("timestamps", 8 * u64::from(count), BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC);
@@ -29,20 +31,20 @@ pub(crate) fn time(gpu: &Gpu, commands: &[&Command]) -> Result<Vec<[f64; 2]>, Er
 
     let mut ticks: Vec<u64> = Vec::new();
     for commands in commands.chunks(DISPATCHES_AT_ONCE) {
-        let mut encoder = gpu.device.create_command_encoder(&Default::default());
-        for (first, command) in (0..).step_by(2).zip(commands) {
-            let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
-                query_set,
-                beginning_of_pass_write_index: Some(first),
-                end_of_pass_write_index: Some(first + 1),
-            });
-            command.record(
-                &mut encoder
-                    .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }),
-            );
-        }
-        encoder.resolve_query_set(query_set, 0..2 * commands.len() as u32, &resolved, 0);
-        gpu.queue.submit([encoder.finish()]);
+        gpu.submit(|encoder| {
+            for (first, command) in (0..).step_by(2).zip(commands) {
+                let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
+                    query_set,
+                    beginning_of_pass_write_index: Some(first),
+                    end_of_pass_write_index: Some(first + 1),
+                });
+                command.record(
+                    &mut encoder
+                        .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes }),
+                );
+            }
+            encoder.resolve_query_set(query_set, 0..2 * commands.len() as u32, &resolved, 0);
+        });
         ticks.extend(gpu.read::<u64>(&resolved, 0, 16 * commands.len() as u64, &readback)?);
     }
     let since_first = |tick: u64| tick.saturating_sub(ticks[0]) as f64 * period;

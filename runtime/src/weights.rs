@@ -73,11 +73,11 @@ pub(crate) fn load(
                 if first < end {
                     let data = &chunk[(first - start) as usize..(end - start) as usize];
                     let offset = piece.offset.saturating_add(first - piece.source.offset);
-                    gpu.queue.write_buffer(&weights[piece.weight], offset, data);
+                    gpu.write(&weights[piece.weight], offset, data);
                 }
             }
             // Waiting frees wgpu's staging copy of the chunk.
-            gpu.wait(gpu.queue.submit([]))?;
+            gpu.finish()?;
             done += chunk.len() as u64;
         }
         if hex(&hasher.finalize()) != *sha256 {

@@ -6,6 +6,7 @@
 mod bench;
 mod cache;
 mod compile;
+mod completions;
 mod convert;
 mod flags;
 mod generate;
@@ -17,6 +18,7 @@ mod profile;
 mod quantize;
 mod round_trip;
 mod run;
+mod serve;
 mod tuning;
 
 use std::process::ExitCode;
@@ -37,6 +39,7 @@ Examples:
   diffc generate model.safetensors --prompt \"a red kite\" -o kite.png
   diffc generate model.safetensors --prompt \"a cat\" --image in.jpg --mask mask.png -o out.png
   diffc compile my-model/ --size 64x64 -o site/
+  diffc serve site/
   diffc generate site/ --seed 7 --count 4 -o out.png
   diffc generate stabilityai/sd-vae-ft-mse --image photo.jpg -o round-trip.png
   diffc compile variables.txt --weights values.npz -o site/
@@ -57,6 +60,8 @@ enum Command {
     Bench(bench::Arguments),
     Convert(convert::Arguments),
     Quantize(quantize::Arguments),
+    Serve(serve::Arguments),
+    Completions(completions::Arguments),
 }
 
 /// Runs the command that the process was started with.
@@ -69,6 +74,8 @@ pub fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(arguments),
         Command::Convert(arguments) => convert::run(arguments),
         Command::Quantize(arguments) => quantize::run(arguments),
+        Command::Serve(arguments) => serve::run(arguments),
+        Command::Completions(arguments) => completions::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

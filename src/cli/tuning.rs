@@ -65,6 +65,14 @@ impl TuningFlags {
             ));
         }
         let mut winners = file.devices.remove(&gpu.description).unwrap_or_default();
+        let count = winners.len();
+        winners.retain(|_, choice| platform.tunings.iter().any(|tuning| tuning.offers(choice)));
+        if winners.len() < count {
+            let count = count - winners.len();
+            output::note(&format!(
+                "note: {count} schedules of {path:?} are set aside, since each is no candidate for this target"
+            ));
+        }
         if self.tune {
             let destination = OutputFile::new(&path, [])?;
             let budget = Duration::from_secs(self.tune_seconds.into());

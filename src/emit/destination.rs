@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use diffc_runtime::internal::{Artifact, INDEX_FILE};
 use tempfile::TempDir;
 
+use super::web::{self, PAGE_FILE, RUNTIME_FILE};
 use crate::error::{Error, IoContext, Result};
 use crate::models::TOKENIZER_FILE;
 use crate::source::trellis::{self, MANIFEST_FILE};
@@ -149,7 +150,11 @@ impl Staging {
                     fs::create_dir_all(&to).writing(&from)?;
                 }
                 self.keep_users_files(&relative, pack_folders)?;
-            } else if relative != Path::new(INDEX_FILE)
+            } else if relative == Path::new(PAGE_FILE) {
+                if !web::is_own_page(&from) {
+                    fs::copy(&from, &to).reading(&from)?;
+                }
+            } else if ![INDEX_FILE, RUNTIME_FILE].map(Path::new).contains(&&*relative)
                 && !(is_pack && is_generated(&entry.file_name().to_string_lossy()))
             {
                 if to.symlink_metadata().is_ok() {

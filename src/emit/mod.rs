@@ -12,6 +12,7 @@ mod shaders;
 mod shards;
 mod sharing;
 mod storage;
+mod web;
 
 use std::collections::VecDeque;
 
@@ -77,7 +78,7 @@ pub(crate) fn stage(
     Ok(format::Stage { name: name.into(), tensors, parameters, inferred: stage.inferred, pack, sizes })
 }
 
-/// Writes the tokenizers' tables and `artifact.json`, which makes the folder an artifact.
+/// Writes the tokenizers' tables, the browser's files, and `artifact.json`, which makes the folder an artifact.
 pub(crate) fn index(
     folder: &Staging,
     model: &Model,
@@ -98,5 +99,6 @@ pub(crate) fn index(
         cannot_paint: model.cannot_paint.clone(),
     };
     model.tables.iter().try_for_each(|(file, table)| folder.write(file, table))?;
+    web::write(folder)?;
     folder.write(INDEX_FILE, json::to_text(&index)?)
 }

@@ -51,7 +51,7 @@ impl Platform {
     /// The tunings for a graph. Of those that it cannot tell apart, the first stands for all.
     pub(crate) fn variants(&self, graph: &Graph) -> Vec<Tuning> {
         let mut variants: Vec<Tuning> = Vec::new();
-        for tuning in self.tunings.iter().map(|tuning| tuning.for_graph(graph)) {
+        for tuning in self.tunings.iter().filter_map(|tuning| tuning.for_graph(graph)) {
             match variants.iter_mut().find(|earlier| earlier.name() == tuning.name()) {
                 Some(earlier) => earlier.has_lean_twin |= tuning.has_lean_twin,
                 None => variants.push(tuning),

@@ -1,7 +1,8 @@
 //! Shaders that differ only in some whole numbers become one, which reads those from a uniform.
 //!
 //! A driver's time to compile a shader is most of the time to the first picture. On a GPU a constant
-//! stride, divisor or bound makes faster code, so there only offsets are given up.
+//! stride, divisor or bound makes faster code, so there only offsets are given up. A software adapter
+//! takes up to six times as long over loops that it can unroll, so there a loop's bound is never constant.
 
 use std::collections::HashMap;
 
@@ -61,9 +62,13 @@ pub(super) fn share(texts: &[Text], kind: AdapterKind) -> (Vec<Text>, Vec<(usize
             code += piece;
             let values: Vec<u32> =
                 members.iter().filter_map(|&member| templates[member].numbers.get(place).copied()).collect();
+            let line = code.rsplit('\n').next().unwrap_or_default();
+            let is_bound = line.trim_start().starts_with("for (") && line.ends_with(" < ");
             match values.first() {
                 None => {}
-                Some(only) if values.iter().all(|value| value == only) => code += &format!("{only}u"),
+                Some(only) if values.iter().all(|value| value == only) && (*only == 1 || !is_bound) => {
+                    code += &format!("{only}u")
+                }
                 Some(_) => {
                     let field = fields.iter().position(|own| *own == values).unwrap_or(fields.len());
                     code += &format!("numbers.n{field}");
@@ -92,10 +97,15 @@ fn merged(texts: &[Text], members: &[usize], fields: usize, code: &str) -> Text 
     let name = first.name.split('_').filter(is_kept).collect::<Vec<_>>().join("_");
     let heading = first.source.split_once("\n\n").map_or("", |(heading, _)| heading);
     let declared: String = (0..fields).map(|field| format!(" n{field}: u32,")).collect();
+    let preface = match members.len() {
+        1 => String::new(),
+        count => {
+            format!("// One shader for {count} kernels, which differ only in `numbers`. The first is this:\n")
+        }
+    };
     let source = format!(
-        "// One shader for {} kernels, which differ only in `numbers`. The first is this:\n{heading}\n\n\
+        "{preface}{heading}\n\n\
          {code}\nstruct Numbers {{{declared} }}\n@group(0) @binding({}) var<uniform> numbers: Numbers;\n",
-        members.len(),
         code.matches("@binding(").count()
     );
     Text { name, source }

@@ -29,7 +29,7 @@ pub(super) fn moments(sources: &[View], chunk: usize, output: &View) -> Launch {
         let chunk = index / {quads}u;
         let first = chunk % {chunks}u * {chunk}u;
         let first_row = chunk / {chunks}u * {pixels}u + first;
-        let count = min({chunk}u, {pixels}u - first);
+        let count = min(first + {chunk}u, {pixels}u) - first;
         var mean = vec4f();
         var squares = vec4f();
         for (var seen = 0u; seen < count; seen++) {{

@@ -111,7 +111,9 @@ impl Tuning {
         let (broadcast, narrow) = (Sharing::Subgroup, Sharing::None);
         let tiles = [(4, 8, broadcast), (2, 8, broadcast), (1, 8, broadcast), (4, 2, narrow), (4, 1, narrow)];
         let uses = Features { subgroups: true, subgroup_size: Some(lanes), ..Features::default() };
-        Self { uses, ..Self::direct(lanes as usize, &tiles) }
+        let mut tuning = Self { uses, ..Self::direct(lanes as usize, &tiles) };
+        tuning.alternatives.push(Schedule { sharing: narrow, ..tuning.schedules[1] });
+        tuning
     }
 
     /// Tiles stop at 128 sums a thread. Twice that gains little, and Mesa 22.3 takes four times as
@@ -146,20 +148,18 @@ impl Tuning {
         self.using(Features { packed_dot: true, ..self.uses })
     }
 
-    /// The same without the features that a graph has no use for. Only a denoiser's activations fit
-    /// the f16 that cooperative matrices take.
-    pub(crate) fn for_graph(&self, graph: &Graph) -> Self {
+    /// The same without the features that a graph has no use for. Cooperative matrices take f16, which
+    /// only a denoiser's activations fit, so other graphs have no such variant.
+    pub(crate) fn for_graph(&self, graph: &Graph) -> Option<Self> {
         let has_integers = graph.values().any(|value| matches!(graph[value].op, Op::IntContract(_)));
         let has_halves = graph.values().any(|value| graph.ty(value).dtype == DType::F16);
-        let mut uses = Features {
+        let uses = Features {
             f16: self.uses.f16 && has_halves,
             packed_dot: self.uses.packed_dot && has_integers,
             ..self.uses
         };
-        if !(uses.f16 && graph.stage() == DENOISER) && uses.matrices.take().is_some() {
-            uses.subgroup_size = None;
-        }
-        Self { uses, ..self.clone() }
+        (uses.matrices.is_none() || uses.f16 && graph.stage() == DENOISER)
+            .then(|| Self { uses, ..self.clone() })
     }
 
     /// Names the variant in an artifact.
@@ -186,15 +186,21 @@ impl Tuning {
 
     /// The schedules that the estimates choose from for a problem.
     pub(super) fn schedules(&self, problem: Problem) -> impl Iterator<Item = Schedule> {
-        let units = self
-            .uses
-            .matrices
-            .zip(self.uses.subgroup_size)
-            .filter(|_| problem.arithmetic == Arithmetic::HalfWeights);
         self.schedules
             .iter()
             .copied()
-            .chain(units.map(|(side, lanes)| Schedule::matrices(side, lanes as usize)))
+            .chain(self.matrices().filter(|_| problem.arithmetic == Arithmetic::HalfWeights))
+    }
+
+    /// Whether a choice's schedule is one of this variant's.
+    pub(crate) fn offers(&self, Choice { schedule, .. }: &Choice) -> bool {
+        self.schedules.contains(schedule)
+            || self.alternatives.contains(schedule)
+            || self.matrices() == Some(*schedule)
+    }
+
+    fn matrices(&self) -> Option<Schedule> {
+        Some(Schedule::matrices(self.uses.matrices?, self.uses.subgroup_size? as usize))
     }
 
     /// The one of least estimated time.

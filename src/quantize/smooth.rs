@@ -6,7 +6,9 @@
 
 use super::calibrate::Activations;
 
-const ALPHAS: [f32; 9] = [0.0, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0];
+/// The estimate knows nothing of clipping. Towards α = 1 every channel fills the whole range, and so clips
+/// as soon as it is louder than in calibration, which costs the real DDPM 8 dB.
+const ALPHAS: [f32; 4] = [0.0, 0.25, 0.4, 0.5];
 /// A channel that calibration found quiet may not stay so, and keeps this share of the loudest's range.
 const QUIETEST: f32 = 1.0 / 64.0;
 /// Keeps the scales of a layer that is all zeros finite.

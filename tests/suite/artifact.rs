@@ -94,11 +94,17 @@ fn a_large_portable_model_keeps_webgpus_default_limits_and_reuses_memory() {
     sandbox.ok("compile model.json --size 128x128 -o out");
     for variant in sandbox.json("out/artifact.json")["stages"][0]["sizes"][0]["variants"].as_array().unwrap()
     {
-        assert_eq!(
-            (&variant["needs"]["features"], &variant["needs"]["subgroup_size"]),
-            (&json!([]), &Value::Null)
-        );
         let plan = sandbox.json(&format!("out/{}", variant["plan"].as_str().unwrap()));
+        let needs = json!([variant["needs"]["features"], variant["needs"]["subgroup_size"], plan["enable"]]);
+        if variant["name"] == "hardware-subgroups-f16" {
+            assert_eq!(needs, json!([["subgroups", "shader-f16"], null, ["subgroups"]]));
+        } else {
+            assert_eq!(needs, json!([[], null, null]));
+            for file in plan["pipelines"].as_array().unwrap() {
+                let text = fs::read_to_string(sandbox.path("out").join(file.as_str().unwrap())).unwrap();
+                assert!(!text.contains("subgroup") && !text.contains("enable"), "{text}");
+            }
+        }
         for dispatch in plan["step"].as_array().unwrap() {
             let bindings = dispatch["bindings"].as_array().unwrap();
             assert!(
@@ -113,12 +119,6 @@ fn a_large_portable_model_keeps_webgpus_default_limits_and_reuses_memory() {
                 && binding["bytes"].as_u64().unwrap() <= 128 << 20));
         }
     }
-    let mut shaders = sandbox.tree("out");
-    shaders.retain(|path, _| path.extension().is_some_and(|end| end == "wgsl"));
-    assert!(shaders.len() > 100);
-    for text in shaders.values().map(|bytes| str::from_utf8(bytes).unwrap()) {
-        assert!(!text.contains("subgroup") && !text.contains("enable"), "{text}");
-    }
     // The widest activation is 24 MiB, and one attention's scores, held whole, would be 64 MiB.
     assert!(sandbox.inspect("out")["stages"][0]["activation_bytes"].as_u64().unwrap() < 4 * (24 << 20));
 }
@@ -131,13 +131,14 @@ fn the_loader_falls_back_or_refuses_by_what_a_variant_needs() {
             edit(&mut index["stages"][0]["sizes"][0]["variants"][variant]["needs"])
         });
     };
-    need(1, |needs| needs["subgroup_size"] = 3.into());
+    need(0, |needs| needs["limits"]["maxBufferSize"] = u64::MAX.into());
+    need(2, |needs| needs["subgroup_size"] = 3.into());
     let figures: Value = serde_json::from_str(&sandbox.ok("bench tiny --stage unet --json").stdout).unwrap();
     assert_eq!(figures["variant"], "hardware");
     assert!(
         figures["adapter"].is_string() && ["load_ms", "median_ms"].iter().all(|key| figures[key].is_f64())
     );
-    need(0, |needs| needs["features"] = json!(["telepathy"]));
+    need(1, |needs| needs["features"] = json!(["telepathy"]));
     sandbox.refuses("generate tiny -o out.png", &["cannot run this artifact", "--target portable"]);
 }
 

@@ -73,3 +73,14 @@ fn a_killed_compile_leaves_the_old_artifact_and_the_next_clears_up() {
     sandbox.ok("compile tiny.ir --random-weights 1 -o tiny");
     assert!(sandbox.tree("") == before);
 }
+
+#[test]
+fn a_page_that_a_user_has_made_their_own_is_kept() {
+    let sandbox = Sandbox::with_tiny_artifact();
+    let page = std::fs::read_to_string(sandbox.path("tiny/index.html")).unwrap();
+    for (edited, expected) in [(page.replace("Paint", "Draw"), &page[..]), ("<p>mine".into(), "<p>mine")] {
+        sandbox.write("tiny/index.html", edited);
+        sandbox.ok("compile tiny.ir --random-weights 1 -o tiny");
+        assert_eq!(std::fs::read_to_string(sandbox.path("tiny/index.html")).unwrap(), expected);
+    }
+}

@@ -1,12 +1,14 @@
 //! The Rust APIs, as an app uses them.
 
 use std::ops::ControlFlow;
+use std::path::Path;
+use std::process::Command;
 
 use diffc::{Options, Size, Weights};
-use diffc_runtime::{Error, Model, Progress, Sampler, Settings};
+use diffc_runtime::{Error, Model, Progress, Sampler, Settings, wgpu};
 use serde_json::json;
 
-use crate::support::{Sandbox, cases, description, read_png, reference, seed};
+use crate::support::{Sandbox, cases, description, encode, read_png, reference, seed, unet_config, weights};
 
 fn model(sandbox: &Sandbox) -> Model {
     sandbox.write("model.json", description("one-level", &json!({})));
@@ -64,4 +66,56 @@ fn after_a_cancel_or_another_size_the_picture_is_a_fresh_runs() {
     let small = model.generate(&settings().size(2, 3)).unwrap();
     assert_eq!((small.width, small.height, small.pixels.len()), (2, 3, 18));
     assert_eq!(model.generate(&settings()).unwrap(), after_cancel);
+}
+
+#[test]
+fn an_apps_own_device_paints_and_hears_of_no_error() {
+    let sandbox = Sandbox::new();
+    let expected = model(&sandbox).generate(&settings()).unwrap();
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
+    let adapter = pollster::block_on(instance.request_adapter(&Default::default())).unwrap();
+    // It has default limits and no feature, and wgpu's default handler, which panics.
+    let (device, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
+    let paint = || Model::with_device(sandbox.path("out"), &device, &queue)?.generate(&settings());
+    assert!(paint().unwrap().pixels.iter().zip(expected.pixels).all(|(a, b)| a.abs_diff(b) <= 1));
+
+    for (file, _) in
+        sandbox.tree("out").iter().filter(|(file, _)| file.to_str().unwrap().contains("sampler_update"))
+    {
+        sandbox.write(&format!("out/{}", file.display()), "fn");
+    }
+    assert!(matches!(paint(), Err(Error::Device(_))));
+}
+
+#[test]
+fn a_lost_device_is_an_error_and_loading_again_works() {
+    let sandbox = Sandbox::new();
+    let mut model = model(&sandbox);
+    let expected = model.generate(&settings()).unwrap();
+    let device = model.gpu().device.clone();
+    let outcome = model.generate_with(&settings(), |_| {
+        device.destroy();
+        ControlFlow::Continue(())
+    });
+    assert!(matches!(outcome, Err(Error::Device(_))), "{outcome:?}");
+    assert!(matches!(model.generate(&settings()), Err(Error::Device(_))));
+    assert_eq!(Model::load(sandbox.path("out")).unwrap().generate(&settings()).unwrap(), expected);
+}
+
+#[test]
+fn the_examples_compile_and_paint() {
+    let sandbox = Sandbox::new();
+    sandbox.write("model/config.json", unet_config("one-level").to_string());
+    sandbox.write(
+        "model/diffusion_pytorch_model.safetensors",
+        encode(&weights("one-level"), safetensors::Dtype::F32),
+    );
+    for (example, arguments) in [("compile", ["model", "site"]), ("embed", ["site", "embedded.png"])] {
+        let program = Path::new(env!("CARGO_BIN_EXE_diffc")).with_file_name("examples").join(example);
+        let output = Command::new(program).args(arguments).current_dir(sandbox.path("")).output();
+        assert!(output.as_ref().is_ok_and(|output| output.status.success()), "{example}: {output:?}");
+    }
+    assert!(sandbox.step_error("site", "one-level") < 1e-4);
+    sandbox.ok("generate site --seed 7 -o out.png");
+    assert_eq!(read_png(&sandbox.path("embedded.png")).1, read_png(&sandbox.path("out.png")).1);
 }

@@ -39,7 +39,7 @@ pub(super) fn denoise(
 
     // One step is always queued behind the one being waited for, so the device never idles.
     let total = table.steps.len() as u64;
-    let mut previous = gpu.queue.submit([]);
+    let mut previous = gpu.submit(|_| {});
     for (index, step) in table.steps.iter().enumerate() {
         executor.write(gpu, timestep, &[step.timestep])?;
         executor.write(gpu, &plan.coefficients, &table.row(index, guidance))?;
@@ -51,7 +51,7 @@ pub(super) fn denoise(
             probe(read_outputs(gpu, executor, DENOISER, size)?);
         }
         executor.submit(gpu, Program::SamplerUpdate);
-        gpu.wait(std::mem::replace(&mut previous, gpu.queue.submit([])))?;
+        gpu.wait(std::mem::replace(&mut previous, gpu.submit(|_| {})))?;
         observer.report(Progress::Sampling { done: index as u64, total })?;
     }
 

@@ -44,9 +44,10 @@ impl Attention<'_> {
         self.keys.shape[2].div_ceil(tile) * (tile / 4 + 2) + 1
     }
 
+    /// Partial attention is not, since it writes two views of one buffer.
     pub(super) fn can_be_tiled(&self) -> bool {
         let Tiling { parts, own, .. } = self.tiling();
-        4 * parts * own <= TILE_QUADS && self.loop_turns() <= LOOP_BUDGET
+        self.logarithms.is_none() && 4 * parts * own <= TILE_QUADS && self.loop_turns() <= LOOP_BUDGET
     }
 
     fn flops_per_query(&self) -> usize {
@@ -77,10 +78,6 @@ impl Attention<'_> {
             wgsl!(shader, "fn load_{name}(token: u32, quad: u32) -> vec4f {{ return {value}; }}");
         }
         self.epilogue.write_instanced(&mut shader, &self.output, 2);
-        let logarithms = self
-            .logarithms
-            .as_ref()
-            .map(|view| Bound::instanced(&mut shader, "logarithms", view, 2, Access::ReadWrite));
         let (end, visible) = match self.mask {
             Mask::All => (format!("{keys}u"), format!("{keys}u")),
             Mask::Causal { first_query } => {
@@ -200,13 +197,6 @@ impl Attention<'_> {
             } else {
                 call
             });
-        }
-        if let Some(logarithms) = logarithms {
-            wgsl!(
-                shader,
-                "if part == 0u {{ {} }}",
-                logarithms.store("query", "0u", "vec4f(largest + log(total))")
-            );
         }
         shader.loop_turns += self.loop_turns();
         Launch { flops: (self.flops_per_query() * shape[2]) as u64, ..shader.finish() }

@@ -19,7 +19,7 @@ mod sums;
 
 pub(super) use self::schedule::{Extent, Problem, Schedule, Sharing};
 pub(super) use self::sums::Arithmetic;
-use super::arithmetic::{plus, quotient, remainder, sum, times};
+use super::arithmetic::{plus, quotient, remainder, times};
 use super::shader::{Launch, Shader, wgsl};
 
 /// Adds the entry point to a shader that has the four functions.
@@ -154,33 +154,33 @@ impl Tile {
     }
 
     /// As [`Self::store_unrolled`], with one copy of the epilogue. A software adapter expands every
-    /// load and store lane by lane, so the copies would be most of what it compiles.
+    /// load and store lane by lane, so the copies would be most of what it compiles. It does the same
+    /// to an array with a variable index, so each turn selects its sums.
     fn store_in_loop(self, shader: &mut Shader) {
         let Schedule { rows, quads, team: [down, across], .. } = self.schedule;
+        let chosen = |index: &str, count: usize, name: &dyn Fn(usize) -> String| {
+            (1..count)
+                .fold(name(0), |others, own| format!("select({others}, {}, {index} == {own}u)", name(own)))
+        };
+        wgsl!(shader, "for (var y = 0u; y < {rows}u; y++) {{\nlet row = own_row + {};", times("y", down));
         if self.has_row_sums() {
-            wgsl!(
-                shader,
-                "var row_sums = array({});",
-                (0..rows).map(|row| format!("row_sum{row}, ")).collect::<String>()
-            );
+            wgsl!(shader, "let row_sum = {};", chosen("y", rows, &|row| format!("row_sum{row}")));
         }
-        wgsl!(shader, "var sums = array(");
-        for row in 0..rows {
-            shader.lines(&(0..quads).map(|quad| format!("sum{row}_{quad}, ")).collect::<String>());
-        }
+        (0..quads).for_each(|quad| {
+            wgsl!(shader, "let sums{quad} = {};", chosen("y", rows, &|row| format!("sum{row}_{quad}")))
+        });
         wgsl!(
             shader,
-            ");
-            for (var index = 0u; index < {}u; index++) {{
-                let row = {};
-                let quad = {};
+            "for (var x = 0u; x < {quads}u; x++) {{
+                let quad = own_quad + {};
+                let sums = {};
                 {}
+            }}
             }}",
-            rows * quads,
-            sum(["own_row", &times(&quotient("index", quads), down)]),
-            sum(["own_quad", &times(&remainder("index", quads), across)]),
-            self.finish("row", "quad", "sums[index]", &format!("row_sums[{}]", quotient("index", quads)))
+            times("x", across),
+            chosen("x", quads, &|quad| format!("sums{quad}")),
+            self.finish("row", "quad", "sums", "row_sum")
         );
-        shader.loop_turns += rows * quads + 1;
+        shader.loop_turns += rows * (quads + 2) + 1;
     }
 }

@@ -1,0 +1,2 @@
+export { DiffcError } from "./src/errors.js";
+export { load } from "./src/model.js";

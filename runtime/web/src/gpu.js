@@ -1,0 +1,161 @@
+// Opens a device, chooses among variants, and turns WebGPU's failures into errors.
+
+/** @import { StageSize, Variant } from "./format.js" */
+import { DiffcError, refuse } from "./errors.js";
+import { sleep, until } from "./tasks.js";
+
+/** @type {GPUFeatureName[]} */
+const FEATURES = ["subgroups", "shader-f16"];
+const LIMITS = /** @type {const} */ ([
+  "maxBufferSize",
+  "maxStorageBufferBindingSize",
+  "maxStorageBuffersPerShaderStage",
+  "maxComputeInvocationsPerWorkgroup",
+  "maxComputeWorkgroupStorageSize",
+  "maxComputeWorkgroupsPerDimension",
+]);
+
+/** Fails where no model could run. */
+export function checkPlatform() {
+  if (globalThis.isSecureContext === false) {
+    throw new DiffcError(
+      "insecure-origin",
+      "Browsers allow WebGPU only on secure pages. Open this one over https, or from localhost.",
+    );
+  }
+  if (!globalThis.navigator?.gpu) {
+    throw new DiffcError(
+      "no-webgpu",
+      "This browser has no WebGPU. Use a current Chrome, Edge, Safari or Firefox.",
+    );
+  }
+}
+
+/** @param {string} cause */
+const lostError = (cause) =>
+  new DiffcError("device-lost", `The connection to the GPU was lost (${cause}). Try again.`);
+
+export class Gpu {
+  #failure = new AbortController();
+  /** Aborts once the device cannot be used. */
+  signal = this.#failure.signal;
+
+  /** @param {GPUDevice} device @param {GPUAdapterInfo} info @param {string} [variant] */
+  constructor(device, info, variant) {
+    this.device = device;
+    this.info = info;
+    this.variant = variant;
+    this.description =
+      info.description || [info.vendor, info.architecture].join(" ").trim() || "an unnamed adapter";
+    this.kind =
+      info.isFallbackAdapter || /swiftshader|llvmpipe/i.test(this.description) ? "software" : "hardware";
+    device.lost.then(({ message }) => this.#failure.abort(lostError(message)));
+    device.onuncapturederror = ({ error }) =>
+      this.#failure.abort(
+        error instanceof GPUOutOfMemoryError ? Gpu.#outOfMemory() : lostError(error.message),
+      );
+  }
+
+  /** @param {string} [variant] */
+  static async open(variant) {
+    const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
+    if (!adapter) {
+      throw new DiffcError(
+        "no-webgpu",
+        "This browser has WebGPU, but no GPU that it may use. Turn on hardware acceleration, or update the graphics driver.",
+      );
+    }
+    const requiredLimits = Object.fromEntries(LIMITS.map((name) => [name, adapter.limits[name]]));
+    const device = await adapter
+      .requestDevice({
+        requiredFeatures: FEATURES.filter((name) => adapter.features.has(name)),
+        requiredLimits,
+      })
+      .catch((error) => {
+        throw lostError(error.message);
+      });
+    return new Gpu(device, adapter.info, variant);
+  }
+
+  static #outOfMemory() {
+    return new DiffcError(
+      "out-of-memory",
+      "The GPU ran out of memory. Close other tabs and programs, or choose a smaller size.",
+    );
+  }
+
+  /** The first of a variant's needs that the device does not meet, in words. @param {Variant} variant */
+  #unmet({ needs: { features, subgroup_size, limits } }) {
+    const { device, info } = this;
+    const feature = features.find(
+      (name) => !device.features.has(name) && !navigator.gpu.wgslLanguageFeatures?.has(name),
+    );
+    if (feature) return `the feature "${feature}"`;
+    if (subgroup_size && (info.subgroupMinSize !== subgroup_size || info.subgroupMaxSize !== subgroup_size)) {
+      return `subgroups of exactly ${subgroup_size}`;
+    }
+    const limit = LIMITS.find((name) => limits[name] > device.limits[name]);
+    return limit && `a ${limit} of ${limits[limit]}, where it has ${device.limits[limit]}`;
+  }
+
+  /** The variants that the device can run: at least one, with those tuned for its kind first. @param {StageSize} size */
+  runnable({ variants }) {
+    const chosen = variants.filter(({ name }) => name === (this.variant ?? name));
+    if (!chosen.length)
+      refuse(
+        `The model has no variant "${this.variant}". It has: ${variants.map(({ name }) => name).join(", ")}.`,
+      );
+    const met = chosen.filter((variant) => !this.#unmet(variant));
+    if (!met.length) {
+      throw new DiffcError(
+        "unsupported-device",
+        `This GPU (${this.description}) cannot run the model, which needs ${this.#unmet(chosen[chosen.length - 1])}.`,
+      );
+    }
+    return met.sort((a, b) => Number(a.tuned_for !== this.kind) - Number(b.tuned_for !== this.kind));
+  }
+
+  /** @param {string} label @param {number} size @param {number} usage */
+  buffer(label, size, usage) {
+    return this.device.createBuffer({ label, size, usage: usage | GPUBufferUsage.COPY_DST });
+  }
+
+  /**
+   * Makes calls that a file's contents steer, and fails if the device rejects one.
+   * @template T @param {string} file @param {AbortSignal} signal @param {() => T} calls
+   */
+  async checked(file, signal, calls) {
+    const { device } = this;
+    device.pushErrorScope("validation");
+    device.pushErrorScope("out-of-memory");
+    let errors;
+    let result;
+    try {
+      result = calls();
+    } finally {
+      errors = Promise.all([device.popErrorScope(), device.popErrorScope()]);
+    }
+    const [memory, invalid] = await this.wait(errors, signal);
+    if (memory) throw Gpu.#outOfMemory();
+    if (invalid) throw new DiffcError("damaged", `The GPU rejected ${file}: ${invalid.message}`);
+    return result;
+  }
+
+  /**
+   * Waits for the device. It may reject a promise shortly before it says that it is lost.
+   * @template T @param {Promise<T>} promise @param {AbortSignal} signal
+   */
+  async wait(promise, signal) {
+    try {
+      return await until(promise, signal);
+    } catch (error) {
+      await until(sleep(100), signal);
+      throw lostError(error instanceof Error ? error.message : String(error));
+    }
+  }
+
+  /** Waits for everything submitted. @param {AbortSignal} signal */
+  idle(signal) {
+    return this.wait(this.device.queue.onSubmittedWorkDone(), signal);
+  }
+}

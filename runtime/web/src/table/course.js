@@ -1,0 +1,108 @@
+// What each sampler's table is made from, and the timesteps that a run visits, rounded as NumPy rounds them.
+
+/** @import { Sampling, Schedule } from "../format.js" */
+import { refuse } from "../errors.js";
+import { list, roundEven } from "../numbers.js";
+
+/** The planes that a sampler keeps between steps. */
+const HISTORY_PLANES = 5;
+const LARGEST_F32 = 3.4028234e38;
+
+/** A noisy sample is `signal · clean + noise · ε`. @typedef {{ signal: number, noise: number }} Level */
+
+/**
+ * One step of any sampler. docs/artifact.md has the formula.
+ * @typedef {ReturnType<typeof noCoefficients>} Coefficients
+ * @typedef {{ timestep: number, level: Level, inputScale: number, drawsNoise: boolean, coefficients: Coefficients }} TableStep
+ * @typedef {{ steps: TableStep[], firstDeviation: number }} Table
+ */
+
+export const f32 = Math.fround;
+
+export const noCoefficients = () => ({
+  cleanFromSample: 0,
+  cleanFromPrediction: 0,
+  clip: LARGEST_F32,
+  sample: 0,
+  clean: 0,
+  prediction: 0,
+  noise: 0,
+  history: list(HISTORY_PLANES, () => ({ weight: 0, keep: 1, fromSample: 0, fromPrediction: 0 })),
+});
+
+/** Replaces a plane of history. @param {Coefficients} coefficients @param {number} plane @param {number} fromSample @param {number} fromPrediction */
+export const storePlane = ({ history }, plane, fromSample, fromPrediction) =>
+  Object.assign(history[plane], { keep: 0, fromSample, fromPrediction });
+
+/** @param {number} alpha @returns {Level} */
+export const levelAt = (alpha) => ({ signal: Math.sqrt(alpha), noise: Math.sqrt(1 - alpha) });
+
+export class Course {
+  /** `skipped` steps are left out at the start of an edit. @param {Sampling} sampling @param {Schedule} schedule @param {number} count @param {number} skipped */
+  constructor(sampling, schedule, count, skipped) {
+    this.schedule = schedule;
+    this.prediction = sampling.prediction;
+    this.count = count;
+    this.skipped = skipped;
+    /** ᾱ for each training timestep. Where differences of it lose digits, the arithmetic is diffusers' f32. */
+    this.alphas = sampling.alphas_cumprod.map(f32);
+    if (schedule.zero_snr) {
+      const roots = this.alphas.map((alpha) => f32(Math.sqrt(alpha)));
+      const [first, last] = [roots[0], roots[roots.length - 1]];
+      this.alphas = roots.map((root) => f32(f32(f32(root - last) * f32(first / f32(first - last))) ** 2));
+    }
+    /** How far DDIM and PNDM step back, wherever the next timestep is. */
+    this.stride = Math.floor(this.alphas.length / count);
+  }
+
+  /** The first `count` of `points` timesteps. Those of `linspace` may lie between trained ones. @param {number} points */
+  spaced(points) {
+    const { spacing, steps_offset } = this.schedule;
+    const trained = this.alphas.length;
+    const timesteps = list(this.count, (index) => {
+      if (spacing === "leading") return (points - 1 - index) * Math.floor(trained / points) + steps_offset;
+      if (spacing === "linspace")
+        return Math.min(trained - 1, (points - 1 - index) * ((trained - 1) / Math.max(points - 1, 1)));
+      // `arange` takes its increment from the difference of its first two values.
+      return roundEven(trained + index * (trained - trained / this.count - trained)) - 1;
+    });
+    if (timesteps[0] >= trained)
+      refuse(`${this.count} steps start past the model's last timestep. Take fewer.`);
+    return timesteps;
+  }
+
+  /** A trained timestep for each step, the skipped ones included. */
+  timesteps() {
+    return this.spaced(this.count).map(roundEven);
+  }
+
+  /** ᾱ at a timestep, which may be before the first. @param {number} timestep */
+  alphaOrFinal(timestep) {
+    return this.alphas[timestep] ?? (this.schedule.set_alpha_to_one ? 1 : this.alphas[0]);
+  }
+
+  /** The coefficients that recover the clean sample, which every sampler starts from. @param {Level} level */
+  denoising({ signal, noise }) {
+    const [cleanFromSample, cleanFromPrediction] = {
+      epsilon: [1 / signal, -noise / signal],
+      v_prediction: [signal, -noise],
+      sample: [0, 1],
+    }[this.prediction];
+    return {
+      ...noCoefficients(),
+      cleanFromSample,
+      cleanFromPrediction,
+      clip: this.schedule.clip ?? LARGEST_F32,
+    };
+  }
+
+  /** A step at a training timestep. @param {number} timestep @param {Coefficients} coefficients @returns {TableStep} */
+  step(timestep, coefficients, drawsNoise = false) {
+    return { timestep, level: levelAt(this.alphas[timestep]), inputScale: 1, drawsNoise, coefficients };
+  }
+
+  /** A step for each index that is not skipped. @param {(index: number) => TableStep} step @returns {Table} */
+  table(step, firstDeviation = 1) {
+    return { steps: list(this.count - this.skipped, (index) => step(index + this.skipped)), firstDeviation };
+  }
+}

@@ -1,0 +1,132 @@
+// The samplers that work in σ, the ratio of noise to signal: Euler's and DPM-Solver++.
+
+/** @import { Course } from "./course.js" */
+import { list, roundEven } from "../numbers.js";
+import { f32, storePlane } from "./course.js";
+
+const KARRAS_RHO = 7;
+/** With `lower_order_final`, runs of fewer steps end with a first-order one. */
+const SHORT_RUN = 15;
+
+/** σ at each training timestep. Zero terminal SNR would be an infinite one. @param {Course} course */
+const sigmaCurve = ({ alphas, schedule }) =>
+  alphas.map((own) => {
+    const alpha = own || (schedule.zero_snr ? 2 ** -24 : 0);
+    return f32(Math.sqrt(f32(f32(1 - alpha) / alpha)));
+  });
+
+/** @param {number[]} curve @param {number} timestep */
+const sigmaAt = (curve, timestep) =>
+  curve[Math.floor(timestep)] + (curve[Math.ceil(timestep)] - curve[Math.floor(timestep)]) * (timestep % 1);
+
+/** Interpolates in log σ. @param {number[]} curve @param {number} sigma */
+function timestepAt(curve, sigma) {
+  const low = Math.min(
+    Math.max(
+      curve.findLastIndex((own) => own <= sigma),
+      0,
+    ),
+    curve.length - 2,
+  );
+  return low + Math.min(Math.max(Math.log(sigma / curve[low]) / Math.log(curve[low + 1] / curve[low]), 0), 1);
+}
+
+/**
+ * The timesteps and σ of a run, and after them the σ that it ends at. A spacing of σ replaces the
+ * timesteps, and spans `ends` unless the schedule has its own.
+ * @param {Course} course @param {number[]} curve @param {number[]} timesteps @param {number[]} ends
+ */
+function sigmaPoints({ schedule, count }, curve, timesteps, ends) {
+  const [first, last] = [schedule.sigma_max ?? ends[0], schedule.sigma_min ?? ends[1]];
+  const sigmas = list(count, (index) => {
+    /** @param {number} from @param {number} to */
+    const between = (from, to) => from + ((to - from) * index) / Math.max(count - 1, 1);
+    if (schedule.sigmas === "karras")
+      return between(first ** (1 / KARRAS_RHO), last ** (1 / KARRAS_RHO)) ** KARRAS_RHO;
+    if (schedule.sigmas === "exponential") return Math.exp(between(Math.log(first), Math.log(last)));
+    return sigmaAt(curve, timesteps[index]);
+  });
+  return [
+    schedule.sigmas === "trained" ? timesteps : sigmas.map((sigma) => timestepAt(curve, sigma)),
+    [...sigmas, schedule.ends_at_zero ? 0 : curve[0]],
+  ];
+}
+
+/** The signal in a sample of unit variance. @param {number} sigma */
+const signalAt = (sigma) => 1 / Math.hypot(sigma, 1);
+
+/** @param {number} sigma */
+const unitLevel = (sigma) => ({ signal: signalAt(sigma), noise: sigma * signalAt(sigma) });
+
+/** The sample is `clean + σ · ε`, and is scaled to unit variance for the denoiser. @param {Course} course @param {boolean} isAncestral */
+export function euler(course, isAncestral) {
+  const [curve, spaced] = [sigmaCurve(course), course.spaced(course.count)];
+  const [timesteps, sigmas] = sigmaPoints(course, curve, spaced, [
+    sigmaAt(curve, spaced[0]),
+    sigmaAt(curve, spaced[course.count - 1]),
+  ]);
+  const largest = Math.max(...sigmas);
+  /** @param {number} index */
+  const step = (index) => {
+    const [sigma, next] = sigmas.slice(index);
+    // An ancestral step goes below the next level, and makes up the rest with fresh noise.
+    const down = isAncestral ? (next * next) / sigma : next;
+    const coefficients = {
+      ...course.denoising(unitLevel(sigma)),
+      sample: down / sigma,
+      clean: 1 - down / sigma,
+      noise: Math.sqrt(Math.max(next * next - down * down, 0)),
+    };
+    coefficients.cleanFromSample *= signalAt(sigma);
+    return {
+      timestep: timesteps[index],
+      level: { signal: 1, noise: sigma },
+      inputScale: signalAt(sigma),
+      drawsNoise: isAncestral,
+      coefficients,
+    };
+  };
+  return course.table(step, course.schedule.spacing === "leading" ? Math.hypot(largest, 1) : largest);
+}
+
+/** History's first plane is the last step's clean sample. @param {Course} course */
+export function dpmSolver(course) {
+  const { count, schedule } = course;
+  const [curve, { solver }] = [sigmaCurve(course), schedule];
+  const [timesteps, sigmas] = sigmaPoints(course, curve, course.spaced(count + 1).map(roundEven), [
+    curve[curve.length - 1],
+    curve[0],
+  ]);
+  const endsPlainly =
+    solver.euler_at_final || (solver.lower_order_final && count < SHORT_RUN) || schedule.ends_at_zero;
+  return course.table((index) => {
+    const [sigma, next] = sigmas.slice(index);
+    // The step's length in log SNR, which the stochastic solver decays over twice.
+    const length = Math.log(sigma / next);
+    const decay = solver.stochastic ? 2 * length : length;
+    const gain = -Math.expm1(-decay);
+    // The share of the change in the clean sample since the last step.
+    let slope = 0;
+    if (
+      solver.second_order &&
+      index > course.skipped &&
+      !(endsPlainly && index + 1 === count) &&
+      length &&
+      sigmas[index - 1] !== sigma
+    ) {
+      slope =
+        (signalAt(next) * (solver.heun ? 1 - gain / decay : gain / 2) * length) /
+        Math.log(sigmas[index - 1] / sigma);
+    }
+    const coefficients = {
+      ...course.denoising(unitLevel(sigma)),
+      sample: (signalAt(next) / signalAt(sigma)) * Math.exp(-decay),
+      clean: signalAt(next) * gain + slope,
+      noise: solver.stochastic ? next * signalAt(next) * Math.sqrt(gain) : 0,
+    };
+    storePlane(coefficients, 0, coefficients.cleanFromSample, coefficients.cleanFromPrediction).weight =
+      -slope;
+    const timestep = (solver.rounds_timesteps ? roundEven : Math.trunc)(timesteps[index]);
+    return { timestep, level: unitLevel(sigma), inputScale: 1, drawsNoise: solver.stochastic, coefficients };
+  });
+}

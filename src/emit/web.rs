@@ -1,0 +1,46 @@
+//! `diffc.js` and `index.html`. They are the same in every artifact, so no user's text is in them.
+
+use std::path::Path;
+
+use diffc_runtime::internal::web::{MODULES, PAGE, PAGE_MODULES, STYLE};
+
+use super::Staging;
+use crate::Result;
+
+pub(super) const RUNTIME_FILE: &str = "diffc.js";
+pub(super) const PAGE_FILE: &str = "index.html";
+const PAGE_MARK: &str = r#"<meta name="generator" content="diffc">"#;
+const INTERFACE: &str = "{ DiffcError, load }";
+
+pub(super) fn write(folder: &Staging) -> Result<()> {
+    let heading =
+        concat!("// diffc ", env!("CARGO_PKG_VERSION"), ": the browser runtime, under the MIT licence.");
+    folder.write(RUNTIME_FILE, format!("{heading}\n{}export {INTERFACE};\n", linked(MODULES)))?;
+    let script = format!("import {INTERFACE} from \"./{RUNTIME_FILE}\";\n{}", linked(PAGE_MODULES));
+    let page = PAGE
+        .replace(r#"<link rel="stylesheet" href="page.css">"#, &format!("<style>\n{STYLE}</style>"))
+        .replace(r#" src="page.js">"#, &format!(">\n{script}"));
+    folder.write(PAGE_FILE, page)
+}
+
+/// Whether a page is diffc's, and not one that a user has made their own.
+pub(super) fn is_own_page(path: &Path) -> bool {
+    std::fs::read_to_string(path).is_ok_and(|text| text.contains(PAGE_MARK))
+}
+
+/// Modules as one scope, without their imports and comments. Their formatter starts each of those on a
+/// line of its own, and their top-level names are distinct.
+fn linked(modules: &[&str]) -> String {
+    let (mut code, mut closing) = (String::new(), None);
+    for line in modules.iter().flat_map(|module| module.lines()) {
+        let start = line.trim_start();
+        let is_comment = start.starts_with("/*") && (start.ends_with("*/") || !start.contains("*/"));
+        closing = closing.or(line.starts_with("import ").then_some(";")).or(is_comment.then_some("*/"));
+        match closing {
+            Some(end) => closing = Some(end).filter(|end| !line.ends_with(end)),
+            None if start.is_empty() || start.starts_with("//") => {}
+            None => code.extend([line.strip_prefix("export ").unwrap_or(line), "\n"]),
+        }
+    }
+    code
+}

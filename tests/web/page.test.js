@@ -1,0 +1,118 @@
+// An artifact's index.html, as a visitor uses it.
+
+import assert from "node:assert/strict";
+import { writeFileSync } from "node:fs";
+import { join } from "node:path";
+import test from "node:test";
+import {
+  assertClose,
+  compileJob,
+  compileTiny,
+  diffc,
+  launch,
+  readJson,
+  readPng,
+  reference,
+  serve,
+  site,
+} from "./support.js";
+
+const [server, browser] = await Promise.all([serve(), launch()]);
+const MARKUP = "<img src=x onerror=alert(1)>";
+
+async function open(folder) {
+  const page = await browser.newPage({ viewport: { width: 360, height: 740 } });
+  page.setDefaultTimeout(300_000);
+  await page.goto(`${server.url}/${folder}/`);
+  await page.getByRole("button", { name: "Paint" }).waitFor();
+  return page;
+}
+
+const controls = (page) =>
+  page.locator(":is(input, select, textarea):visible").evaluateAll((all) => all.map(({ id }) => id));
+
+async function saved(page) {
+  await page.locator("#save:visible, #problem:visible").waitFor();
+  assert.equal(await page.locator("#problem").textContent(), "");
+  const [download] = await Promise.all([
+    page.waitForEvent("download"),
+    page.getByRole("button", { name: "Save" }).press("Enter"),
+  ]);
+  return readPng(await download.path());
+}
+
+test("a model without text has few controls, states its size, and paints by keyboard", async () => {
+  await compileTiny("tiny");
+  writeFileSync(
+    join(site, "tiny/artifact.json"),
+    JSON.stringify({ ...readJson("tiny/artifact.json"), architecture: MARKUP }),
+  );
+  await diffc("generate", "tiny", "--seed=5", "-o", "native.png");
+  const page = await open("tiny");
+  assert.deepEqual(await controls(page), ["seed", "steps", "sampler"]);
+  assert.match(await page.locator("#download").textContent(), /downloads [\d.]+ [kM]B/);
+  assert.ok(!server.requests.some((path) => path.endsWith(".bin")));
+  assert.ok((await page.locator("footer").textContent()).startsWith(MARKUP));
+
+  for (const key of ["Tab", "5", "Enter"]) await page.keyboard.press(key);
+  assertClose(await saved(page), readPng("native.png"));
+});
+
+test("a missing shard is shown in words", async () => {
+  await compileTiny("broken", 2);
+  server.intercept = (path, response) => path.endsWith(".bin") && response.writeHead(404).end();
+  const page = await open("broken");
+  await page.getByRole("button", { name: "Paint" }).click();
+  await page.locator("[role=alert][data-code=download]").getByText("answered 404").waitFor();
+  server.intercept = () => false;
+});
+
+test("Stable Diffusion paints from a prompt, is cancelled, and repaints a mask, on a phone's width", async () => {
+  const { prompt, steps } = await compileJob("sd1", "sd", "--precision=f32", "--size=16x24");
+  const page = await open("sd");
+  assert.deepEqual(await controls(page), [
+    "prompt",
+    "negative",
+    "seed",
+    "steps",
+    "guidance",
+    "sampler",
+    "size",
+  ]);
+  for (const [label, value] of Object.entries({ Prompt: prompt, Seed: 0, Steps: steps }))
+    await page.getByLabel(label).fill(`${value}`);
+  for (const name of ["Paint", "Cancel"]) await page.getByRole("button", { name }).click();
+  await page.getByText("Cancelled").waitFor();
+  await page.getByRole("button", { name: "Paint" }).click();
+  const plain = await saved(page);
+  assertClose(plain, readPng(reference("stable-diffusion/sd1.png")));
+
+  await page.getByText("Start from a picture").click();
+  await page.locator("#file").setInputFiles(reference("stable-diffusion/ddim.png"));
+  await page.locator("#mask").waitFor();
+  for (const key of [" ", "ArrowRight", " ", "ArrowDown", " "]) await page.locator("#mask").press(key);
+  const mask = await page.locator("#mask").evaluate((canvas) => {
+    const context = Object.assign(canvas.cloneNode(), { id: "" }).getContext("2d");
+    context.fillRect(0, 0, 16, 16);
+    context.drawImage(canvas, 0, 0);
+    return context.canvas.toDataURL().split(",")[1];
+  });
+  writeFileSync(join(site, "mask.png"), mask, "base64");
+  assert.ok(readPng("mask.png").data.some((byte, at) => at % 4 === 0 && byte >= 128));
+  await diffc(
+    "generate",
+    "sd",
+    "--prompt",
+    prompt,
+    "--steps",
+    steps,
+    "--image",
+    reference("stable-diffusion/ddim.png"),
+    "--mask=mask.png",
+    "-o",
+    "native.png",
+  );
+  await page.getByRole("button", { name: "Paint" }).click();
+  assertClose(await saved(page), readPng("native.png"));
+  assert.ok(await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth));
+});

@@ -1,0 +1,112 @@
+// A scratch site, a plain file server on loopback, Chromium, and the stored references.
+
+import assert from "node:assert/strict";
+import { execFile } from "node:child_process";
+import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { readFile } from "node:fs/promises";
+import { createServer } from "node:http";
+import { tmpdir } from "node:os";
+import { extname, join, resolve } from "node:path";
+import { after } from "node:test";
+import { promisify } from "node:util";
+import { chromium } from "playwright-core";
+import { PNG } from "pngjs";
+
+export const ROOT = resolve(import.meta.dirname, "../..");
+const DIFFC = process.env.DIFFC ?? resolve(ROOT, process.env.CARGO_TARGET_DIR ?? "target", "debug/diffc");
+const TYPES = { ".html": "text/html", ".js": "text/javascript" };
+
+export const site = mkdtempSync(join(tmpdir(), "diffc-web-"));
+process.on("exit", () => rmSync(site, { recursive: true, force: true }));
+
+export const run = (program, ...flags) =>
+  promisify(execFile)(program, flags.map(String), {
+    cwd: site,
+    env: { ...process.env, DIFFC_CACHE: join(site, "cache") },
+  });
+export const diffc = (...flags) => run(DIFFC, ...flags);
+export const readJson = (path) => JSON.parse(readFileSync(resolve(site, path), "utf8"));
+export const readPng = (path) => PNG.sync.read(readFileSync(resolve(site, path)));
+export const reference = (file) => join(ROOT, "tests/references", file);
+export const cases = readJson(reference("cases.json"));
+export const pipelines = readJson(reference("stable-diffusion/cases.json"));
+
+export const compileTiny = (folder, seed = 1) =>
+  diffc("compile", join(ROOT, "examples/tiny-denoiser.ir"), "--random-weights", seed, "-o", folder);
+
+/** Compiles a seeded model from the parts of its description. */
+export function compileSeeded(folder, parts, ...flags) {
+  writeFileSync(
+    join(site, "model.json"),
+    JSON.stringify({ format: "diffc-description", version: 1, ...parts }),
+  );
+  return diffc("compile", "model.json", "--random-weights", cases.seed, "-o", folder, ...flags);
+}
+
+/** Compiles a stored job's model, and gives the job's settings. */
+export async function compileJob(name, folder, ...flags) {
+  const job = pipelines.jobs[name];
+  const model = pipelines.models[job.model];
+  const parts = {
+    ...model,
+    unet: { ...model.unet, ...job.unet },
+    scheduler: { ...pipelines.scheduler, ...job.scheduler },
+  };
+  await compileSeeded(folder, parts, "--size", job.flags.size, ...flags);
+  return jobSettings(name);
+}
+
+export function jobSettings(name) {
+  const { size, ...settings } = pipelines.jobs[name].flags;
+  return settings;
+}
+
+export function assertClose(actual, expected, least = 45) {
+  assert.deepEqual([actual.width, actual.height], [expected.width, expected.height]);
+  const squares = expected.data.reduce((total, value, at) => total + (value - actual.data[at]) ** 2, 0);
+  const decibels = 10 * Math.log10((255 ** 2 * 3 * expected.width * expected.height) / squares);
+  assert.ok(decibels > least, `${decibels} dB`);
+}
+
+/** Serves the site, and tells the browser to cache nothing. `intercept` may answer a request by returning true. */
+export async function serve() {
+  const state = { requests: [], intercept: () => false };
+  const server = createServer(async (request, response) => {
+    const path = decodeURIComponent(new URL(request.url, "http://localhost").pathname).replace(
+      /\/$/,
+      "/index.html",
+    );
+    state.requests.push(path);
+    response.setHeader("Cache-Control", "no-store");
+    if (state.intercept(path, response)) return;
+    const body = await readFile(join(site, path)).catch(() => undefined);
+    response
+      .writeHead(body ? 200 : 404, { "Content-Type": TYPES[extname(path)] ?? "application/octet-stream" })
+      .end(body);
+  });
+  await new Promise((listening) => server.listen(0, "127.0.0.1", listening));
+  after(() => server.close().closeAllConnections());
+  return Object.assign(state, { url: `http://127.0.0.1:${server.address().port}` });
+}
+
+export async function launch(...flags) {
+  const browser = await chromium.launch({
+    executablePath: process.env.CHROMIUM ?? "/usr/bin/chromium",
+    args: ["--enable-unsafe-webgpu", ...flags],
+  });
+  after(() => browser.close());
+  return browser;
+}
+
+/** An empty page in a fresh profile, with the runtime's exports and `plain`, which lets a picture leave the page. */
+export async function blankPage(browser, runtime) {
+  writeFileSync(join(site, "blank.html"), "<!doctype html><link rel=icon href=data:,>");
+  const page = await browser.newPage();
+  await page.goto(new URL("/blank.html", runtime).href);
+  await page.evaluate(async (url) => {
+    Object.assign(globalThis, await import(url), {
+      plain: ({ width, height, data }) => ({ width, height, data: [...data] }),
+    });
+  }, runtime);
+  return page;
+}

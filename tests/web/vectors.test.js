@@ -1,0 +1,58 @@
+// The vectors that the Rust runtime is held to, and the size of what ships.
+
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import test from "node:test";
+import { gzipSync } from "node:zlib";
+import { Noise } from "../../runtime/web/src/noise.js";
+import { Course } from "../../runtime/web/src/table/course.js";
+import { createTokenizer } from "../../runtime/web/src/tokenizer.js";
+import { compileJob, ROOT, readJson, site } from "./support.js";
+
+const vectors = readJson(join(ROOT, "runtime/vectors/sampling.json"));
+await compileJob("sdxl", "sdxl");
+
+test("noise is PyTorch's", () => {
+  for (const { seed, draws } of vectors.noise) {
+    const noise = new Noise(seed);
+    for (const expected of draws) {
+      assert.ok(
+        noise.draw(expected.length).every((value, at) => Math.abs(value - expected[at]) < 2e-6),
+        `seed ${seed}`,
+      );
+    }
+  }
+});
+
+test("timesteps are diffusers'", () => {
+  for (const { spacing, timesteps } of vectors.timesteps) {
+    const course = new Course(
+      { alphas_cumprod: Array(1000).fill(0.5) },
+      { spacing, steps_offset: 0 },
+      timesteps.length,
+      0,
+    );
+    assert.deepEqual(course.timesteps(), timesteps);
+  }
+});
+
+test("token ids are transformers'", () => {
+  const [first, second] = readJson("sdxl/artifact.json").sampling.text.encoders.map(({ tokenizer }) =>
+    createTokenizer(
+      tokenizer,
+      new Uint32Array(new Uint8Array(readFileSync(join(site, "sdxl", tokenizer.file))).buffer),
+    ),
+  );
+  for (const { pad, text, ids } of readJson(join(ROOT, "runtime/vectors/tokens.json"))) {
+    assert.deepEqual((pad === "!" ? second : first)(text), ids, text);
+  }
+});
+
+test("the runtime and the whole page are at most 24,000 bytes gzipped", (context) => {
+  const sizes = ["diffc.js", "index.html"].map(
+    (file) => gzipSync(readFileSync(join(site, "sdxl", file))).length,
+  );
+  context.diagnostic(`gzipped: ${sizes}`);
+  assert.ok(sizes[0] + sizes[1] <= 24_000);
+});
