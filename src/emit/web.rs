@@ -28,8 +28,8 @@ pub(super) fn is_own_page(path: &Path) -> bool {
     std::fs::read_to_string(path).is_ok_and(|text| text.contains(PAGE_MARK))
 }
 
-/// Modules as one scope, without their imports and comments. Their formatter starts each of those on a
-/// line of its own, and their top-level names are distinct.
+/// Modules as one scope, without their imports, comments and indentation. Their formatter starts imports and
+/// comments on lines of their own, no string spans lines, and their top-level names are distinct.
 fn linked(modules: &[&str]) -> String {
     let (mut code, mut closing) = (String::new(), None);
     for line in modules.iter().flat_map(|module| module.lines()) {
@@ -39,7 +39,7 @@ fn linked(modules: &[&str]) -> String {
         match closing {
             Some(end) => closing = Some(end).filter(|end| !line.ends_with(end)),
             None if start.is_empty() || start.starts_with("//") => {}
-            None => code.extend([line.strip_prefix("export ").unwrap_or(line), "\n"]),
+            None => code.extend([line.strip_prefix("export ").unwrap_or(start), "\n"]),
         }
     }
     code
