@@ -31,7 +31,7 @@ use self::error::Result;
 use self::models::Model;
 pub use self::options::{Options, Precision, Prediction, Size, Target, Weights};
 
-/// What a user should know about a finished compile. The artifact records both lists too.
+/// What a user should know about a finished compile. The artifact records the first two lists too.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Report {
@@ -39,6 +39,8 @@ pub struct Report {
     pub assumptions: Vec<String>,
     /// Tensors of the checkpoint that nothing reads.
     pub unused: Vec<String>,
+    /// What was done to the model, such as how many layers each LoRA changed.
+    pub notes: Vec<String>,
 }
 
 /// Compiles a model into the folder `output`, which appears whole or not at all.
@@ -51,6 +53,19 @@ pub fn compile(
     options: &Options,
 ) -> Result<Report, Error> {
     Ok(compile_model(model.as_ref(), output.as_ref(), options, |_, _| Ok(()))?.report)
+}
+
+/// Reads a file as every command would, values included, and writes nothing. The fuzzers call it.
+#[doc(hidden)]
+pub fn read_through(path: &Path) -> Result<()> {
+    const MOST_BYTES: u64 = 1 << 20;
+    let model = Model::load(path, &Options::default());
+    if let Ok(file) = source::open_tensors(path) {
+        file.stored()
+            .filter(|&(.., bytes)| bytes <= MOST_BYTES)
+            .try_for_each(|(name, ..)| file.values(name).map(drop))?;
+    }
+    model.map(drop)
 }
 
 /// `tune` may change the platform, once the model is known.

@@ -33,6 +33,11 @@ pub struct Options {
     pub text_encoder: Option<PathBuf>,
     /// SDXL's second text encoder, likewise.
     pub text_encoder_2: Option<PathBuf>,
+    /// LoRAs to merge into the weights, each with the weight that it is added at.
+    pub loras: Vec<(PathBuf, f32)>,
+    /// Whether to take a checkpoint's moving averages over its plain weights. With none, only DDPM's own
+    /// checkpoints give theirs.
+    pub ema: Option<bool>,
     /// The longest prompt, in tokens. With none, 225.
     pub max_tokens: Option<u32>,
     /// Whether int8 weights are signed, where their archive does not say.
@@ -75,7 +80,7 @@ pub enum Weights {
     /// The model's own. For a listing, a description or a graph, the artifact gets no shards.
     #[default]
     Own,
-    /// A safetensors, `.npz` or IRPA file, a pack's manifest, or a diffusers folder.
+    /// A safetensors, PyTorch, `.npz` or IRPA file, a pack's manifest, or a diffusers folder.
     File(PathBuf),
     /// Seeded values that keep activations lively, for tests and benchmarks.
     Random(u64),

@@ -52,9 +52,14 @@ pub enum Error {
 
     /// The named stage gave a NaN or an infinity.
     #[error(
-        "stage `{0}` gave a value that is not finite, so there is no result; check the weights and the inputs' range, or compile with --precision f32"
+        "stage `{0}` gave a value that is not finite, so there is no result; check the weights and the inputs' range, or compile with --precision f32. \
+         With DIFFC_FIND_FAULT=1, a run names the first operation that gives one"
     )]
     NotFinite(String),
+
+    /// Under `DIFFC_FIND_FAULT`: the first operation that gave a NaN or an infinity.
+    #[error("{0}")]
+    Fault(String),
 
     /// The progress callback asked to stop.
     #[error("cancelled")]

@@ -212,8 +212,45 @@ impl Executor {
     }
 
     /// Queues a program without waiting for it.
-    pub(crate) fn submit(&self, gpu: &Gpu, program: Program) {
-        submit(gpu, &self.programs[program as usize]);
+    pub(crate) fn submit(&self, gpu: &Gpu, program: Program) -> Result<(), Error> {
+        let commands = &self.programs[program as usize];
+        match program {
+            Program::Setup if gpu.finds_fault => self.check_each(gpu, commands, &self.plan.setup),
+            Program::Step if gpu.finds_fault => self.check_each(gpu, commands, &self.plan.step),
+            _ => {
+                submit(gpu, commands);
+                Ok(())
+            }
+        }
+    }
+
+    /// Runs commands one at a time, up to the first that writes a value which is not finite. What was in
+    /// its range before may be anything.
+    fn check_each(&self, gpu: &Gpu, commands: &[Command], dispatches: &[Dispatch]) -> Result<(), Error> {
+        /// Two f16 NaNs, as a kernel stores what overflows that type.
+        const OVERFLOWED: u32 = 0x7e00_7e00;
+        for (command, dispatch) in commands.iter().zip(dispatches) {
+            let read = || match dispatch.result.and_then(|index| dispatch.bindings.get(index)) {
+                Some(region) => {
+                    let readback = gpu.buffer("readback", region.bytes, BufferUsages::MAP_READ);
+                    gpu.read::<u32>(self.buffer(region)?, region.offset, region.bytes, &readback)
+                }
+                None => Ok(Vec::new()),
+            };
+            let before = read()?;
+            submit(gpu, std::slice::from_ref(command));
+            if read()?
+                .iter()
+                .zip(before)
+                .any(|(&word, old)| word != old && (word == OVERFLOWED || !f32::from_bits(word).is_finite()))
+            {
+                return Err(Error::Fault(format!(
+                    "the first value that is not finite comes from {:?}, in the shader {:?}",
+                    dispatch.label, self.plan.pipelines[dispatch.pipeline]
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Runs the setup and the step, and gives when each dispatch started and ended, in nanoseconds.

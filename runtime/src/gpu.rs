@@ -13,6 +13,9 @@ use crate::pipelines::Cache;
 /// Names a variant to run in place of the one that suits the adapter.
 const VARIANT_VARIABLE: &str = "DIFFC_VARIANT";
 
+/// Set to anything but 0, it has every dispatch's result checked.
+const FAULT_VARIABLE: &str = "DIFFC_FIND_FAULT";
+
 /// An open device.
 pub struct Gpu {
     /// wgpu's own.
@@ -26,6 +29,7 @@ pub struct Gpu {
     pub capabilities: Capabilities,
     /// The one variant to run, in place of that which suits the adapter.
     pub(crate) variant: Option<String>,
+    pub(crate) finds_fault: bool,
     pub(crate) cache: Option<Cache>,
     /// The first failure since the last [`Self::check`].
     failure: Arc<Mutex<Option<Error>>>,
@@ -92,7 +96,17 @@ impl Gpu {
         let kind =
             if info.device_type == DeviceType::Cpu { AdapterKind::Software } else { AdapterKind::Hardware };
         let variant = variable(VARIANT_VARIABLE);
-        Self { device, queue, description, kind, capabilities, variant, cache: None, failure: Arc::default() }
+        Self {
+            device,
+            queue,
+            description,
+            kind,
+            capabilities,
+            variant,
+            finds_fault: variable(FAULT_VARIABLE).is_some_and(|value| value != "0"),
+            cache: None,
+            failure: Arc::default(),
+        }
     }
 
     /// The variants that the adapter can run: at least one, with those tuned for its kind first.

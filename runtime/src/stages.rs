@@ -175,8 +175,8 @@ impl Stages {
         let size = inputs::size_for(stage, inputs)?;
         let (gpu, executor) = self.executor(artifact, stage, size, observer)?;
         inputs::write(gpu, executor, size, inputs)?;
-        executor.submit(gpu, Program::Setup);
-        executor.submit(gpu, Program::Step);
+        executor.submit(gpu, Program::Setup)?;
+        executor.submit(gpu, Program::Step)?;
         read_outputs(gpu, executor, &stage.name, size)
     }
 }

@@ -1,4 +1,4 @@
-//! The user's cache: the artifacts that `generate MODEL` compiles, by content and options, and pipelines.
+//! `diffc cache`, and what it holds: the artifacts that `generate MODEL` compiles, by content and options, and pipelines.
 
 use std::path::{Path, PathBuf};
 
@@ -12,6 +12,8 @@ use crate::models::Model;
 use crate::{Error, Options, Result};
 
 const CACHE_VARIABLE: &str = "DIFFC_CACHE";
+const PIPELINES: &str = "pipelines";
+const KEY_BYTES: usize = 16;
 
 pub(super) fn root() -> Result<PathBuf> {
     let given = std::env::var_os(CACHE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
@@ -19,12 +21,34 @@ pub(super) fn root() -> Result<PathBuf> {
     root.ok_or_else(|| Error::Output(format!("this user has no cache folder; set {CACHE_VARIABLE} to one")))
 }
 
+/// Print where the cache is
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Remove the compiled models and pipelines in it. Tunings stay
+    #[arg(long)]
+    clear: bool,
+}
+
+pub(super) fn run(arguments: Arguments) -> Result<()> {
+    let root = root()?;
+    // The folder may be one that the user keeps other things in.
+    let is_own = |name: &str| {
+        name == PIPELINES || name.len() == 2 * KEY_BYTES && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+    };
+    for entry in root.read_dir().into_iter().flatten().flatten().filter(|_| arguments.clear) {
+        if entry.file_name().to_str().is_some_and(is_own) && entry.path().is_dir() {
+            std::fs::remove_dir_all(entry.path()).writing(&entry.path())?;
+        }
+    }
+    output::print(&root.display().to_string())
+}
+
 /// Opens an artifact on the best adapter, with the pipelines that its driver has compiled before.
 pub(super) fn open_model(folder: &Path) -> Result<diffc_runtime::Model> {
     let mut model = diffc_runtime::Model::load(folder)?;
     if let Ok(root) = root() {
         // SAFETY: the folder is diffc's own, in the user's cache.
-        unsafe { model.cache_pipelines(&root.join("pipelines")) };
+        unsafe { model.cache_pipelines(&root.join(PIPELINES)) };
     }
     Ok(model)
 }
@@ -45,7 +69,7 @@ impl<'a> Entry<'a> {
         let mut hasher = Sha256::new();
         hasher.update(format!("{:?}", (build, &platform, options.precision, &options.skip_passes)));
         model.hash_into(&mut hasher);
-        Ok(Self { folder: root()?.join(hex(&hasher.finalize()[..16])), model, options, platform })
+        Ok(Self { folder: root()?.join(hex(&hasher.finalize()[..KEY_BYTES])), model, options, platform })
     }
 
     pub(super) fn is_filled(&self) -> bool {

@@ -1,9 +1,10 @@
 //! The flags that say how to compile, which several commands take.
 
-use std::path::PathBuf;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use diffc_passes::OPTIONAL_PASSES;
 
 use crate::{Error, Options, Precision, Prediction, Result, Size, Target, Weights};
@@ -13,7 +14,7 @@ pub(super) const MODEL_HELP: &str = "A checkpoint, a diffusers folder, a Hugging
 #[derive(Args)]
 #[command(next_help_heading = "Compile options")]
 pub(super) struct CompileFlags {
-    /// The values for a listing, description or graph: safetensors, .npz, IRPA, a pack manifest or a diffusers folder
+    /// The values for a listing, description or graph: safetensors, PyTorch, .npz, IRPA, a pack manifest or a diffusers folder
     #[arg(long, value_name = "PATH")]
     weights: Option<PathBuf>,
 
@@ -57,6 +58,18 @@ pub(super) struct CompileFlags {
     #[arg(long = "text-encoder-2", value_name = "PATH")]
     text_encoder_2: Option<PathBuf>,
 
+    /// A LoRA to merge into the weights, at a weight of 1 unless one is given; may repeat
+    #[arg(long = "lora", value_name = "FILE[:WEIGHT]", value_parser = OsStringValueParser::new().map(with_weight))]
+    loras: Vec<(PathBuf, f32)>,
+
+    /// Take the checkpoint's moving averages in place of its plain weights
+    #[arg(long)]
+    ema: bool,
+
+    /// Take the plain weights [default, but for DDPM's own checkpoints]
+    #[arg(long, conflicts_with = "ema")]
+    no_ema: bool,
+
     /// The longest prompt, in tokens [default: 225]
     #[arg(long, value_name = "N")]
     max_tokens: Option<u32>,
@@ -87,6 +100,14 @@ fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
         .try_map(move |text| all.into_iter().find(|&value| name(value) == text).ok_or("unknown value"))
 }
 
+/// A file's own name may end as a weight does.
+fn with_weight(argument: OsString) -> (PathBuf, f32) {
+    let parts =
+        argument.to_str().filter(|whole| !Path::new(whole).exists()).and_then(|whole| whole.rsplit_once(':'));
+    let weighted = parts.and_then(|(path, weight)| Some((path.into(), weight.trim().parse().ok()?)));
+    weighted.unwrap_or((argument.into(), 1.0))
+}
+
 impl CompileFlags {
     pub(super) fn options(&self, default_target: Target) -> Options {
         Options {
@@ -105,6 +126,8 @@ impl CompileFlags {
             vae: self.vae.clone(),
             text_encoder: self.text_encoder.clone(),
             text_encoder_2: self.text_encoder_2.clone(),
+            loras: self.loras.clone(),
+            ema: (self.ema || self.no_ema).then_some(self.ema),
             max_tokens: self.max_tokens,
             signed_bytes: self.int8_bytes,
             timestep_divisor: self.timestep_divisor,
@@ -117,7 +140,8 @@ impl CompileFlags {
 
     /// The files that the flags name, which no output may replace.
     pub(super) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
-        [&self.weights, &self.unet, &self.vae, &self.text_encoder, &self.text_encoder_2].into_iter().flatten()
+        let parts = [&self.weights, &self.unet, &self.vae, &self.text_encoder, &self.text_encoder_2];
+        parts.into_iter().flatten().chain(self.loras.iter().map(|(path, _)| path))
     }
 
     /// Fails on a flag that would be ignored because the model is already compiled. `--size` is
@@ -134,6 +158,9 @@ impl CompileFlags {
             ("--vae", self.vae.is_some()),
             ("--text-encoder", self.text_encoder.is_some()),
             ("--text-encoder-2", self.text_encoder_2.is_some()),
+            ("--lora", !self.loras.is_empty()),
+            ("--ema", self.ema),
+            ("--no-ema", self.no_ema),
             ("--max-tokens", self.max_tokens.is_some()),
             ("--int8-bytes", self.int8_bytes.is_some()),
             ("--timestep-divisor", self.timestep_divisor.is_some()),

@@ -92,6 +92,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         ));
     } else {
         let mut model = Model::load(&arguments.model, &options)?;
+        model.report.notes.iter().for_each(|text| output::note(&format!("note: {text}")));
         let description = model.description.take();
         (of_model(model), description)
     };

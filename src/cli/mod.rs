@@ -38,6 +38,7 @@ Examples:
   diffc generate google/ddpm-cifar10-32 -o out.png
   diffc generate model.safetensors --prompt \"a red kite\" -o kite.png
   diffc generate model.safetensors --prompt \"a cat\" --image in.jpg --mask mask.png -o out.png
+  diffc generate model.ckpt --lora style.safetensors:0.8 --prompt \"a fox\" -o fox.png
   diffc compile my-model/ --size 64x64 -o site/
   diffc serve site/
   diffc generate site/ --seed 7 --count 4 -o out.png
@@ -49,6 +50,7 @@ Environment:
   WGPU_ADAPTER_NAME, WGPU_BACKEND, WGPU_POWER_PREF  choose the adapter
   DIFFC_CACHE                                       where compiled models, pipelines and tunings are kept
   DIFFC_VARIANT                                     runs this variant of an artifact's shaders
+  DIFFC_FIND_FAULT=1                                names the first operation whose result is not finite
   HF_HOME, HF_TOKEN, HF_HUB_OFFLINE                 as for Hugging Face's own clients";
 
 #[derive(Subcommand)]
@@ -61,6 +63,7 @@ enum Command {
     Convert(convert::Arguments),
     Quantize(quantize::Arguments),
     Serve(serve::Arguments),
+    Cache(cache::Arguments),
     Completions(completions::Arguments),
 }
 
@@ -75,6 +78,7 @@ pub fn main() -> ExitCode {
         Command::Convert(arguments) => convert::run(arguments),
         Command::Quantize(arguments) => quantize::run(arguments),
         Command::Serve(arguments) => serve::run(arguments),
+        Command::Cache(arguments) => cache::run(arguments),
         Command::Completions(arguments) => completions::run(arguments),
     };
     match outcome {

@@ -9,7 +9,8 @@ use crate::error::{Error, IoContext, Result, first_few};
 
 /// Names come from users' files, and must not steer the terminal.
 fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+    let reorders = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|c: char| c.is_control() && c != '\n' || reorders(c), "\u{fffd}")
 }
 
 pub(super) fn note(text: &str) {
@@ -30,6 +31,7 @@ pub(super) fn note_report(report: &Report) {
     for assumption in &report.assumptions {
         note(&format!("assuming: {assumption}"));
     }
+    report.notes.iter().for_each(|text| note(&format!("note: {text}")));
     if !report.unused.is_empty() {
         note(&format!("unused tensors: {}", first_few(report.unused.iter().map(|name| format!("{name:?}")))));
     }

@@ -76,7 +76,10 @@ pub(super) fn plan(
     let (pipelines, uses) = lowering.pipelines(shaders)?;
     let whole = |view: &View| {
         let bytes = 4 * view.shape.iter().product::<usize>() as u64;
-        lowering.region(&placement, Binding { memory: view.memory, offset: 0, bytes, access: Access::Read })
+        lowering.region(
+            &placement,
+            Binding { memory: view.memory, offset: 0, bytes, access: Access::Read, is_packed: false },
+        )
     };
     let ports =
         |ports: &Ports<'_>| ports.iter().map(|(name, view)| ((*name).to_owned(), whole(view))).collect();
@@ -308,6 +311,7 @@ impl<'a> Lowering<'a> {
             numbers: uses[pending.text].1.clone(),
             workgroups: pending.workgroups,
             flops: pending.flops,
+            result: pending.bindings.iter().position(|own| own.access == Access::ReadWrite && !own.is_packed),
             bindings,
         }
     }

@@ -155,7 +155,7 @@ mod tests {
     use super::*;
 
     fn binding(index: usize, access: Access) -> Binding {
-        Binding { memory: Memory::Activation(index), offset: 0, bytes: 4, access }
+        Binding { memory: Memory::Activation(index), offset: 0, bytes: 4, access, is_packed: false }
     }
 
     fn allocation(bytes: u64) -> Allocation {

@@ -45,6 +45,8 @@ pub(crate) struct Binding {
     pub(crate) offset: u64,
     pub(crate) bytes: u64,
     pub(crate) access: Access,
+    /// Whether its words are bytes, and not floats.
+    pub(crate) is_packed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,7 +128,13 @@ impl Shader {
         self.declarations += &format!("@group(0) @binding({number}) var<storage, {mode}> {name}: {ty};\n");
         let (offset, bytes) =
             ((first * element) as u64, ((view.end() - first) * element).next_multiple_of(4) as u64);
-        self.bindings.push(Binding { memory: view.memory, offset, bytes, access });
+        self.bindings.push(Binding {
+            memory: view.memory,
+            offset,
+            bytes,
+            access,
+            is_packed: ty == "array<u32>",
+        });
         start
     }
 

@@ -52,7 +52,8 @@ fn essence(name: &str, shape: &[usize]) -> Vec<usize> {
 
 /// The file's names for the tensors that the stages read.
 pub(super) fn read_names(stages: &[Stage], tensors: &Tensors) -> HashSet<String> {
-    stages.iter().flat_map(Stage::source_tensors).map(|(name, _)| tensors.naming.tensor(name)).collect()
+    let names = stages.iter().flat_map(Stage::source_tensors).map(|(name, _)| tensors.naming.tensor(name));
+    names.flat_map(|name| tensors.file.scale_of(&name).into_iter().chain([name])).collect()
 }
 
 /// Fails on unused weights inside the stages' modules. They are layers that the settings leave out,
@@ -63,12 +64,12 @@ pub(super) fn check_leftovers(stages: &[Stage], tensors: &Tensors, read: &HashSe
         !read.contains(*name) && modules().any(|module| tensors.naming.is_weight_of(name, module))
     };
     let layers: Vec<String> =
-        tensors.file.names().filter(is_inside).map(|name| format!("{name:?}")).collect();
+        tensors.file.live_names().filter(is_inside).map(|name| format!("{name:?}")).collect();
     if layers.is_empty() {
         return Ok(());
     }
     Err(Error::Weights(format!(
-        "{:?} has layers that this {} does not run: {}. Check that it is whole, and that any config given is its own",
+        "{:?} has layers that this {} does not run, or scales that it does not apply: {}. Check that it is whole, and that any config given is its own",
         tensors.file.path,
         tensors.class,
         first_few(layers.into_iter())

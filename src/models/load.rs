@@ -24,6 +24,12 @@ pub(super) fn load(path: &Path, options: &Options) -> Result<Model> {
     if let Some(graphs) = source.graphs.take() {
         return of_graphs(graphs, source, weights, options);
     }
+    // --stage may ask for the autoencoder of a file whose denoiser is foreign.
+    source
+        .checkpoint
+        .iter()
+        .filter(|_| options.stages.is_empty())
+        .try_for_each(source::Checkpoint::check_is_a_model)?;
     let mut parts = Parts::of(source)?;
     if let Some(file) = parts.file.as_ref().filter(|_| parts.found.is_empty()) {
         return Err(family::unknown(file));
@@ -35,6 +41,9 @@ pub(super) fn load(path: &Path, options: &Options) -> Result<Model> {
 
 fn of_parts(mut parts: Parts, options: &Options) -> Result<Model> {
     let mut assumptions = std::mem::take(&mut parts.notes);
+    if let Some(unet) = parts.found.get(&Part::Unet) {
+        scheduler::follow_markers(parts.scheduler.as_mut(), unet, options.prediction, &mut assumptions)?;
+    }
     let networks = Networks::read(&mut parts, options, &mut assumptions)?;
     networks.check_fit()?;
     let stages = networks.stages(&mut parts, options, &mut assumptions)?;
@@ -150,16 +159,17 @@ fn settle(
             assumptions.push(note.clone());
         }
     }
-    if components
-        .iter()
-        .filter_map(|own| own.found.tensors())
-        .any(|tensors| tensors.naming.reads_moving_averages())
-    {
-        assumptions
-            .push("the weights are the ExponentialMovingAverage copies, which DDPM samples with".into());
+    let files = || components.iter().filter_map(|own| own.found.tensors());
+    let are_ddpms = files().any(|tensors| tensors.naming.reads_moving_averages());
+    match options.ema {
+        None if are_ddpms => assumptions.push("the weights are the ExponentialMovingAverage copies, which DDPM samples with; --no-ema takes the plain ones".into()),
+        Some(true) if !are_ddpms && files().all(|tensors| tensors.file.averages.is_empty()) => {
+            return Err(Error::Options("the model has no moving averages beside its weights; leave out --ema".into()));
+        }
+        _ => {}
     }
     let (stages, unused) = component::settle(components, options, &mut assumptions)?;
-    Ok(Model::new(architecture, reason, stages, Report { assumptions, unused }))
+    Ok(Model::new(architecture, reason, stages, Report { assumptions, unused, notes: Vec::new() }))
 }
 
 impl Model {

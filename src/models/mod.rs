@@ -10,6 +10,7 @@ mod fit;
 mod int8;
 mod layers;
 mod load;
+mod lora;
 mod naming;
 mod networks;
 mod parts;
@@ -81,7 +82,11 @@ impl Model {
                 "{name:?} is not a pass that can be left out; those are: {}",
                 OPTIONAL_PASSES.join(", ")
             ))),
-            None => load::load(path, options),
+            None => {
+                let mut model = load::load(path, options)?;
+                model.report.notes = lora::merge(&mut model.stages, options)?;
+                Ok(model)
+            }
         }
     }
 
@@ -97,14 +102,28 @@ impl Model {
 
     /// Feeds a hash everything about the model that its artifact depends on.
     pub(crate) fn hash_into(&self, hasher: &mut Sha256) {
-        hasher.update(format!("{:?}", (self.architecture, &self.sampling, &self.cannot_paint, &self.report)));
+        hasher.update(format!(
+            "{:?}",
+            (
+                self.architecture,
+                &self.sampling,
+                &self.cannot_paint,
+                &self.report.assumptions,
+                &self.report.unused
+            )
+        ));
         let mut hashed = Vec::new();
         for stage in &self.stages {
             for instance in &stage.instances {
                 hasher.update(diffc_ir::print([&instance.graph]) + &instance.suffix());
             }
-            match &stage.values {
-                Values::None { .. } => {}
+            let mut values = &stage.values;
+            if let Values::Merged(merged) = values {
+                merged.hash_into(hasher);
+                values = &merged.base;
+            }
+            match values {
+                Values::None { .. } | Values::Merged(_) => {}
                 Values::Seeded(weights) => hasher.update(format!("{weights:?}")),
                 Values::File(tensors) => {
                     // A file of several stages is read once, and then stands as its number.

@@ -125,7 +125,13 @@ impl Parts {
     /// Follows `--unet`, `--vae` and the text encoders' options.
     pub(super) fn replace(&mut self, options: &Options) -> Result<()> {
         for (part, path) in options.replacements() {
-            let mut other = Self::of(source::open_part(path, part, options)?)?;
+            let source = source::open_part(path, part, options)?;
+            source
+                .checkpoint
+                .iter()
+                .filter(|_| part == Part::Unet)
+                .try_for_each(Checkpoint::check_is_a_model)?;
+            let mut other = Self::of(source)?;
             let found = other.take(part, true).ok_or_else(|| {
                 Error::Options(format!(
                     "{path:?} has no {}; give {} a model that has one",

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use diffc_ir::{Graph, SeededWeights, TypeError, Weights};
 use diffc_runtime::internal::{DENOISER, SAMPLE};
 
+use super::lora::Merged;
 use super::tensors::Tensors;
 use crate::{Result, Size};
 
@@ -39,6 +40,18 @@ pub(super) enum Values {
     None { why: Option<String> },
     Seeded(SeededWeights),
     File(Rc<Tensors>),
+    Merged(Rc<Merged>),
+}
+
+impl Values {
+    pub(super) fn weights(&self) -> Option<&dyn Weights> {
+        match self {
+            Self::None { .. } => None,
+            Self::Seeded(weights) => Some(weights),
+            Self::File(tensors) => Some(&**tensors),
+            Self::Merged(merged) => Some(&**merged),
+        }
+    }
 }
 
 impl Instance {
@@ -86,11 +99,7 @@ impl Stage {
     }
 
     pub(crate) fn weights(&self) -> Option<&dyn Weights> {
-        match &self.values {
-            Values::None { .. } => None,
-            Values::Seeded(weights) => Some(weights),
-            Values::File(tensors) => Some(&**tensors),
-        }
+        self.values.weights()
     }
 
     /// How many of the source's tensors the stage reads, and how many parameters they hold.

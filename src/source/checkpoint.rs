@@ -2,7 +2,7 @@
 //! tensor at a time, and only when asked for.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +11,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use sha2::{Digest, Sha256};
 
+use super::fp8;
 use super::mapped::Mapped;
 use super::shapeless::Shapeless;
 
@@ -27,19 +28,22 @@ pub(crate) struct Checkpoint {
     /// The 16-bit float types that such a listing declares.
     pub(super) half_types: Vec<Dtype>,
     pub(super) shapeless: Shapeless,
+    /// The moving averages that have a plain weight beside them, and whether the user chose either.
+    pub(crate) averages: BTreeSet<String>,
+    pub(crate) wants_averages: Option<bool>,
     /// What the user should know about how the file was read.
     pub(crate) notes: Vec<String>,
     /// Why a form that can have values has none.
     pub(crate) absent: Option<String>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Entry {
     pub(super) shape: Vec<usize>,
     pub(super) stored: Option<Stored>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Stored {
     pub(super) dtype: Dtype,
     /// Which of the store's files or members holds the tensor.
@@ -75,6 +79,8 @@ impl Checkpoint {
             last_listed: None,
             half_types: Vec::new(),
             shapeless: Shapeless::default(),
+            averages: BTreeSet::new(),
+            wants_averages: None,
             notes: Vec::new(),
             absent: None,
         }
@@ -149,6 +155,8 @@ impl Checkpoint {
             Dtype::F16 => convert(bytes, |x| f16::from_le_bytes(x).to_f32()),
             Dtype::BF16 => convert(bytes, |x| bf16::from_le_bytes(x).to_f32()),
             Dtype::F64 => convert(bytes, |x| f64::from_le_bytes(x) as f32),
+            Dtype::F8_E4M3 => convert(bytes, |[byte]| fp8::e4m3(byte)),
+            Dtype::F8_E5M2 => convert(bytes, |[byte]| fp8::e5m2(byte)),
             Dtype::I8 => convert(bytes, |x| i8::from_le_bytes(x).into()),
             Dtype::U8 => convert(bytes, |x| u8::from_le_bytes(x).into()),
             Dtype::I16 => convert(bytes, |x| i16::from_le_bytes(x).into()),
@@ -173,14 +181,30 @@ impl Checkpoint {
             Some("weight:qs") => (matches!(dtype, Dtype::I8 | Dtype::U8), "int8 weights must be i8 or u8"),
             Some("weight:m" | "bias:qs") => (true, ""),
             _ => (
-                matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16 | Dtype::F64),
-                "weights must be f16, bf16, f32 or f64",
+                matches!(
+                    dtype,
+                    Dtype::F32 | Dtype::F16 | Dtype::BF16 | Dtype::F64 | Dtype::F8_E4M3 | Dtype::F8_E5M2
+                ),
+                "weights must be fp8, f16, bf16, f32 or f64",
             ),
         };
         if !is_allowed {
             return Err(self.fault(name, &format!("has type {dtype}; {allowed}")));
         }
-        let values = self.values_as(name, dtype)?;
+        let mut values = self.values_as(name, dtype)?;
+        if let Some(scale) = self.scale_of(name) {
+            let (factors, rows) = (self.values(&scale)?, self.shape(name).and_then(<[usize]>::first));
+            if factors.len() != 1
+                && (Some(&factors.len()) != rows || self.shape(&scale).and_then(<[usize]>::first) != rows)
+            {
+                return Err(self.fault(
+                    &scale,
+                    "is a scale for blocks, and only one for a whole weight or for each row is implemented",
+                ));
+            }
+            let rows = values.chunks_mut((count / factors.len().max(1)).max(1));
+            rows.zip(factors).for_each(|(row, factor)| row.iter_mut().for_each(|value| *value *= factor));
+        }
         if values.iter().fold(true, |finite, value| finite & value.is_finite()) {
             Ok(values)
         } else {

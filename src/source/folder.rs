@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::family::is_model_config;
-use super::{Checkpoint, Config, Description, Family, Part, Source, Wanted, pipeline, safetensors};
+use super::{
+    Checkpoint, Config, Description, Family, Part, Source, Wanted, open_weights_file, pipeline, sharded,
+};
 use crate::error::{Error, Result};
 
 const PIPELINE_INDEX: &str = "model_index.json";
+const VARIANTS: [&str; 2] = ["fp16", "bf16"];
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const SCHEDULER_CONFIG: &str = "scheduler_config.json";
 
@@ -70,24 +73,47 @@ pub(super) fn open(folder: &dyn Folder, wanted: Wanted, replaced: &[Part]) -> Re
     Ok(source)
 }
 
-/// The weights in the first of the subfolders that has any. transformers has its own name for them.
+/// The weights in the first of the subfolders that has any: full precision before a variant, and
+/// safetensors before a pickle. transformers has its own names for them.
 pub(super) fn weights(folder: &dyn Folder, subfolders: &[&str], is_text: bool) -> Result<Checkpoint> {
-    let stem = if is_text { "model" } else { "diffusion_pytorch_model" };
-    let (full, half) = (format!("{stem}.safetensors"), format!("{stem}.fp16.safetensors"));
-    let (subfolder, path) = first(folder, subfolders, &[&full, &half])?.ok_or_else(|| {
+    let stems = if is_text { ["model", "pytorch_model"] } else { ["diffusion_pytorch_model"; 2] };
+    let mut names = Vec::new();
+    for (stem, end) in stems.into_iter().zip(["safetensors", "bin"]) {
+        names.extend([format!("{stem}.{end}"), format!("{stem}.{end}.index.json")]);
+        for variant in VARIANTS {
+            names.extend([format!("{stem}.{variant}.{end}"), format!("{stem}.{end}.index.{variant}.json")]);
+        }
+    }
+    let (subfolder, path) = first(folder, subfolders, &Vec::from_iter(names.iter().map(String::as_str)))?.ok_or_else(|| {
         Error::Model(format!(
-            "{} has no {}{full}. Give a diffusers folder with one safetensors file for each part, or name the file itself",
+            "{} has no {}{}, or its shards, variants or pickle. Give a whole diffusers folder, or name the file itself; a LoRA goes with --lora",
             folder.name(),
             if let [subfolder] = subfolders { subfolder } else { "" },
+            names[0],
         ))
     })?;
-    let mut checkpoint = safetensors::open(&path)?;
-    if !path.ends_with(&full) {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let mut checkpoint = match name.ends_with(".json") {
+        true => sharded::open(&path, |shard| folder.file(&format!("{subfolder}{shard}")))?,
+        false => open_weights_file(&path)?,
+    };
+    if VARIANTS.iter().any(|variant| name.contains(variant)) {
         checkpoint
             .notes
-            .push(format!("the weights are those of {subfolder}{half}, since there is no {full}"));
+            .push(format!("the weights are those of {subfolder}{name}, since there is no {}", names[0]));
     }
     Ok(checkpoint)
+}
+
+/// The main branch's files, where a folder is a model's in the hub's cache. Any other is itself.
+pub(super) fn snapshot(folder: &Path) -> PathBuf {
+    let commit = std::fs::read_to_string(folder.join("refs/main"))
+        .ok()
+        .filter(|commit| commit.trim().bytes().all(|byte| byte.is_ascii_hexdigit()));
+    commit
+        .map(|commit| folder.join("snapshots").join(commit.trim()))
+        .filter(|files| files.is_dir())
+        .unwrap_or_else(|| folder.into())
 }
 
 /// The first of the files that exists, and its subfolder.

@@ -18,6 +18,7 @@ use crate::progress::bar_style;
 pub(super) fn open(
     owner: &str,
     name: &str,
+    revision: Option<&str>,
     wanted: Wanted,
     replaced: &[Part],
     show_progress: bool,
@@ -29,6 +30,7 @@ pub(super) fn open(
     })?;
     let repository = |cached_only| Repository {
         files: client.model(owner, name),
+        revision: revision.map(Into::into),
         cached_only,
         show_progress,
         found: Cell::new(false),
@@ -56,6 +58,8 @@ pub(super) fn open(
 
 struct Repository {
     files: HFRepositorySync<RepoTypeModel>,
+    /// A branch, a tag or a commit. With none, `main`.
+    revision: Option<String>,
     cached_only: bool,
     show_progress: bool,
     /// Whether any file has been found. The hub answers alike for a missing file and model.
@@ -65,7 +69,7 @@ struct Repository {
 impl Repository {
     fn not_found(&self) -> Error {
         Error::Download(format!(
-            "{} is not a local path, and no diffusers model of that name was found on Hugging Face. Check the name; \
+            "{} is not a local path, and no diffusers model of that name was found on Hugging Face. Check the name and any revision; \
              for a private or gated model, set HF_TOKEN",
             self.name()
         ))
@@ -75,6 +79,7 @@ impl Repository {
 impl Folder for Repository {
     fn name(&self) -> String {
         self.files.repo_path()
+            + &self.revision.as_ref().map(|revision| format!("@{revision}")).unwrap_or_default()
     }
 
     fn file(&self, name: &str) -> Result<Option<PathBuf>> {
@@ -87,6 +92,7 @@ impl Folder for Repository {
             .files
             .download_file()
             .filename(name)
+            .maybe_revision(self.revision.clone())
             .local_files_only(self.cached_only)
             .maybe_progress(progress)
             .send();
@@ -97,9 +103,15 @@ impl Folder for Repository {
                 Ok(Some(path))
             }
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            Err(HFError::RepoNotFound { .. } | HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => {
-                Err(self.not_found())
-            }
+            Err(HFError::Forbidden { .. }) => Err(Error::Download(format!(
+                "Hugging Face refuses access to {}. If it is gated, accept its terms on its page, and set HF_TOKEN to that account's",
+                self.name()
+            ))),
+            Err(
+                HFError::RepoNotFound { .. }
+                | HFError::RevisionNotFound { .. }
+                | HFError::AuthRequired { .. },
+            ) => Err(self.not_found()),
             Err(HFError::Io(error)) => Err(Error::Download(format!(
                 "cannot store {name} of {} in the Hugging Face cache: {error}. Free some space, or set HF_HOME",
                 self.name()

@@ -6,16 +6,22 @@ mod description;
 pub(crate) mod embedded;
 mod family;
 mod folder;
+mod foreign;
+mod fp8;
 #[cfg(feature = "hub")]
 mod hub;
 mod irpa;
+mod limits;
 mod listing;
 mod mapped;
 mod npz;
 mod pipeline;
+mod pytorch;
 mod safetensors;
 mod shapeless;
+mod sharded;
 mod tokenizer;
+mod training;
 pub(crate) mod trellis;
 
 use std::collections::BTreeMap;
@@ -25,21 +31,23 @@ use std::path::Path;
 
 use diffc_ir::Graph;
 use diffc_runtime::internal::Artifact;
+use serde_json::{Map, Value};
 
 pub(crate) use self::checkpoint::Checkpoint;
 pub(crate) use self::config::Config;
 pub(crate) use self::description::Description;
 pub(crate) use self::family::{CLASS_KEY, Family, Part};
+use self::limits::MAX_TEXT_BYTES;
 use self::listing::Page;
 pub(crate) use self::safetensors::open as open_safetensors;
 pub(crate) use self::tokenizer::Vocabulary;
 use crate::error::{Error, IoContext, Result};
 use crate::{Options, Weights};
 
-/// The largest text file, so that a wrong file is refused without being read.
-const MAX_TEXT_BYTES: u64 = 256 << 20;
+/// How much of a file's start tells its form.
+const START_BYTES: u64 = 512;
 
-const FORMS: &str = "diffc reads a safetensors, .npz or IRPA file, a diffusers folder, a Hugging Face name, a listing of \
+const FORMS: &str = "diffc reads a safetensors, PyTorch, .npz or IRPA file, a diffusers folder, a Hugging Face name, a listing of \
                      names and shapes, a pack manifest, a description in JSON, or a graph that starts with `diffc-ir 1`";
 
 /// A model as its files give it. Without graphs or a config, the checkpoint's names must tell.
@@ -61,7 +69,10 @@ pub(crate) struct Source {
 impl Source {
     fn with_types(mut self, listing: Option<&Checkpoint>, options: &Options) -> Result<Self> {
         let mut files = self.checkpoint.iter_mut().chain(self.files.values_mut());
-        files.try_for_each(|file| file.assume_types(listing, options.signed_bytes))?;
+        files.try_for_each(|file| {
+            file.choose_averages(options.ema);
+            file.assume_types(listing, options.signed_bytes)
+        })?;
         Ok(self)
     }
 }
@@ -104,11 +115,15 @@ fn open_for(model: &Path, wanted: Wanted, replaced: &[Part], show_downloads: boo
                 None => Ok(source),
             }
         }
-        Ok(metadata) if metadata.is_dir() => folder::open(&folder::Local(model), wanted, replaced),
+        Ok(metadata) if metadata.is_dir() => {
+            folder::open(&folder::Local(&folder::snapshot(model)), wanted, replaced)
+        }
         Ok(_) => open_file(model, wanted),
         Err(error) if error.kind() == io::ErrorKind::NotFound => match hub_name(model) {
             #[cfg(feature = "hub")]
-            Some((owner, name)) => hub::open(owner, name, wanted, replaced, show_downloads),
+            Some((owner, name, revision)) => {
+                hub::open(owner, name, revision, wanted, replaced, show_downloads)
+            }
             #[cfg(not(feature = "hub"))]
             Some(_) => Err(Error::Download(format!(
                 "{model:?} does not exist, and this diffc was built without its `hub` feature; download the model's folder and give that"
@@ -130,7 +145,7 @@ fn open_values(path: &Path, show_downloads: bool) -> Result<Source> {
         .and_then(|listing| listing.absent)
         .unwrap_or_else(|| "it only describes a model".into());
     Err(Error::Weights(format!(
-        "{path:?} has no values: {why}. Give safetensors, an .npz, an IRPA archive, a whole pack or a diffusers folder"
+        "{path:?} has no values: {why}. Give safetensors, a PyTorch checkpoint, an .npz, an IRPA archive, a whole pack or a diffusers folder"
     )))
 }
 
@@ -151,36 +166,68 @@ pub(crate) fn open_weights(path: &Path, model: &Source, options: &Options) -> Re
     open_values(path, false)?.with_types(model.checkpoint.as_ref(), options)
 }
 
-fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
+/// Reads what `--lora` names, and PEFT's config if it has one.
+pub(crate) fn open_lora(path: &Path) -> Result<(Checkpoint, Option<Map<String, Value>>)> {
+    let stems = ["pytorch_lora_weights", "adapter_model"];
+    let names =
+        stems.iter().flat_map(|stem| ["safetensors", "bin"].map(|end| path.join(format!("{stem}.{end}"))));
+    let path = names.into_iter().find(|file| file.exists()).unwrap_or_else(|| path.into());
+    let config = Some(path.with_file_name("adapter_config.json"))
+        .filter(|config| config.exists() && path.file_stem().is_some_and(|stem| stem == stems[1]));
+    let config = config.map(|config| Config::read(&config)).transpose()?;
+    Ok((open_weights_file(&path)?, config.and_then(|config| config.to_json().as_object().cloned())))
+}
+
+fn read_start(path: &Path) -> Result<Vec<u8>> {
     let mut start = Vec::new();
-    File::open(path).and_then(|file| file.take(9).read_to_end(&mut start)).reading(path)?;
-    let with_configs = |checkpoint| {
+    File::open(path).and_then(|file| file.take(START_BYTES).read_to_end(&mut start)).reading(path)?;
+    Ok(start)
+}
+
+/// A file that is not text, by its first bytes. Fails on what is known to be no model.
+fn open_binary(path: &Path) -> Result<Option<Checkpoint>> {
+    let start = read_start(path)?;
+    let open = match foreign::by_start(&start) {
+        _ if safetensors::is_start(&start) => safetensors::open,
+        _ if pytorch::is_start(&start) => pytorch::open,
+        _ if start.starts_with(irpa::MAGIC) => irpa::open,
+        _ if start.starts_with(npz::MAGIC) => npz::open,
+        Some(what) => return Err(Error::Model(format!("{path:?} {what}"))),
+        None => return Ok(None),
+    };
+    open(path)?.within_limits().map(Some)
+}
+
+/// A file that must hold values.
+fn open_weights_file(path: &Path) -> Result<Checkpoint> {
+    open_binary(path)?.ok_or_else(|| {
+        Error::Model(format!("{path:?} is neither safetensors nor a PyTorch checkpoint; download it again"))
+    })
+}
+
+fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
+    let with_configs = |checkpoint: Checkpoint| {
         Ok(Source {
             description: folder::configs_beside(path)?,
-            checkpoint: Some(checkpoint),
+            checkpoint: Some(checkpoint.within_limits()?),
             ..Source::default()
         })
     };
-    if safetensors::is_start(&start) {
-        let file = safetensors::open(path)?;
-        return if embedded::is_in(&file) { embedded::read(file) } else { with_configs(file) };
-    }
-    if start.starts_with(irpa::MAGIC) {
-        let file = irpa::open(path)?;
-        if wanted != Wanted::Values && file.names().all(|name| file.shape(name).is_none()) {
+    if let Some(file) = open_binary(path)? {
+        if wanted != Wanted::Values
+            && file.names().len() > 0
+            && file.names().all(|name| file.shape(name).is_none())
+        {
             return Err(Error::Model(format!(
                 "{path:?} is an IRPA archive without shapes, so it does not tell its model; give it as --weights \
                  to the model's listing or description"
             )));
         }
-        return with_configs(file);
-    }
-    if start.starts_with(npz::MAGIC) {
-        return with_configs(npz::open(path)?);
+        return if embedded::is_in(&file) { embedded::read(file) } else { with_configs(file) };
     }
 
-    let unknown = || Error::Model(format!("{path:?} {}. {FORMS}", safetensors::diagnose(&start)));
-    let text = read_text(path).map_err(|_| unknown())?;
+    let unknown = || Error::Model(format!("{path:?} is not in a form that diffc knows. {FORMS}"));
+    let text = Some(read_text(path)?).filter(|text| !text.contains('\0')).ok_or_else(unknown)?;
     if diffc_ir::is_text_form(&text) {
         let graphs = diffc_ir::parse(&text).map_err(|error| Error::Model(format!("{path:?}, {error}")))?;
         return Ok(Source {
@@ -199,6 +246,10 @@ fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
     let config = Config::parse(path, &json)?;
     if config.has("schema") {
         with_configs(trellis::open(&page, &json, wanted != Wanted::Structure)?)
+    } else if config.has(sharded::MAP_KEY) {
+        with_configs(sharded::open(path, |name| {
+            Ok(Some(path.with_file_name(name)).filter(|shard| shard.exists()))
+        })?)
     } else if Description::is_in(&config) {
         Ok(Source { description: Description::from_file(path, config)?, ..Source::default() })
     } else {
@@ -209,25 +260,40 @@ fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
 fn read_text(path: &Path) -> Result<String> {
     if path.metadata().reading(path)?.len() > MAX_TEXT_BYTES {
         return Err(Error::Model(format!(
-            "{path:?} is larger than the {} MiB that a text file may be",
+            "{path:?} is no checkpoint that diffc knows, and is past the limit of {} MiB for text. {FORMS}",
             MAX_TEXT_BYTES >> 20
         )));
     }
-    let mut text =
-        File::open(path).and_then(|file| io::read_to_string(file.take(MAX_TEXT_BYTES))).reading(path)?;
-    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
-    Ok(text)
+    let mut bytes = Vec::new();
+    File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes)).reading(path)?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
-/// The owner and name, if a path that does not exist looks like a model on Hugging Face.
-fn hub_name(path: &Path) -> Option<(&str, &str)> {
-    let (owner, name) = path.to_str()?.split_once('/')?;
+/// The owner, name and any revision after an `@`, if a path that does not exist looks like a model on Hugging Face.
+fn hub_name(path: &Path) -> Option<(&str, &str, Option<&str>)> {
+    let text = path.to_str()?;
+    let (model, revision) =
+        text.split_once('@').map_or((text, None), |(model, revision)| (model, Some(revision)));
+    let (owner, name) = model.split_once('/')?;
     let is_word = |word: &str| {
         word.starts_with(|c: char| c.is_ascii_alphanumeric())
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    let extensions =
-        [".safetensors", ".npz", ".irpa", ".json", ".ir", ".mlir", ".txt", ".bin", ".ckpt", ".pt"];
-    (is_word(owner) && is_word(name) && !extensions.iter().any(|end| name.ends_with(end)))
-        .then_some((owner, name))
+    let extensions = [
+        ".safetensors",
+        ".npz",
+        ".irpa",
+        ".json",
+        ".ir",
+        ".mlir",
+        ".txt",
+        ".bin",
+        ".ckpt",
+        ".pt",
+        ".pth",
+        ".gguf",
+    ];
+    let mut words = [owner, name].into_iter().chain(revision.into_iter().flat_map(|own| own.split('/')));
+    (words.all(is_word) && !extensions.iter().any(|end| name.ends_with(end)))
+        .then_some((owner, name, revision))
 }

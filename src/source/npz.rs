@@ -52,12 +52,9 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
         let mut member = archive.by_index(part).map_err(|error| damaged(error.to_string()))?;
         let member_name = String::from_utf8_lossy(member.name_raw()).into_owned();
         let Some(name) = member_name.strip_suffix(".npy") else {
-            let what = if member_name.ends_with(".pkl") {
-                "a pickled PyTorch file"
-            } else {
-                "a zip archive, but not NumPy's"
-            };
-            return Err(Error::Model(format!("{path:?} is {what}; save it as safetensors or .npz")));
+            return Err(Error::Model(format!(
+                "{path:?} is a zip archive, but not NumPy's or PyTorch's; unpack it"
+            )));
         };
         let array = read_header(&mut member).map_err(|error| damaged(format!("{name:?}: {error}")))?;
         let bytes = byte_size(&array.shape, array.dtype).filter(|&bytes| bytes as u64 <= member.size());

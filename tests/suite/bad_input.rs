@@ -19,9 +19,10 @@ fn files_that_are_missing_or_not_models() {
     for (contents, phrase) in [
         (&b""[..], "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-        (b"\x80\x02\x8a\x0a", "pickled"),
+        (b"\x80\x02\x8a\x0a", "pickle"),
         (b"PK\x03\x04\xff\xfe", "truncated"),
-        (b"<!doctype html>", "not in a form that diffc knows"),
+        (b"<!doctype html>", "HTML page"),
+        (b"Dear reader", "not in a form that diffc knows"),
         (&whole[..whole.len() - 9], "truncated"),
         (&whole[..100], "truncated"),
         (b"{ \"unet\": ", "line 1"),
@@ -32,8 +33,10 @@ fn files_that_are_missing_or_not_models() {
         sandbox.write("model", contents);
         sandbox.refuses("compile model -o out", &["\"model\"", phrase]);
     }
-    sandbox
-        .write("other.safetensors", encode(&[("lora.down".into(), filled(&[2, 2], 1.0))].into(), Dtype::F32));
+    sandbox.write(
+        "other.safetensors",
+        encode(&[("other.down".into(), filled(&[2, 2], 1.0))].into(), Dtype::F32),
+    );
     sandbox.refuses("compile other.safetensors -o out", &["no architecture that diffc knows", "--weights"]);
     sandbox.refuses("compile models/nothing.safetensors -o out", &["nothing.safetensors", "does not exist"]);
     sandbox.refuses("compile tiny.ir --weights nothing -o out", &["\"nothing\" does not exist", "--weights"]);
@@ -199,7 +202,7 @@ fn no_adapter() {
 
 #[test]
 fn a_result_that_is_not_finite_never_becomes_a_picture() {
-    let sandbox = Sandbox::new();
+    let mut sandbox = Sandbox::new();
     // Infinite at the first steps only. Clipping would turn that into a finite picture.
     let graph = r#"diffc-ir 1 stage unet {
         %x = input "sample" : f32[1,1,4,4]
@@ -212,7 +215,10 @@ fn a_result_that_is_not_finite_never_becomes_a_picture() {
     sandbox.write("model.ir", graph);
     sandbox.ok("compile model.ir -o out");
     sandbox.refuses("generate out --sampler ddpm -o out.png", &["stage `unet`", "not finite"]);
-    sandbox.refuses("bench out --stage unet", &["stage `unet`", "not finite"]);
+    sandbox.refuses("bench out --stage unet", &["stage `unet`", "not finite", "DIFFC_FIND_FAULT=1"]);
+    sandbox.ok("compile model.ir --no-pass fuse -o out");
+    sandbox.set("DIFFC_FIND_FAULT", "1");
+    sandbox.refuses("generate out -o out.png", &["comes from \"huge\""]);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use crate::spellings::old_diffusers;
 use crate::support::{Sandbox, cases, encode, unet_config, weights};
 
-/// Serves the files of `owner/model`, and answers `otherwise` for the rest. Returns its address and
+/// Serves the files of `owner/model`, and answers `otherwise` for the rest. The revision `v2` needs a token. Returns its address and
 /// the files that have been fetched.
 fn serve(files: HashMap<&'static str, Vec<u8>>, otherwise: u16) -> (String, Arc<Mutex<Vec<String>>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -25,8 +25,12 @@ fn serve(files: HashMap<&'static str, Vec<u8>>, otherwise: u16) -> (String, Arc<
                 .take_while(|line| !line.is_empty())
                 .collect();
             let request: Vec<&str> = head[0].split(' ').collect();
-            let name = request[1].trim_start_matches("/owner/model/resolve/main/");
-            let (status, body) = files.get(name).map_or((otherwise, &[][..]), |body| (200, body));
+            let name = request[1].trim_start_matches("/owner/model/resolve/").trim_start_matches("main/");
+            let has_token = head.iter().any(|line| line.eq_ignore_ascii_case("authorization: bearer secret"));
+            let (status, body) = files
+                .get(name)
+                .filter(|_| has_token || !name.starts_with("v2/"))
+                .map_or((otherwise, &[][..]), |body| (200, body));
             let (etag, commit, length) = (name.replace(['/', '.'], ""), "c0ffee00".repeat(5), body.len());
             let headers = format!(
                 "ETag: \"{etag}\"\r\nX-Repo-Commit: {commit}\r\nContent-Length: {length}\r\nConnection: close"
@@ -104,12 +108,26 @@ fn an_autoencoder_is_a_flat_folder_with_no_scheduler() {
 }
 
 #[test]
+fn a_revision_of_a_gated_model() {
+    let files = [
+        ("v2/config.json", unet_config("one-level").to_string().into_bytes()),
+        ("v2/diffusion_pytorch_model.fp16.safetensors", encode(&weights("one-level"), Dtype::F32)),
+    ];
+    let cache = Sandbox::new();
+    let mut sandbox = sandbox(&serve(files.into(), 404).0, &cache);
+    sandbox.set("HF_TOKEN", "secret");
+    sandbox.refuses("inspect owner/model@v3", &["owner/model@v3", "revision"]);
+    sandbox.ok("compile owner/model@v2 --precision f32 --target native -o out");
+    assert!(sandbox.step_error("out", "one-level") < 1e-4);
+}
+
+#[test]
 fn an_unknown_name() {
     // The hub answers 401 to a client without a token, so as not to reveal private models.
-    for status in [401, 403, 404] {
+    for (status, phrase) in [(401, "Check the name"), (403, "gated"), (404, "Check the name")] {
         let cache = Sandbox::new();
         sandbox(&serve(HashMap::new(), status).0, &cache)
-            .refuses("compile owner/model -o out", &["owner/model", "Check the name", "HF_TOKEN"]);
+            .refuses("compile owner/model -o out", &["owner/model", phrase, "HF_TOKEN"]);
     }
 }
 

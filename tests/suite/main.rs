@@ -5,10 +5,13 @@
 mod artifact;
 mod autoencoders;
 mod bad_input;
+#[path = "../released/clients/client.rs"]
+mod client;
 #[cfg(feature = "hub")]
 mod hub;
 mod int8;
 mod listings;
+mod mutations;
 mod packs;
 mod pictures;
 mod published;
@@ -16,6 +19,7 @@ mod published;
 mod real_ddpm;
 mod replacing;
 mod runtime;
+mod saved_files;
 mod serve;
 mod snapshots;
 mod sources;

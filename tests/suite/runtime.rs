@@ -8,7 +8,9 @@ use diffc::{Options, Size, Weights};
 use diffc_runtime::{Error, Model, Progress, Sampler, Settings, wgpu};
 use serde_json::json;
 
-use crate::support::{Sandbox, cases, description, encode, read_png, reference, seed, unet_config, weights};
+use crate::support::{
+    Sandbox, cases, description, encode, in_repository, read_png, reference, seed, unet_config, weights,
+};
 
 fn model(sandbox: &Sandbox) -> Model {
     sandbox.write("model.json", description("one-level", &json!({})));
@@ -118,4 +120,17 @@ fn the_examples_compile_and_paint() {
     assert!(sandbox.step_error("site", "one-level") < 1e-4);
     sandbox.ok("generate site --seed 7 -o out.png");
     assert_eq!(read_png(&sandbox.path("embedded.png")).1, read_png(&sandbox.path("out.png")).1);
+}
+
+#[test]
+fn the_first_client_paints_with_the_first_description() {
+    let (sandbox, description) = (Sandbox::new(), in_repository("tests/released/format-1/description.json"));
+    let (picture, expected) = (
+        crate::client::paint(&description, &sandbox.path("out"), seed()).unwrap(),
+        read_png(&reference("defaults-ddpm.png")).1,
+    );
+    assert!(
+        picture.pixels.len() == expected.len()
+            && picture.pixels.iter().zip(expected).all(|(a, b)| a.abs_diff(b) <= 1)
+    );
 }

@@ -60,6 +60,9 @@ pub struct Dispatch {
     pub flops: u64,
     /// In the order of the shader's `@binding` numbers.
     pub bindings: Vec<Region>,
+    /// Which of them it writes floats to, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub result: Option<usize>,
     /// The contents of a uniform buffer that follows them, in a shader that several shapes share.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub numbers: Vec<u32>,

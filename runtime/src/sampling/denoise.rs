@@ -35,7 +35,7 @@ pub(super) fn denoise(
         executor.clear(gpu, region)?;
     }
     start.edit.map_or(Ok(()), |planes| executor.write(gpu, &plan.edit, &planes))?;
-    executor.submit(gpu, Program::Setup);
+    executor.submit(gpu, Program::Setup)?;
 
     // One step is always queued behind the one being waited for, so the device never idles.
     let total = table.steps.len() as u64;
@@ -46,11 +46,11 @@ pub(super) fn denoise(
         if step.draws_noise {
             executor.write(gpu, &plan.noise, &noise.draw(start.state.len()))?;
         }
-        executor.submit(gpu, Program::Step);
+        executor.submit(gpu, Program::Step)?;
         if let Some(probe) = probe {
             probe(read_outputs(gpu, executor, DENOISER, size)?);
         }
-        executor.submit(gpu, Program::SamplerUpdate);
+        executor.submit(gpu, Program::SamplerUpdate)?;
         gpu.wait(std::mem::replace(&mut previous, gpu.submit(|_| {})))?;
         observer.report(Progress::Sampling { done: index as u64, total })?;
     }

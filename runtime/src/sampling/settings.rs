@@ -60,9 +60,16 @@ impl fmt::Display for Sampler {
 impl FromStr for Sampler {
     type Err = Error;
 
-    /// Case, spaces, hyphens and underscores do not matter, so `DPM++ 2M Karras` is a name too.
+    /// Case, spaces, hyphens and underscores do not matter, so `DPM++ 2M Karras` is a name too. So are
+    /// ComfyUI's and k-diffusion's, such as `euler_ancestral` and `dpmpp_2m`.
     fn from_str(name: &str) -> Result<Self, Error> {
-        let bare = |name: &str| name.trim().replace([' ', '-', '_'], "").to_lowercase();
+        let bare = |name: &str| {
+            let name = name.to_lowercase().replace(|c: char| c.is_whitespace() || "-_".contains(c), "");
+            name.trim_start_matches('k')
+                .replace("dpmpp", "dpm++")
+                .replace("ancestral", "a")
+                .replace("plms", "pndm")
+        };
         Self::ALL.into_iter().find(|sampler| bare(name) == bare(&sampler.to_string())).ok_or_else(|| {
             let names = Self::ALL.map(|sampler| sampler.to_string()).join(", ");
             Error::Request(format!("there is no sampler {name:?}; choose one of: {names}"))

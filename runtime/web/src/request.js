@@ -11,8 +11,11 @@ const DEFAULT_STRENGTH = 0.8;
 /** @param {string} name */
 const bareName = (name) =>
   String(name)
-    .replace(/[\s_-]/g, "")
-    .toLowerCase();
+    .toLowerCase()
+    .replace(/^k|[\s_-]/g, "")
+    .replace("dpmpp", "dpm++")
+    .replace("ancestral", "a")
+    .replace("plms", "pndm");
 
 /** @param {Index} index @param {Settings} settings */
 export function checkRequest(index, { prompt, negative, image, mask, seed = 0, ...settings }) {

@@ -33,7 +33,7 @@ pub(super) enum Spelling {
 
 /// The prefix and spelling of each text encoder in a file.
 pub(super) fn find(file: &Checkpoint) -> impl Iterator<Item = (String, Spelling)> {
-    file.names().filter_map(|name| name.strip_suffix(TOKEN_TABLE)).filter_map(|before| {
+    file.live_names().filter_map(|name| name.strip_suffix(TOKEN_TABLE)).filter_map(|before| {
         let has = |prefix: &str, start: &str| file.has_name_starting(&format!("{prefix}{start}"));
         match before.strip_suffix("embeddings.") {
             Some(model) if has(model, "encoder.layers.") => {

@@ -3,7 +3,7 @@
 //! They number layers straight through, so which is which level's follows from where the file has
 //! its downsamplers and upsamplers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Respellings, respell, segments};
 
@@ -76,4 +76,30 @@ pub(super) fn path(path: &str, modules: &BTreeMap<String, String>) -> String {
         Some((module, inside)) => format!("{module}{inside}"),
         None => path.into(),
     }
+}
+
+/// What LDM would call each layer of a UNet whose tensors have these names in diffusers.
+pub(in crate::models) fn spelling(names: BTreeSet<&str>) -> impl Fn(&str) -> String {
+    let has = |start: String| names.range(&*start..).next().is_some_and(|name| name.starts_with(&start));
+    let mut theirs = Vec::new();
+    for (side, blocks, mut index) in [("down", "input_blocks", 1), ("up", "output_blocks", 0)] {
+        for own in (0..).map(|level| format!("{side}_blocks.{level}.")).take_while(|own| has(own.clone())) {
+            for _ in (0..).take_while(|layer| has(format!("{own}resnets.{layer}."))) {
+                theirs.push(format!("{blocks}.{index}."));
+                index += 1;
+            }
+            if has(format!("{own}downsamplers.")) {
+                theirs.push(format!("{blocks}.{index}.0.op."));
+                index += 1;
+            } else if has(format!("{own}upsamplers.")) {
+                theirs.push(format!(
+                    "{blocks}.{}.{}.conv.",
+                    index - 1,
+                    1 + usize::from(has(format!("{own}attentions.")))
+                ));
+            }
+        }
+    }
+    let modules = modules(|start| theirs.iter().any(|name| name.starts_with(start)));
+    move |layer| path(&format!("{layer}."), &modules).trim_end_matches('.').into()
 }

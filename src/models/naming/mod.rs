@@ -8,6 +8,7 @@ mod tensorflow;
 
 use std::collections::BTreeMap;
 
+pub(super) use self::ldm_unet::spelling as ldm_spelling;
 use crate::error::{Error, Result};
 use crate::source::{Checkpoint, Family};
 
@@ -57,8 +58,8 @@ impl Naming {
             Family::ConditionalUnet => return Self::of_conditional_unet(checkpoint),
             Family::Unet | Family::Autoencoder => {}
         }
-        let suffix = tensorflow::suffix(checkpoint.names());
-        let names: Vec<&str> = checkpoint.names().filter(|name| name.ends_with(&suffix)).collect();
+        let suffix = tensorflow::suffix(checkpoint.names(), checkpoint.wants_averages != Some(false));
+        let names: Vec<&str> = checkpoint.live_names().filter(|name| name.ends_with(&suffix)).collect();
         let behind = |prefix: &str| -> Vec<&str> {
             names.iter().filter_map(|name| name.strip_prefix(prefix)).collect()
         };
@@ -99,7 +100,7 @@ impl Naming {
     fn of_conditional_unet(checkpoint: &Checkpoint) -> Result<Option<Self>> {
         let starts_unet = |name: &str| starts_network(name) || ldm_unet::starts_unet(name);
         let names: Vec<&str> =
-            checkpoint.names().filter(|name| prefix(name, starts_autoencoder).is_none()).collect();
+            checkpoint.live_names().filter(|name| prefix(name, starts_autoencoder).is_none()).collect();
         Ok(commonest_prefix(checkpoint, &names, starts_unet)?.map(|prefix| {
             let has = |start: &str| checkpoint.has_name_starting(&format!("{prefix}{start}"));
             let scheme = if has("input_blocks.") {
@@ -200,7 +201,7 @@ impl Naming {
                 Scheme::TensorFlow { suffix, .. } => {
                     name.strip_suffix(suffix).is_some_and(tensorflow::is_parameter)
                 }
-                _ => !name.ends_with(".num_batches_tracked"),
+                _ => true,
             }
     }
 

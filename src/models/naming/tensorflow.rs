@@ -3,11 +3,11 @@
 pub(super) const MOVING_AVERAGE: &str = "/ExponentialMovingAverage";
 
 /// What the variables to read end with. DDPM samples with the moving averages, where it kept them.
-pub(super) fn suffix<'a>(names: impl Iterator<Item = &'a str>) -> String {
+pub(super) fn suffix<'a>(names: impl Iterator<Item = &'a str>, takes_averages: bool) -> String {
     let (mut average, mut output) = ("", "");
     for name in names.filter(|name| name.contains('/')) {
         let variable = name.strip_suffix(":0").inspect(|_| output = ":0").unwrap_or(name);
-        if variable.ends_with(MOVING_AVERAGE) {
+        if takes_averages && variable.ends_with(MOVING_AVERAGE) {
             average = MOVING_AVERAGE;
         }
     }

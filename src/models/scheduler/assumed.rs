@@ -5,6 +5,7 @@ use std::rc::Rc;
 use diffc_ir::Weights;
 use serde_json::{Value, json};
 
+use super::markers::{has_marker, stated_prediction};
 use crate::models::Lineage;
 use crate::models::parts::Found;
 use crate::models::tensors::Tensors;
@@ -96,15 +97,10 @@ pub(in crate::models) fn predicts_v(
     })
 }
 
-fn has_marker(unet: &Found, name: &str) -> bool {
-    unet.own.iter().chain(&unet.given).any(|tensors| tensors.file.has(name))
-}
-
 /// Whether the model predicts v, and the grounds.
 fn guess_prediction(unet: &Found, lineage: Lineage) -> Result<(bool, &'static str)> {
-    match unet.tensors().and_then(|tensors| tensors.file.metadata.get("modelspec.prediction_type")) {
-        _ if has_marker(unet, "v_pred") => return Ok((true, "since its file has a v_pred tensor")),
-        Some(stated) => return Ok((stated.starts_with('v'), "as its file's metadata says")),
+    match stated_prediction(unet)? {
+        Some(stated) => return Ok(stated),
         None if lineage != Lineage::Sd2 => return Ok((false, "as most of its family do")),
         None => {}
     }

@@ -2,6 +2,7 @@
 
 mod assumed;
 mod betas;
+mod markers;
 mod schedule;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use diffc_runtime::internal::{self as format, Offer, Sampling};
 use serde_json::Value;
 
 pub(super) use self::assumed::{assumed, predicts_v, published};
+pub(super) use self::markers::follow_markers;
 use crate::source::{CLASS_KEY, Config};
 use crate::{Prediction, Result};
 

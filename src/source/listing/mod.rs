@@ -12,6 +12,7 @@ use diffc_ir::List;
 use serde::de::DeserializeOwned;
 
 use super::checkpoint::{Checkpoint, Entry};
+use super::limits::{MAX_TENSORS, too_many_tensors};
 use crate::error::{Error, Result};
 
 /// A text file whose table gutters have become spaces, so that every position is the file's own.
@@ -88,6 +89,9 @@ struct Listed(BTreeMap<String, Entry>);
 impl Listed {
     /// A name may come again, but only with the same shape.
     fn add(&mut self, name: String, shape: Vec<usize>) -> Result<(), String> {
+        if self.0.len() > MAX_TENSORS {
+            return Err(too_many_tensors());
+        }
         match self.0.entry(name) {
             Slot::Occupied(first) if first.get().shape != shape => Err(format!(
                 "{:?} is listed as both {} and {}",

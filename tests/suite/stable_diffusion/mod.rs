@@ -2,6 +2,7 @@
 
 mod files;
 mod forms;
+mod lora;
 mod pictures;
 mod refusals;
 

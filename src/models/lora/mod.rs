@@ -1,0 +1,164 @@
+//! LoRAs, added to each matrix as it is read. The graphs do not change, so they cost nothing to run.
+
+mod file;
+mod targets;
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use diffc_ir::{List, WeightError, Weights};
+use sha2::{Digest, Sha256};
+
+use self::file::{Pair, refusal};
+use self::targets::{Target, Targets};
+use super::Stage;
+use super::stage::Values;
+use crate::error::first_few;
+use crate::source::{self, Checkpoint};
+use crate::{Options, Result};
+
+/// A stage's values, and the changes to them by each tensor's name.
+pub(super) struct Merged {
+    pub(super) base: Values,
+    changes: Changes,
+}
+
+type Changes = BTreeMap<String, Vec<(Rc<Checkpoint>, Pair)>>;
+
+/// Gives the stages their LoRAs, and says what each changed.
+pub(super) fn merge(stages: &mut [Stage], options: &Options) -> Result<Vec<String>> {
+    let (mut changes, mut notes) = (Vec::from_iter(stages.iter().map(|_| Changes::new())), Vec::new());
+    for (path, weight) in &options.loras {
+        let (file, config) = source::open_lora(path)?;
+        let (file, targets) = (Rc::new(file), Targets::new(stages));
+        let (mut counts, mut misfits, mut not_run) = (BTreeMap::new(), Vec::new(), 0);
+        if !weight.is_finite() {
+            return Err(refusal(&file, &format!("has the weight {weight}; give it a finite one")));
+        }
+        for pair in file::pairs(&file, config)? {
+            let [down, up] = [&pair.down, &pair.up].map(|name| file.shape(name).unwrap_or_default());
+            match targets.find(&pair.layer) {
+                Target::Layer(_, tensor, _) if tensor.ends_with(":qs") => {
+                    return Err(refusal(
+                        &file,
+                        &format!(
+                            "changes the int8 tensor {tensor:?}; give it to `diffc quantize` with the float model"
+                        ),
+                    ));
+                }
+                Target::Layer(stage, tensor, shape) if fits(down, up, shape) => {
+                    *counts.entry(stages[stage].name()).or_insert(0) += 1;
+                    changes[stage]
+                        .entry(tensor.into())
+                        .or_default()
+                        .push((Rc::clone(&file), Pair { scale: weight * pair.scale, ..pair }));
+                }
+                Target::Layer(_, _, shape) => misfits.push(format!(
+                    "{:?} is {} by {}, for a layer of {}",
+                    pair.layer,
+                    List(up),
+                    List(down),
+                    List(shape)
+                )),
+                Target::Unknown => misfits.push(format!("the model has no layer {:?}", pair.layer)),
+                Target::NotRun => not_run += 1,
+            }
+        }
+        if !misfits.is_empty() {
+            let verdict = if counts.is_empty() { "matches nothing" } else { "does not fit" };
+            return Err(refusal(
+                &file,
+                &format!(
+                    "{verdict}, so it is for another family of model: {}",
+                    first_few(misfits.into_iter())
+                ),
+            ));
+        }
+        if counts.is_empty() && options.stages.is_empty() {
+            return Err(refusal(
+                &file,
+                "matches nothing, since all its layers are in parts that this model lacks",
+            ));
+        }
+        let by_stage: String =
+            counts.iter().map(|(stage, count)| format!(", {count} in `{stage}`")).collect();
+        let rest = if not_run > 0 {
+            format!("; {not_run} more are for layers that are not run")
+        } else {
+            String::new()
+        };
+        notes.push(format!(
+            "the LoRA {path:?} changed {} layers{by_stage}{rest}",
+            counts.values().sum::<usize>()
+        ));
+    }
+    for (stage, changes) in stages
+        .iter_mut()
+        .zip(changes)
+        .filter(|(stage, changes)| stage.weights().is_some() && !changes.is_empty())
+    {
+        stage.values = Values::Merged(Rc::new(Merged { base: stage.values.clone(), changes }));
+    }
+    Ok(notes)
+}
+
+/// Whether up · down has a layer's shape. A 1×1 convolution may be stored as a matrix, and the reverse.
+fn fits(down: &[usize], up: &[usize], layer: &[usize]) -> bool {
+    let taps = |shape: &[usize]| shape[2..].iter().copied().filter(|&extent| extent != 1).collect::<Vec<_>>();
+    matches!((down, up, layer), ([rank, inputs, ..], [outputs, same, ..], [rows, columns, ..]) if (rank, outputs, inputs) == (same, rows, columns))
+        && taps(down) == taps(layer)
+        && taps(up).is_empty()
+}
+
+impl Merged {
+    pub(super) fn hash_into(&self, hasher: &mut Sha256) {
+        let mut hashed: Vec<&Rc<Checkpoint>> = Vec::new();
+        for (tensor, (file, pair)) in self
+            .changes
+            .iter()
+            .flat_map(|(tensor, changes)| changes.iter().map(move |change| (tensor, change)))
+        {
+            let number = hashed.iter().position(|own| Rc::ptr_eq(own, file));
+            hasher.update(format!("{:?}", (tensor, number, &pair.down, pair.scale)));
+            if number.is_none() {
+                file.hash_into(hasher);
+                hashed.push(file);
+            }
+        }
+    }
+
+    fn base(&self) -> Result<&dyn Weights, WeightError> {
+        self.base.weights().ok_or_else(|| WeightError("a LoRA has no weights to change".into()))
+    }
+
+    /// Each change to a tensor: its scale, and its down and up matrices.
+    fn factors(&self, name: &str) -> impl Iterator<Item = Result<(f32, Vec<f32>, Vec<f32>), WeightError>> {
+        self.changes.get(name).into_iter().flatten().map(|(file, Pair { down, up, scale, .. })| {
+            let read = |name: &str| file.weight(name, file.shape(name).unwrap_or_default().iter().product());
+            Ok((*scale, read(down)?, read(up)?))
+        })
+    }
+}
+
+impl Weights for Merged {
+    fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
+        let mut matrix = self.base()?.read(name, shape)?;
+        for factors in self.factors(name) {
+            let ((scale, down, up), columns) = (factors?, matrix.len() / shape[0]);
+            for (row, ups) in matrix.chunks_mut(columns).zip(up.chunks(up.len() / shape[0])) {
+                for (up, downs) in ups.iter().zip(down.chunks(columns)) {
+                    row.iter_mut().zip(downs).for_each(|(weight, down)| *weight += scale * up * down);
+                }
+            }
+        }
+        Ok(matrix)
+    }
+
+    fn largest(&self, name: &str, shape: &[usize]) -> Result<f32, WeightError> {
+        let largest = |values: &[f32]| values.iter().fold(0.0, |max: f32, value| max.max(value.abs()));
+        self.factors(name).try_fold(self.base()?.largest(name, shape)?, |bound, factors| {
+            let (scale, down, up) = factors?;
+            Ok(bound + scale.abs() * (up.len() / shape[0]) as f32 * largest(&down) * largest(&up))
+        })
+    }
+}
