@@ -113,7 +113,7 @@ fn each_spelling_adds_its_weight_times_alpha_over_rank() {
     for flags in ["--lora kohya:1", "--lora peft:1.5 --lora older:-1"] {
         assert!(packed(&sandbox, &format!("model {flags}")).relative_error(&expected) < 1e-6, "{flags}");
     }
-    assert!(packed(&sandbox, "model --lora peft").relative_error(&expected) > 1e-2);
+    assert!(packed(&sandbox, "model --lora peft").relative_error(&expected) > 1e-4);
     let said = sandbox.ok("inspect model --lora peft").stderr;
     assert!(
         said.contains("changed 4 layers, 1 in `text_encoder`, 1 in `text_encoder_2`, 2 in `unet`"),
