@@ -6,8 +6,9 @@ import compiling
 import int8
 import scaling
 import speed
+import web
 
-NAMES = [*speed.WORKLOADS, "scaling", "int8", "compile"]
+NAMES = [*speed.WORKLOADS, "scaling", "int8", "web", "compile"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--diffc", required=True, help="the release binary")
@@ -19,8 +20,8 @@ arguments = parser.parse_args()
 for name in arguments.only or NAMES:
     if name == "compile":
         compiling.run(arguments.diffc)
-    elif name == "int8":
-        print(int8.run(arguments.diffc, arguments.rounds, arguments.runs))
+    elif name in ("int8", "web"):
+        print((int8 if name == "int8" else web).run(arguments.diffc, arguments.rounds, arguments.runs))
     elif name == "scaling":
         print(scaling.run(arguments.diffc, arguments.rounds))
     else:
