@@ -11,7 +11,7 @@ use crate::weights::Weights;
 use crate::{Error, timing};
 
 /// Short submissions keep a GPU's watchdog quiet, and start it while the rest is recorded.
-const DISPATCHES_PER_SUBMISSION: usize = 64;
+pub(crate) const DISPATCHES_PER_SUBMISSION: usize = 64;
 const FLOPS_PER_SUBMISSION: u64 = 1 << 36;
 
 /// One of a plan's lists of dispatches.
@@ -22,6 +22,7 @@ pub(crate) enum Program {
     SamplerUpdate,
 }
 
+#[derive(Clone)]
 pub(crate) struct Command {
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
@@ -255,7 +256,7 @@ impl Executor {
 
     /// Runs the setup and the step, and gives when each dispatch started and ended, in nanoseconds.
     pub(crate) fn time(&self, gpu: &Gpu) -> Result<Vec<[f64; 2]>, Error> {
-        timing::time(gpu, &self.programs[..=Program::Step as usize].iter().flatten().collect::<Vec<_>>())
+        timing::time(gpu, &self.programs[..=Program::Step as usize].concat())
     }
 
     /// Waits for everything submitted, and copies a region to the host.
@@ -264,18 +265,23 @@ impl Executor {
     }
 }
 
-fn submit(gpu: &Gpu, mut rest: &[Command]) {
-    while !rest.is_empty() {
+/// The commands of each submission.
+pub(crate) fn batches(mut rest: &[Command]) -> impl Iterator<Item = &[Command]> {
+    std::iter::from_fn(move || {
         let mut flops = 0u64;
         let fitting = rest.iter().take(DISPATCHES_PER_SUBMISSION).take_while(|command| {
             flops = flops.saturating_add(command.flops);
             flops <= FLOPS_PER_SUBMISSION
         });
-        let commands;
-        (commands, rest) = rest.split_at(fitting.count().max(1));
+        rest.split_off(..fitting.count().max(1))
+    })
+}
+
+fn submit(gpu: &Gpu, commands: &[Command]) {
+    for batch in batches(commands) {
         gpu.submit(|encoder| {
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            commands.iter().for_each(|command| command.record(&mut pass));
+            batch.iter().for_each(|command| command.record(&mut pass));
         });
     }
 }

@@ -30,6 +30,8 @@ pub struct Gpu {
     /// The one variant to run, in place of that which suits the adapter.
     pub(crate) variant: Option<String>,
     pub(crate) finds_fault: bool,
+    /// Set only by [`crate::Model::trust_shaders`].
+    pub(crate) trusts_shaders: bool,
     pub(crate) cache: Option<Cache>,
     /// The first failure since the last [`Self::check`].
     failure: Arc<Mutex<Option<Error>>>,
@@ -104,6 +106,7 @@ impl Gpu {
             capabilities,
             variant,
             finds_fault: variable(FAULT_VARIABLE).is_some_and(|value| value != "0"),
+            trusts_shaders: false,
             cache: None,
             failure: Arc::default(),
         }
@@ -121,6 +124,9 @@ impl Gpu {
                 )));
             }
             variants.retain(|variant| variant.name == *name);
+        } else if self.kind == AdapterKind::Hardware {
+            // A CPU's schedules would leave a GPU idle, however little memory they take.
+            variants.retain(|variant| variant.tuned_for == self.kind);
         }
         variants.sort_by_key(|variant| variant.tuned_for != self.kind);
         let mut lacking = String::new();
@@ -171,12 +177,23 @@ impl Gpu {
     pub(crate) fn pipeline(&self, label: &str, source: &str) -> wgpu::ComputePipeline {
         let (label, source) = (Some(label), wgpu::ShaderSource::Wgsl(source.into()));
         self.guarded(|device| {
+            let shader = wgpu::ShaderModuleDescriptor { label, source };
+            let module = &match self.trusts_shaders {
+                // SAFETY: the caller of `trust_shaders` has vouched for every shader of the artifact.
+                true => unsafe {
+                    device.create_shader_module_trusted(shader, wgpu::ShaderRuntimeChecks::unchecked())
+                },
+                false => device.create_shader_module(shader),
+            };
             device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
                 label,
                 layout: None,
-                module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
+                module,
                 entry_point: None,
-                compilation_options: Default::default(),
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    zero_initialize_workgroup_memory: !self.trusts_shaders,
+                    ..Default::default()
+                },
                 cache: self.cache.as_ref().map(Cache::inner),
             })
         })

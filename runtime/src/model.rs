@@ -103,6 +103,17 @@ impl Model {
         self.stages.limit = bytes;
     }
 
+    /// Leaves wgpu's checks on bounds and loops, and its zeroing of workgroup memory, out of the stages
+    /// that are loaded from now on. That is faster on some GPUs.
+    ///
+    /// # Safety
+    ///
+    /// The artifact's shaders and plans must be as diffc wrote them. No hash covers those files, and a
+    /// changed one could reach any of the device's memory.
+    pub unsafe fn trust_shaders(&mut self) {
+        self.stages.gpu.trusts_shaders = true;
+    }
+
     /// Unloads each stage as the next is loaded, which costs nothing if no picture follows.
     #[doc(hidden)]
     pub fn keep_one_stage(&mut self) {

@@ -109,6 +109,7 @@ impl Stages {
     }
 
     /// When the device runs out of memory, the other stages go first, and then a leaner variant is tried.
+    /// When its driver rejects a variant with features, one without any is.
     pub(crate) fn executor(
         &mut self,
         artifact: &Artifact,
@@ -130,6 +131,15 @@ impl Stages {
                         parts = leaner.map_err(|_| parts.too_large(&problem))?;
                     }
                     Err(Error::OutOfMemory(_)) => is_alone = true,
+                    Err(error @ Error::Device(_)) if !parts.variant.needs.features.is_empty() => {
+                        let variant = self
+                            .gpu
+                            .runnable(size)?
+                            .into_iter()
+                            .find(|own| own.needs.features.is_empty())
+                            .ok_or(error)?;
+                        parts = Parts { variant, plan: artifact.plan(variant)?, ..parts };
+                    }
                     outcome => break outcome?,
                 }
             }

@@ -3,21 +3,18 @@
 use wgpu::BufferUsages;
 
 use crate::Error;
-use crate::executor::Command;
+use crate::executor::{Command, DISPATCHES_PER_SUBMISSION, batches};
 use crate::gpu::Gpu;
 
-/// Two timestamps each, in one submission.
-const DISPATCHES_AT_ONCE: usize = 64;
-
 /// When each command started and ended, in nanoseconds.
-pub(crate) fn time(gpu: &Gpu, commands: &[&Command]) -> Result<Vec<[f64; 2]>, Error> {
+pub(crate) fn time(gpu: &Gpu, commands: &[Command]) -> Result<Vec<[f64; 2]>, Error> {
     if !gpu.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
         return Err(Error::Unsupported(format!(
             "{} has no timestamp queries to time kernels with",
             gpu.description
         )));
     }
-    let (count, period) = (2 * DISPATCHES_AT_ONCE as u32, f64::from(gpu.queue.get_timestamp_period()));
+    let (count, period) = (2 * DISPATCHES_PER_SUBMISSION as u32, f64::from(gpu.queue.get_timestamp_period()));
     let query_set = &gpu.guarded(|device| {
         device.create_query_set(&wgpu::QuerySetDescriptor {
             label: None,
@@ -30,7 +27,7 @@ pub(crate) fn time(gpu: &Gpu, commands: &[&Command]) -> Result<Vec<[f64; 2]>, Er
     let readback = gpu.buffer("readback", resolved.size(), BufferUsages::MAP_READ);
 
     let mut ticks: Vec<u64> = Vec::new();
-    for commands in commands.chunks(DISPATCHES_AT_ONCE) {
+    for commands in batches(commands) {
         gpu.submit(|encoder| {
             for (first, command) in (0..).step_by(2).zip(commands) {
                 let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
@@ -64,7 +61,7 @@ impl Gpu {
             [workgroups, 1, 1],
             0,
         );
-        let spans = time(self, &[&command; 5])?;
+        let spans = time(self, &vec![command; 5])?;
         Ok(spans.iter().map(|[start, end]| end - start).fold(f64::MAX, f64::min))
     }
 }

@@ -46,7 +46,7 @@ export interface Settings extends Control {
   size?: Size;
   /** A picture to start from. One of another size is stretched. */
   image?: ImageBitmapSource;
-  /** White where `image` is to be repainted. Its transparency does not count. */
+  /** White where `image` is to be repainted. Give an opaque one, since a browser may read transparent pixels as black. */
   mask?: ImageBitmapSource;
   /** The share of the steps that an edit takes. Default: 0.8, or 1 with a mask. */
   strength?: number;

@@ -76,7 +76,8 @@ impl TuningFlags {
         if self.tune {
             let destination = OutputFile::new(&path, [])?;
             let budget = Duration::from_secs(self.tune_seconds.into());
-            output::note(&tune::search(model, platform, options, &gpu, budget, &mut winners)?.to_string());
+            // What was found is kept, even if the search fails.
+            let outcome = tune::search(model, platform, options, &gpu, budget, &mut winners);
             file.devices.insert(gpu.description.clone(), winners.clone());
             if is_ours {
                 let text = emit::to_json_text(&file)?;
@@ -87,6 +88,7 @@ impl TuningFlags {
                     "note: the winners are not saved; remove {path:?}, or name another file"
                 ));
             }
+            output::note(&outcome?.to_string());
         }
         platform.adopt(gpu.kind, &winners);
         Ok(())

@@ -13,13 +13,13 @@ use super::arithmetic::{quotient, remainder, sum, times};
 use super::shader::{Access, Shader, wgsl};
 use super::view::{View, merged};
 
-const WIDEN: &str = "
+pub(super) const WIDEN: &str = "
     // Four f16.
     fn widen(stored: vec2u) -> vec4f {
         return vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y));
     }";
 
-const NARROW: &str = "
+pub(super) const NARROW: &str = "
     // What f16 cannot hold becomes NaN, so that it fails the run and paints no wrong picture.
     fn narrow(value: vec4f) -> vec2u {
         let kept = clamp(value, vec4f(-65504.0), vec4f(65504.0));

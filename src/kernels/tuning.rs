@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use diffc_ir::{DType, Graph, Op};
-use diffc_runtime::internal::{AdapterKind, DENOISER, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature};
+use diffc_runtime::internal::{
+    AdapterKind, DECODER, DENOISER, ENCODER, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature,
+};
 
 use super::contraction::{Arithmetic, Problem, Schedule, Sharing};
 use super::cost::Costs;
@@ -158,8 +160,14 @@ impl Tuning {
             packed_dot: self.uses.packed_dot && has_integers,
             ..self.uses
         };
-        (uses.matrices.is_none() || uses.f16 && graph.stage() == DENOISER)
-            .then(|| Self { uses, ..self.clone() })
+        // An autoencoder's activations dwarf any band, and longer bands keep a GPU full.
+        let has_room = self.kind == AdapterKind::Hardware && [ENCODER, DECODER].contains(&graph.stage());
+        let band_bytes = if has_room { 64 << 20 } else { self.band_bytes };
+        (uses.matrices.is_none() || uses.f16 && graph.stage() == DENOISER).then(|| Self {
+            uses,
+            band_bytes,
+            ..self.clone()
+        })
     }
 
     /// Names the variant in an artifact.

@@ -41,9 +41,6 @@ pub(super) fn load(path: &Path, options: &Options) -> Result<Model> {
 
 fn of_parts(mut parts: Parts, options: &Options) -> Result<Model> {
     let mut assumptions = std::mem::take(&mut parts.notes);
-    if let Some(unet) = parts.found.get(&Part::Unet) {
-        scheduler::follow_markers(parts.scheduler.as_mut(), unet, options.prediction, &mut assumptions)?;
-    }
     let networks = Networks::read(&mut parts, options, &mut assumptions)?;
     networks.check_fit()?;
     let stages = networks.stages(&mut parts, options, &mut assumptions)?;
@@ -60,6 +57,9 @@ fn of_parts(mut parts: Parts, options: &Options) -> Result<Model> {
         }
         (None, ..) => scheduler::assumed(options.prediction, &mut about_scheduler),
     };
+    if let Some(unet) = parts.found.get(&Part::Unet) {
+        scheduler::follow_markers(&mut scheduler, unet, options.prediction, &mut about_scheduler)?;
+    }
 
     let components = parts.found.into_iter().zip(stages.into_values());
     let components =

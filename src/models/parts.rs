@@ -20,11 +20,21 @@ pub(super) struct Found {
     /// The tensors of `--weights`.
     pub(super) given: Option<Rc<Tensors>>,
     pub(super) is_replacement: bool,
+    /// The scheduler config that a replacement came with.
+    pub(super) scheduler: Option<Config>,
 }
 
 impl Found {
     pub(super) fn new(family: Option<Family>, config: Option<Config>, own: Option<Tensors>) -> Self {
-        Self { family, config, is_inferred: false, own: own.map(Rc::new), given: None, is_replacement: false }
+        Self {
+            family,
+            config,
+            is_inferred: false,
+            own: own.map(Rc::new),
+            given: None,
+            is_replacement: false,
+            scheduler: None,
+        }
     }
 
     /// The tensors that values come from, else the listing.
@@ -139,7 +149,7 @@ impl Parts {
                     part.flag()
                 ))
             })?;
-            self.found.insert(part, Found { is_replacement: true, ..found });
+            self.found.insert(part, Found { is_replacement: true, scheduler: other.scheduler, ..found });
             self.vocabularies.extend(other.vocabularies.remove_entry(&part));
         }
         Ok(())

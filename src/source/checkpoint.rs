@@ -21,6 +21,8 @@ pub(crate) struct Checkpoint {
     /// `None` for a listing.
     pub(super) store: Option<Box<dyn Store>>,
     pub(crate) metadata: BTreeMap<String, String>,
+    /// What it predicts, by LDM's YAML config of the same name.
+    pub(crate) parameterization: Option<String>,
     /// The shapes that an exported module's entry function takes.
     pub(crate) input_shapes: Vec<Vec<usize>>,
     /// The last tensor of a listing that is in the order of their use, and so may be cut.
@@ -75,6 +77,7 @@ impl Checkpoint {
             tensors,
             store,
             metadata: BTreeMap::new(),
+            parameterization: None,
             input_shapes: Vec::new(),
             last_listed: None,
             half_types: Vec::new(),

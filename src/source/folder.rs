@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use super::family::is_model_config;
 use super::{
-    Checkpoint, Config, Description, Family, Part, Source, Wanted, open_weights_file, pipeline, sharded,
+    Checkpoint, Config, Description, Family, Part, Source, Wanted, foreign, open_weights_file, pipeline,
+    sharded,
 };
 use crate::error::{Error, Result};
 
@@ -100,7 +101,7 @@ pub(super) fn weights(folder: &dyn Folder, subfolders: &[&str], is_text: bool) -
     if VARIANTS.iter().any(|variant| name.contains(variant)) {
         checkpoint
             .notes
-            .push(format!("the weights are those of {subfolder}{name}, since there is no {}", names[0]));
+            .push(format!("the weights are those of {subfolder}{name}, since {} is not there", names[0]));
     }
     Ok(checkpoint)
 }
@@ -116,20 +117,25 @@ pub(super) fn snapshot(folder: &Path) -> PathBuf {
         .unwrap_or_else(|| folder.into())
 }
 
-/// The first of the files that exists, and its subfolder.
+/// The first of the files that exists, and its subfolder. A Git LFS pointer counts only if there is
+/// nothing else, since people fetch just one variant.
 fn first<'a>(
     folder: &dyn Folder,
     subfolders: &[&'a str],
     names: &[&str],
 ) -> Result<Option<(&'a str, PathBuf)>> {
+    let mut pointer = None;
     for &subfolder in subfolders {
         for name in names {
             if let Some(path) = folder.file(&format!("{subfolder}{name}"))? {
-                return Ok(Some((subfolder, path)));
+                if !foreign::is_pointer(&super::read_start(&path)?) {
+                    return Ok(Some((subfolder, path)));
+                }
+                pointer.get_or_insert((subfolder, path));
             }
         }
     }
-    Ok(None)
+    Ok(pointer)
 }
 
 /// A pipeline with any other part, such as a decoder, would have its latents painted as pixels.
@@ -143,6 +149,21 @@ fn check_pipeline(mut index: Config) -> Result<()> {
 pub(super) fn configs_beside(file: &Path) -> Result<Description> {
     let model = read_if_present(&file.with_file_name(CONFIG))?.filter(is_model_config);
     Ok(Description { model, ..scheduler_beside(file)? })
+}
+
+/// The one setting of LDM's YAML config that a checkpoint's shapes cannot tell.
+pub(super) fn parameterization_beside(file: &Path) -> Result<Option<String>> {
+    let text = Some(file.with_extension("yaml"))
+        .filter(|yaml| yaml.is_file())
+        .map(|yaml| super::read_text(&yaml))
+        .transpose()?;
+    let value = text
+        .iter()
+        .flat_map(|text| text.lines())
+        .find_map(|line| line.trim().strip_prefix("parameterization:"));
+    Ok(value
+        .and_then(|value| value.split(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty()))
+        .map(Into::into))
 }
 
 /// The scheduler config beside a file, or what the pipeline whose subfolder the file is in says.

@@ -3,6 +3,10 @@
 use super::Checkpoint;
 use crate::{Error, Result};
 
+pub(super) fn is_pointer(start: &[u8]) -> bool {
+    start.starts_with(b"version https://git-lfs")
+}
+
 /// What a file is, if its first bytes tell.
 pub(super) fn by_start(start: &[u8]) -> Option<&'static str> {
     let text = String::from_utf8_lossy(start)
@@ -19,9 +23,7 @@ pub(super) fn by_start(start: &[u8]) -> Option<&'static str> {
         [0x1f, 0x8b, ..] | [b'7', b'z', 0xbc, ..] | [b'R', b'a', b'r', b'!', ..] => {
             "is a compressed archive; unpack it"
         }
-        _ if text.starts_with("version https://git-lfs") || text.starts_with("version https://hawser") => {
-            "is a Git LFS pointer; fetch the file with `git lfs pull`"
-        }
+        _ if is_pointer(start) => "is a Git LFS pointer; fetch the file with `git lfs pull`",
         _ if ["<!doctype html", "<html", "<head"]
             .iter()
             .any(|tag| text.starts_with('<') && text.contains(tag)) =>
@@ -51,11 +53,12 @@ const OTHER_MODELS: [(&[&str], &str); 5] = [
 ];
 
 impl Checkpoint {
-    /// Fails if it is of a kind that is often taken for a model. A UNet beside any of these is still one.
+    /// Fails if it is of a kind that is often taken for a model. A UNet beside any of these is still one,
+    /// except that ControlNet's first files hold the model that they steer.
     pub(crate) fn check_is_a_model(&self) -> Result<()> {
         let has = |parts: &[&str]| self.names().any(|name| parts.iter().any(|part| name.contains(part)));
-        let has_unet =
-            has(&["output_blocks.0.0.in_layers.0.weight", "up_blocks.0.resnets.0.time_emb_proj.weight"]);
+        let has_unet = !has(&["control_model."])
+            && has(&["output_blocks.0.0.in_layers.0.weight", "up_blocks.0.resnets.0.time_emb_proj.weight"]);
         match OTHER_MODELS.iter().find(|(parts, _)| !has_unet && has(parts)) {
             Some((_, what)) => Err(Error::Model(format!("{:?} is {what}", self.path))),
             None => Ok(()),

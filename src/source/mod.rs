@@ -10,9 +10,11 @@ mod foreign;
 mod fp8;
 #[cfg(feature = "hub")]
 mod hub;
+mod hub_name;
 mod irpa;
 mod limits;
 mod listing;
+pub(crate) mod lora;
 mod mapped;
 mod npz;
 mod pipeline;
@@ -31,12 +33,12 @@ use std::path::Path;
 
 use diffc_ir::Graph;
 use diffc_runtime::internal::Artifact;
-use serde_json::{Map, Value};
 
 pub(crate) use self::checkpoint::Checkpoint;
 pub(crate) use self::config::Config;
 pub(crate) use self::description::Description;
 pub(crate) use self::family::{CLASS_KEY, Family, Part};
+use self::hub_name::hub_name;
 use self::limits::MAX_TEXT_BYTES;
 use self::listing::Page;
 pub(crate) use self::safetensors::open as open_safetensors;
@@ -166,18 +168,6 @@ pub(crate) fn open_weights(path: &Path, model: &Source, options: &Options) -> Re
     open_values(path, false)?.with_types(model.checkpoint.as_ref(), options)
 }
 
-/// Reads what `--lora` names, and PEFT's config if it has one.
-pub(crate) fn open_lora(path: &Path) -> Result<(Checkpoint, Option<Map<String, Value>>)> {
-    let stems = ["pytorch_lora_weights", "adapter_model"];
-    let names =
-        stems.iter().flat_map(|stem| ["safetensors", "bin"].map(|end| path.join(format!("{stem}.{end}"))));
-    let path = names.into_iter().find(|file| file.exists()).unwrap_or_else(|| path.into());
-    let config = Some(path.with_file_name("adapter_config.json"))
-        .filter(|config| config.exists() && path.file_stem().is_some_and(|stem| stem == stems[1]));
-    let config = config.map(|config| Config::read(&config)).transpose()?;
-    Ok((open_weights_file(&path)?, config.and_then(|config| config.to_json().as_object().cloned())))
-}
-
 fn read_start(path: &Path) -> Result<Vec<u8>> {
     let mut start = Vec::new();
     File::open(path).and_then(|file| file.take(START_BYTES).read_to_end(&mut start)).reading(path)?;
@@ -213,7 +203,8 @@ fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
             ..Source::default()
         })
     };
-    if let Some(file) = open_binary(path)? {
+    if let Some(mut file) = open_binary(path)? {
+        file.parameterization = folder::parameterization_beside(path)?;
         if wanted != Wanted::Values
             && file.names().len() > 0
             && file.names().all(|name| file.shape(name).is_none())
@@ -267,33 +258,4 @@ fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes)).reading(path)?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
-}
-
-/// The owner, name and any revision after an `@`, if a path that does not exist looks like a model on Hugging Face.
-fn hub_name(path: &Path) -> Option<(&str, &str, Option<&str>)> {
-    let text = path.to_str()?;
-    let (model, revision) =
-        text.split_once('@').map_or((text, None), |(model, revision)| (model, Some(revision)));
-    let (owner, name) = model.split_once('/')?;
-    let is_word = |word: &str| {
-        word.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    let extensions = [
-        ".safetensors",
-        ".npz",
-        ".irpa",
-        ".json",
-        ".ir",
-        ".mlir",
-        ".txt",
-        ".bin",
-        ".ckpt",
-        ".pt",
-        ".pth",
-        ".gguf",
-    ];
-    let mut words = [owner, name].into_iter().chain(revision.into_iter().flat_map(|own| own.split('/')));
-    (words.all(is_word) && !extensions.iter().any(|end| name.ends_with(end)))
-        .then_some((owner, name, revision))
 }

@@ -19,15 +19,18 @@ const INERT: [&str; 10] = [
     "comfy_quant",
 ];
 
-/// What follows a first segment such as `model_ema` or `ema_state_dict`.
+/// What follows the first segments, where they are such as `model_ema` or `ema.ema_model`.
 fn behind_average(name: &str) -> Option<&str> {
-    name.split_once('.').filter(|(first, _)| first.split('_').any(|word| word == "ema")).map(|(_, rest)| rest)
+    let (_, rest) = name.split_once('.').filter(|(first, _)| first.split('_').any(|word| word == "ema"))?;
+    behind_average(rest).or(Some(rest))
 }
 
 impl Checkpoint {
     /// Whether a tensor is known to have no effect.
     pub(crate) fn is_inert(&self, name: &str) -> bool {
         self.averages.contains(name)
+            // ema-pytorch's second copy of the plain weights.
+            || name.starts_with("ema.online_model.") && self.has_name_starting("model.")
             || name.rsplit('.').next().is_some_and(|last| INERT.contains(&last))
             || self.shape(name).is_some_and(|shape| shape.contains(&0))
     }

@@ -50,7 +50,7 @@ impl fmt::Display for Outcome {
         let rest = [
             (*known, "were tuned before"),
             (shapes - known - timed, "are left for another run"),
-            (*wrong, "candidates gave wrong results"),
+            (*wrong, "candidates failed or gave wrong results"),
         ];
         rest.iter()
             .filter(|(count, _)| *count > 0)

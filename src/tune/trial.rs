@@ -7,14 +7,14 @@ use diffc_ir::{DType, Graph, List, Op, SeededWeights, Tensor, Value, WeightError
 
 use crate::emit::{Contents, Destination, Platform};
 use crate::error::IoContext;
-use crate::kernels::{Choice, Shape, Tuning};
+use crate::kernels::{Choice, Features, Shape, Tuning};
 use crate::models::Model;
 use crate::{Error, Options, Precision, Result, Weights};
 
 const SEEDED: SeededWeights = SeededWeights(1);
 /// Relative L2. Winograd's rounding is a hundredth of it, and one wrong tile of a large result is more.
 const TOLERANCE: f64 = 1e-4;
-const RUNS: usize = 3;
+const RUNS: usize = 5;
 
 pub(super) struct Trial {
     pub(super) shape: Shape,
@@ -57,7 +57,7 @@ impl Trial {
         )
     }
 
-    /// Each candidate's nanoseconds, or none for one whose result is wrong. Gives none at the deadline.
+    /// Each candidate's nanoseconds, or none for one that the driver rejects or whose result is wrong. Gives none at the deadline.
     pub(super) fn time(
         &self,
         candidates: &[Choice],
@@ -80,7 +80,9 @@ impl Trial {
         let model = Model::load(&source, &options)?;
 
         let variant = |(index, &choice): (usize, &Choice)| {
-            let mut tuning = tuning.using(tuning.uses);
+            // Without f16 weights, the graph would have no variant with matrices.
+            let matrices = tuning.uses.matrices.filter(|_| self.matrix.dtype == DType::F16);
+            let mut tuning = tuning.using(Features { matrices, ..tuning.uses });
             (tuning.family, tuning.winners) =
                 (format!("candidate{index}"), [(self.shape.to_string(), choice)].into());
             tuning
@@ -103,14 +105,12 @@ impl Trial {
             }
             device.choose_variant(&tuning.name())?;
             let is_right = match device.run(&self.stage, &inputs) {
-                Err(diffc_runtime::Error::NotFinite(_)) => false,
+                Err(diffc_runtime::Error::NotFinite(_) | diffc_runtime::Error::Device(_)) => false,
                 outputs => check.passes(outputs?["y"].data()),
             };
-            let mut run = || {
-                Ok::<f64, Error>(
-                    device.time_dispatches(&self.stage)?.iter().map(|[start, end]| end - start).sum(),
-                )
-            };
+            // To the end of the last dispatch, so that the gaps between them count.
+            let mut run =
+                || device.time_dispatches(&self.stage).map(|spans| spans.last().map_or(0.0, |[_, end]| *end));
             times.push(
                 is_right
                     .then(|| (0..RUNS).try_fold(f64::MAX, |least, _| run().map(|time| time.min(least))))

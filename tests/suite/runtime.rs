@@ -90,6 +90,17 @@ fn an_apps_own_device_paints_and_hears_of_no_error() {
 }
 
 #[test]
+fn trusted_shaders_paint_the_same() {
+    let sandbox = Sandbox::new();
+    let mut model = model(&sandbox);
+    let expected = model.generate(&settings()).unwrap();
+    model.unload("unet").unwrap();
+    // SAFETY: diffc has just written the artifact.
+    unsafe { model.trust_shaders() };
+    assert_eq!(model.generate(&settings()).unwrap(), expected);
+}
+
+#[test]
 fn a_lost_device_is_an_error_and_loading_again_works() {
     let sandbox = Sandbox::new();
     let mut model = model(&sandbox);

@@ -116,3 +116,9 @@ test("Stable Diffusion paints from a prompt, is cancelled, and repaints a mask, 
   assertClose(await saved(page), readPng("native.png"));
   assert.ok(await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth));
 });
+
+test("opened as a file, it says that it needs a server", async () => {
+  const page = await browser.newPage();
+  await page.goto(`file://${join(site, "tiny/index.html")}`);
+  await page.getByText("diffc serve").waitFor();
+});

@@ -62,6 +62,7 @@ export class Artifact {
     const manifest = await this.#read(pack, signal, JSON.parse);
     if (manifest?.schema !== "diffc-pack") damaged(pack, "is not a diffc pack");
     checkVersion(manifest);
+    if (!Array.isArray(manifest.shards) || !manifest.tensors) damaged(pack, "is not whole");
     if (manifest.shards.some((shard) => !shard.file || !shard.sha256)) {
       throw new DiffcError(
         "no-weights",
@@ -94,8 +95,13 @@ export class Artifact {
   }
 
   /** @param {Variant} variant @param {AbortSignal} signal @returns {Promise<Plan>} */
-  plan(variant, signal) {
-    return this.#read(variant.plan, signal, JSON.parse);
+  async plan(variant, signal) {
+    const plan = await this.#read(variant.plan, signal, JSON.parse);
+    const isWhole =
+      ["buffers", "pipelines", "setup", "step"].every((key) => Array.isArray(plan?.[key])) &&
+      plan.inputs &&
+      plan.outputs;
+    return isWhole ? plan : damaged(variant.plan, "is not whole");
   }
 
   /** @param {string} file @param {AbortSignal} signal */

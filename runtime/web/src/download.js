@@ -11,7 +11,7 @@ const CACHE_NAME = "diffc-shards";
 
 /**
  * @template T @param {URL} url @param {RequestCache} cache @param {AbortSignal} signal
- * @param {(response: Response, onActivity: () => void) => Promise<T>} read Throws if the file is wrong.
+ * @param {(response: Response) => Promise<T>} read Throws if the file is wrong.
  */
 export async function download(url, cache, signal, read) {
   for (let attempt = 1; ; attempt++) {
@@ -29,13 +29,19 @@ export async function download(url, cache, signal, read) {
         signal: AbortSignal.any([signal, ended.signal]),
       });
       if (!response.ok) throw new Error(`the server answered ${response.status}`);
-      return await read(response, onActivity);
+      const watch = new TransformStream({
+        transform(chunk, stream) {
+          onActivity();
+          stream.enqueue(chunk);
+        },
+      });
+      return await read(new Response(response.body?.pipeThrough(watch)));
     } catch (error) {
       signal.throwIfAborted();
       if (attempt === ATTEMPTS) {
         const cause = error instanceof Error ? error.message : error;
         throw new DiffcError(
-          error instanceof DiffcError ? error.code : "download",
+          error instanceof DiffcError ? error.code : error instanceof SyntaxError ? "damaged" : "download",
           `${url} could not be loaded: ${cause}.`,
         );
       }
@@ -56,12 +62,12 @@ export async function hasHash(data, sha256) {
 /**
  * A shard that has the right size and hash: from the cache, else from the server and into the cache.
  * A cache that is absent, full or damaged only costs a download.
- * @param {URL} url @param {{ bytes: number, sha256: string }} shard @param {boolean} isCached
+ * @param {URL} url @param {{ bytes: number, sha256: string }} shard @param {string[] | undefined} hashes Of all the artifact's shards, unless none is to be cached.
  * @param {AbortSignal} signal @param {(bytes: number) => void} onBytes
  */
-export async function fetchShard(url, { bytes, sha256 }, isCached, signal, onBytes) {
-  /** @param {Response} response @param {() => void} onActivity */
-  const read = async (response, onActivity = () => {}) => {
+export async function fetchShard(url, { bytes, sha256 }, hashes, signal, onBytes) {
+  /** @param {Response} response */
+  const read = async (response) => {
     const data = new Uint8Array(bytes);
     const reader = response.body?.getReader();
     let filled = 0;
@@ -70,7 +76,6 @@ export async function fetchShard(url, { bytes, sha256 }, isCached, signal, onByt
         throw new DiffcError("damaged", `it has more than ${bytes} bytes`);
       data.set(chunk.value, filled);
       filled += chunk.value.length;
-      onActivity();
       onBytes(filled);
     }
     if (filled < bytes) throw new DiffcError("damaged", `it has ${filled} bytes instead of ${bytes}`);
@@ -82,13 +87,20 @@ export async function fetchShard(url, { bytes, sha256 }, isCached, signal, onByt
   /** @template T @param {(cache: Cache) => Promise<T>} use */
   const inCache = (use) =>
     until(
-      (async () => (isCached ? use(await caches.open(CACHE_NAME)) : undefined))().catch(() => undefined),
+      (async () => (hashes ? use(await caches.open(CACHE_NAME)) : undefined))().catch(() => undefined),
       signal,
     );
 
   const kept = await inCache((cache) => cache.match(key).then((response) => response && read(response)));
   if (kept) return kept;
   const data = await download(url, "default", signal, read);
-  await inCache((cache) => cache.put(key, new Response(data)));
+  await inCache((cache) =>
+    cache.put(key, new Response(data)).catch(async () => {
+      // Other artifacts' shards make room.
+      for (const other of await cache.keys())
+        if (!hashes?.includes(other.url.slice(-64))) await cache.delete(other);
+      await cache.put(key, new Response(data));
+    }),
+  );
   return data;
 }

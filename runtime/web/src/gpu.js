@@ -52,7 +52,9 @@ export class Gpu {
     device.lost.then(({ message }) => this.#failure.abort(lostError(message)));
     device.onuncapturederror = ({ error }) =>
       this.#failure.abort(
-        error instanceof GPUOutOfMemoryError ? Gpu.#outOfMemory() : lostError(error.message),
+        error instanceof GPUOutOfMemoryError
+          ? Gpu.#outOfMemory()
+          : new DiffcError("damaged", `The GPU rejected the model: ${error.message}`),
       );
   }
 

@@ -9,7 +9,7 @@ import { INDEX_FILE, spellSize } from "./artifact.js";
 import { denoise } from "./denoise.js";
 import { damaged } from "./errors.js";
 import { Noise } from "./noise.js";
-import { toImageData, toPixels } from "./pictures.js";
+import { decodePicture, toImageData, toPixels } from "./pictures.js";
 import { encodePrompts, tokenize } from "./prompt.js";
 import { checkRequest } from "./request.js";
 import { prepareStart } from "./start.js";
@@ -58,16 +58,16 @@ export async function paint(stages, settings, call) {
   const { artifact } = stages;
   const request = checkRequest(artifact.index, settings);
   const { sampling, guidance } = request;
-  const own = /** @type {Size} */ (Object(settings.image));
+  const own = settings.image && (await decodePicture(settings.image, "image"));
   const hasOwn = artifact
     .stage("unet")
-    .sizes.some((size) => spellSize(size) === `${own.width}x${own.height}`);
+    .sizes.some((size) => spellSize(size) === `${own?.width}x${own?.height}`);
   const size = sizeFor(artifact, "unet", settings.size ?? (hasOwn ? own : undefined), guidance);
   const shape = size.outputs.find(({ name }) => name === "out_sample")?.shape;
   if (!size.picture || shape?.length !== 4) damaged(INDEX_FILE, "samples something that is not a picture");
   const picture = { width: size.picture[0], height: size.picture[1] };
-  const image = settings.image && (await toPixels(settings.image, picture, "image"));
-  const mask = settings.mask && (await toPixels(settings.mask, picture, "mask"));
+  const image = own && (await toPixels(own, picture));
+  const mask = settings.mask && (await toPixels(await decodePicture(settings.mask, "mask"), picture));
   const ids = sampling.text && (await tokenize(artifact, sampling.text, settings, call.signal));
   await stages.preload(
     paintingStages(artifact, !!image).map((name) => [name, sizeFor(artifact, name, picture, guidance)]),

@@ -20,17 +20,20 @@ export function toImageData(planes, { width, height }) {
   return new ImageData(pixels, width, height);
 }
 
-/** RGBA bytes at a size. @param {ImageBitmapSource} source @param {Size} size @param {string} what */
-export async function toPixels(source, { width, height }, what) {
-  if ("data" in Object(source)) {
-    const own = /** @type {ImageData} */ (source);
-    if (own.width === width && own.height === height) return own.data;
-  }
-  const bitmap = await createImageBitmap(source, {
+/** A picture whose own size is known. @param {ImageBitmapSource} source @param {string} what */
+export async function decodePicture(source, what) {
+  if ("data" in Object(source)) return /** @type {ImageData} */ (source);
+  return createImageBitmap(source).catch(() => refuse(`The ${what} cannot be read as a picture.`));
+}
+
+/** RGBA bytes at a size. @param {ImageData | ImageBitmap} picture @param {Size} size */
+export async function toPixels(picture, { width, height }) {
+  if ("data" in picture && picture.width === width && picture.height === height) return picture.data;
+  const bitmap = await createImageBitmap(picture, {
     resizeWidth: width,
     resizeHeight: height,
     resizeQuality: "high",
-  }).catch(() => refuse(`The ${what} cannot be read as a picture.`));
+  });
   const context = /** @type {OffscreenCanvasRenderingContext2D} */ (
     new OffscreenCanvas(width, height).getContext("2d")
   );

@@ -88,7 +88,9 @@ export class Stages {
       if (more <= 0) return;
       seen.set(shard, bytes);
       loaded += more;
-      onProgress?.({ loaded, total });
+      const progress = { loaded, total };
+      // Apart from the download, so that what the callback throws is not taken for the server's fault.
+      queueMicrotask(() => onProgress?.(progress));
     };
     return { signal, isCached: this.isCached, onBytes };
   }

@@ -49,6 +49,9 @@ export async function uploadWeights(
       weights.set(weight, gpu.buffer(weight, bytes, GPUBufferUsage.STORAGE));
   });
 
+  const hashes = Object.values(artifact.manifests).flatMap(({ shards }) =>
+    shards.map(({ sha256 }) => sha256 ?? ""),
+  );
   await inPool(shards, SHARDS_AT_ONCE, signal, async ({ file, bytes, sha256 }, index, signal) => {
     const own = pieces.filter(({ shard }) => shard === index);
     const path = pack.replace(/[^/]*$/, () => file ?? "");
@@ -56,7 +59,7 @@ export async function uploadWeights(
     const data = await fetchShard(
       artifact.url(path),
       { bytes, sha256: sha256 ?? "" },
-      isCached,
+      isCached ? hashes : undefined,
       signal,
       (filled) => onBytes(path, filled),
     );

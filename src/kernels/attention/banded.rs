@@ -3,6 +3,8 @@
 //! Both products come from the contraction generator, so they get its schedules at any head width.
 //! Only one band's scores exist at once.
 
+use diffc_runtime::internal::AdapterKind;
+
 use super::{Attention, BAND_QUERIES, Mask, write_count};
 use crate::Result;
 use crate::kernels::access::Bound;
@@ -12,12 +14,19 @@ use crate::kernels::epilogue::Epilogue;
 use crate::kernels::reduce::{Reduction, Team};
 use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
 use crate::kernels::view::View;
-use crate::kernels::{Queue, Tuning};
+use crate::kernels::{Queue, Tuning, copy};
 
 impl Attention<'_> {
-    pub(super) fn banded(&self, tuning: &Tuning, queue: &mut dyn Queue) -> Result<()> {
+    pub(super) fn banded(mut self, tuning: &Tuning, queue: &mut dyn Queue) -> Result<()> {
         let ([batch, heads, query_count], key_count) =
             ([0, 1, 2].map(|axis| self.queries.shape[axis]), self.keys.shape[2]);
+        // A GPU's neighbouring threads load neighbouring keys, for each tile of queries anew.
+        if tuning.kind == AdapterKind::Hardware && query_count > BAND_QUERIES {
+            let keys = self.keys.transpose(&[0, 1, 3, 2]);
+            let turned = queue.scratch(&keys.shape);
+            queue.launch(copy("attention_keys", &keys, &turned))?;
+            self.keys = turned.transpose(&[0, 1, 3, 2]);
+        }
         let rows_that_fit = tuning.band_scores / (batch * key_count);
         let band_queries = ((rows_that_fit / heads / BAND_QUERIES).max(1) * BAND_QUERIES).min(query_count);
         let band_heads = (rows_that_fit / band_queries).clamp(1, heads);

@@ -5,6 +5,7 @@
 
 use super::Tile;
 use super::staged::{stage_all, write_fetches};
+use crate::kernels::access::{NARROW, WIDEN};
 use crate::kernels::arithmetic::plus;
 use crate::kernels::shader::{Shader, wgsl};
 
@@ -21,6 +22,7 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, side: usize) {
             .collect::<String>()
     };
     shader.enable("wgpu_cooperative_matrix");
+    [WIDEN, NARROW].iter().for_each(|function| shader.define(function));
     write_fetches(shader, tile, STAGE);
     wgsl!(
         shader,
@@ -30,7 +32,7 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, side: usize) {
         var<workgroup> sums: array<f32, {1}>;
 
         fn stage_left(first_row: u32, first_term: u32, slot: u32) {{
-            let value = vec4h(fetch_left(first_row, first_term, slot));
+            let value = vec4h(widen(narrow(fetch_left(first_row, first_term, slot))));
             {2}
         }}
 

@@ -8,13 +8,12 @@ use crate::source::Checkpoint;
 use crate::{Error, Result};
 
 /// What follows a layer's name, for its down and its up matrix.
-const SPELLINGS: [[&str; 2]; 6] = [
-    [".lora_down.weight", ".lora_up.weight"],
-    [".lora_A.weight", ".lora_B.weight"],
-    [".lora_A.default.weight", ".lora_B.default.weight"],
-    [".lora.down.weight", ".lora.up.weight"],
-    [".lora_linear_layer.down.weight", ".lora_linear_layer.up.weight"],
-    ["_lora.down.weight", "_lora.up.weight"],
+const SPELLINGS: [[&str; 2]; 5] = [
+    [".lora_down.", ".lora_up."],
+    [".lora_A.", ".lora_B."],
+    [".lora.down.", ".lora.up."],
+    [".lora_linear_layer.down.", ".lora_linear_layer.up."],
+    ["_lora.down.", "_lora.up."],
 ];
 
 /// Parts of names that show another kind of adapter.
@@ -29,8 +28,8 @@ const OTHER_KINDS: [(&str, &str); 8] = [
     (".diff", "full-difference LyCORIS"),
 ];
 
-/// Where diffusers keeps PEFT's settings, each behind its part's name.
-const SETTINGS_KEY: &str = "lora_adapter_metadata";
+/// kohya's textual inversions, each before its word.
+const EMBEDDINGS: &str = "bundle_emb.";
 
 /// The change to one layer is `scale` · up · down.
 pub(super) struct Pair {
@@ -44,26 +43,43 @@ pub(super) fn refusal(file: &Checkpoint, problem: &str) -> Error {
     Error::Options(format!("the LoRA {:?} {problem}", file.path))
 }
 
-/// `config` is PEFT's, where one lies beside the file.
-pub(super) fn pairs(file: &Checkpoint, config: Option<Map<String, Value>>) -> Result<Vec<Pair>> {
-    let mut unread: BTreeSet<&str> =
-        file.live_names().filter(|name| !name.starts_with("bundle_emb.")).collect();
-    let stated = file.metadata.get(SETTINGS_KEY).map(|text| serde_json::from_str(text)).transpose();
-    let settings = stated
-        .map_err(|error| refusal(file, &format!("has damaged settings in its metadata: {error}")))?
-        .or(config)
-        .unwrap_or_default();
+/// What a user should know of how a file is read.
+pub(super) fn caveats(file: &Checkpoint, settings: &Map<String, Value>) -> String {
+    let words: BTreeSet<&str> =
+        file.names().filter_map(|name| name.strip_prefix(EMBEDDINGS)?.split('.').next()).collect();
+    let lacks_alpha = file.has_name_starting("base_model.model.")
+        && settings.is_empty()
+        && !file.names().any(|name| name.ends_with(".alpha"));
+    let caveats = [
+        (!words.is_empty())
+            .then(|| format!("; its bundled embeddings are not implemented, so {words:?} are plain words")),
+        lacks_alpha
+            .then(|| "; its alpha is taken to be its rank, since no adapter_config.json is beside it".into()),
+    ];
+    caveats.into_iter().flatten().collect()
+}
 
-    let mut pairs = Vec::new();
+/// A down matrix's layer, and the name of its up matrix. PEFT may put an adapter's name before `weight`.
+fn layer_and_up(down: &str) -> Option<(&str, String)> {
+    SPELLINGS.iter().find_map(|[own, up]| {
+        let (layer, adapter) = down.strip_suffix("weight")?.rsplit_once(own)?;
+        Some((layer, format!("{layer}{up}{adapter}weight")))
+    })
+}
+
+/// `settings` are PEFT's.
+pub(super) fn pairs(file: &Checkpoint, settings: &Map<String, Value>) -> Result<Vec<Pair>> {
+    let mut unread: BTreeSet<&str> = file.live_names().filter(|name| !name.starts_with(EMBEDDINGS)).collect();
+    let (mut pairs, mut layers) = (Vec::new(), BTreeSet::new());
     for down in file.names() {
-        let Some((layer, up)) = SPELLINGS.iter().find_map(|[own, up]| Some((down.strip_suffix(own)?, up)))
-        else {
-            continue;
-        };
-        let (up, rank) = (
-            format!("{layer}{up}"),
-            file.shape(down).and_then(<[usize]>::first).map_or(0.0, |&rank| rank as f32),
-        );
+        let Some((layer, up)) = layer_and_up(down) else { continue };
+        let rank = file.shape(down).and_then(<[usize]>::first).map_or(0.0, |&rank| rank as f32);
+        if !layers.insert(layer) {
+            return Err(refusal(
+                file,
+                &format!("holds several adapters for {layer:?}; save each in a file of its own"),
+            ));
+        }
         if !(unread.remove(&*up) && unread.remove(down)) {
             return Err(refusal(file, &format!("lacks {up:?}, so it is not whole")));
         }
@@ -73,7 +89,7 @@ pub(super) fn pairs(file: &Checkpoint, config: Option<Map<String, Value>>) -> Re
         let scale = match own_alpha.map(|alpha| file.values(&alpha)).transpose()?.as_deref() {
             Some(&[alpha]) => Some(alpha / rank),
             Some(_) => None,
-            None => stated_scale(&settings, layer, rank),
+            None => stated_scale(settings, layer, rank),
         };
         let scale = scale
             .filter(|scale| scale.is_finite())

@@ -29,13 +29,13 @@ type Changes = BTreeMap<String, Vec<(Rc<Checkpoint>, Pair)>>;
 pub(super) fn merge(stages: &mut [Stage], options: &Options) -> Result<Vec<String>> {
     let (mut changes, mut notes) = (Vec::from_iter(stages.iter().map(|_| Changes::new())), Vec::new());
     for (path, weight) in &options.loras {
-        let (file, config) = source::open_lora(path)?;
+        let (file, settings) = source::lora::open(path)?;
         let (file, targets) = (Rc::new(file), Targets::new(stages));
         let (mut counts, mut misfits, mut not_run) = (BTreeMap::new(), Vec::new(), 0);
         if !weight.is_finite() {
             return Err(refusal(&file, &format!("has the weight {weight}; give it a finite one")));
         }
-        for pair in file::pairs(&file, config)? {
+        for pair in file::pairs(&file, &settings)? {
             let [down, up] = [&pair.down, &pair.up].map(|name| file.shape(name).unwrap_or_default());
             match targets.find(&pair.layer) {
                 Target::Layer(_, tensor, _) if tensor.ends_with(":qs") => {
@@ -80,6 +80,7 @@ pub(super) fn merge(stages: &mut [Stage], options: &Options) -> Result<Vec<Strin
                 "matches nothing, since all its layers are in parts that this model lacks",
             ));
         }
+        let caveats = file::caveats(&file, &settings);
         let by_stage: String =
             counts.iter().map(|(stage, count)| format!(", {count} in `{stage}`")).collect();
         let rest = if not_run > 0 {
@@ -88,7 +89,7 @@ pub(super) fn merge(stages: &mut [Stage], options: &Options) -> Result<Vec<Strin
             String::new()
         };
         notes.push(format!(
-            "the LoRA {path:?} changed {} layers{by_stage}{rest}",
+            "the LoRA {path:?} changed {} layers{by_stage}{rest}{caveats}",
             counts.values().sum::<usize>()
         ));
     }

@@ -9,7 +9,10 @@ use crate::source::Part;
 /// What tools put before a layer's name, whatever its part.
 const WRAPPERS: [&str; 2] = ["base_model_model_", "lora_"];
 /// Longer ones come before their beginnings.
-const PREFIXES: [(&str, Part); 8] = [
+const PREFIXES: [(&str, Part); 11] = [
+    ("text_encoders_clip_g_transformer_", Part::TextEncoder2),
+    ("text_encoders_clip_h_transformer_", Part::TextEncoder),
+    ("text_encoders_clip_l_transformer_", Part::TextEncoder),
     ("text_encoder_2_", Part::TextEncoder2),
     ("te2_", Part::TextEncoder2),
     ("text_encoder_", Part::TextEncoder),

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use diffc_ir::Weights;
 use serde_json::{Value, json};
 
-use super::markers::{has_marker, stated_prediction};
+use super::markers::stated_prediction;
 use crate::models::Lineage;
 use crate::models::parts::Found;
 use crate::models::tensors::Tensors;
@@ -30,7 +30,8 @@ pub(in crate::models) fn assumed(prediction: Option<Prediction>, assumptions: &m
             .into(),
     );
     if prediction.is_none() {
-        assumptions.push("the model predicts epsilon; --prediction sets it".into());
+        assumptions
+            .push("the model predicts epsilon, unless its file says otherwise; --prediction sets it".into());
     }
     let settings = json!({
         "num_train_timesteps": 1000,
@@ -50,12 +51,11 @@ pub(in crate::models) fn published(
     prediction: Option<Prediction>,
     assumptions: &mut Vec<String>,
 ) -> Result<Config> {
-    let zero_snr = has_marker(unet, "ztsnr");
-    assumptions.push(format!(
-        "the scheduler is Stable Diffusion's: Euler, 1000 scaled_linear betas from 0.00085 to 0.012{}, leading spacing \
-         and steps_offset 1; a scheduler_config.json beside the file, or a description's \"scheduler\", sets it",
-        if zero_snr { " rescaled to zero terminal SNR" } else { "" }
-    ));
+    assumptions.push(
+        "the scheduler is Stable Diffusion's: Euler, 1000 scaled_linear betas from 0.00085 to 0.012, leading spacing \
+         and steps_offset 1; a scheduler_config.json beside the file, or a description's \"scheduler\", sets it"
+            .into(),
+    );
     let is_v = match prediction {
         Some(prediction) => prediction == Prediction::V,
         None => {
@@ -78,12 +78,11 @@ pub(in crate::models) fn published(
         "clip_sample": false,
         "set_alpha_to_one": false,
         "skip_prk_steps": true,
-        "rescale_betas_zero_snr": zero_snr,
     });
     Ok(config(settings, is_v))
 }
 
-/// What the flag says, else the scheduler's config, else the UNet's file.
+/// What the flag says, else the UNet's files, else the scheduler's config, else a guess.
 pub(in crate::models) fn predicts_v(
     scheduler: Option<&Config>,
     unet: &Found,
@@ -92,15 +91,17 @@ pub(in crate::models) fn predicts_v(
 ) -> Result<bool> {
     Ok(match (prediction, scheduler) {
         (Some(prediction), _) => prediction == Prediction::V,
-        (None, Some(config)) => config.peek("prediction_type", Value::Null)? == "v_prediction",
-        (None, None) => guess_prediction(unet, lineage)?.0,
+        (None, Some(config)) if stated_prediction(unet)?.is_none() => {
+            config.peek("prediction_type", Value::Null)? == "v_prediction"
+        }
+        (None, _) => guess_prediction(unet, lineage)?.0,
     })
 }
 
 /// Whether the model predicts v, and the grounds.
 fn guess_prediction(unet: &Found, lineage: Lineage) -> Result<(bool, &'static str)> {
     match stated_prediction(unet)? {
-        Some(stated) => return Ok(stated),
+        Some((name, why)) => return Ok((name == "v_prediction", why)),
         None if lineage != Lineage::Sd2 => return Ok((false, "as most of its family do")),
         None => {}
     }

@@ -1,6 +1,4 @@
-//! What a UNet's own file says about its schedule. That outweighs a config which only lies beside it.
-
-use serde_json::Value;
+//! What a UNet's own files say about its schedule. That outweighs the config of the pipeline that it is in.
 
 use crate::models::parts::Found;
 use crate::source::Config;
@@ -10,33 +8,46 @@ use crate::{Error, Prediction, Result};
 const PREDICTION_KEYS: [&str; 3] = ["modelspec.prediction_type", "prediction_type", "ss_v_parameterization"];
 /// Tensors that mark a schedule which diffc does not implement.
 const EDM_MARKERS: [&str; 2] = ["edm_mean", "edm_vpred.sigma_max"];
+const ZERO_SNR: &str = "rescale_betas_zero_snr";
 
-pub(super) fn has_marker(unet: &Found, name: &str) -> bool {
+fn has_marker(unet: &Found, name: &str) -> bool {
     unet.own.iter().chain(&unet.given).any(|tensors| tensors.file.has(name))
 }
 
-/// Whether the file says that it predicts v, and how it says so.
-pub(super) fn stated_prediction(unet: &Found) -> Result<Option<(bool, &'static str)>> {
-    let Some(file) = unet.tensors().map(|tensors| &tensors.file) else { return Ok(None) };
-    let stated = PREDICTION_KEYS.iter().find_map(|key| file.metadata.get(*key));
-    let is_v = match stated.map(|word| word.trim().to_lowercase().replace('-', "_")).as_deref() {
-        _ if has_marker(unet, "v_pred") => return Ok(Some((true, "since its file has a v_pred tensor"))),
-        None => return Ok(None),
-        Some("v" | "v_pred" | "v_prediction" | "true") => true,
-        Some("epsilon" | "eps" | "e" | "false") => false,
-        Some(other) => {
+/// The `prediction_type` that the files state, and which does.
+pub(super) fn stated_prediction(unet: &Found) -> Result<Option<(&'static str, &'static str)>> {
+    let file = unet.tensors().map(|tensors| &tensors.file);
+    let statements = [
+        (has_marker(unet, "v_pred").then(|| "v".into()), "since its file has a v_pred tensor"),
+        (
+            file.and_then(|file| PREDICTION_KEYS.iter().find_map(|key| file.metadata.get(*key).cloned())),
+            "as its file's metadata says",
+        ),
+        (file.and_then(|file| file.parameterization.clone()), "as the YAML beside its file says"),
+        (
+            unet.scheduler.as_ref().map_or(Ok(None), |own| own.peek("prediction_type", None))?,
+            "as its own scheduler config says",
+        ),
+    ];
+    let Some((word, why)) = statements.into_iter().find_map(|(word, why)| Some((word?, why))) else {
+        return Ok(None);
+    };
+    let name = match &*word.trim().to_lowercase().replace('-', "_") {
+        "v" | "v_pred" | "v_prediction" | "true" => "v_prediction",
+        "epsilon" | "eps" | "e" | "false" => "epsilon",
+        "sample" | "x0" => "sample",
+        other => {
             return Err(Error::Model(format!(
-                "{:?} says that it predicts {other:?}, and only epsilon and v are implemented; --prediction overrides it",
-                file.path
+                "the UNet predicts {other:?}, {why}, which diffc does not implement; --prediction overrides it"
             )));
         }
     };
-    Ok(Some((is_v, "as its file's metadata says")))
+    Ok(Some((name, why)))
 }
 
-/// Brings a scheduler's config into line with the UNet's file.
+/// Brings a scheduler's config into line with the UNet's files.
 pub(in crate::models) fn follow_markers(
-    config: Option<&mut Config>,
+    config: &mut Config,
     unet: &Found,
     prediction: Option<Prediction>,
     assumptions: &mut Vec<String>,
@@ -46,22 +57,23 @@ pub(in crate::models) fn follow_markers(
             "the UNet's file has {marker:?}, so it needs an EDM schedule, which diffc does not implement"
         )));
     }
-    let Some(config) = config else { return Ok(()) };
-    if let Some((is_v, why)) = if prediction.is_none() { stated_prediction(unet)? } else { None }
-        && is_v != (config.peek("prediction_type", Value::Null)? == "v_prediction")
+    if let Some((name, why)) = if prediction.is_none() { stated_prediction(unet)? } else { None }
+        && name != config.peek("prediction_type", "epsilon".to_owned())?
     {
-        let name = if is_v { "v_prediction" } else { "epsilon" };
         assumptions.push(format!(
-            "the prediction is {name}, {why}, whatever {} says; --prediction sets it",
+            "the UNet's prediction type is {name}, {why}, whatever {} says; --prediction sets it",
             config.origin()
         ));
         config.set("prediction_type", name.into());
     }
-    if has_marker(unet, "ztsnr") && !config.peek("rescale_betas_zero_snr", false)? {
+    let is_zero_snr = has_marker(unet, "ztsnr")
+        || unet.scheduler.as_ref().map_or(Ok(false), |own| own.peek(ZERO_SNR, false))?;
+    if is_zero_snr && !config.peek(ZERO_SNR, false)? {
         assumptions.push(
-            "the betas are rescaled to zero terminal SNR, since the UNet's file has a ztsnr tensor".into(),
+            "the betas are rescaled to zero terminal SNR, as the UNet's ztsnr tensor or its own config says"
+                .into(),
         );
-        config.set("rescale_betas_zero_snr", true.into());
+        config.set(ZERO_SNR, true.into());
     }
     Ok(())
 }

@@ -64,9 +64,8 @@ fn read(file: &[u8]) -> Result<(BTreeMap<String, Entry>, Vec<View>), String> {
         let (view, bytes) =
             locate(&tensor, storage).ok_or_else(|| format!("{name:?} is larger than its storage"))?;
         let stored = Some(Stored { dtype: tensor.dtype, part: views.len(), bytes: 0..bytes });
-        if tensors.insert(name.clone(), Entry { shape: tensor.shape, stored }).is_some() {
-            return Err(format!("it holds two tensors named {name:?}"));
-        }
+        // Some merges keep an older `state_dict` inside their own. As elsewhere, the outer one counts.
+        tensors.entry(name).or_insert(Entry { shape: tensor.shape, stored });
         views.push(view);
     }
     if tensors.is_empty() {

@@ -95,7 +95,7 @@ impl<'a> Pickle<'a> {
         None
     }
 
-    /// Those in dictionaries at any depth, with dots between the keys. `state_dict` is no part of a name.
+    /// Those in dictionaries at any depth, outer ones first, with dots between the keys. `state_dict` is no part of a name.
     pub(super) fn tensors(&self) -> Result<Vec<(String, Described<'a>)>, String> {
         let (mut found, mut pending, mut entries) = (Vec::new(), vec![(String::new(), vec![self.root])], 0);
         while let Some((prefix, way)) = pending.pop() {

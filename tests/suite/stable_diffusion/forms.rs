@@ -179,3 +179,31 @@ fn the_examples_have_the_published_counts_and_compile_under_default_limits() {
         );
     }
 }
+
+#[test]
+fn a_unets_own_files_outweigh_its_pipelines_scheduler() {
+    let sandbox = sandbox("sd1");
+    let mut tensors = single_file("sd1");
+    sandbox.write("yaml.ckpt", encode(&tensors, Dtype::F32));
+    sandbox.write("yaml.yaml", "model:\r\n  params:\r\n    parameterization: \"v\" # note\r\n");
+    tensors.extend(["v_pred", "ztsnr"].map(|name| (name.into(), Tensor { shape: vec![0], data: vec![] })));
+    sandbox.write("marked", encode(&tensors, Dtype::F32));
+    let mut description = sandbox.json("model.json");
+    description["scheduler"]["prediction_type"] = "v_prediction".into();
+    sandbox.write("v.json", description.to_string());
+    for (model, prediction, zero_snr) in [
+        ("yaml.ckpt", "v_prediction", false),
+        ("marked", "v_prediction", true),
+        ("model.json --unet marked", "v_prediction", true),
+        ("model.json --unet v.json", "v_prediction", false),
+        ("model.json --unet v.json --prediction epsilon", "epsilon", false),
+    ] {
+        sandbox.ok(&format!("inspect {model} --write-description written.json"));
+        let scheduler = &sandbox.json("written.json")["scheduler"];
+        assert_eq!(
+            (scheduler["prediction_type"].as_str(), scheduler["rescale_betas_zero_snr"] == true),
+            (Some(prediction), zero_snr),
+            "{model}"
+        );
+    }
+}
