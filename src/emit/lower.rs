@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use diffc_ir::{DType, Graph, Op, Value};
+use diffc_ir::{DType, Graph, MAX_OPERANDS, Op, Value};
 use diffc_runtime::internal::{
     self as format, Capabilities, Coefficients, Derived, Dispatch, PREDICTION, Plan, Region, SAMPLE,
     SamplerPlan, Storage,
@@ -13,6 +13,7 @@ use diffc_runtime::internal::{
 use super::memory::{self, Allocation, Placement};
 use super::pack::{Layout, Pack};
 use super::platform::Platform;
+use super::ports;
 use super::shaders::Shaders;
 use super::sharing::{self, Text};
 use super::storage::Storing;
@@ -203,7 +204,14 @@ impl<'a> Lowering<'a> {
             .enumerate()
             .skip(skipped)
             .map(|(position, operand)| self.view(operand, layout(position)));
-        Operands { node, views: views.collect() }
+        let views: Vec<View> = views.collect();
+        // It takes a binding.
+        let length = node
+            .args
+            .first()
+            .filter(|_| views.len() < MAX_OPERANDS)
+            .and_then(|&first| ports::length_of(self.graph, first));
+        Operands { node, views, length: length.map(|(_, length)| self.views[&length].clone()) }
     }
 
     fn result(&mut self, value: Value) -> View {

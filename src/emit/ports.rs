@@ -16,21 +16,25 @@ pub(super) fn outputs(graph: &Graph) -> Vec<Port> {
 
 /// An input that holds another's length is the runtime's to fill, so it is no port.
 pub(super) fn inputs(Instance { graph, presets, .. }: &Instance) -> Vec<Port> {
-    let input = |(name, value): (&str, Value)| {
-        let length = format!("{name}{LENGTH_SUFFIX}");
-        let has_length = graph.inputs().any(|(other, count)| other == length && graph.shape(count) == [1]);
-        Port {
-            optional: matches!(graph[value].op, Op::Input { optional: true, .. }),
-            length: (has_length && graph.shape(value).len() > 1).then_some(length),
-            ids_below: ids_below(graph, value),
-            preset: presets.get(name).cloned(),
-            ..port(graph, name, value)
-        }
+    let input = |(name, value): (&str, Value)| Port {
+        optional: matches!(graph[value].op, Op::Input { optional: true, .. }),
+        length: length_of(graph, value).map(|(name, _)| name.into()),
+        ids_below: ids_below(graph, value),
+        preset: presets.get(name).cloned(),
+        ..port(graph, name, value)
     };
     let mut ports: Vec<Port> = graph.inputs().map(input).collect();
     let lengths: Vec<String> = ports.iter().filter_map(|port| port.length.clone()).collect();
     ports.retain(|port| !lengths.contains(&port.name));
     ports
+}
+
+/// The input that holds how much of another's axis 1 is given.
+pub(super) fn length_of(graph: &Graph, input: Value) -> Option<(&str, Value)> {
+    let (Op::Input { name, .. }, [_, _, ..]) = (&graph[input].op, graph.shape(input)) else { return None };
+    graph
+        .inputs()
+        .find(|&(other, count)| other.strip_suffix(LENGTH_SUFFIX) == Some(name) && graph.shape(count) == [1])
 }
 
 /// Where the tables that an input indexes end. The kernel would give zeros for an id past them.

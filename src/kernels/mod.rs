@@ -56,6 +56,8 @@ pub(crate) trait Queue {
 pub(crate) struct Operands<'a> {
     pub(crate) node: &'a Node,
     pub(crate) views: Vec<View>,
+    /// Where the first operand is an input that may be short, and is then padded with zeros: its length.
+    pub(crate) length: Option<View>,
 }
 
 impl Operands<'_> {
@@ -95,7 +97,8 @@ pub(crate) fn compute(
                 Some(([sources @ .., coefficients], steps)) => (sources, Some((coefficients, steps))),
                 _ => (sources, None),
             };
-            Convolution { sources, norm, weights, window, epilogue, output }.compute(tuning, queue)
+            Convolution { sources, norm, weights, length: operands.length.as_ref(), window, epilogue, output }
+                .compute(tuning, queue)
         }
         Op::Magnitudes => queue.launch(magnitudes::magnitudes(&args[0], output, tuning.team())),
         &Op::Moments { chunk } => queue.launch(group_norm::moments(args, chunk, output)),

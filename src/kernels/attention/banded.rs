@@ -64,7 +64,7 @@ fn product(
 ) -> Launch {
     let (role, left_name, right_name, key_count) = match keys {
         Extent::Quads => ("scores", "queries", "keys", right.columns()),
-        Extent::Depth => ("mix", "scores", "values", right.shape[2]),
+        _ => ("mix", "scores", "values", right.shape[2]),
     };
     let name = format!("attention_{role}_{}{}", extents(&output.shape), epilogue.suffix(output));
     let mut shader =

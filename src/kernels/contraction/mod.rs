@@ -76,6 +76,12 @@ impl Tile {
         match problem.counted {
             Some(Extent::Quads) => shader.lines("if first_quad >= counted_quads() { return; }"),
             Some(Extent::Depth) => shader.lines("let depth = counted_quads();"),
+            Some(Extent::Rows) => wgsl!(
+                shader,
+                "let depth = select(0u, {}u, has_terms(first_row, {}u));",
+                problem.depth,
+                schedule.tile_rows()
+            ),
             None => {}
         }
     }
@@ -99,7 +105,11 @@ impl Tile {
 
     /// Where the loop over `quads` of terms ends.
     fn end_of_terms(self, quads: usize) -> String {
-        if self.problem.counted == Some(Extent::Depth) { "depth".into() } else { format!("{quads}u") }
+        if matches!(self.problem.counted, Some(Extent::Depth | Extent::Rows)) {
+            "depth".into()
+        } else {
+            format!("{quads}u")
+        }
     }
 
     /// How far the tiles reach, in rows and in quads, which may be past the problem's edges.

@@ -15,7 +15,7 @@ pub(crate) struct Problem {
     pub(crate) taps: usize,
     pub(crate) depth: usize,
     pub(crate) arithmetic: Arithmetic,
-    /// An extent of which only the first `counted_quads()` are needed, as known at run time.
+    /// An extent of which only a part is needed, as known at run time: the first `counted_quads()`.
     pub(crate) counted: Option<Extent>,
 }
 
@@ -24,6 +24,8 @@ pub(crate) enum Extent {
     Quads,
     /// Of a problem with one tap.
     Depth,
+    /// Likewise. A tile for which `has_terms(first_row, rows)` is false sums nothing, and is still stored.
+    Rows,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::kernels::Queue;
 use crate::kernels::access::{Bound, write_joined_input};
 use crate::kernels::arithmetic::{minus, plus, quotient, remainder, sum, times};
-use crate::kernels::contraction::{self, Problem, Schedule};
+use crate::kernels::contraction::{self, Extent, Problem, Schedule};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::matrix::BlockedMatrix;
 use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
@@ -16,7 +16,12 @@ use crate::kernels::view::View;
 
 impl Convolution<'_> {
     /// Each of the problem's instances sums a share of the input channels.
-    pub(super) fn directly(&self, problem: Problem, schedule: Schedule, queue: &mut dyn Queue) -> Result<()> {
+    pub(super) fn directly(
+        &self,
+        mut problem: Problem,
+        schedule: Schedule,
+        queue: &mut dyn Queue,
+    ) -> Result<()> {
         let (matrix, window, shares) = (self.matrix(), self.window, problem.instances);
         let (taps_y, taps_x, zero_points) =
             (matrix.shape[1], matrix.shape[2], self.weights.split_last().and_then(|(_, rest)| rest.first()));
@@ -47,6 +52,21 @@ impl Convolution<'_> {
                 window.upsample,
                 |y, x| [first(y, top), first(x, left)],
             );
+        }
+        if let (Some(length), [source], true) = (self.length, self.sources, is_linear)
+            && let [batch, tokens, _] = source.shape[..]
+        {
+            let length = Bound::elements(&mut shader, "length", length, Access::Read).element("0u", "0u");
+            wgsl!(
+                shader,
+                "
+                fn has_terms(first_row: u32, rows: u32) -> bool {{
+                    let token = first_row % {tokens}u;
+                    return f32(token) < {length} || (token + rows > {tokens}u && first_row < {}u);
+                }}",
+                (batch - 1) * tokens
+            );
+            problem.counted = Some(Extent::Rows);
         }
         // A share's terms are a range of each tap's.
         let (own, terms) = (4 * problem.depth, problem.arithmetic.terms());

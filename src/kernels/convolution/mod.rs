@@ -21,6 +21,8 @@ pub(super) struct Convolution<'a> {
     pub(super) norm: Option<(&'a View, Epilogue)>,
     /// They end with the matrix, under its unblocked shape. For integer sums its zero points come first.
     pub(super) weights: &'a [View],
+    /// How much of its one source's axis 1 is given. The rest is zeros.
+    pub(super) length: Option<&'a View>,
     pub(super) window: Window,
     pub(super) epilogue: Epilogue,
     pub(super) output: &'a View,
