@@ -108,7 +108,7 @@ impl Platform {
     }
 }
 
-fn native_tunings(Gpu { kind, capabilities, .. }: &Gpu) -> Vec<Tuning> {
+fn native_tunings(Gpu { kind, capabilities, description, .. }: &Gpu) -> Vec<Tuning> {
     let (hardware, has) =
         (Tuning::hardware(), |feature: &str| capabilities.features.iter().any(|own| own == feature));
     let uses = Features {
@@ -120,7 +120,10 @@ fn native_tunings(Gpu { kind, capabilities, .. }: &Gpu) -> Vec<Tuning> {
     let mut tunings = match (kind, capabilities.subgroup_size) {
         (AdapterKind::Hardware, _) => vec![hardware.using(uses), hardware.clone()],
         (AdapterKind::Software, lanes) => {
-            let own = lanes.map_or_else(Tuning::software, Tuning::software_subgroups);
+            let mut own = lanes.map_or_else(Tuning::software, Tuning::software_subgroups);
+            if lanes.is_some() && loads_once_for_all_lanes(description) {
+                own = own.without_broadcasts();
+            }
             vec![
                 own.using(Features { packed_dot: uses.packed_dot, ..own.uses }),
                 own,
@@ -135,4 +138,13 @@ fn native_tunings(Gpu { kind, capabilities, .. }: &Gpu) -> Vec<Tuning> {
         tunings.push(hardware.using(Features { matrices: Some(side), subgroup_size: Some(lanes), ..uses }));
     }
     tunings
+}
+
+/// Mesa 26 does, which makes plain loads of weights 10% faster than broadcasts. Mesa 22 does not, and
+/// there they take several times as long.
+fn loads_once_for_all_lanes(description: &str) -> bool {
+    let major = description
+        .split_once("Mesa ")
+        .and_then(|(_, version)| version.split('.').next()?.parse::<u32>().ok());
+    major.is_some_and(|major| major >= 26)
 }

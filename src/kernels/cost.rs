@@ -34,13 +34,14 @@ impl Costs {
 fn four_terms(schedule: Schedule) -> usize {
     const STORAGE_LOAD: usize = 8;
     const WORKGROUP_LOAD: usize = 2;
+    /// Or a load of one address by every lane.
     const BROADCAST: usize = 1;
     const MATRIX_UNITS_GAIN: usize = 4;
     let (Schedule { rows, quads, .. }, threads) = (schedule, schedule.threads());
     let (products, staging) =
         (4 * rows * quads, STORAGE_LOAD * (schedule.tile_rows() + 4 * schedule.tile_quads()) / threads);
     match schedule.sharing {
-        Sharing::None => products + STORAGE_LOAD * (rows + 4 * quads),
+        Sharing::None => products + STORAGE_LOAD * rows + BROADCAST * 4 * quads,
         Sharing::Subgroup => {
             products + STORAGE_LOAD * (rows + 4 * quads.div_ceil(threads)) + BROADCAST * 4 * quads
         }

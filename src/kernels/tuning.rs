@@ -104,7 +104,7 @@ impl Tuning {
 
     /// For software adapters. It needs nothing beyond WebGPU's defaults.
     pub(crate) fn software() -> Self {
-        let tiles = [(8, 4), (4, 4), (2, 8), (1, 8), (4, 2), (4, 1)];
+        let tiles = [(4, 4), (2, 4), (1, 8), (4, 2), (4, 1)];
         Self::direct(8, &tiles.map(|(rows, quads)| (rows, quads, Sharing::None)))
     }
 
@@ -113,9 +113,19 @@ impl Tuning {
         let (broadcast, narrow) = (Sharing::Subgroup, Sharing::None);
         let tiles = [(4, 8, broadcast), (2, 8, broadcast), (1, 8, broadcast), (4, 2, narrow), (4, 1, narrow)];
         let uses = Features { subgroups: true, subgroup_size: Some(lanes), ..Features::default() };
-        let mut tuning = Self { uses, ..Self::direct(lanes as usize, &tiles) };
-        tuning.alternatives.push(Schedule { sharing: narrow, ..tuning.schedules[1] });
-        tuning
+        Self { uses, ..Self::direct(lanes as usize, &tiles) }
+    }
+
+    /// The same with subgroups only for reductions, and its broadcasts left to the tuner.
+    pub(crate) fn without_broadcasts(self) -> Self {
+        let alternatives =
+            self.schedules.iter().copied().filter(|own| own.sharing == Sharing::Subgroup).collect();
+        let schedules = Self::software()
+            .schedules
+            .into_iter()
+            .map(|own| Schedule { team: [self.reducers, 1], ..own })
+            .collect();
+        Self { schedules, alternatives, ..self }
     }
 
     /// Tiles stop at 128 sums a thread. Twice that gains little, and Mesa 22.3 takes four times as
