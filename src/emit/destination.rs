@@ -154,8 +154,8 @@ impl Staging {
                 if !web::is_own_page(&from) {
                     fs::copy(&from, &to).reading(&from)?;
                 }
-            } else if ![INDEX_FILE, RUNTIME_FILE].map(Path::new).contains(&&*relative)
-                && !(is_pack && is_generated(&entry.file_name().to_string_lossy()))
+            } else if !([INDEX_FILE, RUNTIME_FILE].map(Path::new).contains(&&*relative)
+                || is_pack && is_generated(&entry.file_name().to_string_lossy()))
             {
                 if to.symlink_metadata().is_ok() {
                     return Err(Error::Output(format!(

@@ -15,7 +15,7 @@ use super::pack::{Layout, Pack};
 use super::platform::Platform;
 use super::ports;
 use super::shaders::Shaders;
-use super::sharing::{self, Text};
+use super::sharing::{self, Text, Use};
 use super::storage::Storing;
 use crate::kernels::{
     self, Access, Binding, LOOP_BUDGET, Launch, Memory, Operands, Queue, SamplerViews, Tuning, View,
@@ -295,7 +295,7 @@ impl<'a> Lowering<'a> {
     }
 
     /// The plan's shader files, and for each distinct kernel its file and its numbers.
-    fn pipelines(&mut self, shaders: &mut Shaders) -> Result<(Vec<String>, Vec<(usize, Vec<u32>)>)> {
+    fn pipelines(&mut self, shaders: &mut Shaders) -> Result<(Vec<String>, Vec<Use>)> {
         let mut texts: Vec<(Text, usize)> = self.texts.drain().collect();
         texts.sort_by_key(|&(_, number)| number);
         let (shared, uses) =
@@ -311,7 +311,7 @@ impl<'a> Lowering<'a> {
         Ok((files, uses))
     }
 
-    fn dispatch(&self, placement: &Placement, uses: &[(usize, Vec<u32>)], pending: &Pending) -> Dispatch {
+    fn dispatch(&self, placement: &Placement, uses: &[Use], pending: &Pending) -> Dispatch {
         let bindings = pending.bindings.iter().map(|&binding| self.region(placement, binding)).collect();
         Dispatch {
             label: pending.label.clone(),

@@ -15,6 +15,9 @@ pub(super) struct Text {
     pub(super) source: String,
 }
 
+/// The shader that serves for a kernel, and the numbers that it then takes.
+pub(super) type Use = (usize, Vec<u32>);
+
 /// A shader's code with its free numbers taken out: `pieces` has what lies around them.
 struct Template<'a> {
     pieces: Vec<&'a str>,
@@ -44,8 +47,8 @@ impl<'a> Template<'a> {
     }
 }
 
-/// The shaders that serve for some distinct ones, and for each of those its shader and its numbers.
-pub(super) fn share(texts: &[Text], kind: AdapterKind) -> (Vec<Text>, Vec<(usize, Vec<u32>)>) {
+/// The shaders that serve for some distinct ones, and how each of those is served.
+pub(super) fn share(texts: &[Text], kind: AdapterKind) -> (Vec<Text>, Vec<Use>) {
     let templates: Vec<Template<'_>> = texts.iter().map(|text| Template::of(&text.source, kind)).collect();
     let (mut groups, mut by_pieces) = (Vec::<Vec<usize>>::new(), HashMap::new());
     for (index, template) in templates.iter().enumerate() {

@@ -32,7 +32,8 @@ pub(super) enum Target<'a> {
 }
 
 /// For each stage, its layers' matrices by every name that a LoRA may have for them.
-pub(super) struct Targets<'a>(Vec<(&'a str, HashMap<String, (&'a str, &'a [usize])>)>);
+pub(super) struct Targets<'a>(Vec<(&'a str, Layers<'a>)>);
+type Layers<'a> = HashMap<String, (&'a str, &'a [usize])>;
 
 fn flat(name: &str) -> String {
     name.replace('.', "_")
