@@ -9,11 +9,14 @@
 //!
 //! The `diffc-runtime` crate runs the result.
 
+mod build;
 #[doc(hidden)]
 pub mod cli;
 mod dump;
 mod emit;
 mod error;
+#[doc(hidden)]
+pub mod internal;
 mod kernels;
 mod models;
 mod options;
@@ -24,12 +27,12 @@ mod tune;
 
 use std::path::Path;
 
-use self::dump::IrDump;
+use self::build::build;
 use self::emit::{Contents, Destination, Platform};
 pub use self::error::Error;
 use self::error::Result;
 use self::models::Model;
-pub use self::options::{Options, Precision, Prediction, Size, Target, Weights};
+pub use self::options::{Lora, Options, Precision, Prediction, Size, Target, Weights};
 
 /// What a user should know about a finished compile. The artifact records the first two lists too.
 #[derive(Clone, Debug)]
@@ -55,19 +58,6 @@ pub fn compile(
     Ok(compile_model(model.as_ref(), output.as_ref(), options, |_, _| Ok(()))?.report)
 }
 
-/// Reads a file as every command would, values included, and writes nothing. The fuzzers call it.
-#[doc(hidden)]
-pub fn read_through(path: &Path) -> Result<()> {
-    const MOST_BYTES: u64 = 1 << 20;
-    let model = Model::load(path, &Options::default());
-    if let Ok(file) = source::open_tensors(path) {
-        file.stored()
-            .filter(|&(.., bytes)| bytes <= MOST_BYTES)
-            .try_for_each(|(name, ..)| file.values(name).map(drop))?;
-    }
-    model.map(drop)
-}
-
 /// `tune` may change the platform, once the model is known.
 fn compile_model(
     model: &Path,
@@ -82,30 +72,4 @@ fn compile_model(
     tune(&model, &mut platform)?;
     build(&model, &platform, destination, options)?;
     Ok(model)
-}
-
-fn build(model: &Model, platform: &Platform, destination: Destination, options: &Options) -> Result<()> {
-    let mut dump = IrDump::new(options.dump_ir.as_deref());
-    let folder = destination.stage()?;
-    model
-        .stages
-        .iter()
-        .flat_map(|stage| &stage.instances)
-        .try_for_each(|instance| platform.admit(&instance.graph))?;
-
-    let mut stages = Vec::new();
-    for stage in &model.stages {
-        let passes = diffc_passes::Options { weights: stage.weights(), ..options.passes(platform.limits) };
-        let mut instances = Vec::new();
-        for mut instance in stage.instances.iter().cloned() {
-            dump.start(&instance);
-            instance.graph =
-                diffc_passes::optimize(instance.graph, passes, |pass, graph| dump.record(pass, graph))?;
-            dump.check()?;
-            instances.push(instance);
-        }
-        stages.push(emit::stage(&folder, model, stage, &instances, platform, options)?);
-    }
-    emit::index(&folder, model, stages, options)?;
-    folder.publish()
 }

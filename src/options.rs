@@ -33,24 +33,24 @@ pub struct Options {
     pub text_encoder: Option<PathBuf>,
     /// SDXL's second text encoder, likewise.
     pub text_encoder_2: Option<PathBuf>,
-    /// LoRAs to merge into the weights, each with the weight that it is added at.
-    pub loras: Vec<(PathBuf, f32)>,
+    /// LoRAs to merge into the weights.
+    pub loras: Vec<Lora>,
     /// Whether to take a checkpoint's moving averages over its plain weights. With none, only DDPM's own
     /// checkpoints give theirs.
     pub ema: Option<bool>,
     /// The longest prompt, in tokens. With none, 225.
     pub max_tokens: Option<u32>,
-    /// Whether int8 weights are signed, where their archive does not say.
-    pub signed_bytes: Option<bool>,
-    /// What a conditional UNet's timestep embedding divides by: 160 as in diffusers, or 159 as in
-    /// sharktank. At other widths than SDXL's they stand for half the width, and one less.
-    pub timestep_divisor: Option<u32>,
-    /// Optional passes to leave out: `fold-int8`, `fuse`, `hoist`.
-    pub skip_passes: Vec<String>,
-    /// A folder to write the graph to after each pass.
-    pub dump_ir: Option<PathBuf>,
     /// Whether downloads draw a progress bar on standard error.
     pub show_downloads: bool,
+    /// Whether int8 weights are signed, where their archive does not say.
+    pub(crate) signed_bytes: Option<bool>,
+    /// What a conditional UNet's timestep embedding divides by: 160 as in diffusers, or 159 as in
+    /// sharktank. At other widths than SDXL's they stand for half the width, and one less.
+    pub(crate) timestep_divisor: Option<u32>,
+    /// Optional passes to leave out: `fold-int8`, `fuse`, `hoist`.
+    pub(crate) skip_passes: Vec<String>,
+    /// A folder to write the graph to after each pass.
+    pub(crate) dump_ir: Option<PathBuf>,
     /// The size of a picture for a round trip. Without `sizes`, the nearest size below it is compiled.
     pub(crate) picture_size: Option<Size>,
 }
@@ -70,6 +70,20 @@ impl Options {
     pub(crate) fn replacements(&self) -> impl Iterator<Item = (Part, &Path)> {
         let paths = [&self.text_encoder, &self.text_encoder_2, &self.unet, &self.vae];
         Part::ALL.into_iter().zip(paths).filter_map(|(part, path)| Some((part, path.as_deref()?)))
+    }
+}
+
+/// A LoRA's file or folder, and the weight that it is added at.
+#[derive(Clone, Debug)]
+pub struct Lora {
+    pub(crate) path: PathBuf,
+    pub(crate) weight: f32,
+}
+
+impl Lora {
+    /// A weight of 1 is the LoRA as it was trained.
+    pub fn new(path: impl Into<PathBuf>, weight: f32) -> Self {
+        Self { path: path.into(), weight }
     }
 }
 

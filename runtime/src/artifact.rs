@@ -10,8 +10,8 @@ use sha2::{Digest, Sha256};
 
 use crate::Error;
 use crate::format::{
-    ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, Index, Manifest, PACK_SCHEMA, PACK_VERSION, Plan, Stage,
-    Tokenizer, Variant, hex,
+    ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, Index, MAX_SIDE, Manifest, PACK_SCHEMA, PACK_VERSION,
+    Plan, Stage, Tokenizer, Variant, hex,
 };
 
 /// An artifact's folder and its index.
@@ -47,7 +47,9 @@ impl Artifact {
             Header { format, .. } if format != ARTIFACT_FORMAT => {
                 return Err(Error::NotAnArtifact(root.into()));
             }
-            Header { version, .. } if version > ARTIFACT_VERSION => return Err(Error::NewerFormat(version)),
+            Header { version, .. } if version > ARTIFACT_VERSION => {
+                return Err(Error::NewerFormat { version });
+            }
             _ => {}
         }
         let index: Index = read_json(&path)?;
@@ -55,6 +57,10 @@ impl Artifact {
             |stage: &Stage| stage.sizes.is_empty() || stage.sizes.iter().any(|size| size.variants.is_empty());
         if index.stages.iter().any(is_empty) {
             return Err(Error::damaged(path, "lists a stage without a plan"));
+        }
+        let pictures = index.stages.iter().flat_map(|stage| &stage.sizes).filter_map(|size| size.picture);
+        if pictures.flat_map(<[u32; 2]>::from).any(|side| !(1..=MAX_SIDE).contains(&side)) {
+            return Err(Error::damaged(path, "lists a picture of an impossible size"));
         }
         Ok(Self { root: root.into(), index })
     }
@@ -75,7 +81,7 @@ impl Artifact {
             Manifest { schema, .. } if schema != PACK_SCHEMA => {
                 Err(Error::damaged(path, "is not a diffc pack"))
             }
-            Manifest { version, .. } if version > PACK_VERSION => Err(Error::NewerFormat(version)),
+            Manifest { version, .. } if version > PACK_VERSION => Err(Error::NewerFormat { version }),
             _ => Ok(manifest),
         }
     }

@@ -13,8 +13,12 @@ pub enum Error {
     NotAnArtifact(PathBuf),
 
     /// The artifact is from a later release.
-    #[error("the artifact has format version {0}, which is newer than this runtime; upgrade diffc")]
-    NewerFormat(u32),
+    #[error("the artifact has format version {version}, which is newer than this runtime; upgrade diffc")]
+    #[non_exhaustive]
+    NewerFormat {
+        /// The artifact's.
+        version: u32,
+    },
 
     /// A file of the artifact is missing, unreadable or not what the artifact says it is.
     #[error("the artifact is damaged: {file:?} {problem}. Copy or compile it again")]
@@ -43,19 +47,27 @@ pub enum Error {
     Request(String),
 
     /// A stage does not fit the device's memory, or the limit set on it.
-    #[error("{0}")]
-    OutOfMemory(String),
+    #[error("{problem}")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// What did not fit, and how much it needs.
+        problem: String,
+    },
 
     /// The device was lost, or wgpu rejected a call.
     #[error("the device failed: {0}")]
     Device(String),
 
-    /// The named stage gave a NaN or an infinity.
+    /// A stage gave a NaN or an infinity.
     #[error(
-        "stage `{0}` gave a value that is not finite, so there is no result; check the weights and the inputs' range, or compile with --precision f32. \
+        "stage `{stage}` gave a value that is not finite, so there is no result; check the weights and the inputs' range, or compile with --precision f32. \
          With DIFFC_FIND_FAULT=1, a run names the first operation that gives one"
     )]
-    NotFinite(String),
+    #[non_exhaustive]
+    NotFinite {
+        /// Its name.
+        stage: String,
+    },
 
     /// Under `DIFFC_FIND_FAULT`: the first operation that gave a NaN or an infinity.
     #[error("{0}")]
@@ -69,6 +81,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn damaged(file: impl Into<PathBuf>, problem: impl Into<String>) -> Self {
         Self::Damaged { file: file.into(), problem: problem.into() }
+    }
+
+    pub(crate) fn out_of_memory(problem: impl Into<String>) -> Self {
+        Self::OutOfMemory { problem: problem.into() }
     }
 
     pub(crate) fn unreadable(file: impl Into<PathBuf>, cause: impl std::fmt::Display) -> Self {

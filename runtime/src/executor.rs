@@ -5,14 +5,13 @@ use std::num::NonZeroU64;
 
 use wgpu::BufferUsages;
 
-use crate::format::{ALIGNMENT, Dispatch, Plan, Region, Storage, Variant};
+use crate::format::{ALIGNMENT, Dispatch, FLOP_BUDGET, Plan, Region, Storage, Variant};
 use crate::gpu::Gpu;
 use crate::weights::Weights;
 use crate::{Error, timing};
 
 /// Short submissions keep a GPU's watchdog quiet, and start it while the rest is recorded.
 pub(crate) const DISPATCHES_PER_SUBMISSION: usize = 64;
-const FLOPS_PER_SUBMISSION: u64 = 1 << 36;
 
 /// One of a plan's lists of dispatches.
 #[derive(Clone, Copy)]
@@ -271,7 +270,7 @@ pub(crate) fn batches(mut rest: &[Command]) -> impl Iterator<Item = &[Command]> 
         let mut flops = 0u64;
         let fitting = rest.iter().take(DISPATCHES_PER_SUBMISSION).take_while(|command| {
             flops = flops.saturating_add(command.flops);
-            flops <= FLOPS_PER_SUBMISSION
+            flops <= FLOP_BUDGET
         });
         rest.split_off(..fitting.count().max(1))
     })

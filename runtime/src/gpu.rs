@@ -152,9 +152,7 @@ impl Gpu {
             record(
                 &self.failure,
                 match error {
-                    wgpu::Error::OutOfMemory { .. } => {
-                        Error::OutOfMemory("the device ran out of memory".into())
-                    }
+                    wgpu::Error::OutOfMemory { .. } => Error::out_of_memory("the device ran out of memory"),
                     other => Error::Device(other.to_string().trim_end().to_owned()),
                 },
             );

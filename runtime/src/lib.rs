@@ -19,6 +19,7 @@ mod format;
 mod gpu;
 mod inputs;
 mod model;
+mod peaks;
 mod pipelines;
 mod progress;
 mod sampling;
@@ -26,6 +27,7 @@ mod stages;
 mod tensor;
 mod timing;
 mod tokenizer;
+mod tools;
 mod web;
 mod weights;
 
@@ -44,8 +46,10 @@ pub mod internal {
     pub use crate::artifact::Artifact;
     pub use crate::format::*;
     pub use crate::gpu::Gpu;
-    pub use crate::sampling::{Coefficients, check_settings, interleave};
+    pub use crate::peaks::Peaks;
+    pub use crate::sampling::{Coefficients, SAMPLERS, check_settings, interleave};
     pub use crate::tokenizer::Encoder;
+    pub use crate::tools::Tools;
     /// The browser runtime's source.
     pub mod web {
         pub use crate::web::*;

@@ -5,10 +5,8 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use crate::artifact::Artifact;
-use crate::executor::Executor;
-use crate::format::{MATRICES, Variant};
+use crate::format::MATRICES;
 use crate::gpu::Gpu;
-use crate::pipelines::Cache;
 use crate::progress::Observer;
 use crate::stages::Stages;
 use crate::{Error, Picture, Progress, Settings, Tensor, sampling};
@@ -19,8 +17,8 @@ use crate::{Error, Picture, Progress, Settings, Tensor, sampling};
 /// [unloaded](Self::unload), or another stage needs their memory. Using a stage at another size
 /// replaces its shaders and keeps its weights.
 pub struct Model {
-    artifact: Artifact,
-    stages: Stages,
+    pub(crate) artifact: Artifact,
+    pub(crate) stages: Stages,
 }
 
 impl Model {
@@ -71,17 +69,6 @@ impl Model {
         sampling::paint(&self.artifact, &mut self.stages, settings, Observer(&mut on_progress), None)
     }
 
-    /// Paints a picture, and shows `probe` all of the denoiser's outputs at every step.
-    #[doc(hidden)]
-    pub fn generate_probed(
-        &mut self,
-        settings: &Settings,
-        probe: sampling::Probe<'_>,
-    ) -> Result<Picture, Error> {
-        let observer = Observer(&mut |_| ControlFlow::Continue(()));
-        sampling::paint(&self.artifact, &mut self.stages, settings, observer, Some(probe))
-    }
-
     /// Runs one stage once, at the size that takes the inputs' shapes.
     pub fn run(
         &mut self,
@@ -112,54 +99,5 @@ impl Model {
     /// changed one could reach any of the device's memory.
     pub unsafe fn trust_shaders(&mut self) {
         self.stages.gpu.trusts_shaders = true;
-    }
-
-    /// Unloads each stage as the next is loaded, which costs nothing if no picture follows.
-    #[doc(hidden)]
-    pub fn keep_one_stage(&mut self) {
-        self.stages.keep = false;
-    }
-
-    /// Keeps what the driver compiles in a folder, where the backend can.
-    ///
-    /// # Safety
-    ///
-    /// The driver trusts what it is given back, so only diffc may write to the folder.
-    #[doc(hidden)]
-    pub unsafe fn cache_pipelines(&mut self, folder: &Path) {
-        // SAFETY: the caller vouches for the folder.
-        self.stages.gpu.cache = unsafe { Cache::open(&self.stages.gpu, folder) };
-    }
-
-    /// Unloads every stage, and runs this variant of each from now on.
-    #[doc(hidden)]
-    pub fn choose_variant(&mut self, name: &str) -> Result<(), Error> {
-        self.stages.gpu.variant = Some(name.into());
-        self.stages.retain(|_| false)
-    }
-
-    /// Puts a stage on the device at its default size, and returns the chosen variant.
-    #[doc(hidden)]
-    pub fn prepare(&mut self, stage: &str) -> Result<&Variant, Error> {
-        Ok(&self.executor(stage)?.1.variant)
-    }
-
-    /// Runs that stage on the inputs that it last had. Gives when each of its dispatches started and
-    /// ended, in nanoseconds.
-    #[doc(hidden)]
-    pub fn time_dispatches(&mut self, stage: &str) -> Result<Vec<[f64; 2]>, Error> {
-        let (gpu, executor) = self.executor(stage)?;
-        executor.time(gpu)
-    }
-
-    #[doc(hidden)]
-    pub fn gpu(&self) -> &Gpu {
-        &self.stages.gpu
-    }
-
-    fn executor(&mut self, stage: &str) -> Result<(&Gpu, &Executor), Error> {
-        let (stage, observer) =
-            (self.artifact.stage(stage)?, &mut Observer(&mut |_| ControlFlow::Continue(())));
-        self.stages.executor(&self.artifact, stage, &stage.sizes[0], observer)
     }
 }

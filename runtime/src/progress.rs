@@ -13,12 +13,14 @@ pub enum Progress {
     #[non_exhaustive]
     Loading { done: u64, total: u64 },
     /// A prompt or a starting picture is about to be encoded.
-    Encoding,
+    #[non_exhaustive]
+    Encoding {},
     /// `done` of a picture's `total` steps have finished.
     #[non_exhaustive]
     Sampling { done: u64, total: u64 },
     /// The finished latents are about to be decoded.
-    Decoding,
+    #[non_exhaustive]
+    Decoding {},
 }
 
 pub(crate) struct Observer<'a>(pub(crate) &'a mut dyn FnMut(Progress) -> ControlFlow<()>);

@@ -41,7 +41,7 @@ impl Parts<'_> {
     }
 
     fn too_large(&self, problem: &str) -> Error {
-        Error::OutOfMemory(format!(
+        Error::out_of_memory(format!(
             "stage `{}` needs {} MiB of device memory at this size, {} MiB of it for weights, but {problem}. \
              Use a smaller size or f16 weights, or a device with more memory free",
             self.stage.name,
@@ -105,7 +105,7 @@ impl Stages {
             smallest = smallest.filter(|smallest| smallest.bytes() <= parts.bytes()).or(Some(parts));
         }
         let problem = format!("the limit is {} MiB", limit / MIB);
-        Err(smallest.map_or_else(|| Error::OutOfMemory(problem.clone()), |parts| parts.too_large(&problem)))
+        Err(smallest.map_or_else(|| Error::out_of_memory(&problem), |parts| parts.too_large(&problem)))
     }
 
     /// When the device runs out of memory, the other stages go first, and then a leaner variant is tried.
@@ -126,11 +126,11 @@ impl Stages {
             loop {
                 self.retain(|name| !is_alone || is_own(name))?;
                 match self.load(artifact, &parts, observer) {
-                    Err(Error::OutOfMemory(problem)) if is_alone => {
+                    Err(Error::OutOfMemory { problem }) if is_alone => {
                         let leaner = self.within(parts.bytes() - 1, artifact, stage, size);
                         parts = leaner.map_err(|_| parts.too_large(&problem))?;
                     }
-                    Err(Error::OutOfMemory(_)) => is_alone = true,
+                    Err(Error::OutOfMemory { .. }) => is_alone = true,
                     Err(error @ Error::Device(_)) if !parts.variant.needs.features.is_empty() => {
                         let variant = self
                             .gpu
@@ -200,7 +200,7 @@ pub(crate) fn read_outputs(
     let read = |port: &Port| {
         let data = executor.read(gpu, executor.output(&port.name)?)?;
         if !data.iter().all(|value| value.is_finite()) {
-            return Err(Error::NotFinite(stage.into()));
+            return Err(Error::NotFinite { stage: stage.into() });
         }
         Ok((port.name.clone(), Tensor { shape: port.shape.clone(), data }))
     };

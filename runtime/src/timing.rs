@@ -47,21 +47,3 @@ pub(crate) fn time(gpu: &Gpu, commands: &[Command]) -> Result<Vec<[f64; 2]>, Err
     let since_first = |tick: u64| tick.saturating_sub(ticks[0]) as f64 * period;
     Ok(ticks.as_chunks().0.iter().map(|pair: &[u64; 2]| pair.map(since_first)).collect())
 }
-
-impl Gpu {
-    /// The nanoseconds of the quickest of a few runs of a shader, whose one binding is a buffer of zeros.
-    pub fn time_shader(&self, source: &str, bytes: u64, workgroups: u32) -> Result<f64, Error> {
-        let (pipeline, buffer) =
-            (self.pipeline("probe", source), self.buffer("probe", bytes, BufferUsages::STORAGE));
-        let command = Command::new(
-            self,
-            "probe",
-            &pipeline,
-            [buffer.as_entire_buffer_binding()],
-            [workgroups, 1, 1],
-            0,
-        );
-        let spans = time(self, &vec![command; 5])?;
-        Ok(spans.iter().map(|[start, end]| end - start).fold(f64::MAX, f64::min))
-    }
-}

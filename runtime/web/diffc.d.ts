@@ -16,7 +16,7 @@ export interface LoadOptions extends Control {
   stages?: string[];
   /** Whether shards are kept in the Cache API, under the name `diffc-shards`. Default: true. */
   cache?: boolean;
-  /** Runs this variant of the shaders in place of the one that suits the adapter. */
+  /** Runs this variant of the shaders in place of the one that suits the adapter. Their names vary by artifact. */
   variant?: string;
 }
 

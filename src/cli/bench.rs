@@ -6,11 +6,12 @@ use std::time::Instant;
 
 use diffc_ir::SeededWeights;
 use diffc_runtime::Tensor;
-use diffc_runtime::internal::{Artifact, GUIDANCE, Port, TIMESTEP};
+use diffc_runtime::internal::{Artifact, GUIDANCE, Peaks, Port, TIMESTEP, Tools};
 use serde_json::json;
 
-use super::output::{self, OutputFile};
-use super::profile::{self, Peaks};
+use super::output;
+use super::output_file::OutputFile;
+use super::profile;
 use crate::Result;
 use crate::error::IoContext;
 
@@ -59,8 +60,8 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         .transpose()?;
 
     let start = Instant::now();
-    let mut model = super::cache::open_model(&arguments.artifact)?;
-    let variant = model.prepare(stage)?.clone();
+    let mut model = super::artifact::open(&arguments.artifact)?;
+    let variant = Tools(&mut model).prepare(stage)?.clone();
     let load_ms = milliseconds(start);
 
     let inputs = ports
@@ -88,7 +89,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         runs_ms.len()
     );
     if arguments.profile || trace_file.is_some() {
-        let (plan, spans) = (artifact.plan(&variant)?, model.time_dispatches(stage)?);
+        let (plan, spans) = (artifact.plan(&variant)?, Tools(&mut model).time_dispatches(stage)?);
         if let Some((file, path)) = trace_file {
             file.write(|file| {
                 file.write_all(profile::trace(&plan, &spans).to_string().as_bytes()).writing(path)
@@ -96,7 +97,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         }
         if arguments.profile {
             let kernels = profile::kernels(&plan, spans.iter().map(|[start, end]| end - start));
-            let peaks = Peaks::measure(model.gpu())?;
+            let peaks = Peaks::measure(Tools(&mut model).gpu())?;
             text += &format!("\n\n{}", profile::table(&kernels, peaks));
             (figures["kernels"], figures["limits"]) = (json!(kernels), json!(peaks));
         }

@@ -1,18 +1,19 @@
 //! `diffc cache`, and what it holds: the artifacts that `generate MODEL` compiles, by content and options, and pipelines.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use diffc_runtime::internal::{Artifact, hex};
 use sha2::{Digest, Sha256};
 
 use super::output;
+use crate::build::build;
 use crate::emit::{Contents, Destination, Platform};
 use crate::error::IoContext;
 use crate::models::Model;
 use crate::{Error, Options, Result};
 
 const CACHE_VARIABLE: &str = "DIFFC_CACHE";
-const PIPELINES: &str = "pipelines";
+pub(super) const PIPELINES: &str = "pipelines";
 const KEY_BYTES: usize = 16;
 
 pub(super) fn root() -> Result<PathBuf> {
@@ -41,16 +42,6 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         }
     }
     output::print(&root.display().to_string())
-}
-
-/// Opens an artifact on the best adapter, with the pipelines that its driver has compiled before.
-pub(super) fn open_model(folder: &Path) -> Result<diffc_runtime::Model> {
-    let mut model = diffc_runtime::Model::load(folder)?;
-    if let Ok(root) = root() {
-        // SAFETY: the folder is diffc's own, in the user's cache.
-        unsafe { model.cache_pipelines(&root.join(PIPELINES)) };
-    }
-    Ok(model)
 }
 
 /// The place of one model's artifact in the cache.
@@ -85,11 +76,6 @@ impl<'a> Entry<'a> {
         if self.folder.exists() && Artifact::open(&self.folder).is_err() {
             std::fs::remove_dir_all(&self.folder).writing(&self.folder)?;
         }
-        crate::build(
-            self.model,
-            &self.platform,
-            Destination::new(&self.folder, Contents::Artifact)?,
-            self.options,
-        )
+        build(self.model, &self.platform, Destination::new(&self.folder, Contents::Artifact)?, self.options)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::output::{self, OutputFile};
+use super::output;
+use super::output_file::OutputFile;
 use crate::emit::{self, Contents, Destination};
 use crate::{Result, source};
 
@@ -11,7 +12,7 @@ use crate::{Result, source};
 /// The model may be of any architecture. Its config is not copied.
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// Safetensors, an .npz, a pack or its manifest, a diffusers folder, or a Hugging Face name
+    /// Safetensors, a PyTorch checkpoint, an .npz, an IRPA archive, a pack or its manifest, a diffusers folder, or a Hugging Face name
     model: PathBuf,
 
     /// The format to write

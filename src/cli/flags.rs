@@ -7,7 +7,7 @@ use clap::Args;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use diffc_passes::OPTIONAL_PASSES;
 
-use crate::{Error, Options, Precision, Prediction, Result, Size, Target, Weights};
+use crate::{Error, Lora, Options, Precision, Prediction, Result, Size, Target, Weights};
 
 pub(super) const MODEL_HELP: &str = "A checkpoint, a diffusers folder, a Hugging Face name, a listing, a pack manifest, a description, or a graph in the IR's text form";
 
@@ -60,7 +60,7 @@ pub(super) struct CompileFlags {
 
     /// A LoRA to merge into the weights, at a weight of 1 unless one is given; may repeat
     #[arg(long = "lora", value_name = "FILE[:WEIGHT]", value_parser = OsStringValueParser::new().map(with_weight))]
-    loras: Vec<(PathBuf, f32)>,
+    loras: Vec<Lora>,
 
     /// Take the checkpoint's moving averages in place of its plain weights
     #[arg(long)]
@@ -101,11 +101,11 @@ fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
 }
 
 /// A file's own name may end as a weight does.
-fn with_weight(argument: OsString) -> (PathBuf, f32) {
+fn with_weight(argument: OsString) -> Lora {
     let parts =
         argument.to_str().filter(|whole| !Path::new(whole).exists()).and_then(|whole| whole.rsplit_once(':'));
-    let weighted = parts.and_then(|(path, weight)| Some((path.into(), weight.trim().parse().ok()?)));
-    weighted.unwrap_or((argument.into(), 1.0))
+    let weighted = parts.and_then(|(path, weight)| Some(Lora::new(path, weight.trim().parse().ok()?)));
+    weighted.unwrap_or(Lora::new(argument, 1.0))
 }
 
 impl CompileFlags {
@@ -138,10 +138,18 @@ impl CompileFlags {
         }
     }
 
+    /// For a command that takes one size at most.
+    pub(super) fn size(&self) -> Result<Option<Size>> {
+        match self.sizes[..] {
+            [] | [_] => Ok(self.sizes.first().copied()),
+            _ => Err(Error::Options("only a compile takes several sizes; give --size once".into())),
+        }
+    }
+
     /// The files that the flags name, which no output may replace.
     pub(super) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
         let parts = [&self.weights, &self.unet, &self.vae, &self.text_encoder, &self.text_encoder_2];
-        parts.into_iter().flatten().chain(self.loras.iter().map(|(path, _)| path))
+        parts.into_iter().flatten().chain(self.loras.iter().map(|lora| &lora.path))
     }
 
     /// Fails on a flag that would be ignored because the model is already compiled. `--size` is

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use diffc_runtime::internal::{Artifact, DECODER, DENOISER, ENCODER, INDEX_FILE, cannot_paint};
+use diffc_runtime::internal::{Artifact, DECODER, DENOISER, ENCODER, Tools};
 
 use super::flags::{CompileFlags, MODEL_HELP};
-use super::output::{self, OutputFile};
+use super::output;
+use super::output_file::OutputFile;
 use super::paint::{Painting, PictureFlags};
 use super::tuning::TuningFlags;
-use super::{cache, picture_file, round_trip};
+use super::{artifact, cache, picture_file, round_trip};
 use crate::emit::Platform;
 use crate::models::{Model, Stage};
 use crate::{Error, Options, Result, Size, Target};
@@ -78,11 +79,9 @@ impl Arguments {
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     arguments.output_file(0)?;
-    if arguments.flags.sizes.len() > 1 {
-        return Err(Error::Options("`generate` paints at one size; give --size once".into()));
-    }
+    arguments.flags.size()?;
     let painting = Painting::read(&arguments.picture)?;
-    if arguments.model.join(INDEX_FILE).exists() {
+    if artifact::is_meant(&arguments.model) {
         arguments.flags.refuse_for_artifact()?;
         arguments.tuning.refuse_for_artifact()?;
         return produce(&arguments, &painting, &arguments.model, None);
@@ -93,8 +92,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let options = Options { picture_size, ..arguments.flags.options(Target::Native) };
     let model = Model::load(&arguments.model, &options)?;
     if !arguments.is_round_trip(&model.stages.iter().map(Stage::name).collect::<Vec<_>>())? {
-        let sampling = model.sampling.as_ref().ok_or_else(|| cannot_paint(model.cannot_paint.as_deref()))?;
-        painting.check(sampling, &model.tables)?;
+        model.check(&painting.sizeless())?;
     }
     if let Some(why) = model.lacks_weights() {
         return Err(Error::Options(format!(
@@ -126,7 +124,7 @@ fn produce(
     folder: &Path,
     model_name: Option<&str>,
 ) -> Result<()> {
-    let (artifact, wanted) = (Artifact::open(folder)?, arguments.flags.sizes.first().copied());
+    let (artifact, wanted) = (Artifact::open(folder)?, arguments.flags.size()?);
     // It ends each picture's record of its settings.
     let mut origin = format!("Precision: {}", artifact.index.precision);
     if let Some(name) = model_name {
@@ -134,12 +132,12 @@ fn produce(
     }
     let stages: Vec<&str> = artifact.index.stages.iter().map(|stage| stage.name.as_str()).collect();
     let is_round_trip = arguments.is_round_trip(&stages)?;
-    let mut model = output::load_model(folder)?;
+    let mut model = artifact::open_and_announce(folder)?;
     if let Some(mebibytes) = arguments.max_memory {
         model.limit_memory(u64::from(mebibytes) << 20);
     }
     if arguments.count == 1 {
-        model.keep_one_stage();
+        Tools(&mut model).keep_one_stage();
     }
 
     if let Some(image) = painting.image.as_ref().filter(|_| is_round_trip) {

@@ -2,16 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use diffc_runtime::internal::{Artifact, INDEX_FILE, Stage};
+use diffc_runtime::internal::{Artifact, Stage};
 use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 
 use super::flags::{CompileFlags, MODEL_HELP};
-use super::output::{self, OutputFile};
+use super::output;
+use super::output_file::OutputFile;
 use super::profile::{self, Kernel};
 use crate::error::IoContext;
 use crate::models::{self, Model};
-use crate::{Error, Options, Result, Target, emit};
+use crate::{Error, Result, Size, Target, emit};
 
 /// Describe a model or an artifact: its family, its stages, and what diffc had to assume
 #[derive(clap::Args)]
@@ -83,9 +84,9 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let inputs = || [&arguments.model].into_iter().chain(arguments.flags.inputs());
     let file =
         arguments.write_description.as_deref().map(|path| OutputFile::new(path, inputs())).transpose()?;
-    let (summary, description) = if arguments.model.join(INDEX_FILE).exists() {
+    let (summary, description) = if super::artifact::is_meant(&arguments.model) {
         arguments.flags.refuse_for_artifact()?;
-        (of_artifact(&arguments.model, &options, arguments.kernels)?, None)
+        (of_artifact(&arguments.model, arguments.flags.size()?, arguments.kernels)?, None)
     } else if arguments.kernels {
         return Err(Error::Options(
             "only an artifact has kernels; compile the model, and give --kernels that".into(),
@@ -137,10 +138,10 @@ fn of_model(model: Model) -> Summary {
     }
 }
 
-fn of_artifact(path: &Path, options: &Options, with_kernels: bool) -> Result<Summary> {
+fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Summary> {
     let artifact = Artifact::open(path)?;
     let stage = |stage: &Stage| {
-        let wanted = options.sizes.first().filter(|_| stage.sizes[0].picture.is_some());
+        let wanted = size.filter(|_| stage.sizes[0].picture.is_some());
         let first = stage.size(wanted.map(|size| (size.width, size.height)))?;
         let size = stage.sizes.iter().rfind(|size| size.picture == first.picture).unwrap_or(first);
         let plan = artifact.plan(&size.variants[0])?;

@@ -3,6 +3,7 @@
 //! Results go to standard output, and everything else to standard error. A failure exits with 1,
 //! and a wrong command line with 2.
 
+mod artifact;
 mod bench;
 mod cache;
 mod compile;
@@ -12,6 +13,7 @@ mod flags;
 mod generate;
 mod inspect;
 mod output;
+mod output_file;
 mod paint;
 mod picture_file;
 mod profile;

@@ -1,10 +1,9 @@
 //! What `generate` paints: from flags to the runtime's settings, and from a picture to a PNG.
 
-use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use diffc_runtime::internal::{Offer, Sampling, Stage, check_settings};
+use diffc_runtime::internal::{Offer, Sampling, Stage};
 use diffc_runtime::{Model, Picture, Progress, Sampler, Settings};
 use image::DynamicImage;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -86,7 +85,7 @@ impl<'a> Painting<'a> {
     }
 
     /// The settings, with empty pictures in place of the flags' own.
-    fn sizeless(&self) -> Settings {
+    pub(super) fn sizeless(&self) -> Settings {
         fn set<T>(settings: Settings, value: Option<T>, setter: fn(Settings, T) -> Settings) -> Settings {
             value.into_iter().fold(settings, setter)
         }
@@ -99,13 +98,6 @@ impl<'a> Painting<'a> {
         settings = set(settings, flags.strength, Settings::strength);
         settings = set(settings, empty(&self.image), Settings::image);
         set(settings, empty(&self.mask), Settings::mask)
-    }
-
-    /// Fails, before a model is compiled, on what its artifact would refuse.
-    pub(super) fn check(&self, sampling: &Sampling, tables: &BTreeMap<String, Vec<u8>>) -> Result<()> {
-        Ok(check_settings(sampling, &self.sizeless(), &|tokenizer| {
-            Ok(tables.get(&tokenizer.file).cloned().unwrap_or_default())
-        })?)
     }
 
     pub(super) fn settings(
@@ -194,8 +186,8 @@ fn show(bar: &ProgressBar, progress: Progress, title: &str) {
     let (message, counts, done, total) = match progress {
         Progress::Loading { done, total, .. } => ("loading", "{bytes}/{total_bytes}", done, total),
         Progress::Sampling { done, total, .. } => (title, "step {pos}/{len}", done, total),
-        Progress::Encoding => return announce(bar, "encoding"),
-        Progress::Decoding => return announce(bar, "decoding"),
+        Progress::Encoding { .. } => return announce(bar, "encoding"),
+        Progress::Decoding { .. } => return announce(bar, "decoding"),
         _ => return,
     };
     if done == 0 {

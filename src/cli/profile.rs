@@ -2,56 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use diffc_runtime::internal::{Dispatch, Gpu, Plan};
+use diffc_runtime::internal::{Dispatch, Peaks, Plan};
 use serde::Serialize;
 use serde_json::{Value, json};
-
-use crate::Result;
-
-/// What an adapter does at best.
-#[derive(Clone, Copy, Serialize)]
-pub(super) struct Peaks {
-    pub(super) gflop_per_s: f64,
-    pub(super) gb_per_s: f64,
-}
 
 /// A mid-range GPU, for the model.
 pub(super) const MODELLED: Peaks = Peaks { gflop_per_s: 10_000.0, gb_per_s: 350.0 };
 const MODELLED_LAUNCH_NS: f64 = 3_000.0;
 /// With fewer workgroups than this, part of it idles.
 const MODELLED_WORKGROUPS: f64 = 128.0;
-
-const CHAINS: usize = 12;
-const TURNS: usize = 2048;
-const COPIED_BYTES: u64 = 64 << 20;
-
-impl Peaks {
-    /// A loop of independent `fma`s, made longer until it is long enough to time; then a copy.
-    pub(super) fn measure(gpu: &Gpu) -> Result<Self> {
-        let each = |line: &dyn Fn(usize) -> String| (0..CHAINS).map(line).collect::<String>();
-        let entry = "@group(0) @binding(0) var<storage, read_write> data: array<vec4f>;
-            @compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3u) {";
-        let arithmetic = format!(
-            "{entry} let own = data[id.x % 64u]; {} for (var turn = 0u; turn < {}u; turn++) {{ {} }}
-            if {}0.0 == -1.0 {{ data[0] = own; }} }}",
-            each(&|n| format!("var v{n} = own.x + {n}.0;")),
-            TURNS / 16,
-            each(&|n| format!("v{n} = fma(v{n}, own.y, own.z);")).repeat(16),
-            each(&|n| format!("v{n} + ")),
-        );
-        let (mut workgroups, mut nanoseconds) = (64, 0.0);
-        while workgroups < 32_768 && nanoseconds < 1e7 {
-            workgroups *= 2;
-            nanoseconds = gpu.time_shader(&arithmetic, 1024, workgroups)?;
-        }
-        let half = COPIED_BYTES / 32;
-        let copy = format!("{entry} data[{half}u + id.x] = data[id.x]; }}");
-        Ok(Self {
-            gflop_per_s: f64::from(workgroups) * (64 * 2 * CHAINS * TURNS) as f64 / nanoseconds,
-            gb_per_s: COPIED_BYTES as f64 / gpu.time_shader(&copy, COPIED_BYTES, half as u32 / 64)?,
-        })
-    }
-}
 
 /// All dispatches of one pipeline.
 #[derive(Default, Serialize)]

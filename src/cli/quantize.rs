@@ -2,16 +2,13 @@
 
 use std::path::PathBuf;
 
-use diffc_runtime::internal::{Sampling, check_settings};
+use diffc_runtime::internal::Sampling;
 use diffc_runtime::{Sampler, Settings};
-use indicatif::ProgressBar;
 
 use super::flags::{CompileFlags, MODEL_HELP};
-use super::output::{self, OutputFile};
-use crate::emit::{Contents, Destination, Platform};
-use crate::error::IoContext;
+use super::output_file::OutputFile;
+use super::{artifact, output};
 use crate::models::{Layer, Model};
-use crate::progress::bar_style;
 use crate::quantize::{self, Decision};
 use crate::{Error, Precision, Result, Size, Target};
 
@@ -119,41 +116,14 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     }
     output::note_report(&model.report);
 
-    let mut probed = Model::load(&arguments.model, &options)?;
+    let probed = Model::load(&arguments.model, &options)?;
     let size = quantize::denoiser(&probed)?.instances[0].picture;
     let Some((sampling, size)) = probed.sampling.as_ref().zip(size) else {
         return Err(Error::Internal("a model that paints has no size".into()));
     };
     let pictures = arguments.pictures(sampling, size);
-    for settings in &pictures {
-        check_settings(sampling, settings, &|tokenizer| {
-            Ok(probed.tables.get(&tokenizer.file).cloned().unwrap_or_default())
-        })?;
-    }
-    let mut statistics = quantize::add_probes(&mut probed)?;
-    let scratch =
-        tempfile::Builder::new().prefix(".diffc-").tempdir_in(file.folder()).writing(file.folder())?;
-    let artifact = scratch.path().join("probed");
-    crate::build(
-        &probed,
-        &Platform::new(options.target)?,
-        Destination::new(&artifact, Contents::Artifact)?,
-        &options,
-    )?;
-
-    let mut painter = output::load_model(&artifact)?;
-    let bar = ProgressBar::new(pictures.len() as u64)
-        .with_style(bar_style("picture {pos}/{len}"))
-        .with_message("calibrating");
-    for settings in bar.wrap_iter(pictures.iter()) {
-        painter.generate_probed(settings, &mut |outputs| {
-            statistics.record(&outputs);
-            bar.tick();
-        })?;
-    }
-    bar.finish_and_clear();
-    drop((painter, scratch));
-
+    let statistics =
+        quantize::calibrate(probed, &pictures, &options, file.folder(), artifact::open_and_announce)?;
     let decisions = quantize::decide(denoiser, &statistics, &arguments.keep_float)?;
     file.write(|out| {
         quantize::write(&model, &decisions, options.precision != Precision::F32, out, &arguments.output)

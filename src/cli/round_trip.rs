@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use diffc_runtime::internal::{
-    Artifact, DECODER, ENCODER, LATENT_PARAMETERS, LATENT_SAMPLE, SAMPLE, interleave,
+    Artifact, DECODER, ENCODER, LATENT_PARAMETERS, LATENT_SAMPLE, MAX_SIDE, SAMPLE, interleave,
 };
 use diffc_runtime::{Model, Tensor};
 use image::DynamicImage;
@@ -21,7 +21,10 @@ pub(super) fn run(
 ) -> Result<(Size, Vec<u8>)> {
     let chosen = picture_file::choose_size(artifact.stage(ENCODER)?, image, wanted)?;
     let shape = chosen.inputs.iter().find(|port| port.name == SAMPLE).map(|port| &port.shape[..]);
-    let Some(&[1, channels @ 1..=4, height, width]) = shape else { return Err(not_a_picture()) };
+    const LONGEST: usize = MAX_SIDE as usize;
+    let Some(&[1, channels @ 1..=4, height @ 1..=LONGEST, width @ 1..=LONGEST]) = shape else {
+        return Err(not_a_picture());
+    };
 
     let image = picture_file::resized(image, Size { width: width as u32, height: height as u32 }, "picture");
     let sample = Tensor::new([1, channels, height, width], planes(&image, channels))?;

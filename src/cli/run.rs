@@ -8,7 +8,7 @@ use diffc_runtime::internal::Artifact;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use super::output::{self, OutputFile};
+use super::output_file::OutputFile;
 use crate::{Error, Result, source};
 
 /// Run one stage of an artifact on tensors from a file
@@ -45,7 +45,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let file = OutputFile::new(&arguments.output, [&arguments.inputs])?;
     Artifact::open(&arguments.artifact)?.stage(&arguments.stage)?;
     let inputs = read_tensors(&arguments.inputs)?;
-    let outputs = output::load_model(&arguments.artifact)?.run(&arguments.stage, &inputs)?;
+    let outputs = super::artifact::open_and_announce(&arguments.artifact)?.run(&arguments.stage, &inputs)?;
 
     let view = |(name, tensor): (&'_ String, _)| Ok((name.clone(), as_view(tensor)?));
     let views: Result<Vec<_>, _> = outputs.iter().map(view).collect();

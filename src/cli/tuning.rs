@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use diffc_runtime::internal::Gpu;
 
-use super::output::{self, OutputFile};
+use super::output;
+use super::output_file::OutputFile;
 use super::{cache, flags};
 use crate::emit::{self, Platform};
 use crate::error::IoContext;
@@ -64,7 +65,14 @@ impl TuningFlags {
                 gpu.description
             ));
         }
-        let mut winners = file.devices.remove(&gpu.description).unwrap_or_default();
+        let (targets, target) =
+            (file.devices.entry(gpu.description.clone()).or_default(), platform.target.name());
+        if !self.tune && !targets.is_empty() && !targets.contains_key(target) {
+            output::note(&format!(
+                "note: the tuning file {path:?} is set aside, since it has nothing for --target {target}"
+            ));
+        }
+        let mut winners = targets.remove(target).unwrap_or_default();
         let count = winners.len();
         winners.retain(|_, choice| platform.tunings.iter().any(|tuning| tuning.offers(choice)));
         if winners.len() < count {
@@ -78,7 +86,7 @@ impl TuningFlags {
             let budget = Duration::from_secs(self.tune_seconds.into());
             // What was found is kept, even if the search fails.
             let outcome = tune::search(model, platform, options, &gpu, budget, &mut winners);
-            file.devices.insert(gpu.description.clone(), winners.clone());
+            targets.insert(target.into(), winners.clone());
             if is_ours {
                 let text = emit::to_json_text(&file)?;
                 destination.write(|file| file.write_all(text.as_bytes()).writing(&path))?;

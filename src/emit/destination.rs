@@ -5,12 +5,11 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use diffc_runtime::internal::{Artifact, INDEX_FILE};
+use diffc_runtime::internal::{Artifact, INDEX_FILE, TOKENIZER_FILE};
 use tempfile::TempDir;
 
 use super::web::{self, PAGE_FILE, RUNTIME_FILE};
 use crate::error::{Error, IoContext, Result};
-use crate::models::TOKENIZER_FILE;
 use crate::source::trellis::{self, MANIFEST_FILE};
 
 const WORKSPACE_PREFIX: &str = ".diffc-compiling-";

@@ -1,5 +1,4 @@
-//! From a graph to a plan: gives each value a view, collects the kernels' dispatches, and holds
-//! each to the device's rules, since drivers do not all check them.
+//! From a graph to a plan: gives each value a view, and collects the kernels' dispatches.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
@@ -14,12 +13,11 @@ use super::memory::{self, Allocation, Placement};
 use super::pack::{Layout, Pack};
 use super::platform::Platform;
 use super::ports;
+use super::rules::Rules;
 use super::shaders::Shaders;
 use super::sharing::{self, Text, Use};
 use super::storage::Storing;
-use crate::kernels::{
-    self, Access, Binding, LOOP_BUDGET, Launch, Memory, Operands, Queue, SamplerViews, Tuning, View,
-};
+use crate::kernels::{self, Access, Binding, Launch, Memory, Operands, Queue, SamplerViews, Tuning, View};
 use crate::{Error, Result};
 
 type Ports<'a> = BTreeMap<&'a str, View>;
@@ -42,17 +40,11 @@ pub(super) fn plan(
     pack: &mut Pack,
     shaders: &mut Shaders,
 ) -> Result<(Plan, Capabilities)> {
-    let needs = Capabilities {
-        features: tuning.uses.names(),
-        subgroup_size: tuning.uses.subgroup_size,
-        limits: BTreeMap::new(),
-    };
     let mut lowering = Lowering {
         graph,
         tuning,
-        platform,
         pack,
-        needs,
+        rules: Rules::new(graph, tuning, platform),
         storing: Storing::of(graph, tuning, narrows),
         views: HashMap::new(),
         allocations: Vec::new(),
@@ -114,15 +106,14 @@ pub(super) fn plan(
             update: dispatches(update),
         }),
     };
-    Ok((plan, lowering.needs))
+    Ok((plan, lowering.rules.needs))
 }
 
 struct Lowering<'a> {
     graph: &'a Graph,
     tuning: &'a Tuning,
-    platform: &'a Platform,
     pack: &'a mut Pack,
-    needs: Capabilities,
+    rules: Rules<'a>,
     storing: Storing,
     /// Of every value so far that is not a weight.
     views: HashMap<Value, View>,
@@ -272,14 +263,22 @@ impl<'a> Lowering<'a> {
         Ok(views)
     }
 
+    fn admit(&mut self, launch: Launch) -> Result<Pending> {
+        self.rules.admit(&self.label, &launch, self.pack)?;
+        let Launch { name, source, bindings, workgroups, flops, .. } = launch;
+        let next = self.texts.len();
+        let text = *self.texts.entry(Text { name, source }).or_insert(next);
+        Ok(Pending { label: self.label.clone(), text, workgroups, flops, bindings })
+    }
+
     fn place(&mut self, first_step: usize) -> Result<Placement> {
         let uses: Vec<&[Binding]> = self.dispatches.iter().map(|pending| &pending.bindings[..]).collect();
         let placement = memory::place(&self.allocations, &uses, first_step);
         if let Some(pending) = self.dispatches.iter().find(|pending| placement.aliases(&pending.bindings)) {
             return Err(Error::Internal(format!("{} binds the buffer that it writes twice", pending.label)));
         }
-        self.label = "the largest buffer".into();
-        self.require(format::MAX_BUFFER_SIZE, placement.buffers.iter().copied().max().unwrap_or(0))?;
+        let largest = placement.buffers.iter().copied().max().unwrap_or(0);
+        self.rules.require("the largest buffer", format::MAX_BUFFER_SIZE, largest)?;
         Ok(placement)
     }
 
@@ -303,9 +302,8 @@ impl<'a> Lowering<'a> {
         let mut files = Vec::new();
         for text in shared {
             let shader = shaders.add(&text, self.tuning)?;
-            self.label = text.name;
-            self.require(format::MAX_INVOCATIONS, shader.invocations)?;
-            self.require(format::MAX_WORKGROUP_BYTES, shader.workgroup_bytes)?;
+            self.rules.require(&text.name, format::MAX_INVOCATIONS, shader.invocations)?;
+            self.rules.require(&text.name, format::MAX_WORKGROUP_BYTES, shader.workgroup_bytes)?;
             files.push(shader.file);
         }
         Ok((files, uses))
@@ -322,18 +320,6 @@ impl<'a> Lowering<'a> {
             result: pending.bindings.iter().position(|own| own.access == Access::ReadWrite && !own.is_packed),
             bindings,
         }
-    }
-
-    /// Records a need, and fails if the target cannot meet it.
-    fn require(&mut self, limit: &str, amount: u64) -> Result<()> {
-        let offered = self.platform.offered.limit(limit);
-        if amount > offered {
-            let problem = format!("{} needs a {limit} of {amount}, but the limit is {offered}", self.label);
-            return Err(self.platform.too_large(self.graph, &problem));
-        }
-        let needed = self.needs.limits.entry(limit.into()).or_default();
-        *needed = amount.max(*needed);
-        Ok(())
     }
 }
 
@@ -366,35 +352,9 @@ impl Queue for Lowering<'_> {
         let view = View::dense(Memory::Derived(number), shape);
         if number == self.derived.len() {
             let (bytes, pending) = (4 * shape.iter().product::<usize>() as u64, self.admit(make(&view))?);
-            self.require(format::MAX_BUFFER_SIZE, bytes)?;
+            self.rules.require(&self.label, format::MAX_BUFFER_SIZE, bytes)?;
             self.derived.push((name, bytes, pending));
         }
         Ok(view)
-    }
-}
-
-impl Lowering<'_> {
-    /// Holds a dispatch to the device's rules.
-    fn admit(&mut self, launch: Launch) -> Result<Pending> {
-        for binding in &launch.bindings {
-            self.require(format::MAX_BINDING_SIZE, binding.bytes)?;
-            if let Memory::Weight(index) = binding.memory {
-                self.require(format::MAX_BUFFER_SIZE, self.pack.bytes(index))?;
-            }
-        }
-        self.require(format::MAX_BINDINGS, launch.bindings.len() as u64)?;
-        self.require(format::MAX_WORKGROUPS, launch.workgroups.into_iter().max().unwrap_or(1).into())?;
-        if launch.loop_turns > LOOP_BUDGET {
-            let (label, turns) = (&self.label, launch.loop_turns);
-            let problem = format!(
-                "{label} would loop {turns} times in one thread, and some drivers stop at {LOOP_BUDGET}"
-            );
-            return Err(self.platform.too_large(self.graph, &problem));
-        }
-
-        let Launch { name, source, bindings, workgroups, flops, .. } = launch;
-        let next = self.texts.len();
-        let text = *self.texts.entry(Text { name, source }).or_insert(next);
-        Ok(Pending { label: self.label.clone(), text, workgroups, flops, bindings })
     }
 }

@@ -8,6 +8,7 @@ mod memory;
 mod pack;
 mod platform;
 mod ports;
+mod rules;
 mod shaders;
 mod shards;
 mod sharing;

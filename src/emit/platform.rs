@@ -3,8 +3,8 @@
 use diffc_ir::{Graph, Op};
 use diffc_passes::Limits;
 use diffc_runtime::internal::{
-    AdapterKind, Capabilities, Gpu, MAX_BINDING_SIZE, MAX_BUFFER_SIZE, MAX_WORKGROUP_BYTES, PACKED_DOT,
-    SHADER_F16, SUBGROUPS, matrices_feature,
+    AdapterKind, Capabilities, FLOP_BUDGET, Gpu, MAX_BINDING_SIZE, MAX_BUFFER_SIZE, MAX_WORKGROUP_BYTES,
+    PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature,
 };
 
 use crate::kernels::{Choice, Features, Tuning, Winners};
@@ -45,7 +45,12 @@ impl Platform {
             (native_tunings(&gpu), gpu.capabilities)
         };
         let binding_bytes = offered.limit(MAX_BINDING_SIZE).min(offered.limit(MAX_BUFFER_SIZE));
-        Ok(Self { target, tunings, offered, limits: Limits { binding_bytes, ..Limits::default() } })
+        Ok(Self {
+            target,
+            tunings,
+            offered,
+            limits: Limits { binding_bytes, flops: FLOP_BUDGET, ..Limits::default() },
+        })
     }
 
     /// The tunings for a graph. Of those that it cannot tell apart, the first stands for all.

@@ -28,18 +28,19 @@ use std::path::Path;
 use std::rc::Rc;
 
 use diffc_ir::Graph;
-use diffc_passes::OPTIONAL_PASSES;
-use diffc_runtime::internal::{DENOISER, PREDICTION, SAMPLE, Sampling, TIMESTEP};
+use diffc_runtime::Settings;
+use diffc_runtime::internal::{
+    DENOISER, PREDICTION, SAMPLE, Sampling, TIMESTEP, Tokenizer, cannot_paint, check_settings,
+};
 use sha2::{Digest, Sha256};
 
 use self::family::Lineage;
 pub(crate) use self::int8::is_quantisers;
 pub(crate) use self::layers::Layer;
-pub(crate) use self::pipeline::TOKENIZER_FILE;
 use self::sizes::Sizing;
 use self::stage::Values;
 pub(crate) use self::stage::{Instance, LENGTH_SUFFIX, Stage};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::source::{Part, Vocabulary};
 use crate::{Options, Report};
 
@@ -77,17 +78,16 @@ impl Model {
     }
 
     pub(crate) fn load(path: &Path, options: &Options) -> Result<Self> {
-        match options.skip_passes.iter().find(|name| !OPTIONAL_PASSES.contains(&name.as_str())) {
-            Some(name) => Err(Error::Options(format!(
-                "{name:?} is not a pass that can be left out; those are: {}",
-                OPTIONAL_PASSES.join(", ")
-            ))),
-            None => {
-                let mut model = load::load(path, options)?;
-                model.report.notes = lora::merge(&mut model.stages, options)?;
-                Ok(model)
-            }
-        }
+        let mut model = load::load(path, options)?;
+        model.report.notes = lora::merge(&mut model.stages, options)?;
+        Ok(model)
+    }
+
+    /// Fails, before the model is compiled, on settings that its artifact would refuse.
+    pub(crate) fn check(&self, settings: &Settings) -> Result<()> {
+        let sampling = self.sampling.as_ref().ok_or_else(|| cannot_paint(self.cannot_paint.as_deref()))?;
+        let table = |tokenizer: &Tokenizer| Ok(self.tables.get(&tokenizer.file).cloned().unwrap_or_default());
+        Ok(check_settings(sampling, settings, &table)?)
     }
 
     /// Why there are no values, if a stage reads tensors and has none.

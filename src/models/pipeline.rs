@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use diffc_runtime::internal::{DECODER, DENOISER, Latents, Text, TextEncoder};
+use diffc_runtime::internal::{DECODER, DENOISER, Latents, TOKENIZER_FILE, Text, TextEncoder};
 
 use super::clip::Clip;
 use super::networks::Networks;
@@ -10,7 +10,6 @@ use crate::error::{Error, Result};
 use crate::source::{Config, Part};
 
 const DEFAULT_GUIDANCE: f32 = 7.5;
-pub(crate) const TOKENIZER_FILE: &str = "tokenizer.bin";
 
 /// What sampling needs besides a schedule.
 pub(super) struct Pipeline {

@@ -1,12 +1,10 @@
 //! Which picture sizes to compile, and the size that a graph has.
 
 use diffc_ir::Graph;
-use diffc_runtime::internal::SAMPLE;
+use diffc_runtime::internal::{MAX_SIDE, SAMPLE};
 
 use crate::error::{Error, Result};
 use crate::{Options, Size};
-
-const MAX_SIDE: u32 = 16_384;
 
 /// What a network has to say about sizes.
 pub(super) trait Sizing {

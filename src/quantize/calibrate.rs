@@ -1,13 +1,19 @@
 //! What each layer reads and gives, measured on the device while the model paints.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use diffc_ir::{Node, Op};
-use diffc_runtime::Tensor;
-use diffc_runtime::internal::DENOISER;
+use diffc_runtime::internal::{DENOISER, Tools};
+use diffc_runtime::{Settings, Tensor};
+use indicatif::ProgressBar;
 
-use crate::Result;
+use crate::build::build;
+use crate::emit::{Contents, Destination, Platform};
+use crate::error::IoContext;
 use crate::models::{Layer, Model};
+use crate::progress::bar_style;
+use crate::{Options, Result};
 
 /// One layer's activations, over every step of every picture.
 #[derive(Default)]
@@ -27,8 +33,41 @@ pub(crate) struct Statistics {
     layers: BTreeMap<String, Activations>,
 }
 
+/// Paints the pictures, from an artifact that lies in `scratch` meanwhile and that `open` puts on the device.
+pub(crate) fn calibrate(
+    mut model: Model,
+    pictures: &[Settings],
+    options: &Options,
+    scratch: &Path,
+    open: impl FnOnce(&Path) -> Result<diffc_runtime::Model>,
+) -> Result<Statistics> {
+    pictures.iter().try_for_each(|settings| model.check(settings))?;
+    let mut statistics = add_probes(&mut model)?;
+    let scratch = tempfile::Builder::new().prefix(".diffc-").tempdir_in(scratch).writing(scratch)?;
+    let artifact = scratch.path().join("probed");
+    build(
+        &model,
+        &Platform::new(options.target)?,
+        Destination::new(&artifact, Contents::Artifact)?,
+        options,
+    )?;
+
+    let mut painter = open(&artifact)?;
+    let bar = ProgressBar::new(pictures.len() as u64)
+        .with_style(bar_style("picture {pos}/{len}"))
+        .with_message("calibrating");
+    for settings in bar.wrap_iter(pictures.iter()) {
+        Tools(&mut painter).generate_probed(settings, &mut |outputs| {
+            statistics.record(&outputs);
+            bar.tick();
+        })?;
+    }
+    bar.finish_and_clear();
+    Ok(statistics)
+}
+
 /// Gives the denoiser two more outputs for each layer's node: the magnitudes before and after it.
-pub(crate) fn add_probes(model: &mut Model) -> Result<Statistics> {
+fn add_probes(model: &mut Model) -> Result<Statistics> {
     let mut nodes = Vec::new();
     let denoisers = model.stages.iter_mut().filter(|stage| stage.name() == DENOISER);
     for instance in denoisers.flat_map(|stage| &mut stage.instances) {
@@ -51,7 +90,7 @@ pub(crate) fn add_probes(model: &mut Model) -> Result<Statistics> {
 
 impl Statistics {
     /// Takes in one step's outputs.
-    pub(crate) fn record(&mut self, outputs: &BTreeMap<String, Tensor>) {
+    fn record(&mut self, outputs: &BTreeMap<String, Tensor>) {
         for (number, layer) in self.nodes.iter().enumerate() {
             let halves = |side: &str| {
                 let data = outputs[&format!("{side}_{number}")].data();

@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use diffc_ir::{Graph, Op};
 use diffc_runtime::internal::DENOISER;
 
-pub(crate) use self::calibrate::{Statistics, add_probes};
+use self::calibrate::Statistics;
+pub(crate) use self::calibrate::calibrate;
 pub(crate) use self::file::write;
 use self::smooth::Quantizer;
 use crate::models::{Layer, Model, Stage, is_quantisers};

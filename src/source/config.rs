@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::CLASS_KEY;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -32,7 +33,7 @@ impl Config {
 
     /// The settings that have not been read, without diffusers' notes other than the class.
     pub(super) fn to_json(&self) -> Value {
-        let kept = self.unread.iter().filter(|(key, _)| !key.starts_with('_') || *key == "_class_name");
+        let kept = self.unread.iter().filter(|(key, _)| !key.starts_with('_') || *key == CLASS_KEY);
         kept.map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 

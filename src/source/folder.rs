@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::CLASS_KEY;
 use super::family::is_model_config;
 use super::{
     Checkpoint, Config, Description, Family, Part, Source, Wanted, foreign, open_weights_file, pipeline,
@@ -142,7 +143,7 @@ fn first<'a>(
 fn check_pipeline(mut index: Config) -> Result<()> {
     index.ignore(&["unet", "scheduler"]);
     index.finish()?;
-    index.require("_class_name", &["DDPMPipeline", "DDIMPipeline", "PNDMPipeline"].map(Value::from))
+    index.require(CLASS_KEY, &["DDPMPipeline", "DDIMPipeline", "PNDMPipeline"].map(Value::from))
 }
 
 /// The configs that lie beside a checkpoint or a listing.

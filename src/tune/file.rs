@@ -1,4 +1,4 @@
-//! The file of winners, by adapter and driver. It holds choices alone, so a compile with it is reproducible.
+//! The file of winners, by adapter and driver, and then by target. It holds choices alone, so a compile with it is reproducible.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -18,7 +18,7 @@ const VERSION: u32 = 1;
 pub(crate) struct TuningFile {
     format: String,
     version: u32,
-    pub(crate) devices: BTreeMap<String, Winners>,
+    pub(crate) devices: BTreeMap<String, BTreeMap<String, Winners>>,
 }
 
 impl Default for TuningFile {

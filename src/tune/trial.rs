@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use diffc_ir::{DType, Graph, List, Op, SeededWeights, Tensor, Value, WeightError, Window};
+use diffc_runtime::internal::Tools;
 
+use crate::build::build;
 use crate::emit::{Contents, Destination, Platform};
 use crate::error::IoContext;
 use crate::kernels::{Choice, Features, Shape, Tuning};
@@ -89,7 +91,7 @@ impl Trial {
         };
         let platform =
             Platform { tunings: candidates.iter().enumerate().map(variant).collect(), ..platform.clone() };
-        crate::build(&model, &platform, Destination::new(&artifact, Contents::Artifact)?, &options)?;
+        build(&model, &platform, Destination::new(&artifact, Contents::Artifact)?, &options)?;
 
         let graph = &model.stages[0].instances[0].graph;
         // Small whole numbers are exact in every type that a kernel may stage them in.
@@ -103,14 +105,17 @@ impl Trial {
             if Instant::now() >= deadline {
                 return Ok(None);
             }
-            device.choose_variant(&tuning.name())?;
+            Tools(&mut device).choose_variant(&tuning.name())?;
             let is_right = match device.run(&self.stage, &inputs) {
-                Err(diffc_runtime::Error::NotFinite(_) | diffc_runtime::Error::Device(_)) => false,
+                Err(diffc_runtime::Error::NotFinite { .. } | diffc_runtime::Error::Device(_)) => false,
                 outputs => check.passes(outputs?["y"].data()),
             };
             // To the end of the last dispatch, so that the gaps between them count.
-            let mut run =
-                || device.time_dispatches(&self.stage).map(|spans| spans.last().map_or(0.0, |[_, end]| *end));
+            let mut run = || {
+                Tools(&mut device)
+                    .time_dispatches(&self.stage)
+                    .map(|spans| spans.last().map_or(0.0, |[_, end]| *end))
+            };
             times.push(
                 is_right
                     .then(|| (0..RUNS).try_fold(f64::MAX, |least, _| run().map(|time| time.min(least))))

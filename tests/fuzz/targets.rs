@@ -5,6 +5,7 @@
 use std::fs;
 use std::path::Path;
 
+use diffc_runtime::internal::Tools;
 use diffc_runtime::{Model, Settings, wgpu};
 
 /// Each target's name, and its samples in the repository.
@@ -67,7 +68,7 @@ impl Target {
     pub(crate) fn run(&self, bytes: &[u8]) -> bool {
         let Some((device, queue)) = &self.device else {
             fs::write(self.folder.path().join("model"), bytes).unwrap();
-            let outcome = diffc::read_through(&self.folder.path().join("model"));
+            let outcome = diffc::internal::read_through(&self.folder.path().join("model"));
             assert!(!matches!(outcome, Err(diffc::Error::Internal(_))), "{outcome:?}");
             return outcome.is_ok();
         };
@@ -83,7 +84,7 @@ impl Target {
             let mut model = Model::with_device(self.folder.path(), device, queue)?;
             model.limit_memory(1 << 26);
             let _ = model.generate_with(&Settings::default(), |_| std::ops::ControlFlow::Break(()));
-            model.prepare("unet").map(drop)
+            Tools(&mut model).prepare("unet").map(drop)
         };
         load().is_ok()
     }

@@ -105,7 +105,7 @@ fn a_lost_device_is_an_error_and_loading_again_works() {
     let sandbox = Sandbox::new();
     let mut model = model(&sandbox);
     let expected = model.generate(&settings()).unwrap();
-    let device = model.gpu().device.clone();
+    let device = diffc_runtime::internal::Tools(&mut model).gpu().device.clone();
     let outcome = model.generate_with(&settings(), |_| {
         device.destroy();
         ControlFlow::Continue(())

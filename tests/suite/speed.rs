@@ -79,12 +79,17 @@ fn a_tuning_file_is_reproducible_and_a_bad_one_is_set_aside() {
         (text.replace(&device, "Another GPU"), "another device (Another GPU)"),
         (text.replace("\"version\": 1", "\"version\": 2"), "newer format"),
         (text.replace("\"rows\":", "\"rows\":7"), "no candidate"),
+        (text.replace("native", "portable"), "nothing for --target native"),
     ] {
         sandbox.write("bad.json", &changed);
         let notes = sandbox.ok(&format!("{compile} --tuning bad.json -o again")).stderr;
         assert!(notes.contains("set aside") && notes.contains(note), "{notes}");
         assert!(sandbox.tree("plain") == sandbox.tree("again"), "{note}");
     }
+    let native = sandbox.json("tuned.json")["devices"][&device]["native"].clone();
+    sandbox.ok("compile tiny.ir --random-weights 1 --tune --tune-seconds 0 --tuning tuned.json -o again");
+    assert_eq!(sandbox.json("tuned.json")["devices"][&device]["native"], native);
+
     sandbox.write("notes.txt", "mine");
     sandbox.ok(&format!("{compile} --tune --tune-seconds 0 --tuning notes.txt -o again"));
     assert_eq!(std::fs::read(sandbox.path("notes.txt")).unwrap(), b"mine");

@@ -6,9 +6,14 @@ use super::{AdapterKind, Capabilities, Sampling};
 use crate::Error;
 
 pub const INDEX_FILE: &str = "artifact.json";
+/// In the folder of the text encoder that it serves.
+pub const TOKENIZER_FILE: &str = "tokenizer.bin";
 pub const ARTIFACT_FORMAT: &str = "diffc-artifact";
 /// The version of the index and of the plans that it lists.
 pub const ARTIFACT_VERSION: u32 = 1;
+
+/// The longest side of a picture.
+pub const MAX_SIDE: u32 = 16_384;
 
 /// The stage that sampling runs, and its ports.
 pub const DENOISER: &str = "unet";

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Manifest;
 
+/// The most arithmetic in a dispatch, and in a submission. It keeps a GPU's watchdog quiet.
+pub const FLOP_BUDGET: u64 = 1 << 36;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     /// The size of each buffer that is not a weight.

@@ -58,7 +58,7 @@ pub(super) fn denoise(
     let values = executor.read(gpu, &plan.state)?;
     let faulted = executor.read(gpu, &plan.fault)?.iter().any(|word| word.to_bits() != 0);
     if faulted || !values.iter().all(|value| value.is_finite()) {
-        return Err(Error::NotFinite(DENOISER.into()));
+        return Err(Error::NotFinite { stage: DENOISER.into() });
     }
     observer.report(Progress::Sampling { done: total, total })?;
     Ok(values)

@@ -11,7 +11,7 @@ mod table;
 
 pub use picture::{Picture, interleave};
 pub use request::check_settings;
-pub use settings::{Sampler, Settings};
+pub use settings::{SAMPLERS, Sampler, Settings};
 pub use table::Coefficients;
 
 use self::noise::Noise;
@@ -139,6 +139,6 @@ impl Job<'_, '_> {
             plane.iter_mut().for_each(|value| *value = *value / scale + shift);
         }
         let inputs = [(LATENT_SAMPLE.into(), Tensor::new(self.latent, values)?)].into();
-        Ok(self.run(Progress::Decoding, DECODER, inputs)?.remove(SAMPLE).ok_or_else(not_a_picture)?.data)
+        Ok(self.run(Progress::Decoding {}, DECODER, inputs)?.remove(SAMPLE).ok_or_else(not_a_picture)?.data)
     }
 }

@@ -81,7 +81,7 @@ impl<'a> Prompts<'a> {
                 let run = ids.as_ref().map(|ids| {
                     let own = ids.chunks(room).nth(chunk).unwrap_or_default();
                     let ids = Tensor::new([1, length], frame(&encoder.tokenizer, own, length))?;
-                    job.run(Progress::Encoding, &encoder.stage, [(INPUT_IDS.into(), ids)].into())
+                    job.run(Progress::Encoding {}, &encoder.stage, [(INPUT_IDS.into(), ids)].into())
                 });
                 runs.push(run.transpose()?);
             }

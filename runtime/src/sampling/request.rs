@@ -35,9 +35,8 @@ impl<'a> Request<'a> {
     ) -> Result<Self, Error> {
         let refuse = |problem: &str| Err(Error::Request(problem.into()));
         let (has_image, has_mask) = (settings.image.is_some(), settings.mask.is_some());
-        if sampling.text.is_none()
-            && (settings.prompt.is_some() || settings.negative.is_some() || settings.guidance.is_some())
-        {
+        let has_text = settings.prompt.iter().chain(&settings.negative).any(|text| !text.is_empty());
+        if sampling.text.is_none() && (has_text || settings.guidance.is_some()) {
             return refuse("this model takes no text; leave out --prompt, --negative and --guidance");
         }
         if sampling.latents.is_none() && has_image {

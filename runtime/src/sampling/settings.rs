@@ -28,19 +28,17 @@ pub enum Sampler {
     Lcm,
 }
 
-impl Sampler {
-    #[doc(hidden)]
-    pub const ALL: [Self; 8] = [
-        Self::Ddpm,
-        Self::Ddim,
-        Self::Pndm,
-        Self::Euler,
-        Self::EulerAncestral,
-        Self::DpmPlusPlus2m,
-        Self::DpmPlusPlus2mKarras,
-        Self::Lcm,
-    ];
-}
+/// Every sampler.
+pub const SAMPLERS: [Sampler; 8] = [
+    Sampler::Ddpm,
+    Sampler::Ddim,
+    Sampler::Pndm,
+    Sampler::Euler,
+    Sampler::EulerAncestral,
+    Sampler::DpmPlusPlus2m,
+    Sampler::DpmPlusPlus2mKarras,
+    Sampler::Lcm,
+];
 
 impl fmt::Display for Sampler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -70,8 +68,8 @@ impl FromStr for Sampler {
                 .replace("ancestral", "a")
                 .replace("plms", "pndm")
         };
-        Self::ALL.into_iter().find(|sampler| bare(name) == bare(&sampler.to_string())).ok_or_else(|| {
-            let names = Self::ALL.map(|sampler| sampler.to_string()).join(", ");
+        SAMPLERS.into_iter().find(|sampler| bare(name) == bare(&sampler.to_string())).ok_or_else(|| {
+            let names = SAMPLERS.map(|sampler| sampler.to_string()).join(", ");
             Error::Request(format!("there is no sampler {name:?}; choose one of: {names}"))
         })
     }

@@ -90,6 +90,6 @@ fn encode(job: &mut Job<'_, '_>, rgb: &[u8], is_hidden: impl Fn(usize) -> bool) 
     let sample = Tensor::new([1, 3, height as usize, width as usize], (0..rgb.len()).map(value).collect())?;
     let noise = Tensor::new(job.latent, job.noise.draw(job.latent.iter().product()))?;
     let inputs = [(SAMPLE.into(), sample), (POSTERIOR_NOISE.into(), noise)].into();
-    let latents = job.run(Progress::Encoding, ENCODER, inputs)?.remove(LATENTS);
+    let latents = job.run(Progress::Encoding {}, ENCODER, inputs)?.remove(LATENTS);
     Ok(latents.ok_or_else(|| Error::damaged(INDEX_FILE, "has an encoder without latents"))?.data)
 }

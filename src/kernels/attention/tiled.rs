@@ -4,6 +4,8 @@
 //! at a time. After every four keys, the result so far is rescaled to the largest score so far. A head
 //! that is too wide for one thread's registers is shared by several, which add up their parts of each score.
 
+use diffc_runtime::internal::FLOP_BUDGET;
+
 use super::{Attention, BAND_QUERIES, Mask, write_count};
 use crate::Result;
 use crate::kernels::Queue;
@@ -17,10 +19,9 @@ const OWN_QUADS: usize = 16;
 /// Of WebGPU's default 16 KiB, what the scores' parts leave.
 const TILE_QUADS: usize = 960;
 const MOST_KEYS: usize = 16;
-/// As `split` bounds a contraction.
-const MOST_FLOPS: usize = 1 << 36;
 
 /// How the work on one head is laid out.
+#[derive(Clone, Copy)]
 struct Tiling {
     /// The threads that share a query, and the quads that each holds.
     parts: usize,
@@ -56,13 +57,13 @@ impl Attention<'_> {
 
     pub(super) fn tiled(&self, queue: &mut dyn Queue) -> Result<()> {
         let count = self.queries.shape[2];
-        let bands = count.div_ceil((MOST_FLOPS / self.flops_per_query()).max(1));
+        let bands = count.div_ceil((FLOP_BUDGET as usize / self.flops_per_query()).max(1));
         let queries = count.div_ceil(bands).next_multiple_of(BAND_QUERIES);
         self.bands(self.queries.shape[1], queries).try_for_each(|band| queue.launch(band.kernel()))
     }
 
     fn kernel(&self) -> Launch {
-        let Tiling { parts, own, keys: tile, stages_values } = self.tiling();
+        let tiling @ Tiling { parts, own, keys: tile, .. } = self.tiling();
         let (shape, keys, quads, pitch) =
             (&self.output.shape, self.keys.shape[2], self.output.quads(), parts * own);
         let name = format!("attention_{}_by_{keys}{}", extents(shape), self.epilogue.suffix(&self.output));
@@ -88,8 +89,8 @@ impl Attention<'_> {
                 ("counted_keys()".into(), "end".into())
             }
         };
-        let staged = &["keys", "values"][..1 + usize::from(stages_values)];
-        staged
+        tiling
+            .staged()
             .iter()
             .for_each(|name| wgsl!(shader, "var<workgroup> staged_{name}: array<vec4f, {}>;", tile * pitch));
         if parts > 1 {
@@ -97,7 +98,6 @@ impl Attention<'_> {
         }
 
         let (each, tiles) = (THREADS / parts, shape[2].div_ceil(THREADS / parts));
-        let quad = |index: usize| plus("part", index * parts);
         shader.workgroup_entry("tile", shape[0] * shape[1] * tiles, THREADS);
         wgsl!(
             shader,
@@ -115,12 +115,50 @@ impl Attention<'_> {
             wgsl!(
                 shader,
                 "let q{i} = load_queries(query, {}) * {:?}; var mixed{i} = vec4f();",
-                quad(i),
+                tiling.quad(i),
                 self.scale
             )
         });
 
         wgsl!(shader, "\nfor (var first = 0u; first < end; first += {tile}u) {{");
+        tiling.write_staging(&mut shader);
+        tiling.write_scores(&mut shader);
+        tiling.write_mixing(&mut shader);
+        wgsl!(
+            shader,
+            "}}\nworkgroupBarrier();\n}}\n\nif query >= {}u {{ return; }}\nlet normaliser = 1.0 / total;",
+            shape[2]
+        );
+        for i in 0..own {
+            let call = format!("finish(query, {}, mixed{i} * normaliser);", tiling.quad(i));
+            shader.lines(&if (i + 1) * parts > quads {
+                format!("if {} < {quads}u {{ {call} }}", tiling.quad(i))
+            } else {
+                call
+            });
+        }
+        shader.loop_turns += self.loop_turns();
+        Launch { flops: (self.flops_per_query() * shape[2]) as u64, ..shader.finish() }
+    }
+}
+
+impl Tiling {
+    fn staged(self) -> &'static [&'static str] {
+        &["keys", "values"][..1 + usize::from(self.stages_values)]
+    }
+
+    /// The head's quad that is the thread's `own`-th.
+    fn quad(self, own: usize) -> String {
+        plus("part", own * self.parts)
+    }
+
+    fn in_tile(self, name: &str, key: usize, own: usize) -> String {
+        format!("staged_{name}[{}]", plus("at", (key * self.own + own) * self.parts))
+    }
+
+    /// The workgroup loads the tile that starts at `first`.
+    fn write_staging(self, shader: &mut Shader) {
+        let (staged, tile, pitch) = (self.staged(), self.keys, self.parts * self.own);
         for (name, start) in
             staged.iter().flat_map(|name| (0..tile * pitch).step_by(THREADS).map(move |start| (name, start)))
         {
@@ -136,6 +174,11 @@ impl Attention<'_> {
                 store
             });
         }
+    }
+
+    /// Opens the loop over the tile, and gives `scores` for four keys.
+    fn write_scores(self, shader: &mut Shader) {
+        let (Self { parts, own, keys: tile, .. }, pitch) = (self, self.parts * self.own);
         wgsl!(
             shader,
             "workgroupBarrier();
@@ -143,13 +186,10 @@ impl Attention<'_> {
                 let at = key * {pitch}u + part;
                 var dot0 = vec4f(); var dot1 = vec4f(); var dot2 = vec4f(); var dot3 = vec4f();"
         );
-        let in_tile = |name: &str, key: usize, i: usize| {
-            format!("staged_{name}[{}]", plus("at", key * pitch + i * parts))
-        };
         for i in 0..own {
             shader.lines(
                 &(0..4)
-                    .map(|key| format!("dot{key} = fma(q{i}, {}, dot{key}); ", in_tile("keys", key, i)))
+                    .map(|key| format!("dot{key} = fma(q{i}, {}, dot{key}); ", self.in_tile("keys", key, i)))
                     .collect::<String>(),
             );
         }
@@ -163,6 +203,11 @@ impl Attention<'_> {
                 all.join(" + ")
             );
         }
+    }
+
+    /// Adds those keys' values to the result so far.
+    fn write_mixing(self, shader: &mut Shader) {
+        let Self { own, stages_values, .. } = self;
         shader.lines(
             "let seen = first + key + vec4u(0u, 1u, 2u, 3u) < visible;
             scores = select(vec4f(largest), scores, seen);
@@ -175,9 +220,9 @@ impl Attention<'_> {
         for i in 0..own {
             let value = |key| {
                 if stages_values {
-                    in_tile("values", key, i)
+                    self.in_tile("values", key, i)
                 } else {
-                    format!("load_values(first + key + {key}u, {})", quad(i))
+                    format!("load_values(first + key + {key}u, {})", self.quad(i))
                 }
             };
             let sum = (0..4).fold(format!("mixed{i} * kept"), |sum, key| {
@@ -185,20 +230,5 @@ impl Attention<'_> {
             });
             wgsl!(shader, "mixed{i} = {sum};");
         }
-        wgsl!(
-            shader,
-            "}}\nworkgroupBarrier();\n}}\n\nif query >= {}u {{ return; }}\nlet normaliser = 1.0 / total;",
-            shape[2]
-        );
-        for i in 0..own {
-            let call = format!("finish(query, {}, mixed{i} * normaliser);", quad(i));
-            shader.lines(&if (i + 1) * parts > quads {
-                format!("if {} < {quads}u {{ {call} }}", quad(i))
-            } else {
-                call
-            });
-        }
-        shader.loop_turns += self.loop_turns();
-        Launch { flops: (self.flops_per_query() * shape[2]) as u64, ..shader.finish() }
     }
 }

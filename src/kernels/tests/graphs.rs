@@ -104,6 +104,6 @@ fn a_denoisers_activations_as_f16() {
         let loud = text.replace("|> gelu", "|> mul(fill(1e6, [1,1,1]))");
         let outcome =
             Compiled::new(&loud, &tuning, Limits::default(), Precision::F16, &[]).error(|value| value);
-        assert!(matches!(outcome, Err(diffc_runtime::Error::NotFinite(_))), "{outcome:?}");
+        assert!(matches!(outcome, Err(diffc_runtime::Error::NotFinite { .. })), "{outcome:?}");
     }
 }

@@ -86,7 +86,8 @@ impl<'a> Compiled<'a> {
         let platform =
             Platform { tunings: vec![tuning.using(tuning.uses)], limits, ..Platform::new(target).unwrap() };
         let destination = Destination::new(&artifact, Contents::Artifact).unwrap();
-        crate::build(&Model::load(&source, &options).unwrap(), &platform, destination, &options).unwrap();
+        crate::build::build(&Model::load(&source, &options).unwrap(), &platform, destination, &options)
+            .unwrap();
         Self { text, folder }
     }
 

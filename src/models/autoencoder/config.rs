@@ -4,7 +4,7 @@ use super::latents::Normalisation;
 use super::{Autoencoder, Block, CLASS, FLUX2_CLASS, Half, Norm};
 use crate::Result;
 use crate::models::settings::{MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within};
-use crate::source::Config;
+use crate::source::{CLASS_KEY, Config};
 
 /// diffc's own key, for a model that is only an encoder or only a decoder.
 pub(super) const HALVES_KEY: &str = "halves";
@@ -17,7 +17,7 @@ const MAX_PATCH: usize = 8;
 
 impl Autoencoder {
     pub(in crate::models) fn from_config(mut config: Config) -> Result<Self> {
-        let is_flux2 = config.take("_class_name", CLASS.to_owned())? == FLUX2_CLASS;
+        let is_flux2 = config.take(CLASS_KEY, CLASS.to_owned())? == FLUX2_CLASS;
         config.require("act_fn", &["silu".into(), "swish".into()])?;
         // Activations are always f32, and only training reads the momentum.
         config.ignore(&["force_upcast", "batch_norm_momentum"]);

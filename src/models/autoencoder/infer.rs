@@ -8,7 +8,7 @@ use crate::Result;
 use crate::models::Lineage;
 use crate::models::settings::{CLASS_DEFAULT, inferred};
 use crate::models::tensors::Tensors;
-use crate::source::Config;
+use crate::source::{CLASS_KEY, Config};
 
 pub(in crate::models) fn infer(
     tensors: &Tensors,
@@ -44,7 +44,7 @@ pub(in crate::models) fn infer(
     };
 
     let mut seen = vec![
-        ("_class_name", json!(if is_flux2 { FLUX2_CLASS } else { CLASS })),
+        (CLASS_KEY, json!(if is_flux2 { FLUX2_CLASS } else { CLASS })),
         ("latent_channels", json!(latent_channels)),
         ("block_out_channels", json!(shared_widths)),
         (

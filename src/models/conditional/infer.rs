@@ -55,6 +55,28 @@ fn shortened(values: Vec<Value>) -> Value {
     }
 }
 
+fn layers(tensors: &Tensors, block: &str) -> usize {
+    tensors.count(|layer| format!("{block}.resnets.{layer}"))
+}
+
+fn depth(tensors: &Tensors, transformer: &str) -> Value {
+    json!(tensors.count(|block| format!("{transformer}.transformer_blocks.{block}")))
+}
+
+/// For each block of a side, its transformers' depths, if it has any.
+fn depths(tensors: &Tensors, side: &str) -> Vec<Option<Value>> {
+    let of_block = |block: String| {
+        let each =
+            (0..layers(tensors, &block)).map(|layer| depth(tensors, &format!("{block}.attentions.{layer}")));
+        tensors.has(&format!("{block}.attentions.0")).then(|| shortened(each.collect()))
+    };
+    levels(tensors).map(|level| of_block(format!("{side}_blocks.{level}"))).collect()
+}
+
+fn kinds(depths: &[Option<Value>], plain: &str) -> Vec<String> {
+    depths.iter().map(|depth| format!("{}{plain}", if depth.is_some() { "CrossAttn" } else { "" })).collect()
+}
+
 /// What a UNet that takes latents of Stable Diffusion's kind, alone or for inpainting, predicts.
 fn predicted_channels(tensors: &Tensors, in_channels: usize) -> Result<usize> {
     match in_channels {
@@ -74,25 +96,8 @@ pub(in crate::models) fn infer(
     let widths =
         levels.clone().map(|level| tensors.extent(&format!("down_blocks.{level}.resnets.0.conv1.weight"), 0));
     let widths = widths.collect::<Result<Vec<_>>>()?;
-    let layers = |block: &str| tensors.count(|layer| format!("{block}.resnets.{layer}"));
-    let depth = |transformer: String| {
-        json!(tensors.count(|block| format!("{transformer}.transformer_blocks.{block}")))
-    };
-    // For each block of a side, its transformers' depths, if it has any.
-    let side = |side: &str| -> Vec<Option<Value>> {
-        let depths = |block: String| {
-            let each = (0..layers(&block)).map(|layer| depth(format!("{block}.attentions.{layer}")));
-            tensors.has(&format!("{block}.attentions.0")).then(|| shortened(each.collect()))
-        };
-        levels.clone().map(|level| depths(format!("{side}_blocks.{level}"))).collect()
-    };
-    let kinds = |depths: &[Option<Value>], plain: &str| -> Vec<String> {
-        depths
-            .iter()
-            .map(|depth| format!("{}{plain}", if depth.is_some() { "CrossAttn" } else { "" }))
-            .collect()
-    };
-    let (down, mut up, middle) = (side("down"), side("up"), depth("mid_block.attentions.0".into()));
+    let (down, mut up) = (depths(tensors, "down"), depths(tensors, "up"));
+    let middle = depth(tensors, "mid_block.attentions.0");
     let in_channels = tensors.extent("conv_in.weight", 1)?;
     let mut out_channels = tensors.extent("conv_out.weight", 0);
     if tensors.is_cut() {
@@ -120,7 +125,9 @@ pub(in crate::models) fn infer(
         ("block_out_channels", json!(widths)),
         (
             "layers_per_block",
-            shortened(levels.clone().map(|level| json!(layers(&format!("down_blocks.{level}")))).collect()),
+            shortened(
+                levels.clone().map(|level| json!(layers(tensors, &format!("down_blocks.{level}")))).collect(),
+            ),
         ),
         ("down_block_types", json!(kinds(&down, "DownBlock2D"))),
         ("mid_block_type", json!(tensors.has("mid_block").then_some(middle_kind))),

@@ -15,7 +15,7 @@ use super::Stage;
 use super::stage::Values;
 use crate::error::first_few;
 use crate::source::{self, Checkpoint};
-use crate::{Options, Result};
+use crate::{Lora, Options, Result};
 
 /// A stage's values, and the changes to them by each tensor's name.
 pub(super) struct Merged {
@@ -27,72 +27,10 @@ type Changes = BTreeMap<String, Vec<(Rc<Checkpoint>, Pair)>>;
 
 /// Gives the stages their LoRAs, and says what each changed.
 pub(super) fn merge(stages: &mut [Stage], options: &Options) -> Result<Vec<String>> {
-    let (mut changes, mut notes) = (Vec::from_iter(stages.iter().map(|_| Changes::new())), Vec::new());
-    for (path, weight) in &options.loras {
-        let (file, settings) = source::lora::open(path)?;
-        let (file, targets) = (Rc::new(file), Targets::new(stages));
-        let (mut counts, mut misfits, mut not_run) = (BTreeMap::new(), Vec::new(), 0);
-        if !weight.is_finite() {
-            return Err(refusal(&file, &format!("has the weight {weight}; give it a finite one")));
-        }
-        for pair in file::pairs(&file, &settings)? {
-            let [down, up] = [&pair.down, &pair.up].map(|name| file.shape(name).unwrap_or_default());
-            match targets.find(&pair.layer) {
-                Target::Layer(_, tensor, _) if tensor.ends_with(":qs") => {
-                    return Err(refusal(
-                        &file,
-                        &format!(
-                            "changes the int8 tensor {tensor:?}; give it to `diffc quantize` with the float model"
-                        ),
-                    ));
-                }
-                Target::Layer(stage, tensor, shape) if fits(down, up, shape) => {
-                    *counts.entry(stages[stage].name()).or_insert(0) += 1;
-                    changes[stage]
-                        .entry(tensor.into())
-                        .or_default()
-                        .push((Rc::clone(&file), Pair { scale: weight * pair.scale, ..pair }));
-                }
-                Target::Layer(_, _, shape) => misfits.push(format!(
-                    "{:?} is {} by {}, for a layer of {}",
-                    pair.layer,
-                    List(up),
-                    List(down),
-                    List(shape)
-                )),
-                Target::Unknown => misfits.push(format!("the model has no layer {:?}", pair.layer)),
-                Target::NotRun => not_run += 1,
-            }
-        }
-        if !misfits.is_empty() {
-            let verdict = if counts.is_empty() { "matches nothing" } else { "does not fit" };
-            return Err(refusal(
-                &file,
-                &format!(
-                    "{verdict}, so it is for another family of model: {}",
-                    first_few(misfits.into_iter())
-                ),
-            ));
-        }
-        if counts.is_empty() && options.stages.is_empty() {
-            return Err(refusal(
-                &file,
-                "matches nothing, since all its layers are in parts that this model lacks",
-            ));
-        }
-        let caveats = file::caveats(&file, &settings);
-        let by_stage: String =
-            counts.iter().map(|(stage, count)| format!(", {count} in `{stage}`")).collect();
-        let rest = if not_run > 0 {
-            format!("; {not_run} more are for layers that are not run")
-        } else {
-            String::new()
-        };
-        notes.push(format!(
-            "the LoRA {path:?} changed {} layers{by_stage}{rest}{caveats}",
-            counts.values().sum::<usize>()
-        ));
-    }
+    let mut changes = Vec::from_iter(stages.iter().map(|_| Changes::new()));
+    let is_whole = options.stages.is_empty();
+    let notes =
+        options.loras.iter().map(|lora| add(lora, stages, is_whole, &mut changes)).collect::<Result<_>>()?;
     for (stage, changes) in stages
         .iter_mut()
         .zip(changes)
@@ -101,6 +39,55 @@ pub(super) fn merge(stages: &mut [Stage], options: &Options) -> Result<Vec<Strin
         stage.values = Values::Merged(Rc::new(Merged { base: stage.values.clone(), changes }));
     }
     Ok(notes)
+}
+
+/// Adds one LoRA to each stage's changes, and says what it changed. It must change a model that is whole.
+fn add(
+    Lora { path, weight }: &Lora,
+    stages: &[Stage],
+    is_whole: bool,
+    changes: &mut [Changes],
+) -> Result<String> {
+    let (file, settings) = source::lora::open(path)?;
+    let (file, targets) = (Rc::new(file), Targets::new(stages));
+    let refuse = |problem: &str| Err(refusal(&file, problem));
+    if !weight.is_finite() {
+        return refuse(&format!("has the weight {weight}; give it a finite one"));
+    }
+    let (mut counts, mut misfits, mut not_run) = (BTreeMap::new(), Vec::new(), 0);
+    for pair in file::pairs(&file, &settings)? {
+        let [down, up] = [&pair.down, &pair.up].map(|name| file.shape(name).unwrap_or_default());
+        match targets.find(&pair.layer) {
+            Target::Layer(_, tensor, _) if tensor.ends_with(":qs") => {
+                return refuse(&format!(
+                    "changes the int8 tensor {tensor:?}; give it to `diffc quantize` with the float model"
+                ));
+            }
+            Target::Layer(stage, tensor, shape) if fits(down, up, shape) => {
+                *counts.entry(stages[stage].name()).or_insert(0) += 1;
+                let change = (Rc::clone(&file), Pair { scale: weight * pair.scale, ..pair });
+                changes[stage].entry(tensor.into()).or_default().push(change);
+            }
+            Target::Layer(_, _, shape) => {
+                let [up, down, shape] = [up, down, shape].map(List);
+                misfits.push(format!("{:?} is {up} by {down}, for a layer of {shape}", pair.layer));
+            }
+            Target::Unknown => misfits.push(format!("the model has no layer {:?}", pair.layer)),
+            Target::NotRun => not_run += 1,
+        }
+    }
+    if !misfits.is_empty() {
+        let verdict = if counts.is_empty() { "matches nothing" } else { "does not fit" };
+        let misfits = first_few(misfits.into_iter());
+        return refuse(&format!("{verdict}, so it is for another family of model: {misfits}"));
+    }
+    if counts.is_empty() && is_whole {
+        return refuse("matches nothing, since all its layers are in parts that this model lacks");
+    }
+    let mut note = format!("the LoRA {path:?} changed {} layers", counts.values().sum::<usize>());
+    note.extend(counts.iter().map(|(stage, count)| format!(", {count} in `{stage}`")));
+    note.extend((not_run > 0).then(|| format!("; {not_run} more are for layers that are not run")));
+    Ok(note + &file::caveats(&file, &settings))
 }
 
 /// Whether up · down has a layer's shape. A 1×1 convolution may be stored as a matrix, and the reverse.

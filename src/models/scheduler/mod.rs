@@ -8,7 +8,7 @@ mod schedule;
 use std::collections::BTreeMap;
 
 use diffc_runtime::Sampler;
-use diffc_runtime::internal::{self as format, Offer, Sampling};
+use diffc_runtime::internal::{self as format, Offer, SAMPLERS, Sampling};
 use serde_json::Value;
 
 pub(super) use self::assumed::{assumed, predicts_v, published};
@@ -128,9 +128,9 @@ pub(super) fn sampling(
         let refusal = |error| Offer::Refusal(format!("{error}. Choose another --sampler than {sampler}"));
         (sampler.to_string(), schedule::read(&anonymous, sampler).map_or_else(refusal, Offer::Schedule))
     };
-    let mut samplers: BTreeMap<String, Offer> = Sampler::ALL.map(offer).into();
+    let mut samplers: BTreeMap<String, Offer> = SAMPLERS.map(offer).into();
     if default.is_none() {
-        let names = Sampler::ALL.map(|sampler| sampler.to_string()).join(", ");
+        let names = SAMPLERS.map(|sampler| sampler.to_string()).join(", ");
         let why = format!(
             "the model's own scheduler is {class}, which diffc does not implement; give --sampler one of: {names}"
         );

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{CLASS, Level, Middle, Norm, Unet};
 use crate::Result;
 use crate::models::settings::{MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within};
-use crate::source::Config;
+use crate::source::{CLASS_KEY, Config};
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 enum Down {
@@ -31,7 +31,7 @@ enum MiddleKind {
 
 impl Unet {
     pub(in crate::models) fn from_config(mut config: Config) -> Result<Self> {
-        config.require("_class_name", &[CLASS.into()])?;
+        config.require(CLASS_KEY, &[CLASS.into()])?;
         config.require("act_fn", &["silu".into(), "swish".into()])?;
         config.require("time_embedding_type", &["positional".into()])?;
         config.require("resnet_time_scale_shift", &["default".into()])?;

@@ -6,7 +6,7 @@ use super::CLASS;
 use crate::Result;
 use crate::models::settings::{CLASS_DEFAULT, inferred};
 use crate::models::tensors::Tensors;
-use crate::source::Config;
+use crate::source::{CLASS_KEY, Config};
 
 pub(in crate::models) fn infer(tensors: &Tensors, assumptions: &mut Vec<String>) -> Result<Config> {
     let levels = 0..tensors.count(|level| format!("down_blocks.{level}"));
@@ -17,7 +17,7 @@ pub(in crate::models) fn infer(tensors: &Tensors, assumptions: &mut Vec<String>)
         levels.clone().map(|level| format!("{}{kind}", if attends(level) { "Attn" } else { "" })).collect()
     };
     let seen = vec![
-        ("_class_name", json!(CLASS)),
+        (CLASS_KEY, json!(CLASS)),
         ("in_channels", json!(tensors.extent("conv_in.weight", 1)?)),
         ("out_channels", json!(tensors.extent("conv_out.weight", 0)?)),
         ("time_embedding_dim", json!(tensors.extent("time_embedding.linear_1.weight", 0)?)),

@@ -113,5 +113,7 @@ fn stages_load_when_needed_and_make_room_for_each_other() {
     model.limit_memory(largest - 1);
     assert!(paint(&mut model).unwrap().0.pixels.iter().zip(&pixels).all(|(a, b)| a.abs_diff(*b) <= 1));
     model.limit_memory(1 << 20);
-    assert!(matches!(paint(&mut model), Err(Error::OutOfMemory(why)) if why.contains("`unet` needs 5 MiB")));
+    assert!(
+        matches!(paint(&mut model), Err(Error::OutOfMemory { problem, .. }) if problem.contains("`unet` needs 5 MiB"))
+    );
 }

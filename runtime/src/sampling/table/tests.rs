@@ -56,7 +56,7 @@ fn timesteps_are_diffusers() {
 #[test]
 fn every_sampler_takes_any_count_and_any_edit() {
     let sampling = decaying();
-    for (sampler, spacing) in Sampler::ALL.into_iter().flat_map(|sampler| {
+    for (sampler, spacing) in crate::sampling::SAMPLERS.into_iter().flat_map(|sampler| {
         [Spacing::Leading, Spacing::Trailing, Spacing::Linspace].map(|spacing| (sampler, spacing))
     }) {
         for count in (1..=50).chain([333, 999, 1000].into_iter().filter(|_| sampler != Sampler::Lcm)) {

@@ -1,0 +1,66 @@
+//! What the compiler's commands do with a model, beyond the stable API.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use crate::executor::Executor;
+use crate::format::Variant;
+use crate::gpu::Gpu;
+use crate::pipelines::Cache;
+use crate::progress::Observer;
+use crate::{Error, Model, Picture, Settings, sampling};
+
+/// A model, with the calls that measure and steer it.
+pub struct Tools<'a>(pub &'a mut Model);
+
+impl<'a> Tools<'a> {
+    /// Paints a picture, and shows `probe` all of the denoiser's outputs at every step.
+    pub fn generate_probed(self, settings: &Settings, probe: sampling::Probe<'_>) -> Result<Picture, Error> {
+        let observer = Observer(&mut |_| ControlFlow::Continue(()));
+        sampling::paint(&self.0.artifact, &mut self.0.stages, settings, observer, Some(probe))
+    }
+
+    /// Unloads each stage as the next is loaded, which costs nothing if no picture follows.
+    pub fn keep_one_stage(self) {
+        self.0.stages.keep = false;
+    }
+
+    /// Keeps what the driver compiles in a folder, where the backend can.
+    ///
+    /// # Safety
+    ///
+    /// The driver trusts what it is given back, so only diffc may write to the folder.
+    pub unsafe fn cache_pipelines(self, folder: &Path) {
+        // SAFETY: the caller vouches for the folder.
+        self.0.stages.gpu.cache = unsafe { Cache::open(&self.0.stages.gpu, folder) };
+    }
+
+    /// Unloads every stage, and runs this variant of each from now on.
+    pub fn choose_variant(self, name: &str) -> Result<(), Error> {
+        self.0.stages.gpu.variant = Some(name.into());
+        self.0.stages.retain(|_| false)
+    }
+
+    /// Puts a stage on the device at its default size, and returns the chosen variant.
+    pub fn prepare(self, stage: &str) -> Result<&'a Variant, Error> {
+        Ok(&self.executor(stage)?.1.variant)
+    }
+
+    /// Runs that stage on the inputs that it last had. Gives when each of its dispatches started and
+    /// ended, in nanoseconds.
+    pub fn time_dispatches(self, stage: &str) -> Result<Vec<[f64; 2]>, Error> {
+        let (gpu, executor) = self.executor(stage)?;
+        executor.time(gpu)
+    }
+
+    /// The device that the model is on.
+    pub fn gpu(self) -> &'a Gpu {
+        &self.0.stages.gpu
+    }
+
+    fn executor(self, stage: &str) -> Result<(&'a Gpu, &'a Executor), Error> {
+        let Model { artifact, stages } = self.0;
+        let (stage, observer) = (artifact.stage(stage)?, &mut Observer(&mut |_| ControlFlow::Continue(())));
+        stages.executor(artifact, stage, &stage.sizes[0], observer)
+    }
+}

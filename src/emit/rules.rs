@@ -1,0 +1,61 @@
+//! Holds a plan to the device's rules, since drivers do not all check them, and records what it needs.
+
+use std::collections::BTreeMap;
+
+use diffc_ir::Graph;
+use diffc_runtime::internal::{
+    Capabilities, MAX_BINDING_SIZE, MAX_BINDINGS, MAX_BUFFER_SIZE, MAX_WORKGROUPS,
+};
+
+use super::pack::Pack;
+use super::platform::Platform;
+use crate::Result;
+use crate::kernels::{LOOP_BUDGET, Launch, Memory, Tuning};
+
+pub(super) struct Rules<'a> {
+    graph: &'a Graph,
+    platform: &'a Platform,
+    pub(super) needs: Capabilities,
+}
+
+impl<'a> Rules<'a> {
+    pub(super) fn new(graph: &'a Graph, tuning: &Tuning, platform: &'a Platform) -> Self {
+        let needs = Capabilities {
+            features: tuning.uses.names(),
+            subgroup_size: tuning.uses.subgroup_size,
+            limits: BTreeMap::new(),
+        };
+        Self { graph, platform, needs }
+    }
+
+    /// Records a need of the labelled work, and fails if the target cannot meet it.
+    pub(super) fn require(&mut self, label: &str, limit: &str, amount: u64) -> Result<()> {
+        let offered = self.platform.offered.limit(limit);
+        if amount > offered {
+            let problem = format!("{label} needs a {limit} of {amount}, but the limit is {offered}");
+            return Err(self.platform.too_large(self.graph, &problem));
+        }
+        let needed = self.needs.limits.entry(limit.into()).or_default();
+        *needed = amount.max(*needed);
+        Ok(())
+    }
+
+    pub(super) fn admit(&mut self, label: &str, launch: &Launch, pack: &Pack) -> Result<()> {
+        for binding in &launch.bindings {
+            self.require(label, MAX_BINDING_SIZE, binding.bytes)?;
+            if let Memory::Weight(index) = binding.memory {
+                self.require(label, MAX_BUFFER_SIZE, pack.bytes(index))?;
+            }
+        }
+        self.require(label, MAX_BINDINGS, launch.bindings.len() as u64)?;
+        self.require(label, MAX_WORKGROUPS, launch.workgroups.into_iter().max().unwrap_or(1).into())?;
+        let turns = launch.loop_turns;
+        if turns > LOOP_BUDGET {
+            let problem = format!(
+                "{label} would loop {turns} times in one thread, and some drivers stop at {LOOP_BUDGET}"
+            );
+            return Err(self.platform.too_large(self.graph, &problem));
+        }
+        Ok(())
+    }
+}
