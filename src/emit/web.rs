@@ -28,7 +28,7 @@ pub(super) fn is_own_page(path: &Path) -> bool {
     std::fs::read_to_string(path).is_ok_and(|text| text.contains(PAGE_MARK))
 }
 
-/// Modules as one scope, without their imports, comments and indentation. Their formatter starts imports and
+/// Modules as one scope, without their imports, comments and layout. Their formatter starts imports and
 /// comments on lines of their own, no string spans lines, and their top-level names are distinct.
 fn linked(modules: &[&str]) -> String {
     let (mut code, mut closing) = (String::new(), None);
@@ -39,8 +39,36 @@ fn linked(modules: &[&str]) -> String {
         match closing {
             Some(end) => closing = Some(end).filter(|end| !line.ends_with(end)),
             None if start.is_empty() || start.starts_with("//") => {}
-            None => code.extend([line.strip_prefix("export ").unwrap_or(start), "\n"]),
+            None => code += &squeezed(line.strip_prefix("export ").unwrap_or(start)),
         }
     }
     code
+}
+
+/// A line without the spaces that part nothing. It is left alone from its first quote or slash to its last,
+/// since any string or regular expression lies there.
+fn squeezed(line: &str) -> String {
+    const DELIMITERS: [char; 4] = ['"', '\'', '`', '/'];
+    let text = line.find(DELIMITERS).unwrap_or(0)..line.rfind(DELIMITERS).unwrap_or(0);
+    let is_word = |c: char| c.is_alphanumeric() || "_$#/".contains(c);
+    let is_sign = |c: char| "+-".contains(c);
+    let parts = |at: usize| {
+        let (before, after) = (&line[..at], &line[at + 1..]);
+        before.ends_with(is_word) && after.starts_with(is_word)
+            || before.ends_with(is_sign) && after.starts_with(is_sign)
+    };
+    let kept = line.char_indices().filter(|&(at, c)| c != ' ' || text.contains(&at) || parts(at));
+    kept.map(|(_, c)| c).chain(['\n']).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::squeezed;
+
+    #[test]
+    fn only_spaces_that_part_nothing_are_dropped() {
+        assert_eq!(squeezed("const a = b - -c + d;"), "const a=b- -c+d;\n");
+        assert_eq!(squeezed(r#"return f("a , b", / +/ , c) ;"#), "return f(\"a , b\", / +/,c);\n");
+        assert_eq!(squeezed("x = `${a} of ${b}` + y;"), "x=`${a} of ${b}`+y;\n");
+    }
 }
