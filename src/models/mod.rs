@@ -79,7 +79,7 @@ impl Model {
 
     pub(crate) fn load(path: &Path, options: &Options) -> Result<Self> {
         let mut model = load::load(path, options)?;
-        model.report.notes = lora::merge(&mut model.stages, options)?;
+        model.report.notes = lora::merge(&mut model, options)?;
         Ok(model)
     }
 

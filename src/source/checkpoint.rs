@@ -196,15 +196,19 @@ impl Checkpoint {
         }
         let mut values = self.values_as(name, dtype)?;
         if let Some(scale) = self.scale_of(name) {
-            let (factors, rows) = (self.values(&scale)?, self.shape(name).and_then(<[usize]>::first));
-            if factors.len() != 1
-                && (Some(&factors.len()) != rows || self.shape(&scale).and_then(<[usize]>::first) != rows)
+            let (shape, rows) =
+                (self.shape(&scale).unwrap_or_default(), self.shape(name).and_then(<[usize]>::first));
+            if shape
+                .iter()
+                .enumerate()
+                .any(|(axis, extent)| *extent != 1 && (axis, Some(extent)) != (0, rows))
             {
                 return Err(self.fault(
                     &scale,
                     "is a scale for blocks, and only one for a whole weight or for each row is implemented",
                 ));
             }
+            let factors = self.values(&scale)?;
             let rows = values.chunks_mut((count / factors.len().max(1)).max(1));
             rows.zip(factors).for_each(|(row, factor)| row.iter_mut().for_each(|value| *value *= factor));
         }

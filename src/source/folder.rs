@@ -79,19 +79,20 @@ pub(super) fn open(folder: &dyn Folder, wanted: Wanted, replaced: &[Part]) -> Re
 /// safetensors before a pickle. transformers has its own names for them.
 pub(super) fn weights(folder: &dyn Folder, subfolders: &[&str], is_text: bool) -> Result<Checkpoint> {
     let stems = if is_text { ["model", "pytorch_model"] } else { ["diffusion_pytorch_model"; 2] };
-    let mut names = Vec::new();
+    let (mut names, plain) = (Vec::new(), format!("{}.safetensors", stems[0]));
     for (stem, end) in stems.into_iter().zip(["safetensors", "bin"]) {
-        names.extend([format!("{stem}.{end}"), format!("{stem}.{end}.index.json")]);
-        for variant in VARIANTS {
-            names.extend([format!("{stem}.{variant}.{end}"), format!("{stem}.{end}.index.{variant}.json")]);
+        for variant in [String::new()].into_iter().chain(VARIANTS.map(|variant| format!(".{variant}"))) {
+            let (whole, index) =
+                (format!("{stem}{variant}.{end}"), format!("{stem}.{end}.index{variant}.json"));
+            // Saving in shards leaves an older whole file behind. Each library then takes these in its own order.
+            names.extend(if is_text { [whole, index] } else { [index, whole] });
         }
     }
     let (subfolder, path) = first(folder, subfolders, &Vec::from_iter(names.iter().map(String::as_str)))?.ok_or_else(|| {
         Error::Model(format!(
-            "{} has no {}{}, or its shards, variants or pickle. Give a whole diffusers folder, or name the file itself; a LoRA goes with --lora",
+            "{} has no {}{plain}, or its shards, variants or pickle. Give a whole diffusers folder, or name the file itself; a LoRA goes with --lora",
             folder.name(),
             if let [subfolder] = subfolders { subfolder } else { "" },
-            names[0],
         ))
     })?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -102,7 +103,7 @@ pub(super) fn weights(folder: &dyn Folder, subfolders: &[&str], is_text: bool) -
     if VARIANTS.iter().any(|variant| name.contains(variant)) {
         checkpoint
             .notes
-            .push(format!("the weights are those of {subfolder}{name}, since {} is not there", names[0]));
+            .push(format!("the weights are those of {subfolder}{name}, since {plain} is not there"));
     }
     Ok(checkpoint)
 }
@@ -158,13 +159,14 @@ pub(super) fn parameterization_beside(file: &Path) -> Result<Option<String>> {
         .filter(|yaml| yaml.is_file())
         .map(|yaml| super::read_text(&yaml))
         .transpose()?;
-    let value = text
-        .iter()
-        .flat_map(|text| text.lines())
-        .find_map(|line| line.trim().strip_prefix("parameterization:"));
-    Ok(value
-        .and_then(|value| value.split(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty()))
-        .map(Into::into))
+    let lines =
+        || text.iter().flat_map(|text| text.lines()).map(str::trim).filter(|line| !line.starts_with('#'));
+    let stated = lines().find_map(|line| line.strip_prefix("parameterization:"));
+    // SGM's has none, and names a class such as `VScaling`.
+    let value = stated.or_else(|| lines().find_map(|line| Some(line.split_once("denoiser_scaling.")?.1)));
+    let word =
+        value.and_then(|value| value.split(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty()));
+    Ok(word.map(|word| word.trim_end_matches("Scaling").into()))
 }
 
 /// The scheduler config beside a file, or what the pipeline whose subfolder the file is in says.

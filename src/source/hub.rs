@@ -1,6 +1,6 @@
 //! Models by their Hugging Face name, through the cache that the hub's other clients use.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::error::Error as _;
 use std::path::PathBuf;
 
@@ -28,15 +28,16 @@ pub(super) fn open(
             "cannot set up the download of {owner}/{name}: {error}. Check HF_ENDPOINT and HF_TOKEN"
         ))
     })?;
-    let repository = |cached_only| Repository {
+    let repository = |cached_only, suspect| Repository {
         files: client.model(owner, name),
         revision: revision.map(Into::into),
         cached_only,
         show_progress,
-        found: Cell::new(false),
+        suspect,
+        found: RefCell::default(),
     };
 
-    let cached = folder::open(&repository(true), wanted, replaced);
+    let cached = folder::open(&repository(true, None), wanted, replaced);
     if cached.as_ref().is_ok_and(|source| !source.is_partial) {
         return cached;
     }
@@ -48,10 +49,14 @@ pub(super) fn open(
         );
         return cached.map_err(|_| Error::Download(problem));
     }
-    let online = repository(false);
+    let online = repository(false, None);
     match folder::open(&online, wanted, replaced) {
         Err(Error::Download(_)) if cached.is_ok() => cached,
-        Err(Error::Model(_)) if !online.found.get() => Err(online.not_found()),
+        Err(Error::Model(_)) if online.found.borrow().is_empty() => Err(online.not_found()),
+        Err(error @ Error::Model(_)) => match online.blamed_by(&error) {
+            None => Err(error),
+            suspect => folder::open(&repository(false, suspect), wanted, replaced),
+        },
         outcome => outcome,
     }
 }
@@ -62,11 +67,22 @@ struct Repository {
     revision: Option<String>,
     cached_only: bool,
     show_progress: bool,
-    /// Whether any file has been found. The hub answers alike for a missing file and model.
-    found: Cell<bool>,
+    /// A file to fetch again, even if the cache has it.
+    suspect: Option<String>,
+    /// Each file that has been found, and its place. The hub answers alike for a missing file and model.
+    found: RefCell<Vec<(String, PathBuf)>>,
 }
 
 impl Repository {
+    /// The small file that an error names. hf-hub stores whatever a download answers, a server's error too.
+    fn blamed_by(&self, error: &Error) -> Option<String> {
+        let is_blamed = |path: &PathBuf| {
+            error.to_string().contains(&format!("{path:?}"))
+                && path.metadata().is_ok_and(|file| file.len() < 1 << 20)
+        };
+        self.found.borrow().iter().find(|(_, path)| is_blamed(path)).map(|(name, _)| name.clone())
+    }
+
     fn not_found(&self) -> Error {
         Error::Download(format!(
             "{} is not a local path, and no diffusers model of that name was found on Hugging Face. Check the name and any revision; \
@@ -94,12 +110,13 @@ impl Folder for Repository {
             .filename(name)
             .maybe_revision(self.revision.clone())
             .local_files_only(self.cached_only)
+            .force_download(self.suspect.as_deref() == Some(name))
             .maybe_progress(progress)
             .send();
         bar.finish_and_clear();
         match outcome {
             Ok(path) => {
-                self.found.set(true);
+                self.found.borrow_mut().push((name.into(), path.clone()));
                 Ok(Some(path))
             }
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),

@@ -204,17 +204,9 @@ fn describe(metadata: &[u8], bytes: usize) -> Result<Option<(Vec<usize>, Dtype)>
         serde_json::from_slice(&json[..json.len().min(MAX_METADATA_BYTES)])
             .map_err(|error| format!("has metadata that cannot be read ({error})"))?;
     // NumPy's and PyTorch's names, as safetensors abbreviates them.
-    let short = [
-        ("torch.", ""),
-        ("bfloat", "bf"),
-        ("float", "f"),
-        ("uint", "u"),
-        ("int", "i"),
-        ("fnuz", ""),
-        ("fn", ""),
-    ];
+    let short = [("torch.", ""), ("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")];
     let short = short.into_iter().fold(name.clone(), |name, (long, short)| name.replace(long, short));
-    let dtype = serde_json::from_value(short.to_uppercase().into())
+    let dtype = serde_json::from_value(short.trim_end_matches("fn").to_uppercase().into())
         .map_err(|_| format!("has the unknown type {name:?}"))?;
     if byte_size(&shape, dtype) != Some(bytes) {
         return Err(format!("has {bytes} bytes, which is not {name} {shape:?}"));

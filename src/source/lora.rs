@@ -12,7 +12,7 @@ const PEFT_STEM: &str = "adapter_model";
 const SETTINGS_KEY: &str = "lora_adapter_metadata";
 
 /// `path` is the file, or the folder that diffusers or PEFT saved it in. PEFT writes dozens of settings
-/// that only steer training, and any other kind of adapter shows in its tensors, so they are a plain map.
+/// that only steer training, so they are a plain map.
 pub(crate) fn open(path: &Path) -> Result<(Checkpoint, Map<String, Value>)> {
     let names = ["pytorch_lora_weights", PEFT_STEM]
         .into_iter()

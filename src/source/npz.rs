@@ -16,6 +16,7 @@ use super::mapped::Mapped;
 use crate::error::{Error, Result};
 
 pub(super) const MAGIC: &[u8] = b"PK\x03\x04";
+const MAX_HEADER_BYTES: u64 = 4096;
 
 #[derive(Clone)]
 struct Shared(Arc<Mapped>);
@@ -67,8 +68,23 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
     Ok(Checkpoint::new(path, tensors, Some(Box::new(Npz { file, archive }))))
 }
 
+/// The header's bytes, if they can be a plain array's. npyz takes any length, and twice the time for each level of brackets.
+fn plain_header(mut member: impl Read) -> io::Result<Vec<u8>> {
+    let (mut bytes, mut length) = (vec![0; 8], [0; 4]);
+    member.read_exact(&mut bytes)?;
+    let width = if bytes[6] == 1 { 2 } else { 4 };
+    member.read_exact(&mut length[..width])?;
+    bytes.extend(&length[..width]);
+    let (start, length) = (bytes.len(), u64::from(u32::from_le_bytes(length)));
+    member.take(length.min(MAX_HEADER_BYTES)).read_to_end(&mut bytes)?;
+    if length > MAX_HEADER_BYTES || bytes[start..].iter().filter(|byte| b"{[(".contains(byte)).count() > 2 {
+        return Err(io::Error::other("its header is not that of an array of plain numbers"));
+    }
+    Ok(bytes)
+}
+
 fn read_header(member: impl Read) -> io::Result<Array> {
-    let header = NpyHeader::from_reader(member)?;
+    let header = NpyHeader::from_reader(&plain_header(member)?[..])?;
     let unknown =
         || io::Error::other(format!("its type is {}, which is not a plain number", header.dtype().descr()));
     let DType::Plain(ty) = header.dtype() else { return Err(unknown()) };

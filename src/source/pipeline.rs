@@ -66,7 +66,7 @@ pub(super) fn open(
     {
         match folder.file(&format!("{}/{CONFIG}", part.key()))? {
             Some(path) => drop(source.description.parts.insert(part, part.classify(Config::read(&path)?)?)),
-            None => source.is_partial |= index.is_some(),
+            None => source.is_partial = true,
         }
     }
     if source.description.parts.is_empty() && replaced.is_empty() {
@@ -79,7 +79,7 @@ pub(super) fn open(
     {
         match tokenizer::read(folder, subfolder)? {
             Some(vocabulary) => drop(source.vocabularies.insert(part, vocabulary)),
-            None => source.is_partial |= index.is_some(),
+            None => source.is_partial = true,
         }
     }
     source.description.scheduler =

@@ -42,6 +42,7 @@ def main() -> None:
     }
     trainer |= {"args": argparse.Namespace(rate=-1), "states": [{0: shared}], "itself": trainer}
     checkpoint = {"state_dict": {"state_dict": tensors, "é": {"inner": shared[2]}}, "trainer": trainer}
+    checkpoint["é.inner"] = shared[1]
     torch.save(checkpoint, FOLDER / "older.ckpt", _use_new_zipfile_serialization=False)
     torch.save(checkpoint, FOLDER / "archive.ckpt")
     torch.save(checkpoint, FOLDER / "protocol-5.ckpt", pickle_protocol=5)

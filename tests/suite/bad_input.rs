@@ -255,6 +255,7 @@ fn damaged_artifacts() {
     for (file, pointer, value, phrase) in [
         ("tiny/artifact.json", "/version", json!(2), "upgrade"),
         ("tiny/artifact.json", "/stages/0/sizes", json!([]), "without a plan"),
+        ("tiny/artifact.json", "/stages/0/sizes/0/picture/0", json!(0), "impossible size"),
         (
             "tiny/artifact.json",
             "/stages/0/sizes/0/inputs/0/shape/2",

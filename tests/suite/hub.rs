@@ -88,6 +88,14 @@ fn only_the_files_needed_are_fetched_and_then_the_network_is_not() {
     let offline = sandbox(&unreachable(), &cache);
     offline.ok("compile owner/model --precision f32 --target native -o out");
     assert!(offline.tree("out") == online.tree("out"));
+
+    for (blob, answer) in
+        [("unetconfigjson", "<html>503</html>"), ("schedulerscheduler_configjson", r#"{"error":"busy"}"#)]
+    {
+        cache.write(&format!("hub/models--owner--model/blobs/{blob}"), answer);
+        online.ok("compile owner/model --precision f32 --target native -o out");
+        assert!(offline.tree("out") == online.tree("out"), "{answer}");
+    }
 }
 
 #[test]

@@ -202,6 +202,12 @@ fn values_that_do_not_fit_their_listing() {
     sandbox.write("values", &whole[..whole.len() / 2]);
     sandbox.refuses(compile, &["damaged .npz", "truncated"]);
 
+    let mut nested = whole.clone();
+    let header = whole.windows(8).position(|window| window == b"{'descr'").unwrap();
+    nested[header..][..100].copy_from_slice(&[[b'['; 50], [b']'; 50]].concat());
+    sandbox.write("values", nested);
+    sandbox.refuses(compile, &["damaged .npz", "plain numbers"]);
+
     let (mut flipped, values) =
         (whole.clone(), bytemuck::cast_slice::<f32, u8>(&tensors["model/conv_in/b"].data));
     flipped[whole.windows(values.len()).position(|window| window == values).unwrap()] ^= 1;

@@ -130,6 +130,7 @@ fn a_sharded_variant_and_its_faults() {
             ),
         );
     }
+    sandbox.write("model/diffusion_pytorch_model.fp16.safetensors", "an older save");
     assert!(is_twin(&sandbox, "model") && is_twin(&sandbox, index));
     for (shard, phrase) in [("../model/a.safetensors", "outside"), ("b.safetensors", "is not in the shard")] {
         sandbox.edit_json(index, |index| index["weight_map"]["conv_in.bias"] = shard.into());

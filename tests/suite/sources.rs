@@ -30,6 +30,8 @@ fn folders_flat_and_nested_under_old_and_new_names() {
         "my pipeline/unet/config.json",
         format!("\u{feff}{:#}", unet_config(CASE)).replace('\n', "\r\n"),
     );
+    sandbox.write("flat/artifact.json", r#"{ "run": 7 }"#);
+    assert_eq!(sandbox.inspect("flat")["stages"][0]["name"], "unet");
     sandbox.write("my pipeline/scheduler/scheduler_config.json", &scheduler);
     sandbox.write(&format!("my pipeline/unet/{WEIGHTS_FILE}"), encode(&tensors, Dtype::F32));
 

@@ -28,6 +28,9 @@ const OTHER_KINDS: [(&str, &str); 8] = [
     (".diff", "full-difference LyCORIS"),
 ];
 
+/// PEFT's ways to start a LoRA that take part of each weight away. Their tensors look like any other's.
+const REWRITING_STARTS: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq", "lora_ga"];
+
 /// kohya's textual inversions, each before its word.
 const EMBEDDINGS: &str = "bundle_emb.";
 
@@ -69,6 +72,16 @@ fn layer_and_up(down: &str) -> Option<(&str, String)> {
 
 /// `settings` are PEFT's.
 pub(super) fn pairs(file: &Checkpoint, settings: &Map<String, Value>) -> Result<Vec<Pair>> {
+    let starts = settings.iter().filter(|(key, _)| key.ends_with("init_lora_weights"));
+    let rewrites = |start: &&str| REWRITING_STARTS.iter().any(|own| start.to_lowercase().starts_with(own));
+    if let Some(start) = starts.filter_map(|(_, start)| start.as_str()).find(rewrites) {
+        return Err(refusal(
+            file,
+            &format!(
+                "was trained on weights that {start:?} had rewritten; save it as a plain LoRA, with PEFT's path_initial_model_for_weight_conversion"
+            ),
+        ));
+    }
     let mut unread: BTreeSet<&str> = file.live_names().filter(|name| !name.starts_with(EMBEDDINGS)).collect();
     let (mut pairs, mut layers) = (Vec::new(), BTreeSet::new());
     for down in file.names() {
@@ -86,8 +99,10 @@ pub(super) fn pairs(file: &Checkpoint, settings: &Map<String, Value>) -> Result<
         let own_alpha = [format!("{layer}.alpha"), format!("{down}.alpha")]
             .into_iter()
             .find(|alpha| unread.remove(&**alpha));
-        let scale = match own_alpha.map(|alpha| file.values(&alpha)).transpose()?.as_deref() {
-            Some(&[alpha]) => Some(alpha / rank),
+        let is_number =
+            |name: &str| file.shape(name).is_some_and(|shape| shape.iter().all(|&extent| extent == 1));
+        let scale = match own_alpha {
+            Some(alpha) if is_number(&alpha) => file.values(&alpha)?.first().map(|alpha| alpha / rank),
             Some(_) => None,
             None => stated_scale(settings, layer, rank),
         };

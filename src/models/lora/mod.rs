@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 
 use self::file::{Pair, refusal};
 use self::targets::{Target, Targets};
-use super::Stage;
+use super::Model;
 use super::stage::Values;
 use crate::error::first_few;
 use crate::source::{self, Checkpoint};
@@ -26,12 +26,13 @@ pub(super) struct Merged {
 type Changes = BTreeMap<String, Vec<(Rc<Checkpoint>, Pair)>>;
 
 /// Gives the stages their LoRAs, and says what each changed.
-pub(super) fn merge(stages: &mut [Stage], options: &Options) -> Result<Vec<String>> {
-    let mut changes = Vec::from_iter(stages.iter().map(|_| Changes::new()));
+pub(super) fn merge(model: &mut Model, options: &Options) -> Result<Vec<String>> {
+    let mut changes = Vec::from_iter(model.stages.iter().map(|_| Changes::new()));
     let is_whole = options.stages.is_empty();
     let notes =
-        options.loras.iter().map(|lora| add(lora, stages, is_whole, &mut changes)).collect::<Result<_>>()?;
-    for (stage, changes) in stages
+        options.loras.iter().map(|lora| add(lora, model, is_whole, &mut changes)).collect::<Result<_>>()?;
+    for (stage, changes) in model
+        .stages
         .iter_mut()
         .zip(changes)
         .filter(|(stage, changes)| stage.weights().is_some() && !changes.is_empty())
@@ -44,12 +45,13 @@ pub(super) fn merge(stages: &mut [Stage], options: &Options) -> Result<Vec<Strin
 /// Adds one LoRA to each stage's changes, and says what it changed. It must change a model that is whole.
 fn add(
     Lora { path, weight }: &Lora,
-    stages: &[Stage],
+    model: &Model,
     is_whole: bool,
     changes: &mut [Changes],
 ) -> Result<String> {
     let (file, settings) = source::lora::open(path)?;
-    let (file, targets) = (Rc::new(file), Targets::new(stages));
+    let (file, stages) = (Rc::new(file), &model.stages);
+    let targets = Targets::new(stages, is_whole && model.sampling.is_some());
     let refuse = |problem: &str| Err(refusal(&file, problem));
     if !weight.is_finite() {
         return refuse(&format!("has the weight {weight}; give it a finite one"));
@@ -57,7 +59,7 @@ fn add(
     let (mut counts, mut misfits, mut not_run) = (BTreeMap::new(), Vec::new(), 0);
     for pair in file::pairs(&file, &settings)? {
         let [down, up] = [&pair.down, &pair.up].map(|name| file.shape(name).unwrap_or_default());
-        match targets.find(&pair.layer) {
+        match targets.find(&pair.layer, |shape| fits(down, up, shape)) {
             Target::Layer(_, tensor, _) if tensor.ends_with(":qs") => {
                 return refuse(&format!(
                     "changes the int8 tensor {tensor:?}; give it to `diffc quantize` with the float model"

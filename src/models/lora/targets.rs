@@ -32,15 +32,23 @@ pub(super) enum Target<'a> {
 }
 
 /// For each stage, its layers' matrices by every name that a LoRA may have for them.
-pub(super) struct Targets<'a>(Vec<(&'a str, Layers<'a>)>);
+pub(super) struct Targets<'a> {
+    stages: Vec<(&'a str, Layers<'a>)>,
+    /// No part is missing or left out, so one that the model lacks is another family's.
+    can_paint: bool,
+}
 type Layers<'a> = HashMap<String, (&'a str, &'a [usize])>;
 
 fn flat(name: &str) -> String {
     name.replace('.', "_")
 }
 
+fn unwrapped(name: &str) -> &str {
+    WRAPPERS.iter().fold(name, |name, wrapper| name.strip_prefix(wrapper).unwrap_or(name))
+}
+
 impl<'a> Targets<'a> {
-    pub(super) fn new(stages: &'a [Stage]) -> Self {
+    pub(super) fn new(stages: &'a [Stage], can_paint: bool) -> Self {
         let of_stage = |stage: &'a Stage| {
             let in_ldm = ldm_spelling(stage.source_tensors().map(|(name, _)| name).collect());
             let mut layers = HashMap::new();
@@ -53,17 +61,28 @@ impl<'a> Targets<'a> {
             }
             (stage.name(), layers)
         };
-        Self(stages.iter().map(of_stage).collect())
+        Self { stages: stages.iter().map(of_stage).collect(), can_paint }
     }
 
-    pub(super) fn find(&self, layer: &str) -> Target<'a> {
+    /// `fits` tells whether the LoRA's matrices suit a shape.
+    pub(super) fn find(&self, layer: &str, fits: impl Fn(&[usize]) -> bool) -> Target<'a> {
         let name = flat(&layer.replace(".processor.", "."));
-        let name = WRAPPERS.iter().fold(&*name, |name, wrapper| name.strip_prefix(wrapper).unwrap_or(name));
-        let unprefixed = if name.contains("encoder_layers_") { Part::TextEncoder } else { Part::Unet };
-        let (name, part) = PREFIXES
-            .iter()
-            .find_map(|&(prefix, part)| Some((name.strip_prefix(prefix)?, part)))
-            .unwrap_or((name, unprefixed));
+        let name = unwrapped(&name);
+        match PREFIXES.iter().find_map(|&(prefix, part)| Some((name.strip_prefix(prefix)?, part))) {
+            Some((name, part)) => self.find_in(part, unwrapped(name)),
+            // PEFT saves a lone encoder's layers without saying which it was.
+            None if name.contains("encoder_layers_") => {
+                match [Part::TextEncoder, Part::TextEncoder2].map(|part| self.find_in(part, name)) {
+                    [first @ Target::Layer(.., shape), _] if fits(shape) => first,
+                    [_, second @ Target::Layer(.., shape)] if fits(shape) => second,
+                    [first, _] => first,
+                }
+            }
+            None => self.find_in(Part::Unet, name),
+        }
+    }
+
+    fn find_in(&self, part: Part, name: &str) -> Target<'a> {
         let name = name.strip_prefix("text_model_").unwrap_or(name);
         // diffusers' older files have the UNet's names for a text encoder's projections, and no number after `to_out`.
         let name = match name.rsplit_once("_to_") {
@@ -72,19 +91,18 @@ impl<'a> Targets<'a> {
             _ => name.into(),
         };
 
-        let Some((number, (_, layers))) =
-            self.0.iter().enumerate().find(|(_, (stage, _))| *stage == part.key())
-        else {
-            return Target::NotRun;
+        let Some(number) = self.stages.iter().position(|(stage, _)| *stage == part.key()) else {
+            return if self.can_paint { Target::Unknown } else { Target::NotRun };
         };
+        let layers = &self.stages[number].1;
         if let Some(&(tensor, shape)) = layers.get(&name) {
             return Target::Layer(number, tensor, shape);
         }
-        let before = name.strip_prefix("encoder_layers_").and_then(|rest| {
-            let (index, inside) = rest.split_once('_')?;
-            Some(format!("encoder_layers_{}_{inside}", index.parse::<usize>().ok()?.checked_sub(1)?))
-        });
-        if name == "text_projection" || before.is_some_and(|before| layers.contains_key(&before)) {
+        let in_first_layer = name.strip_prefix("encoder_layers_").and_then(|rest| rest.split_once('_'));
+        if name == "text_projection"
+            || in_first_layer
+                .is_some_and(|(_, inside)| layers.contains_key(&format!("encoder_layers_0_{inside}")))
+        {
             Target::NotRun
         } else {
             Target::Unknown

@@ -4,8 +4,9 @@ use crate::models::parts::Found;
 use crate::source::Config;
 use crate::{Error, Prediction, Result};
 
-/// Keys of a file's metadata: the model specification's, a plain one, and kohya's.
-const PREDICTION_KEYS: [&str; 3] = ["modelspec.prediction_type", "prediction_type", "ss_v_parameterization"];
+/// Keys of a file's metadata: the model specification's, a plain one, kohya's, and ComfyUI's older one.
+const PREDICTION_KEYS: [&str; 4] =
+    ["modelspec.prediction_type", "prediction_type", "ss_v_parameterization", "modelspec.predict_key"];
 /// Tensors that mark a schedule which diffc does not implement.
 const EDM_MARKERS: [&str; 2] = ["edm_mean", "edm_vpred.sigma_max"];
 const ZERO_SNR: &str = "rescale_betas_zero_snr";

@@ -71,6 +71,7 @@ pub(in crate::source) fn read(page: &Page<'_>) -> Result<Checkpoint> {
                     "the listing is cut in line {}, whose tensor is not read",
                     page.line_at(start)
                 ));
+                break;
             }
             Err((at, problem)) => return Err(page.error_at(at, &problem)),
         }

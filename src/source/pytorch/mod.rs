@@ -64,7 +64,7 @@ fn read(file: &[u8]) -> Result<(BTreeMap<String, Entry>, Vec<View>), String> {
         let (view, bytes) =
             locate(&tensor, storage).ok_or_else(|| format!("{name:?} is larger than its storage"))?;
         let stored = Some(Stored { dtype: tensor.dtype, part: views.len(), bytes: 0..bytes });
-        // Some merges keep an older `state_dict` inside their own. As elsewhere, the outer one counts.
+        // Some merges keep older tensors inside or beside their `state_dict`. As in A1111, its own count.
         tensors.entry(name).or_insert(Entry { shape: tensor.shape, stored });
         views.push(view);
     }
@@ -120,6 +120,7 @@ fn archive(file: &[u8]) -> Result<(Pickle<'_>, Storages), String> {
                 return Err("it has been compressed since PyTorch wrote it".into());
             }
             "byteorder" if &file[range.clone()] != b"little" => return Err("it is big-endian".into()),
+            "data.pkl" if pickle.is_some() => return Err("it has several pickles".into()),
             "data.pkl" => pickle = Some(pickle::read(&mut &file[range])?),
             inside => storages.extend(inside.strip_prefix("data/").map(|key| (key.into(), range))),
         }

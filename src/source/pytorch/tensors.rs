@@ -57,7 +57,7 @@ impl<'a> Pickle<'a> {
     pub(super) fn storage(&self, id: Id) -> Option<(&'a str, Dtype)> {
         let Object::Persistent(fields) = self.objects[id] else { return None };
         let &[_, class, key, ..] = self.sequence(fields)? else { return None };
-        Some((self.text(key)?, self.dtype(class)?))
+        Some((self.text(key).filter(|key| key.len() <= MAX_NAME_BYTES)?, self.dtype(class)?))
     }
 
     fn call(&self, id: Id) -> Option<[Id; 2]> {
@@ -95,9 +95,11 @@ impl<'a> Pickle<'a> {
         None
     }
 
-    /// Those in dictionaries at any depth, outer ones first, with dots between the keys. `state_dict` is no part of a name.
+    /// Those in dictionaries at any depth, with dots between the keys. `state_dict` is no part of a name.
+    /// Outer ones come first, except that those which lie loose in the root come last.
     pub(super) fn tensors(&self) -> Result<Vec<(String, Described<'a>)>, String> {
         let (mut found, mut pending, mut entries) = (Vec::new(), vec![(String::new(), vec![self.root])], 0);
+        let mut loose = 0;
         while let Some((prefix, way)) = pending.pop() {
             let Object::Mapping { items, .. } = &self.objects[way[way.len() - 1]] else { continue };
             for &[key, value] in items.as_chunks().0 {
@@ -121,7 +123,11 @@ impl<'a> Pickle<'a> {
                     _ => {}
                 }
             }
+            if way.len() == 1 {
+                loose = found.len();
+            }
         }
+        found.rotate_left(loose);
         Ok(found)
     }
 }

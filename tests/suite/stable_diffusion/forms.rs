@@ -186,6 +186,11 @@ fn a_unets_own_files_outweigh_its_pipelines_scheduler() {
     let mut tensors = single_file("sd1");
     sandbox.write("yaml.ckpt", encode(&tensors, Dtype::F32));
     sandbox.write("yaml.yaml", "model:\r\n  params:\r\n    parameterization: \"v\" # note\r\n");
+    sandbox.write("sgm.ckpt", encode(&tensors, Dtype::F32));
+    sandbox.write(
+        "sgm.yaml",
+        "scaling_config:\n  target: sgm.modules.diffusionmodules.denoiser_scaling.VScaling\n",
+    );
     tensors.extend(["v_pred", "ztsnr"].map(|name| (name.into(), Tensor { shape: vec![0], data: vec![] })));
     sandbox.write("marked", encode(&tensors, Dtype::F32));
     let mut description = sandbox.json("model.json");
@@ -193,6 +198,7 @@ fn a_unets_own_files_outweigh_its_pipelines_scheduler() {
     sandbox.write("v.json", description.to_string());
     for (model, prediction, zero_snr) in [
         ("yaml.ckpt", "v_prediction", false),
+        ("sgm.ckpt", "v_prediction", false),
         ("marked", "v_prediction", true),
         ("model.json --unet marked", "v_prediction", true),
         ("model.json --unet v.json", "v_prediction", false),

@@ -141,4 +141,28 @@ fn one_that_does_not_fit_or_is_of_another_kind_is_refused() {
         sandbox.refuses("compile model --lora style -o out", &["the LoRA \"style\"", phrase]);
     }
     sandbox.refuses("compile model --lora style:nan -o out", &["finite"]);
+
+    sandbox.write("peft/adapter_model.safetensors", encode(&lora(&model, 1), Dtype::F32));
+    sandbox.write("peft/adapter_config.json", r#"{ "init_lora_weights": "pissa_niter_4" }"#);
+    sandbox.refuses("compile model --lora peft -o out", &["pissa_niter_4", "plain LoRA"]);
+}
+
+#[test]
+fn a_layer_goes_to_the_encoder_that_it_fits_and_a_second_encoder_is_another_familys() {
+    let (sandbox, model) = (sandbox("sd1"), single_file("sdxl"));
+    sandbox.write("model", encode(&model, Dtype::F32));
+    for (layer, name, stage) in [
+        (3, "base_model.model.text_model.encoder.layers.0.mlp.fc1", "text_encoder_2"),
+        (2, "base_model.model.text_model.encoder.layers.0.self_attn.v_proj", "text_encoder"),
+        (1, "unet.base_model.model.down_blocks.0.downsamplers.0.conv", "unet"),
+    ] {
+        let matrices = factors(name, &model[&format!("{}.weight", LAYERS[layer].0)].shape);
+        let tensors = ENDS[1].map(|end| format!("{name}{end}")).into_iter().zip(matrices).collect();
+        sandbox.write("style", encode(&tensors, Dtype::F32));
+        let said = sandbox.ok("inspect model --lora style").stderr;
+        assert!(said.contains(&format!("1 in `{stage}`")), "{said}");
+    }
+    let second = lora(&model, 0).into_iter().filter(|(name, _)| name.starts_with("lora_te2")).collect();
+    sandbox.write("style", encode(&second, Dtype::F32));
+    sandbox.refuses("inspect model.json --lora style", &["another family", "lora_te2"]);
 }
