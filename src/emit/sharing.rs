@@ -85,13 +85,13 @@ pub(super) fn share(texts: &[Text], kind: AdapterKind) -> (Vec<Text>, Vec<Use>) 
         shared.push(if fields.is_empty() {
             texts[members[0]].clone()
         } else {
-            merged(texts, &members, fields.len(), &code)
+            merged(texts, &members, fields.len(), code, kind)
         });
     }
     (shared, uses)
 }
 
-fn merged(texts: &[Text], members: &[usize], fields: usize, code: &str) -> Text {
+fn merged(texts: &[Text], members: &[usize], fields: usize, mut code: String, kind: AdapterKind) -> Text {
     let first = &texts[members[0]];
     let is_kept = |word: &&str| {
         *word != "to" && !word.starts_with(|c: char| c.is_ascii_digit())
@@ -106,9 +106,17 @@ fn merged(texts: &[Text], members: &[usize], fields: usize, code: &str) -> Text 
             format!("// One shader for {count} kernels, which differ only in `numbers`. The first is this:\n")
         }
     };
+    let mut uniform = "numbers: Numbers;";
+    // Mesa reads a uniform anew at each use, in inner loops too, but keeps a private copy in registers.
+    if kind == AdapterKind::Software
+        && let Some(entry) = code.lines().find(|line| line.starts_with("fn main("))
+    {
+        code = code.replacen(entry, &format!("{entry}\n    numbers = given_numbers;"), 1);
+        uniform = "given_numbers: Numbers;\nvar<private> numbers: Numbers;";
+    }
     let source = format!(
         "{preface}{heading}\n\n\
-         {code}\nstruct Numbers {{{declared} }}\n@group(0) @binding({}) var<uniform> numbers: Numbers;\n",
+         {code}\nstruct Numbers {{{declared} }}\n@group(0) @binding({}) var<uniform> {uniform}\n",
         code.matches("@binding(").count()
     );
     Text { name, source }
