@@ -26,8 +26,12 @@ impl Config {
 
     pub(super) fn parse(path: &Path, text: &str) -> Result<Self> {
         // Python writes a bare -Infinity, as DPM-Solver's `lambda_min_clipped`. This keeps its width.
-        let settings = serde_json::from_str(&text.replace(": -Infinity", ":  \"-inf\"   "))
-            .map_err(|error| Error::Model(format!("{path:?} is not a JSON object: {error}")))?;
+        let settings: Map<String, Value> =
+            serde_json::from_str(&text.replace(": -Infinity", ":  \"-inf\"   "))
+                .map_err(|error| Error::Model(format!("{path:?} is not a JSON object: {error}")))?;
+        if let (1, Some(answer)) = (settings.len(), settings.get("error")) {
+            return Err(Error::Model(format!("{path:?} is a server's error, {answer}. Download it again")));
+        }
         Ok(Self::new(format!("{path:?}"), settings))
     }
 
