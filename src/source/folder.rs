@@ -23,6 +23,10 @@ pub(super) trait Folder {
     fn name(&self) -> String;
     /// Where a file of the folder is on this machine, if the folder has it.
     fn file(&self, name: &str) -> Result<Option<PathBuf>>;
+    /// What the files around a config say. A folder on the hub has none: only `file` may read its cache.
+    fn around(&self, _config: &Path) -> Result<Description> {
+        Ok(Description::default())
+    }
 }
 
 pub(super) struct Local<'a>(pub(super) &'a Path);
@@ -35,6 +39,10 @@ impl Folder for Local<'_> {
     fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         // A broken link counts as a file, so that reading it names the fault.
         Ok(Some(self.0.join(name)).filter(|path| path.symlink_metadata().is_ok()))
+    }
+
+    fn around(&self, config: &Path) -> Result<Description> {
+        scheduler_beside(config)
     }
 }
 
@@ -51,7 +59,7 @@ pub(super) fn open(folder: &dyn Folder, wanted: Wanted, replaced: &[Part]) -> Re
     let config = first(folder, &["unet/", ""], &[CONFIG])?;
     let mut source = Source::default();
     if let Some((_, path)) = &config {
-        source.description = Description { model: Some(Config::read(path)?), ..scheduler_beside(path)? };
+        source.description = Description { model: Some(Config::read(path)?), ..folder.around(path)? };
     }
     let family = match source.description.model.as_ref().map(Family::of) {
         Some(Err(error)) if wanted != Wanted::Values => return Err(error),
