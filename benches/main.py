@@ -3,12 +3,13 @@
 import argparse
 
 import compiling
+import growth
 import int8
 import scaling
 import speed
 import web
 
-NAMES = [*speed.WORKLOADS, "scaling", "int8", "web", "compile"]
+NAMES = [*speed.WORKLOADS, "scaling", "int8", "web", "compile", "growth"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--diffc", required=True, help="the release binary")
@@ -22,8 +23,8 @@ for name in arguments.only or NAMES:
         compiling.run(arguments.diffc)
     elif name in ("int8", "web"):
         print((int8 if name == "int8" else web).run(arguments.diffc, arguments.rounds, arguments.runs))
-    elif name == "scaling":
-        print(scaling.run(arguments.diffc, arguments.rounds))
+    elif name in ("scaling", "growth"):
+        print((scaling if name == "scaling" else growth).run(arguments.diffc, arguments.rounds))
     else:
         print(speed.run(arguments.diffc, speed.WORKLOADS[name], arguments.rounds, arguments.runs))
     print(flush=True)

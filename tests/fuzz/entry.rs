@@ -19,5 +19,7 @@ libfuzzer_sys::fuzz_target!(
             std::fs::write(format!("corpus/sample-{number}"), sample(path)).unwrap();
         }
     },
-    |bytes: &[u8]| _ = TARGET.with(|target| target.run(bytes))
+    |bytes: &[u8]| {
+        TARGET.with(|target| target.run(bytes));
+    }
 );
