@@ -4,6 +4,7 @@ Each turn is a new process. The first round starts with empty caches, and gives 
 start. The other rounds give every other figure.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -82,8 +83,10 @@ def report(contenders: list[Contender]) -> Iterator[str]:
 def run(diffc: str, workload: Workload, rounds: int, runs: int) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         contenders = prepare(diffc, workload, Path(scratch), runs)
+        # A turn can slow the next one on a shared machine, so the order changes.
+        orders = itertools.cycle(itertools.permutations(enumerate(contenders)))
         for round_number in range(rounds + 1):
-            for number, contender in enumerate(contenders):
+            for number, contender in next(orders):
                 print(f"round {round_number}: {contender.name}", file=sys.stderr)
                 caches = ["MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH", "DIFFC_CACHE"]
                 turn = measure(
