@@ -1,7 +1,7 @@
 //! diffc's intermediate representation: a graph of operations on statically shaped tensors.
 //!
 //! This crate is a part of the compiler, and its Rust API changes with it. The text form
-//! ([`parse`] and [`print`]) is the stable way in.
+//! ([`parse()`] and [`print()`]) is the stable way in.
 
 mod elements;
 mod graph;
