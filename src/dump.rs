@@ -1,38 +1,64 @@
 //! `--dump-ir`: the graph as built and after each pass, in files that compile as models.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use diffc_ir::Graph;
 
 use crate::error::{Error, IoContext, Result};
-use crate::models::Instance;
+use crate::files::{Destination, Inputs, Place};
+use crate::models::{Instance, Model};
 
-pub(crate) struct IrDump<'a> {
-    folder: Option<&'a Path>,
+#[derive(Default)]
+pub(crate) struct IrDump {
+    /// Without a folder, nothing is written.
+    folder: Option<PathBuf>,
+    inputs: Inputs,
     /// Starts the names of the current graph's files.
     stem: String,
     written: usize,
     failure: Option<Error>,
 }
 
-impl<'a> IrDump<'a> {
-    /// Without a folder, nothing is written.
-    pub(crate) fn new(folder: Option<&'a Path>) -> Self {
-        Self { folder, stem: String::new(), written: 0, failure: None }
+fn stem(instance: &Instance) -> String {
+    format!("{}{}-", instance.graph.stage(), instance.suffix())
+}
+
+impl IrDump {
+    /// Fails if a file that the dump could replace is read-only or an input.
+    pub(crate) fn new(folder: Option<&Path>, model: &Model, artifact: &Destination) -> Result<Self> {
+        let Some(folder) = folder else { return Ok(Self::default()) };
+        if artifact.holds(folder) {
+            return Err(Error::Output(format!(
+                "{folder:?} is inside the output; give --dump-ir a folder of its own"
+            )));
+        }
+        fs::create_dir_all(folder).writing(folder)?;
+        let inputs = Inputs::of_files(&model.inputs);
+        let stems: Vec<String> = model.stages.iter().flat_map(|stage| &stage.instances).map(stem).collect();
+        for entry in folder.read_dir().reading(folder)?.flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let is_numbered = |rest: &str| rest.starts_with(|c: char| c.is_ascii_digit());
+            if name.ends_with(".ir")
+                && stems.iter().any(|stem| name.strip_prefix(stem).is_some_and(is_numbered))
+            {
+                Place::new(&entry.path())?.apart_from(&inputs)?;
+            }
+        }
+        Ok(Self { folder: Some(folder.into()), inputs, ..Self::default() })
     }
 
     pub(crate) fn start(&mut self, instance: &Instance) {
-        let graph = &instance.graph;
-        (self.stem, self.written) = (format!("{}{}", graph.stage(), instance.suffix()), 0);
-        self.record("source", graph);
+        self.stem = stem(instance);
+        self.written = 0;
+        self.record("source", &instance.graph);
     }
 
     pub(crate) fn record(&mut self, pass: &str, graph: &Graph) {
-        let Some(folder) = self.folder else { return };
-        let path = folder.join(format!("{}-{}-{pass}.ir", self.stem, self.written));
-        let outcome = fs::create_dir_all(folder).and_then(|()| fs::write(&path, diffc_ir::print([graph])));
-        self.failure = self.failure.take().or(outcome.writing(&path).err());
+        let Some(folder) = self.folder.as_ref().filter(|_| self.failure.is_none()) else { return };
+        let path = folder.join(format!("{}{}-{pass}.ir", self.stem, self.written));
+        let write = || Place::new(&path)?.apart_from(&self.inputs)?.write(diffc_ir::print([graph]));
+        self.failure = write().err();
         self.written += 1;
     }
 

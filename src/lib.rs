@@ -15,6 +15,7 @@ pub mod cli;
 mod dump;
 mod emit;
 mod error;
+mod files;
 #[doc(hidden)]
 pub mod internal;
 mod kernels;
@@ -27,10 +28,11 @@ mod tune;
 
 use std::path::Path;
 
-use self::build::build;
-use self::emit::{Contents, Destination, Platform};
+use self::build::{Build, admit};
+use self::emit::Platform;
 pub use self::error::Error;
 use self::error::Result;
+use self::files::{Contents, Destination};
 use self::models::Model;
 pub use self::options::{Lora, Options, Precision, Prediction, Size, Target, Weights};
 
@@ -66,10 +68,11 @@ fn compile_model(
     tune: impl FnOnce(&Model, &mut Platform) -> Result<()>,
 ) -> Result<Model> {
     let destination = Destination::new(output, Contents::Artifact)?;
-    destination.check_outside(options.dump_ir.as_deref())?;
     let mut platform = Platform::new(options.target)?;
     let model = Model::load(model, options)?;
+    admit(&model, &platform)?;
+    let build = Build::start(&model, destination, options)?;
     tune(&model, &mut platform)?;
-    build(&model, &platform, destination, options)?;
+    build.finish(&platform)?;
     Ok(model)
 }

@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
+use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use crate::Error;
 use crate::format::{
@@ -94,6 +95,22 @@ impl Artifact {
     pub(crate) fn shader(&self, file: &str) -> Result<String, Error> {
         let path = self.path(file)?;
         fs::read_to_string(&path).map_err(|error| Error::unreadable(path, error))
+    }
+
+    /// Fails if a shader of the plan is not a whole one. naga accepted each when it was compiled, so this
+    /// tells a damaged file from one that a driver refuses.
+    pub(crate) fn check_shaders(&self, plan: &Plan) -> Result<(), Error> {
+        for file in &plan.pipelines {
+            let module = wgpu::naga::front::wgsl::parse_str(&self.shader(file)?);
+            let is_whole = |module: wgpu::naga::Module| {
+                let mut validator = Validator::new(ValidationFlags::all(), Capabilities::all());
+                module.entry_points.len() == 1 && validator.validate(&module).is_ok()
+            };
+            if !module.is_ok_and(is_whole) {
+                return Err(Error::damaged(self.path(file)?, "is not a whole shader"));
+            }
+        }
+        Ok(())
     }
 
     /// A tokenizer's table, checked against its hash.

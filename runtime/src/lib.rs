@@ -47,6 +47,7 @@ pub mod internal {
     pub use crate::format::*;
     pub use crate::gpu::Gpu;
     pub use crate::peaks::Peaks;
+    pub use crate::pipelines::is_pipeline_cache;
     pub use crate::sampling::{Coefficients, SAMPLERS, check_settings, interleave};
     pub use crate::tokenizer::Encoder;
     pub use crate::tools::Tools;

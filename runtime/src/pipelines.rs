@@ -1,10 +1,11 @@
 //! Creates a plan's pipelines. Drivers take long over each shader, so that runs on every core, beside
 //! the upload of the weights.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{fs, process, thread};
+use std::{fs, thread};
 
 use sha2::{Digest, Sha256};
 
@@ -15,8 +16,26 @@ use crate::gpu::Gpu;
 /// A larger cache is started anew.
 const MAX_CACHE_BYTES: usize = 256 << 20;
 
-/// wgpu's pipeline cache, in a file that starts with its SHA-256. One that cannot be read or written
-/// costs only time.
+/// Starts a cache's file, and shows that diffc wrote it however it ends.
+const MARK: &[u8] = b"diffc pipeline cache\n";
+
+/// The data in a cache's file, if it matches the hash before it. The first release wrote no mark.
+fn whole_data(saved: &[u8]) -> Option<&[u8]> {
+    let (hash, data) = saved.strip_prefix(MARK).unwrap_or(saved).split_first_chunk::<32>()?;
+    (Sha256::digest(data)[..] == hash[..]).then_some(data)
+}
+
+/// Whether diffc wrote a file as a cache of pipelines.
+pub fn is_pipeline_cache(path: &Path) -> bool {
+    let mut saved = Vec::new();
+    let read = |file: fs::File| file.take(2 * MAX_CACHE_BYTES as u64).read_to_end(&mut saved);
+    path.is_file()
+        && fs::File::open(path).and_then(read).is_ok()
+        && (saved.starts_with(MARK) || whole_data(&saved).is_some())
+}
+
+/// wgpu's pipeline cache, in a file: the mark, the data's SHA-256, and the data. One that cannot be
+/// read or written costs only time.
 pub(crate) struct Cache {
     file: PathBuf,
     cache: wgpu::PipelineCache,
@@ -33,11 +52,8 @@ impl Cache {
         let file =
             folder.join(key.filter(|_| gpu.device.features().contains(wgpu::Features::PIPELINE_CACHE))?);
         let saved = fs::read(&file).unwrap_or_default();
-        let whole = saved
-            .split_first_chunk::<32>()
-            .filter(|(hash, data)| data.len() <= MAX_CACHE_BYTES && Sha256::digest(data)[..] == hash[..]);
-        let descriptor =
-            wgpu::PipelineCacheDescriptor { label: None, data: whole.map(|(_, data)| data), fallback: true };
+        let data = whole_data(&saved).filter(|data| data.len() <= MAX_CACHE_BYTES);
+        let descriptor = wgpu::PipelineCacheDescriptor { label: None, data, fallback: true };
         // SAFETY: the data is what `get_data` gave under the same key, and its hash shows that it is whole.
         let cache = gpu.guarded(|device| unsafe { device.create_pipeline_cache(&descriptor) });
         Some(Self { opened_bytes: cache.get_data()?.len(), cache, file })
@@ -50,11 +66,9 @@ impl Cache {
     fn save(&self) {
         let data = self.cache.get_data().filter(|data| data.len() > self.opened_bytes);
         let (Some(data), Some(folder)) = (data, self.file.parent()) else { return };
-        let draft = self.file.with_extension(process::id().to_string());
-        let written = fs::create_dir_all(folder)
-            .and_then(|()| fs::write(&draft, [&Sha256::digest(&data)[..], &data].concat()));
-        if written.and_then(|()| fs::rename(&draft, &self.file)).is_err() {
-            let _ = fs::remove_file(draft);
+        // The file is written in place, since a draft would outlast a kill. Its hash shows a torn write.
+        if fs::create_dir_all(folder).is_ok() {
+            let _ = fs::write(&self.file, [MARK, &Sha256::digest(&data), &data].concat());
         }
     }
 }

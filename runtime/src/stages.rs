@@ -131,7 +131,11 @@ impl Stages {
                         parts = leaner.map_err(|_| parts.too_large(&problem))?;
                     }
                     Err(Error::OutOfMemory { .. }) => is_alone = true,
-                    Err(error @ Error::Device(_)) if !parts.variant.needs.features.is_empty() => {
+                    Err(error @ Error::Device(_)) => {
+                        artifact.check_shaders(&parts.plan)?;
+                        if parts.variant.needs.features.is_empty() {
+                            return Err(error);
+                        }
                         let variant = self
                             .gpu
                             .runnable(size)?

@@ -7,11 +7,12 @@ use diffc_runtime::internal::{Artifact, INDEX_FILE, Tools};
 
 use super::{cache, output};
 use crate::Result;
+use crate::files::written::LIST_FILE;
 
 /// Whether a path is an artifact, whole or damaged, and not a model's folder that has another tool's index.
 pub(super) fn is_meant(path: &Path) -> bool {
     let is_model = ["config.json", "model_index.json"].iter().any(|file| path.join(file).exists());
-    Artifact::is_at(path) || path.join(INDEX_FILE).exists() && !is_model
+    Artifact::is_at(path) || [INDEX_FILE, LIST_FILE].iter().any(|file| path.join(file).exists()) && !is_model
 }
 
 /// Opens an artifact on the best adapter, with the pipelines that its driver has compiled before.

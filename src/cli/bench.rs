@@ -10,10 +10,9 @@ use diffc_runtime::internal::{Artifact, GUIDANCE, Peaks, Port, TIMESTEP, Tools};
 use serde_json::json;
 
 use super::output;
-use super::output_file::OutputFile;
 use super::profile;
 use crate::Result;
-use crate::error::IoContext;
+use crate::files::{Inputs, Place};
 
 /// The length of a context that may vary: one chunk of a prompt.
 const TOKENS: usize = 77;
@@ -53,11 +52,12 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let stage = arguments.stage.as_str();
     let artifact = Artifact::open(&arguments.artifact)?;
     let ports = &artifact.stage(stage)?.sizes[0].inputs;
-    let trace_file = arguments
-        .trace
-        .as_ref()
-        .map(|path| Ok::<_, crate::Error>((OutputFile::new(path, [])?, path)))
-        .transpose()?;
+    let trace_file = match &arguments.trace {
+        Some(path) => {
+            Some(Place::new(path)?.apart_from(&Inputs::default().and_artifact(&arguments.artifact))?)
+        }
+        None => None,
+    };
 
     let start = Instant::now();
     let mut model = super::artifact::open(&arguments.artifact)?;
@@ -90,10 +90,8 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     );
     if arguments.profile || trace_file.is_some() {
         let (plan, spans) = (artifact.plan(&variant)?, Tools(&mut model).time_dispatches(stage)?);
-        if let Some((file, path)) = trace_file {
-            file.write(|file| {
-                file.write_all(profile::trace(&plan, &spans).to_string().as_bytes()).writing(path)
-            })?;
+        if let Some(file) = trace_file {
+            file.write(profile::trace(&plan, &spans).to_string())?;
         }
         if arguments.profile {
             let kernels = profile::kernels(&plan, spans.iter().map(|[start, end]| end - start));

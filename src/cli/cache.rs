@@ -1,14 +1,16 @@
 //! `diffc cache`, and what it holds: the artifacts that `generate MODEL` compiles, by content and options, and pipelines.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 
-use diffc_runtime::internal::{Artifact, hex};
+use diffc_runtime::internal::{hex, is_pipeline_cache};
 use sha2::{Digest, Sha256};
 
 use super::output;
-use crate::build::build;
-use crate::emit::{Contents, Destination, Platform};
+use crate::build::Build;
+use crate::emit::Platform;
 use crate::error::IoContext;
+use crate::files::{Contents, Destination, remove_abandoned, written};
 use crate::models::Model;
 use crate::{Error, Options, Result};
 
@@ -32,16 +34,36 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     let root = root()?;
-    // The folder may be one that the user keeps other things in.
-    let is_own = |name: &str| {
-        name == PIPELINES || name.len() == 2 * KEY_BYTES && name.bytes().all(|byte| byte.is_ascii_hexdigit())
-    };
-    for entry in root.read_dir().into_iter().flatten().flatten().filter(|_| arguments.clear) {
-        if entry.file_name().to_str().is_some_and(is_own) && entry.path().is_dir() {
-            std::fs::remove_dir_all(entry.path()).writing(&entry.path())?;
-        }
+    if arguments.clear {
+        clear(&root)?;
     }
     output::print(&root.display().to_string())
+}
+
+/// The folder may be one that the user keeps other things in, so only what has diffc's marks is removed.
+fn clear(root: &Path) -> Result<()> {
+    remove_abandoned(root);
+    for entry in root.read_dir().into_iter().flatten().flatten() {
+        // An artifact under another name is one that the user compiled, and means to keep.
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let is_key = name.len() == 2 * KEY_BYTES && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if is_key
+            && entry.file_type().is_ok_and(|kind| kind.is_dir())
+            && let Some(files) = written::in_artifact(&entry.path())
+        {
+            files.remove(&entry.path())?;
+        }
+    }
+
+    let pipelines = root.join(PIPELINES);
+    for entry in pipelines.read_dir().into_iter().flatten().flatten() {
+        if is_pipeline_cache(&entry.path()) {
+            fs::remove_file(entry.path()).writing(&entry.path())?;
+            // This fails, as it should, while any file is left.
+            let _ = fs::remove_dir(&pipelines);
+        }
+    }
+    Ok(())
 }
 
 /// The place of one model's artifact in the cache.
@@ -59,23 +81,16 @@ impl<'a> Entry<'a> {
         let build = (env!("CARGO_PKG_VERSION"), program.map(|file| (file.len(), file.modified().ok())));
         let mut hasher = Sha256::new();
         hasher.update(format!("{:?}", (build, &platform, options.precision, &options.skip_passes)));
-        model.hash_into(&mut hasher);
+        model.hash_into(&mut hasher)?;
         Ok(Self { folder: root()?.join(hex(&hasher.finalize()[..KEY_BYTES])), model, options, platform })
-    }
-
-    pub(super) fn is_filled(&self) -> bool {
-        Artifact::is_at(&self.folder)
     }
 
     pub(super) fn compile(&self) -> Result<()> {
         output::note(&format!("compiling into {}", self.folder.display()));
         if let Some(root) = self.folder.parent() {
-            std::fs::create_dir_all(root).writing(root)?;
+            fs::create_dir_all(root).writing(root)?;
         }
-        // The folder is the cache's own, so whatever is there in place of an artifact can go.
-        if self.folder.exists() && Artifact::open(&self.folder).is_err() {
-            std::fs::remove_dir_all(&self.folder).writing(&self.folder)?;
-        }
-        build(self.model, &self.platform, Destination::new(&self.folder, Contents::Artifact)?, self.options)
+        let destination = Destination::new(&self.folder, Contents::CacheEntry)?;
+        Build::start(self.model, destination, self.options)?.finish(&self.platform)
     }
 }

@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 
 use super::output;
-use super::output_file::OutputFile;
-use crate::emit::{self, Contents, Destination};
-use crate::{Result, source};
+use crate::files::{Contents, Destination, Inputs, Place};
+use crate::{Result, emit, source};
 
 /// Write a model's tensors in another format, keeping their names, types and values
 ///
@@ -34,19 +33,23 @@ enum Format {
 
 pub(super) fn run(Arguments { model, to, output }: Arguments) -> Result<()> {
     let open = || {
-        let checkpoint = source::open_tensors(&model)?;
+        let (checkpoint, files) = source::list_inputs(|| source::open_tensors(&model))?;
         checkpoint.notes.iter().for_each(|note| output::note(&format!("note: {note}")));
-        Ok::<_, crate::Error>(checkpoint)
+        Ok::<_, crate::Error>((checkpoint, Inputs::of_files(&files)))
     };
     match to {
         Format::TrellisWebgpuPack => {
             let destination = Destination::new(&output, Contents::TrellisPack)?;
-            emit::to_trellis_pack(&open()?, destination)?;
+            let (checkpoint, inputs) = open()?;
+            emit::to_trellis_pack(&checkpoint, destination.stage(&inputs)?)?;
+            output::print(&output.display().to_string())
         }
         Format::Safetensors => {
-            let (file, checkpoint) = (OutputFile::new(&output, [&model])?, open()?);
-            file.write(|file| emit::to_safetensors(&checkpoint, file, &output))?;
+            let place = Place::new(&output)?;
+            let (checkpoint, inputs) = open()?;
+            let file = place.apart_from(&inputs)?;
+            file.write_with(|file| emit::to_safetensors(&checkpoint, file, &output))?;
+            output::print_saved("", &file)
         }
     }
-    output::print(&output.display().to_string())
 }

@@ -146,12 +146,6 @@ impl CompileFlags {
         }
     }
 
-    /// The files that the flags name, which no output may replace.
-    pub(super) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
-        let parts = [&self.weights, &self.unet, &self.vae, &self.text_encoder, &self.text_encoder_2];
-        parts.into_iter().flatten().chain(self.loras.iter().map(|lora| &lora.path))
-    }
-
     /// Fails on a flag that would be ignored because the model is already compiled. `--size` is
     /// not one: it chooses among the artifact's sizes.
     pub(super) fn refuse_for_artifact(&self) -> Result<()> {

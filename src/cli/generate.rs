@@ -6,11 +6,12 @@ use diffc_runtime::internal::{Artifact, DECODER, DENOISER, ENCODER, Tools};
 
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::output;
-use super::output_file::OutputFile;
 use super::paint::{Painting, PictureFlags};
 use super::tuning::TuningFlags;
 use super::{artifact, cache, picture_file, round_trip};
+use crate::build::admit;
 use crate::emit::Platform;
+use crate::files::{Inputs, OutputFile, Place, written};
 use crate::models::{Model, Stage};
 use crate::{Error, Options, Result, Size, Target};
 
@@ -48,9 +49,19 @@ pub(super) struct Arguments {
 }
 
 impl Arguments {
-    fn output_file(&self, index: u32) -> Result<OutputFile> {
-        let inputs = [&self.model].into_iter().chain(self.flags.inputs()).chain(self.picture.inputs());
-        OutputFile::new(&numbered(&self.output, index, self.count), inputs)
+    /// The place of each picture.
+    fn places(&self) -> Result<Vec<Place>> {
+        let mut places = vec![Place::new(&numbered(&self.output, 0, self.count))?];
+        for index in 1..self.count {
+            places.push(places[0].sibling(&numbered(&self.output, index, self.count))?);
+        }
+        let extension = self.output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        if ["jpg", "jpeg", "webp", "avif", "gif", "bmp", "tif", "tiff"].contains(&extension.as_str()) {
+            output::note(&format!(
+                "note: the picture is written as a PNG, though its name ends in .{extension}"
+            ));
+        }
+        Ok(places)
     }
 
     /// Whether the stages are an autoencoder's alone. Fails if they cannot do what the flags ask for.
@@ -78,13 +89,14 @@ impl Arguments {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
-    arguments.output_file(0)?;
+    let places = arguments.places()?;
     arguments.flags.size()?;
     let painting = Painting::read(&arguments.picture)?;
     if artifact::is_meant(&arguments.model) {
         arguments.flags.refuse_for_artifact()?;
         arguments.tuning.refuse_for_artifact()?;
-        return produce(&arguments, &painting, &arguments.model, None);
+        let inputs = Inputs::of_files(arguments.picture.inputs()).and_artifact(&arguments.model);
+        return produce(&arguments, &painting, &files_at(places, &inputs)?, &arguments.model, None);
     }
 
     let picture_size =
@@ -100,27 +112,42 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
             arguments.model
         )));
     }
+    let inputs = model.inputs.iter().chain(arguments.picture.inputs()).chain(arguments.tuning.file());
+    let files = files_at(places, &Inputs::of_files(inputs))?;
     output::note_report(&model.report);
     let mut platform = Platform::new(options.target)?;
+    admit(&model, &platform)?;
     arguments.tuning.apply(&model, &mut platform, &options)?;
     let entry = cache::Entry::new(&model, platform, &options)?;
     let name = arguments.model.file_name().map(|name| name.to_string_lossy());
-    let produce = || produce(&arguments, &painting, &entry.folder, name.as_deref());
-    if entry.is_filled() && options.dump_ir.is_none() {
-        match produce() {
-            Err(Error::Runtime(diffc_runtime::Error::Damaged { file, .. })) => {
-                output::note(&format!("note: {file:?} in the cache is damaged"))
-            }
-            outcome => return outcome,
-        }
+    let produce = || produce(&arguments, &painting, &files, &entry.folder, name.as_deref());
+    if entry.folder.exists() && options.dump_ir.is_none() {
+        let damaged = match written::first_damaged(&entry.folder) {
+            Some(file) => file,
+            None => match produce() {
+                Err(Error::Runtime(diffc_runtime::Error::Damaged { file, .. })) => file,
+                outcome => return outcome,
+            },
+        };
+        output::note(&format!("note: {damaged:?} in the cache is damaged"));
     }
     entry.compile()?;
     produce()
 }
 
+fn files_at(places: Vec<Place>, inputs: &Inputs) -> Result<Vec<OutputFile>> {
+    places.into_iter().map(|place| place.apart_from(inputs)).collect()
+}
+
+fn save(file: &OutputFile, png: &[u8]) -> Result<()> {
+    file.write(png)?;
+    output::print_saved("", file)
+}
+
 fn produce(
     arguments: &Arguments,
     painting: &Painting<'_>,
+    files: &[OutputFile],
     folder: &Path,
     model_name: Option<&str>,
 ) -> Result<()> {
@@ -145,16 +172,11 @@ fn produce(
             output::note("note: a round trip does not sample, so --steps and --sampler have no effect");
         }
         let (size, pixels) = round_trip::run(&artifact, &mut model, image, wanted)?;
-        return arguments.output_file(0)?.save(&picture_file::encode(
-            size,
-            &pixels,
-            format!("Size: {size}, {origin}"),
-        )?);
+        return save(&files[0], &picture_file::encode(size, &pixels, format!("Size: {size}, {origin}"))?);
     }
     let settings = painting.settings(artifact.index.sampling()?, artifact.stage(DENOISER)?, wanted)?;
-    for index in 0..arguments.count {
-        let file = arguments.output_file(index)?;
-        file.save(&painting.paint(&mut model, &settings, (index, arguments.count), &origin)?)?;
+    for (index, file) in (0..).zip(files) {
+        save(file, &painting.paint(&mut model, &settings, (index, arguments.count), &origin)?)?;
     }
     Ok(())
 }

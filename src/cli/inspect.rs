@@ -8,9 +8,10 @@ use serde::Serialize;
 
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::output;
-use super::output_file::OutputFile;
 use super::profile::{self, Kernel};
-use crate::error::IoContext;
+use crate::build::admit;
+use crate::emit::Platform;
+use crate::files::{Inputs, Place};
 use crate::models::{self, Model};
 use crate::{Error, Result, Size, Target, emit};
 
@@ -81,9 +82,7 @@ struct PlanSummary {
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     let options = arguments.flags.options(Target::Portable);
-    let inputs = || [&arguments.model].into_iter().chain(arguments.flags.inputs());
-    let file =
-        arguments.write_description.as_deref().map(|path| OutputFile::new(path, inputs())).transpose()?;
+    let place = arguments.write_description.as_deref().map(Place::new).transpose()?;
     let (summary, description) = if super::artifact::is_meant(&arguments.model) {
         arguments.flags.refuse_for_artifact()?;
         (of_artifact(&arguments.model, arguments.flags.size()?, arguments.kernels)?, None)
@@ -94,15 +93,19 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     } else {
         let mut model = Model::load(&arguments.model, &options)?;
         model.report.notes.iter().for_each(|text| output::note(&format!("note: {text}")));
-        let description = model.description.take();
+        if options.target == Target::Portable
+            && let Err(error) = admit(&model, &Platform::new(Target::Portable)?)
+        {
+            output::note(&format!("note: a compile would be refused, since {error}"));
+        }
+        let description = model.description.take().map(|text| (text, Inputs::of_files(&model.inputs)));
         (of_model(model), description)
     };
-    if let Some((file, path)) = file.zip(arguments.write_description.as_deref()) {
-        let description = description.ok_or_else(|| {
+    if let Some(place) = place {
+        let (description, inputs) = description.ok_or_else(|| {
             Error::Options(format!("{:?} has no description; only a model's own files do", arguments.model))
         })?;
-        let text = emit::to_json_text(&description)?;
-        file.write(|file| file.write_all(text.as_bytes()).writing(path))?;
+        place.apart_from(&inputs)?.write(emit::to_json_text(&description)?)?;
     }
     if arguments.json {
         output::print(
@@ -213,7 +216,7 @@ impl Summary {
         {
             if !items.is_empty() {
                 lines.push(format!("\n{title}"));
-                lines.extend(items.iter().map(|item| format!("  {item}")));
+                lines.extend(items.iter().map(|item| format!("  {}", output::on_one_line(item))));
             }
         }
         lines

@@ -13,7 +13,6 @@ mod flags;
 mod generate;
 mod inspect;
 mod output;
-mod output_file;
 mod paint;
 mod picture_file;
 mod profile;
@@ -71,6 +70,7 @@ enum Command {
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
+    crate::files::clean_up_on_interrupt();
     let outcome = match Cli::parse().command {
         Command::Compile(arguments) => compile::run(arguments),
         Command::Generate(arguments) => generate::run(arguments),

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use crate::Report;
 use crate::error::{IoContext, Result, first_few};
+use crate::files::OutputFile;
 
 /// Names come from users' files, and must not steer the terminal.
 fn printable(text: &str) -> String {
@@ -26,9 +27,26 @@ pub(super) fn print(text: &str) -> Result<()> {
     }
 }
 
+/// Prints a result that goes with a file, and then the file's path. If the file is standard output itself,
+/// the result goes to standard error.
+pub(super) fn print_saved(result: &str, file: &OutputFile) -> Result<()> {
+    if !file.is_standard_output() {
+        return print(&format!("{result}{}", file.path().display()));
+    }
+    if !result.is_empty() {
+        note(result.trim_end());
+    }
+    Ok(())
+}
+
+/// A name from a user's file, which must not start a line of its own.
+pub(super) fn on_one_line(name: &str) -> String {
+    name.replace('\n', "\u{fffd}")
+}
+
 pub(super) fn note_report(report: &Report) {
     for assumption in &report.assumptions {
-        note(&format!("assuming: {assumption}"));
+        note(&format!("assuming: {}", on_one_line(assumption)));
     }
     report.notes.iter().for_each(|text| note(&format!("note: {text}")));
     if !report.unused.is_empty() {

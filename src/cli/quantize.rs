@@ -6,8 +6,8 @@ use diffc_runtime::internal::Sampling;
 use diffc_runtime::{Sampler, Settings};
 
 use super::flags::{CompileFlags, MODEL_HELP};
-use super::output_file::OutputFile;
 use super::{artifact, output};
+use crate::files::{Inputs, Place};
 use crate::models::{Layer, Model};
 use crate::quantize::{self, Decision};
 use crate::{Error, Precision, Result, Size, Target};
@@ -96,8 +96,7 @@ impl Arguments {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
-    let file =
-        OutputFile::new(&arguments.output, [&arguments.model].into_iter().chain(arguments.flags.inputs()))?;
+    let place = Place::new(&arguments.output)?;
     let options = arguments.flags.options(Target::Native);
     if !options.stages.is_empty() || options.sizes.len() > 1 || options.precision == Precision::Int8 {
         return Err(Error::Options(
@@ -106,6 +105,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     }
     // What is written is the model's own, so the size and probes of calibration go into a copy.
     let model = Model::load(&arguments.model, &crate::Options { sizes: Vec::new(), ..options.clone() })?;
+    let file = place.apart_from(&Inputs::of_files(&model.inputs))?;
     let denoiser = quantize::denoiser(&model)?;
     let layers = || Layer::all(&denoiser.instances[0].graph).map(|(_, layer)| layer.name);
     if let Some(part) = arguments.keep_float.iter().find(|&part| !layers().any(|layer| layer.contains(part)))
@@ -123,12 +123,12 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     };
     let pictures = arguments.pictures(sampling, size);
     let statistics =
-        quantize::calibrate(probed, &pictures, &options, file.folder(), artifact::open_and_announce)?;
+        quantize::calibrate(probed, &pictures, &options, file.scratch()?, artifact::open_and_announce)?;
     let decisions = quantize::decide(denoiser, &statistics, &arguments.keep_float)?;
-    file.write(|out| {
+    file.write_with(|out| {
         quantize::write(&model, &decisions, options.precision != Precision::F32, out, &arguments.output)
     })?;
-    output::print(&format!("{}\n{}", report(&decisions), arguments.output.display()))
+    output::print_saved(&(report(&decisions) + "\n"), &file)
 }
 
 fn report(decisions: &[Decision]) -> String {

@@ -8,7 +8,8 @@ use diffc_runtime::internal::Artifact;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use super::output_file::OutputFile;
+use super::output;
+use crate::files::{Inputs, Place};
 use crate::{Error, Result, source};
 
 /// Run one stage of an artifact on tensors from a file
@@ -42,7 +43,8 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
-    let file = OutputFile::new(&arguments.output, [&arguments.inputs])?;
+    let read = Inputs::of_files([&arguments.inputs]).and_artifact(&arguments.artifact);
+    let file = Place::new(&arguments.output)?.apart_from(&read)?;
     Artifact::open(&arguments.artifact)?.stage(&arguments.stage)?;
     let inputs = read_tensors(&arguments.inputs)?;
     let outputs = super::artifact::open_and_announce(&arguments.artifact)?.run(&arguments.stage, &inputs)?;
@@ -50,7 +52,10 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let view = |(name, tensor): (&'_ String, _)| Ok((name.clone(), as_view(tensor)?));
     let views: Result<Vec<_>, _> = outputs.iter().map(view).collect();
     let bytes = views.and_then(|views| safetensors::serialize(views, None));
-    file.save(&bytes.map_err(|error| Error::Internal(format!("the outputs could not be encoded: {error}")))?)
+    file.write(
+        bytes.map_err(|error| Error::Internal(format!("the outputs could not be encoded: {error}")))?,
+    )?;
+    output::print_saved("", &file)
 }
 
 fn as_view(tensor: &Tensor) -> Result<TensorView<'_>, safetensors::SafeTensorError> {

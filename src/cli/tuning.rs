@@ -6,10 +6,10 @@ use std::time::Duration;
 use diffc_runtime::internal::Gpu;
 
 use super::output;
-use super::output_file::OutputFile;
 use super::{cache, flags};
 use crate::emit::{self, Platform};
 use crate::error::IoContext;
+use crate::files::{Inputs, Place};
 use crate::models::Model;
 use crate::tune::{self, TuningFile};
 use crate::{Options, Result};
@@ -33,6 +33,10 @@ pub(super) struct TuningFlags {
 impl TuningFlags {
     pub(super) fn refuse_for_artifact(&self) -> Result<()> {
         flags::refuse_for_artifact(&[("--tune", self.tune), ("--tuning", self.tuning.is_some())])
+    }
+
+    pub(super) fn file(&self) -> Option<&PathBuf> {
+        self.tuning.as_ref()
     }
 
     /// Gives the platform this adapter's winners, after finding more if that is asked for.
@@ -82,14 +86,13 @@ impl TuningFlags {
             ));
         }
         if self.tune {
-            let destination = OutputFile::new(&path, [])?;
+            let destination = Place::new(&path)?.apart_from(&Inputs::of_files(&model.inputs))?;
             let budget = Duration::from_secs(self.tune_seconds.into());
             // What was found is kept, even if the search fails.
             let outcome = tune::search(model, platform, options, &gpu, budget, &mut winners);
             targets.insert(target.into(), winners.clone());
             if is_ours {
-                let text = emit::to_json_text(&file)?;
-                destination.write(|file| file.write_all(text.as_bytes()).writing(&path))?;
+                destination.write(emit::to_json_text(&file)?)?;
                 output::note(&format!("the winners are in {}", path.display()));
             } else {
                 output::note(&format!(

@@ -8,14 +8,15 @@ use diffc_runtime::internal::{PackedTensor, RAW_ENCODING, ShardRange};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
+use super::json;
 use super::shards::{ShardWriter, append};
-use super::{Destination, json};
 use crate::error::{IoContext, Result};
+use crate::files::Staging;
 use crate::source::Checkpoint;
 use crate::source::trellis::{self, MANIFEST_FILE, REVISION_KEY, STAGE_KEY};
 
 /// Tensors go in the order of their names, which is the order of the published packs.
-pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, destination: Destination) -> Result<()> {
+pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, folder: Staging) -> Result<()> {
     let (mut shards, mut ranges, mut tensors) = (Vec::new(), Vec::new(), BTreeMap::new());
     for (name, shape, dtype, bytes) in checkpoint.stored() {
         let mut data = ShardRange { shard: 0, offset: 0, bytes: 0 };
@@ -30,7 +31,6 @@ pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, destination: Destination)
         );
     }
 
-    let folder = destination.stage()?;
     let mut writer = ShardWriter::new(folder.path().into(), &mut shards, ranges);
     for name in tensors.keys() {
         checkpoint.with_bytes(name, |bytes| writer.write(bytes))??;

@@ -1,7 +1,6 @@
 //! From optimised graphs to an artifact's files.
 
 mod convert;
-mod destination;
 mod json;
 mod lower;
 mod memory;
@@ -13,7 +12,7 @@ mod shaders;
 mod shards;
 mod sharing;
 mod storage;
-mod web;
+pub(crate) mod web;
 
 use std::collections::VecDeque;
 
@@ -22,12 +21,12 @@ use diffc_runtime::internal::{
 };
 
 pub(crate) use self::convert::{safetensors_header, to_safetensors, to_trellis_pack};
-pub(crate) use self::destination::{Contents, Destination, Staging};
 pub(crate) use self::json::to_text as to_json_text;
 use self::lower::Role;
 use self::pack::Pack;
 pub(crate) use self::platform::Platform;
 use self::shaders::Shaders;
+use crate::files::Staging;
 use crate::models::{Instance, Model, Stage};
 use crate::{Options, Precision, Result};
 
@@ -73,6 +72,11 @@ pub(crate) fn stage(
     }
 
     let manifest = pack.write(folder, name, stage.weights())?;
+    for shard in &manifest.shards {
+        if let (Some(file), Some(sha256)) = (&shard.file, &shard.sha256) {
+            folder.add_to_list(&format!("{name}/{file}"), sha256);
+        }
+    }
     let pack = format!("{name}/manifest.json");
     folder.write(&pack, json::to_text(&manifest)?)?;
     let (tensors, parameters) = stage.counts();

@@ -11,9 +11,9 @@ use diffc_runtime::internal::{
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::Staging;
 use super::shards::{ShardWriter, append};
 use crate::error::{Error, Result};
+use crate::files::Staging;
 use crate::kernels::BlockedMatrix;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -4,17 +4,18 @@ use std::path::Path;
 
 use diffc_runtime::internal::web::{MODULES, PAGE, PAGE_MODULES, STYLE};
 
-use super::Staging;
 use crate::Result;
+use crate::files::Staging;
 
-pub(super) const RUNTIME_FILE: &str = "diffc.js";
-pub(super) const PAGE_FILE: &str = "index.html";
+pub(crate) const RUNTIME_FILE: &str = "diffc.js";
+pub(crate) const PAGE_FILE: &str = "index.html";
 const PAGE_MARK: &str = r#"<meta name="generator" content="diffc">"#;
+const RUNTIME_MARK: &str = "// diffc ";
 const INTERFACE: &str = "{ DiffcError, load }";
 
 pub(super) fn write(folder: &Staging) -> Result<()> {
-    let heading =
-        concat!("// diffc ", env!("CARGO_PKG_VERSION"), ": the browser runtime, under the MIT licence.");
+    let version = env!("CARGO_PKG_VERSION");
+    let heading = format!("{RUNTIME_MARK}{version}: the browser runtime, under the MIT licence.");
     folder.write(RUNTIME_FILE, format!("{heading}\n{}export {INTERFACE};\n", linked(MODULES)))?;
     let script = format!("import {INTERFACE} from \"./{RUNTIME_FILE}\";\n{}", linked(PAGE_MODULES));
     let page = PAGE
@@ -24,8 +25,12 @@ pub(super) fn write(folder: &Staging) -> Result<()> {
 }
 
 /// Whether a page is diffc's, and not one that a user has made their own.
-pub(super) fn is_own_page(path: &Path) -> bool {
+pub(crate) fn is_own_page(path: &Path) -> bool {
     std::fs::read_to_string(path).is_ok_and(|text| text.contains(PAGE_MARK))
+}
+
+pub(crate) fn is_own_runtime(path: &Path) -> bool {
+    std::fs::read_to_string(path).is_ok_and(|text| text.starts_with(RUNTIME_MARK))
 }
 
 /// Modules as one scope, without their imports, comments and layout. Their formatter starts imports and

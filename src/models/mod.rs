@@ -24,7 +24,7 @@ mod transformer;
 mod unet2d;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use diffc_ir::Graph;
@@ -41,7 +41,7 @@ use self::sizes::Sizing;
 use self::stage::Values;
 pub(crate) use self::stage::{Instance, LENGTH_SUFFIX, Stage};
 use crate::error::Result;
-use crate::source::{Part, Vocabulary};
+use crate::source::{self, Part, Vocabulary};
 use crate::{Options, Report};
 
 /// A model ready for the passes, with weights that are known to fit it.
@@ -59,6 +59,8 @@ pub(crate) struct Model {
     pub(crate) tables: BTreeMap<String, Vec<u8>>,
     pub(crate) vocabularies: Vec<(Part, Vocabulary)>,
     pub(crate) report: Report,
+    /// Every file that the model was read from, or that another run could read it from.
+    pub(crate) inputs: Vec<PathBuf>,
 }
 
 impl Model {
@@ -74,13 +76,17 @@ impl Model {
             tables,
             vocabularies: Vec::new(),
             report,
+            inputs: Vec::new(),
         }
     }
 
     pub(crate) fn load(path: &Path, options: &Options) -> Result<Self> {
-        let mut model = load::load(path, options)?;
-        model.report.notes = lora::merge(&mut model, options)?;
-        Ok(model)
+        let (model, inputs) = source::list_inputs(|| {
+            let mut model = load::load(path, options)?;
+            model.report.notes = lora::merge(&mut model, options)?;
+            Ok(model)
+        })?;
+        Ok(Self { inputs, ..model })
     }
 
     /// Fails, before the model is compiled, on settings that its artifact would refuse.
@@ -101,7 +107,7 @@ impl Model {
     }
 
     /// Feeds a hash everything about the model that its artifact depends on.
-    pub(crate) fn hash_into(&self, hasher: &mut Sha256) {
+    pub(crate) fn hash_into(&self, hasher: &mut Sha256) -> Result<()> {
         hasher.update(format!(
             "{:?}",
             (
@@ -119,7 +125,7 @@ impl Model {
             }
             let mut values = &stage.values;
             if let Values::Merged(merged) = values {
-                merged.hash_into(hasher);
+                merged.hash_into(hasher)?;
                 values = &merged.base;
             }
             match values {
@@ -130,12 +136,13 @@ impl Model {
                     let number = hashed.iter().position(|&file| Rc::ptr_eq(file, &tensors.file));
                     hasher.update(format!("{:?}", (number, &tensors.naming)));
                     if number.is_none() {
-                        tensors.file.hash_into(hasher);
+                        tensors.file.hash_into(hasher)?;
                         hashed.push(&tensors.file);
                     }
                 }
             }
         }
+        Ok(())
     }
 }
 

@@ -8,9 +8,9 @@ use diffc_runtime::internal::{DENOISER, Tools};
 use diffc_runtime::{Settings, Tensor};
 use indicatif::ProgressBar;
 
-use crate::build::build;
-use crate::emit::{Contents, Destination, Platform};
-use crate::error::IoContext;
+use crate::build::{Build, admit};
+use crate::emit::Platform;
+use crate::files::{Contents, Destination, Scratch};
 use crate::models::{Layer, Model};
 use crate::progress::bar_style;
 use crate::{Options, Result};
@@ -38,19 +38,15 @@ pub(crate) fn calibrate(
     mut model: Model,
     pictures: &[Settings],
     options: &Options,
-    scratch: &Path,
+    scratch: Scratch,
     open: impl FnOnce(&Path) -> Result<diffc_runtime::Model>,
 ) -> Result<Statistics> {
     pictures.iter().try_for_each(|settings| model.check(settings))?;
+    let platform = Platform::new(options.target)?;
+    admit(&model, &platform)?;
     let mut statistics = add_probes(&mut model)?;
-    let scratch = tempfile::Builder::new().prefix(".diffc-").tempdir_in(scratch).writing(scratch)?;
     let artifact = scratch.path().join("probed");
-    build(
-        &model,
-        &Platform::new(options.target)?,
-        Destination::new(&artifact, Contents::Artifact)?,
-        options,
-    )?;
+    Build::start(&model, Destination::new(&artifact, Contents::Artifact)?, options)?.finish(&platform)?;
 
     let mut painter = open(&artifact)?;
     let bar = ProgressBar::new(pictures.len() as u64)

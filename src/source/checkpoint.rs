@@ -1,7 +1,6 @@
 //! Named tensors, from any format. A listing has only their shapes. Otherwise values are read one
 //! tensor at a time, and only when asked for.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -12,8 +11,9 @@ use safetensors::Dtype;
 use sha2::{Digest, Sha256};
 
 use super::fp8;
-use super::mapped::Mapped;
+use super::reading::InputFile;
 use super::shapeless::Shapeless;
+use crate::{Error, Result};
 
 pub(crate) struct Checkpoint {
     pub(crate) path: PathBuf,
@@ -56,12 +56,24 @@ pub(super) struct Stored {
 
 /// Where a format keeps its values.
 pub(super) trait Store {
-    /// A tensor's elements, little-endian and row-major, or what is wrong with them.
-    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String>;
-    /// Says that what [`Self::read`] gave is finished with.
-    fn release(&self, tensor: &Stored);
+    /// A tensor's elements, little-endian and row-major.
+    fn read(&self, tensor: &Stored) -> Result<Vec<u8>, Unreadable>;
     /// Every file that values come from.
-    fn files(&self) -> Vec<&Mapped>;
+    fn files(&self) -> Vec<&InputFile>;
+}
+
+/// Why a store cannot give a tensor.
+pub(super) enum Unreadable {
+    /// The file as a whole is at fault.
+    File(Error),
+    /// What is wrong with the tensor, in words that follow its name.
+    Tensor(String),
+}
+
+impl From<Error> for Unreadable {
+    fn from(error: Error) -> Self {
+        Self::File(error)
+    }
 }
 
 /// The size of a tensor, unless it overflows or is not whole bytes.
@@ -139,9 +151,11 @@ impl Checkpoint {
         use_bytes: impl FnOnce(&[u8]) -> T,
     ) -> Result<T, WeightError> {
         let (store, stored) = self.find(name)?;
-        let result = use_bytes(&store.read(stored).map_err(|problem| self.fault(name, &problem))?);
-        store.release(stored);
-        Ok(result)
+        match store.read(stored) {
+            Ok(bytes) => Ok(use_bytes(&bytes)),
+            Err(Unreadable::File(error)) => Err(WeightError(error.to_string())),
+            Err(Unreadable::Tensor(problem)) => Err(self.fault(name, &problem)),
+        }
     }
 
     /// A tensor of any number type, as f32.
@@ -223,9 +237,12 @@ impl Checkpoint {
     }
 
     /// Feeds a hash the tensors' places and the files' contents.
-    pub(crate) fn hash_into(&self, hasher: &mut Sha256) {
+    pub(crate) fn hash_into(&self, hasher: &mut Sha256) -> Result<()> {
         hasher.update(format!("{:?}", (&self.tensors, &self.shapeless)));
-        self.store.iter().flat_map(|store| store.files()).for_each(|file| file.hash_into(hasher));
+        for file in self.store.iter().flat_map(|store| store.files()) {
+            file.hash_into(hasher)?;
+        }
+        Ok(())
     }
 
     fn find(&self, name: &str) -> Result<(&dyn Store, &Stored), WeightError> {

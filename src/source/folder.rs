@@ -1,11 +1,13 @@
 //! diffusers' folders: a pipeline with `unet/` and `scheduler/`, or one model's files side by side.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use super::CLASS_KEY;
 use super::family::is_model_config;
+use super::reading::note_input;
 use super::{
     Checkpoint, Config, Description, Family, Part, Source, Wanted, foreign, open_weights_file, pipeline,
     sharded,
@@ -116,9 +118,47 @@ pub(super) fn weights(folder: &dyn Folder, subfolders: &[&str], is_text: bool) -
     Ok(checkpoint)
 }
 
+/// Notes as inputs the files of a folder that some run could read, whether or not this one does: other
+/// parts, other variants of the weights, and the shards of any index. A picture or an earlier output
+/// that lies among them is no input.
+pub(super) fn note_inputs(root: &Path) {
+    const STARTS: [&str; 6] = [
+        "diffusion_pytorch_model.",
+        "pytorch_model.",
+        "model.",
+        "pytorch_lora_weights.",
+        "adapter_model.",
+        "merges.",
+    ];
+    const ENDS: [&str; 6] =
+        [CONFIG, PIPELINE_INDEX, "vocab.json", "tokenizer.json", "tokens.json", "tokens_map.json"];
+    let entries = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut files = Vec::new();
+    for entry in entries(root) {
+        files.extend(entries(&entry));
+        files.push(entry);
+    }
+    for file in files {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        let is_weights_or_table = STARTS.iter().any(|start| name.starts_with(start))
+            && [".safetensors", ".bin", ".txt"].iter().any(|end| name.ends_with(end));
+        if is_weights_or_table || ENDS.iter().any(|end| name.ends_with(end)) {
+            note_input(&file);
+        }
+        if name.contains(".index.") && name.ends_with(".json") {
+            // Reading the index notes it too.
+            let shards = Config::read(&file)
+                .and_then(|index| index.peek(sharded::MAP_KEY, BTreeMap::<String, String>::new()));
+            for shard in shards.unwrap_or_default().values() {
+                note_input(&file.with_file_name(shard));
+            }
+        }
+    }
+}
+
 /// The main branch's files, where a folder is a model's in the hub's cache. Any other is itself.
 pub(super) fn snapshot(folder: &Path) -> PathBuf {
-    let commit = std::fs::read_to_string(folder.join("refs/main"))
+    let commit = super::read_text(&folder.join("refs/main"))
         .ok()
         .filter(|commit| commit.trim().bytes().all(|byte| byte.is_ascii_hexdigit()));
     commit

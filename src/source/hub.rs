@@ -116,6 +116,10 @@ impl Folder for Repository {
         bar.finish_and_clear();
         match outcome {
             Ok(path) => {
+                let root = path.ancestors().nth(name.split('/').count());
+                if let Some(root) = root.filter(|_| self.found.borrow().is_empty()) {
+                    folder::note_inputs(root);
+                }
                 self.found.borrow_mut().push((name.into(), path.clone()));
                 Ok(Some(path))
             }

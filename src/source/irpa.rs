@@ -3,17 +3,18 @@
 //! Numbers are little-endian and packed. A range is an offset and a length, of 8 bytes each. The
 //! format has no shapes or types; IREE's Python writers keep them in each entry's metadata.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
 use safetensors::Dtype;
 use serde::Deserialize;
 
-use super::checkpoint::{Checkpoint, Entry, Store, Stored, byte_size};
-use super::mapped::Mapped;
-use crate::error::{Error, Result};
+use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable, byte_size};
+use super::limits::unreadable;
+use super::reading::{InputFile, read_range};
+use crate::Result;
 
 pub(super) const MAGIC: &[u8] = b"IRPA";
 
@@ -30,7 +31,7 @@ const MAX_METADATA_BYTES: usize = 1 << 12;
 const MAX_SPLAT_BYTES: usize = u32::MAX as usize;
 
 struct Archive {
-    file: Mapped,
+    file: InputFile,
     /// Part n of a tensor is pattern n − 1, and part 0 is the file.
     patterns: Vec<Vec<u8>>,
 }
@@ -38,13 +39,14 @@ struct Archive {
 /// A range of the file, and reads that stay inside it.
 #[derive(Clone)]
 struct Segment<'a> {
-    file: &'a [u8],
+    file: &'a File,
     range: Range<usize>,
 }
 
-impl<'a> Segment<'a> {
-    fn bytes(&self) -> &'a [u8] {
-        &self.file[self.range.clone()]
+impl Segment<'_> {
+    /// Its first bytes, up to `most` of them.
+    fn bytes(&self, most: usize) -> Option<Vec<u8>> {
+        read_range(self.file, self.range.start..self.range.start + self.range.len().min(most)).ok()
     }
 
     fn part(&self, offset: usize, length: usize) -> Option<Self> {
@@ -58,8 +60,8 @@ impl<'a> Segment<'a> {
     }
 
     fn number(&self, offset: usize, width: usize) -> Option<usize> {
-        let value =
-            self.part(offset, width)?.bytes().iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
+        let bytes = self.part(offset, width)?.bytes(width)?;
+        let value = bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
         value.try_into().ok()
     }
 
@@ -78,12 +80,10 @@ struct Index {
 }
 
 pub(super) fn open(path: &Path) -> Result<Checkpoint> {
-    let (file, mut index) = (Mapped::open(path)?, Index::default());
-    index.read(file.bytes()).map_err(|problem| {
-        Error::Model(format!(
-            "{path:?} cannot be read as an IRPA archive: {problem}. Download or write it again"
-        ))
-    })?;
+    let file = InputFile::open(path)?;
+    let mut index = Index::default();
+    file.with_handle(|handle| index.read(&Segment { file: &handle, range: 0..file.len() }))?
+        .map_err(|problem| unreadable(path, "an IRPA archive", &problem))?;
     let mut checkpoint =
         Checkpoint::new(path, index.tensors, Some(Box::new(Archive { file, patterns: index.patterns })));
     checkpoint.shapeless.names = index.shapeless;
@@ -91,18 +91,19 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
 }
 
 impl Index {
-    fn read(&mut self, file: &[u8]) -> Result<(), String> {
-        let (whole, mut seen, mut start) = (Segment { file, range: 0..file.len() }, BTreeSet::new(), 0usize);
+    fn read(&mut self, whole: &Segment<'_>) -> Result<(), String> {
+        let mut seen = BTreeSet::new();
+        let mut start = 0usize;
         while seen.insert(start) {
             let outside = |what: &str| {
-                format!("{what} at byte {start} is outside the file, which has {} bytes", file.len())
+                format!("{what} at byte {start} is outside the file, which has {} bytes", whole.range.len())
             };
             let header = whole
                 .from(start)
                 .filter(|rest| rest.range.len() >= HEADER_BYTES)
                 .ok_or_else(|| outside("the header"))?;
             let field = |offset, width| header.number(offset, width).unwrap_or(usize::MAX);
-            if !header.bytes().starts_with(MAGIC) {
+            if header.bytes(MAGIC.len()).as_deref() != Some(MAGIC) {
                 return Err(format!("there is no header at byte {start}, where the one before it points"));
             }
             if field(4, 2) != 0 {
@@ -118,7 +119,7 @@ impl Index {
 
             self.entries = self.entries.saturating_add(field(32, 8).max(1));
             if self.entries > MAX_ENTRIES {
-                return Err(format!("it has more than {MAX_ENTRIES} entries"));
+                return Err(format!("it has more than the limit of {MAX_ENTRIES} entries"));
             }
             let mut offset = 0;
             for number in 0..field(32, 8) {
@@ -150,8 +151,9 @@ impl Index {
             return Ok(());
         }
         let name = entry.range_in(20, metadata).filter(|name| name.range.len() <= MAX_NAME_BYTES);
+        let name = name.and_then(|name| name.bytes(MAX_NAME_BYTES));
         let name = name.ok_or(" has a name whose range is outside the metadata, or too long")?;
-        let name = String::from_utf8_lossy(name.bytes()).into_owned();
+        let name = String::from_utf8_lossy(&name).into_owned();
         let fault = |problem: &str| format!(", {name:?}, {problem}");
 
         let (part, bytes) = match kind {
@@ -159,13 +161,13 @@ impl Index {
                 let pattern = entry
                     .number(84, 1)
                     .filter(|width| (1..=16).contains(width))
-                    .and_then(|width| entry.part(68, width));
+                    .and_then(|width| entry.part(68, width)?.bytes(width));
                 let (pattern, length) =
                     pattern.zip(entry.number(60, 8)).ok_or_else(|| fault("has no pattern"))?;
-                if length > MAX_SPLAT_BYTES || !length.is_multiple_of(pattern.range.len()) {
+                if length > MAX_SPLAT_BYTES || !length.is_multiple_of(pattern.len()) {
                     return Err(fault(&format!("cannot fill {length} bytes with its pattern")));
                 }
-                self.patterns.push(pattern.bytes().into());
+                self.patterns.push(pattern);
                 (self.patterns.len(), 0..length)
             }
             Some(2) => (
@@ -178,8 +180,9 @@ impl Index {
             Some(3) => return Err(fault("is in an external file, which diffc does not follow")),
             _ => return Err(fault("is of an unknown type")),
         };
-        let own = entry.range_in(36, metadata).ok_or_else(|| fault("has metadata outside the file"))?;
-        let described = describe(own.bytes(), bytes.len()).map_err(|problem| fault(&problem))?;
+        let text = entry.range_in(36, metadata).and_then(|text| text.bytes(MAX_METADATA_BYTES));
+        let text = text.ok_or_else(|| fault("has metadata outside the file"))?;
+        let described = describe(&text, bytes.len()).map_err(|problem| fault(&problem))?;
         self.shapeless.extend(described.is_none().then(|| name.clone()));
         let (shape, dtype) = described.unwrap_or((vec![bytes.len()], Dtype::U8));
         match self.tensors.insert(name.clone(), Entry { shape, stored: Some(Stored { dtype, part, bytes }) })
@@ -200,9 +203,8 @@ fn describe(metadata: &[u8], bytes: usize) -> Result<Option<(Vec<usize>, Dtype)>
     let Some(json) = metadata.strip_prefix(b"TENSORv0:").or(metadata.strip_prefix(b"PYTORCH:")) else {
         return Ok(None);
     };
-    let Tensor { dtype: name, shape } =
-        serde_json::from_slice(&json[..json.len().min(MAX_METADATA_BYTES)])
-            .map_err(|error| format!("has metadata that cannot be read ({error})"))?;
+    let Tensor { dtype: name, shape } = serde_json::from_slice(json)
+        .map_err(|error| format!("has metadata that cannot be read ({error})"))?;
     // NumPy's and PyTorch's names, as safetensors abbreviates them.
     let short = [("torch.", ""), ("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i")];
     let short = short.into_iter().fold(name.clone(), |name, (long, short)| name.replace(long, short));
@@ -215,20 +217,14 @@ fn describe(metadata: &[u8], bytes: usize) -> Result<Option<(Vec<usize>, Dtype)>
 }
 
 impl Store for Archive {
-    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String> {
+    fn read(&self, tensor: &Stored) -> Result<Vec<u8>, Unreadable> {
         match tensor.part.checked_sub(1).map(|index| &self.patterns[index]) {
-            Some(pattern) => Ok(pattern.repeat(tensor.bytes.len() / pattern.len()).into()),
-            None => self.file.read(tensor),
+            Some(pattern) => Ok(pattern.repeat(tensor.bytes.len() / pattern.len())),
+            None => Ok(self.file.read(tensor.bytes.clone())?),
         }
     }
 
-    fn release(&self, tensor: &Stored) {
-        if tensor.part == 0 {
-            self.file.release(tensor.bytes.clone());
-        }
-    }
-
-    fn files(&self) -> Vec<&Mapped> {
+    fn files(&self) -> Vec<&InputFile> {
         vec![&self.file]
     }
 }

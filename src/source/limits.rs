@@ -1,5 +1,7 @@
 //! How much a file may hold. Each is far above what models have, and `docs/limits.md` lists them.
 
+use std::path::Path;
+
 use super::Checkpoint;
 use crate::{Error, Result};
 
@@ -13,6 +15,19 @@ const MAX_TENSOR_BYTES: usize = u32::MAX as usize;
 
 pub(super) fn too_many_tensors() -> String {
     format!("it has more than the limit of {MAX_TENSORS} tensors")
+}
+
+pub(super) fn too_large(path: &Path, problem: &str) -> Error {
+    Error::Model(format!("{path:?} is too large to be a model: {problem}"))
+}
+
+/// The error for a file that a reader of some `form` gave up on. Getting the file again cannot help where
+/// it is past a limit, which every such `problem` calls "the limit".
+pub(super) fn unreadable(path: &Path, form: &str, problem: &str) -> Error {
+    if problem.contains("more than the limit") {
+        return too_large(path, problem);
+    }
+    Error::Model(format!("{path:?} cannot be read as {form}: {problem}. Download or save it again"))
 }
 
 impl Checkpoint {
@@ -31,9 +46,7 @@ impl Checkpoint {
             }
         });
         match problem {
-            Some(problem) => {
-                Err(Error::Model(format!("{:?} is too large to be a model: {problem}", self.path)))
-            }
+            Some(problem) => Err(too_large(&self.path, &problem)),
             None => Ok(self),
         }
     }

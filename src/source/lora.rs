@@ -14,6 +14,7 @@ const SETTINGS_KEY: &str = "lora_adapter_metadata";
 /// `path` is the file, or the folder that diffusers or PEFT saved it in. PEFT writes dozens of settings
 /// that only steer training, so they are a plain map.
 pub(crate) fn open(path: &Path) -> Result<(Checkpoint, Map<String, Value>)> {
+    super::folder::note_inputs(path);
     let names = ["pytorch_lora_weights", PEFT_STEM]
         .into_iter()
         .flat_map(|stem| ["safetensors", "bin"].map(|end| path.join(format!("{stem}.{end}"))));

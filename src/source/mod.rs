@@ -15,10 +15,10 @@ mod irpa;
 mod limits;
 mod listing;
 pub(crate) mod lora;
-mod mapped;
 mod npz;
 mod pipeline;
 mod pytorch;
+mod reading;
 mod safetensors;
 mod shapeless;
 mod sharded;
@@ -27,8 +27,7 @@ mod training;
 pub(crate) mod trellis;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use diffc_ir::Graph;
@@ -41,13 +40,15 @@ pub(crate) use self::family::{CLASS_KEY, Family, Part};
 use self::hub_name::hub_name;
 use self::limits::MAX_TEXT_BYTES;
 use self::listing::Page;
+use self::reading::InputFile;
+pub(crate) use self::reading::list_inputs;
 pub(crate) use self::safetensors::open as open_safetensors;
 pub(crate) use self::tokenizer::Vocabulary;
 use crate::error::{Error, IoContext, Result};
 use crate::{Options, Weights};
 
 /// How much of a file's start tells its form.
-const START_BYTES: u64 = 512;
+const START_BYTES: usize = 512;
 
 const FORMS: &str = "diffc reads a safetensors, PyTorch, .npz or IRPA file, a diffusers folder, a Hugging Face name, a listing of \
                      names and shapes, a pack manifest, a description in JSON, or a graph that starts with `diffc-ir 1`";
@@ -118,7 +119,9 @@ fn open_for(model: &Path, wanted: Wanted, replaced: &[Part], show_downloads: boo
             }
         }
         Ok(metadata) if metadata.is_dir() => {
-            folder::open(&folder::Local(&folder::snapshot(model)), wanted, replaced)
+            let files = folder::snapshot(model);
+            folder::note_inputs(&files);
+            folder::open(&folder::Local(&files), wanted, replaced)
         }
         Ok(_) => open_file(model, wanted),
         Err(error) if error.kind() == io::ErrorKind::NotFound => match hub_name(model) {
@@ -169,9 +172,8 @@ pub(crate) fn open_weights(path: &Path, model: &Source, options: &Options) -> Re
 }
 
 fn read_start(path: &Path) -> Result<Vec<u8>> {
-    let mut start = Vec::new();
-    File::open(path).and_then(|file| file.take(START_BYTES).read_to_end(&mut start)).reading(path)?;
-    Ok(start)
+    let file = InputFile::open(path)?;
+    file.read(0..file.len().min(START_BYTES))
 }
 
 /// A file that is not text, by its first bytes. Fails on what is known to be no model.
@@ -249,13 +251,13 @@ fn open_file(path: &Path, wanted: Wanted) -> Result<Source> {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    if path.metadata().reading(path)?.len() > MAX_TEXT_BYTES {
+    let file = InputFile::open(path)?;
+    if file.len() as u64 > MAX_TEXT_BYTES {
         return Err(Error::Model(format!(
             "{path:?} is no checkpoint that diffc knows, and is past the limit of {} MiB for text. {FORMS}",
             MAX_TEXT_BYTES >> 20
         )));
     }
-    let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes)).reading(path)?;
+    let bytes = file.read(0..file.len())?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }

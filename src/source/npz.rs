@@ -1,36 +1,27 @@
 //! NumPy's `.npz`: a zip archive, stored or deflated, with one `.npy` member for each array.
 
-use std::borrow::Cow;
+use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::io::{self, Cursor, Read};
-use std::ops::Range;
+use std::fs::File;
+use std::io::{self, BufReader, Read};
 use std::path::Path;
-use std::sync::Arc;
 
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 use safetensors::Dtype;
 use zip::ZipArchive;
 
-use super::checkpoint::{Checkpoint, Entry, Store, Stored, byte_size};
-use super::mapped::Mapped;
+use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable, byte_size};
+use super::reading::InputFile;
 use crate::error::{Error, Result};
 
 pub(super) const MAGIC: &[u8] = b"PK\x03\x04";
 const MAX_HEADER_BYTES: u64 = 4096;
 
-#[derive(Clone)]
-struct Shared(Arc<Mapped>);
-
-impl AsRef<[u8]> for Shared {
-    fn as_ref(&self) -> &[u8] {
-        self.0.bytes()
-    }
-}
+type Archive = ZipArchive<BufReader<File>>;
 
 struct Npz {
-    file: Shared,
-    /// A clone shares the parsed directory, and reads on its own.
-    archive: ZipArchive<Cursor<Shared>>,
+    file: InputFile,
+    archive: RefCell<Archive>,
 }
 
 struct Array {
@@ -41,11 +32,16 @@ struct Array {
 }
 
 pub(super) fn open(path: &Path) -> Result<Checkpoint> {
+    let file = InputFile::open(path)?;
+    let (tensors, archive) = file.with_handle(|handle| read_directory(path, handle))??;
+    Ok(Checkpoint::new(path, tensors, Some(Box::new(Npz { file, archive: archive.into() }))))
+}
+
+fn read_directory(path: &Path, file: File) -> Result<(BTreeMap<String, Entry>, Archive)> {
     let damaged = |problem: String| {
         Error::Model(format!("{path:?} is a damaged .npz file: {problem}. Download or save it again"))
     };
-    let file = Shared(Arc::new(Mapped::open(path)?));
-    let mut archive = ZipArchive::new(Cursor::new(file.clone()))
+    let mut archive = ZipArchive::new(BufReader::new(file))
         .map_err(|error| damaged(format!("{error}; it may be truncated")))?;
 
     let mut tensors = BTreeMap::new();
@@ -65,7 +61,7 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
             Entry { shape: array.shape, stored: Some(Stored { dtype: array.dtype, part, bytes: 0..bytes }) },
         );
     }
-    Ok(Checkpoint::new(path, tensors, Some(Box::new(Npz { file, archive }))))
+    Ok((tensors, archive))
 }
 
 /// The header's bytes, if they can be a plain array's. npyz takes any length, and twice the time for each level of brackets.
@@ -109,7 +105,7 @@ fn read_header(member: impl Read) -> io::Result<Array> {
 
 impl Npz {
     fn elements(&self, tensor: &Stored) -> io::Result<Vec<u8>> {
-        let mut archive = self.archive.clone();
+        let mut archive = self.archive.borrow_mut();
         let mut member = archive.by_index(tensor.part)?;
         let array = read_header(&mut member)?;
         // Asking for one byte more reaches the member's end, where its checksum is checked.
@@ -123,14 +119,6 @@ impl Npz {
             bytes.chunks_mut(width).for_each(<[u8]>::reverse);
         }
         Ok(if array.order == Order::Fortran { to_row_major(&bytes, &array.shape, width) } else { bytes })
-    }
-
-    /// Where a member lies in the file.
-    fn extent(&self, part: usize) -> Option<Range<usize>> {
-        let mut archive = self.archive.clone();
-        let member = archive.by_index_raw(part).ok()?;
-        let start = member.data_start()? as usize;
-        Some(start..start.checked_add(member.compressed_size() as usize)?)
     }
 }
 
@@ -150,17 +138,15 @@ fn to_row_major(bytes: &[u8], shape: &[usize], width: usize) -> Vec<u8> {
 }
 
 impl Store for Npz {
-    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String> {
-        self.elements(tensor)
-            .map(Cow::Owned)
-            .map_err(|error| format!("is damaged ({error}); download or save the file again"))
+    fn read(&self, tensor: &Stored) -> Result<Vec<u8>, Unreadable> {
+        let elements = self.elements(tensor);
+        self.file.check_unchanged()?;
+        elements.map_err(|error| {
+            Unreadable::Tensor(format!("is damaged ({error}); download or save the file again"))
+        })
     }
 
-    fn release(&self, tensor: &Stored) {
-        self.file.0.release(self.extent(tensor.part).unwrap_or_default());
-    }
-
-    fn files(&self) -> Vec<&Mapped> {
-        vec![&self.file.0]
+    fn files(&self) -> Vec<&InputFile> {
+        vec![&self.file]
     }
 }

@@ -1,11 +1,10 @@
 //! A checkpoint in several files, with an index that says which holds each tensor.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::checkpoint::{Checkpoint, Entry, Store, Stored};
-use super::mapped::Mapped;
+use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable};
+use super::reading::InputFile;
 use super::{Config, open_weights_file};
 use crate::{Error, Result};
 
@@ -59,17 +58,12 @@ pub(super) fn open(path: &Path, beside: impl Fn(&str) -> Result<Option<PathBuf>>
 }
 
 impl Store for Shards {
-    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String> {
+    fn read(&self, tensor: &Stored) -> Result<Vec<u8>, Unreadable> {
         let (store, stored) = &self.places[tensor.part];
         self.stores[*store].read(stored)
     }
 
-    fn release(&self, tensor: &Stored) {
-        let (store, stored) = &self.places[tensor.part];
-        self.stores[*store].release(stored);
-    }
-
-    fn files(&self) -> Vec<&Mapped> {
+    fn files(&self) -> Vec<&InputFile> {
         self.stores.iter().flat_map(|store| store.files()).collect()
     }
 }

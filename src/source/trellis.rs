@@ -2,8 +2,7 @@
 //!
 //! With none of its shards, a manifest is a listing.
 
-use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
@@ -13,9 +12,9 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use super::Config;
-use super::checkpoint::{Checkpoint, Entry, Store, Stored, byte_size};
+use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable, byte_size};
 use super::listing::Page;
-use super::mapped::Mapped;
+use super::reading::{InputFile, note_input};
 use crate::error::{Error, Result};
 
 pub(crate) const SCHEMA: &str = "trellis-webgpu-pack";
@@ -43,16 +42,24 @@ struct ListedShard {
 
 struct Shard {
     listed: ListedShard,
-    file: Mapped,
+    file: InputFile,
     /// Hashing waits until a value is read, so that `inspect` is quick.
-    is_intact: OnceCell<bool>,
+    is_checked: Cell<bool>,
 }
 
 /// Whether a folder holds such a pack.
 pub(crate) fn is_at(folder: &Path) -> bool {
-    Config::read(&folder.join(MANIFEST_FILE))
-        .and_then(|mut json| json.take("schema", String::new()))
-        .is_ok_and(|schema| schema == SCHEMA)
+    shards_at(folder).is_some()
+}
+
+/// The shards that a folder's manifest lists, if it is such a pack's.
+pub(crate) fn shards_at(folder: &Path) -> Option<Vec<String>> {
+    let manifest = Config::read(&folder.join(MANIFEST_FILE)).ok()?;
+    if manifest.peek("schema", String::new()).ok()? != SCHEMA {
+        return None;
+    }
+    let shards: Vec<ListedShard> = manifest.peek("shards", Vec::new()).unwrap_or_default();
+    Some(shards.into_iter().map(|shard| shard.file).collect())
 }
 
 /// `json` is the page's object. Shards are not looked for unless values are needed.
@@ -84,6 +91,10 @@ pub(super) fn open(page: &Page<'_>, json: &str, needs_values: bool) -> Result<Ch
     };
     if let Some(shard) = manifest.shards.iter().find(|shard| !stays_inside(&shard.file)) {
         return Err(refuse(format!("the shard {:?} is outside the manifest's folder", shard.file)));
+    }
+
+    for shard in &manifest.shards {
+        note_input(&page.path.with_file_name(&shard.file));
     }
 
     let mut checkpoint = Checkpoint::new(page.path, tensors, None);
@@ -127,37 +138,33 @@ fn open_shard(manifest: &Path, listed: ListedShard) -> Result<Shard> {
     if !path.exists() {
         return Err(refuse("is missing"));
     }
-    let file = Mapped::open(&path)?;
-    if file.bytes().len() as u64 != listed.bytes {
-        return Err(refuse(&format!("has {} bytes instead of {}", file.bytes().len(), listed.bytes)));
+    let file = InputFile::open(&path)?;
+    if file.len() as u64 != listed.bytes {
+        return Err(refuse(&format!("has {} bytes instead of {}", file.len(), listed.bytes)));
     }
-    Ok(Shard { listed, file, is_intact: OnceCell::new() })
+    Ok(Shard { listed, file, is_checked: Cell::new(false) })
 }
 
 impl Store for Vec<Shard> {
-    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String> {
+    fn read(&self, tensor: &Stored) -> Result<Vec<u8>, Unreadable> {
         let Some(shard) = self.get(tensor.part).filter(|_| !tensor.bytes.is_empty()) else {
-            return Ok(Cow::Borrowed(&[]));
+            return Ok(Vec::new());
         };
-        let is_intact = shard.is_intact.get_or_init(|| {
+        if !shard.is_checked.get() {
             let mut hasher = Sha256::new();
-            shard.file.hash_into(&mut hasher);
-            hex(&hasher.finalize()).eq_ignore_ascii_case(&shard.listed.sha256)
-        });
-        if !is_intact {
-            return Err(format!(
-                "is in the shard {:?}, which does not match its SHA-256; download it again",
-                shard.listed.file
-            ));
+            shard.file.hash_into(&mut hasher)?;
+            if !hex(&hasher.finalize()).eq_ignore_ascii_case(&shard.listed.sha256) {
+                return Err(Unreadable::Tensor(format!(
+                    "is in the shard {:?}, which does not match its SHA-256; download it again",
+                    shard.listed.file
+                )));
+            }
+            shard.is_checked.set(true);
         }
-        Ok(Cow::Borrowed(&shard.file.bytes()[tensor.bytes.clone()]))
+        Ok(shard.file.read(tensor.bytes.clone())?)
     }
 
-    fn release(&self, tensor: &Stored) {
-        self.get(tensor.part).into_iter().for_each(|shard| shard.file.release(tensor.bytes.clone()));
-    }
-
-    fn files(&self) -> Vec<&Mapped> {
+    fn files(&self) -> Vec<&InputFile> {
         self.iter().map(|shard| &shard.file).collect()
     }
 }

@@ -6,9 +6,10 @@ use std::time::Instant;
 use diffc_ir::{DType, Graph, List, Op, SeededWeights, Tensor, Value, WeightError, Window};
 use diffc_runtime::internal::Tools;
 
-use crate::build::build;
-use crate::emit::{Contents, Destination, Platform};
+use crate::build::Build;
+use crate::emit::Platform;
 use crate::error::IoContext;
+use crate::files::{Contents, Destination, Scratch};
 use crate::kernels::{Choice, Features, Shape, Tuning};
 use crate::models::Model;
 use crate::{Error, Options, Precision, Result, Weights};
@@ -70,7 +71,7 @@ impl Trial {
         if Instant::now() >= deadline {
             return Ok(None);
         }
-        let folder = tempfile::tempdir().writing(&std::env::temp_dir())?;
+        let folder = Scratch::inside(&std::env::temp_dir())?;
         let (source, artifact) = (folder.path().join("trial.ir"), folder.path().join("artifact"));
         let matrix = match (self.matrix.dtype, format!("@\"w\"{}", List(&self.matrix.shape))) {
             (DType::I8, matrix) => format!("row_bytes({matrix})"),
@@ -91,7 +92,8 @@ impl Trial {
         };
         let platform =
             Platform { tunings: candidates.iter().enumerate().map(variant).collect(), ..platform.clone() };
-        build(&model, &platform, Destination::new(&artifact, Contents::Artifact)?, &options)?;
+        Build::start(&model, Destination::new(&artifact, Contents::Artifact)?, &options)?
+            .finish(&platform)?;
 
         let graph = &model.stages[0].instances[0].graph;
         // Small whole numbers are exact in every type that a kernel may stage them in.

@@ -248,7 +248,7 @@ fn damaged_artifacts() {
     );
     refuses(
         &|sandbox, _| sandbox.write("tiny/unet/sampler_update_1x3x4x6.software.wgsl", "fn"),
-        &["device failed", "sampler_update"],
+        &["is damaged", "sampler_update"],
     );
 
     let (manifest, plan) = ("tiny/unet/manifest.json", "tiny/unet/plan-6x4.software.json");

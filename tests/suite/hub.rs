@@ -89,6 +89,16 @@ fn only_the_files_needed_are_fetched_and_then_the_network_is_not() {
     offline.ok("compile owner/model --precision f32 --target native -o out");
     assert!(offline.tree("out") == online.tree("out"));
 
+    let snapshot = cache.path("hub/models--owner--model/snapshots").join("c0ffee00".repeat(5));
+    for file in
+        [snapshot.join("unet/config.json"), cache.path("hub/models--owner--model/blobs/unetconfigjson")]
+    {
+        offline.refuses(
+            &format!("convert owner/model --to safetensors -o {}", file.display()),
+            &["also an input"],
+        );
+    }
+
     for (blob, answer) in
         [("unetconfigjson", "<html>503</html>"), ("schedulerscheduler_configjson", r#"{"error":"busy"}"#)]
     {

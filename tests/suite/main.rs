@@ -5,11 +5,15 @@
 mod artifact;
 mod autoencoders;
 mod bad_input;
+mod cache;
 #[path = "../released/clients/client.rs"]
 mod client;
 #[cfg(feature = "hub")]
 mod hub;
+mod inputs;
 mod int8;
+#[cfg(unix)]
+mod interrupts;
 mod listings;
 mod mutations;
 mod packs;

@@ -17,7 +17,9 @@ use proptest::test_runner::{RngSeed, TestRunner};
 use super::contraction::{Schedule, Sharing};
 use super::convolution::Algorithm;
 use super::{Choice, Features, Shape, Tuning};
-use crate::emit::{Contents, Destination, Platform};
+use crate::build::Build;
+use crate::emit::Platform;
+use crate::files::{Contents, Destination};
 use crate::models::Model;
 use crate::{Options, Precision, Target, Weights};
 
@@ -86,8 +88,8 @@ impl<'a> Compiled<'a> {
         let platform =
             Platform { tunings: vec![tuning.using(tuning.uses)], limits, ..Platform::new(target).unwrap() };
         let destination = Destination::new(&artifact, Contents::Artifact).unwrap();
-        crate::build::build(&Model::load(&source, &options).unwrap(), &platform, destination, &options)
-            .unwrap();
+        let model = Model::load(&source, &options).unwrap();
+        Build::start(&model, destination, &options).unwrap().finish(&platform).unwrap();
         Self { text, folder }
     }
 

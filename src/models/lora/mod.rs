@@ -101,7 +101,7 @@ fn fits(down: &[usize], up: &[usize], layer: &[usize]) -> bool {
 }
 
 impl Merged {
-    pub(super) fn hash_into(&self, hasher: &mut Sha256) {
+    pub(super) fn hash_into(&self, hasher: &mut Sha256) -> Result<()> {
         let mut hashed: Vec<&Rc<Checkpoint>> = Vec::new();
         for (tensor, (file, pair)) in self
             .changes
@@ -111,10 +111,11 @@ impl Merged {
             let number = hashed.iter().position(|own| Rc::ptr_eq(own, file));
             hasher.update(format!("{:?}", (tensor, number, &pair.down, pair.scale)));
             if number.is_none() {
-                file.hash_into(hasher);
+                file.hash_into(hasher)?;
                 hashed.push(file);
             }
         }
+        Ok(())
     }
 
     fn base(&self) -> Result<&dyn Weights, WeightError> {

@@ -5,9 +5,9 @@
 mod pickle;
 mod tensors;
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
-use std::io::Cursor;
+use std::fs::File;
+use std::io::BufReader;
 use std::ops::Range;
 use std::path::Path;
 
@@ -15,9 +15,10 @@ use zip::{CompressionMethod, ZipArchive};
 
 use self::pickle::Pickle;
 use self::tensors::Described;
-use super::checkpoint::{Checkpoint, Entry, Store, Stored, byte_size};
-use super::mapped::Mapped;
-use crate::error::{Error, Result};
+use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable, byte_size};
+use super::limits::unreadable;
+use super::reading::{InputFile, read_range};
+use crate::Result;
 
 const PICKLE_MEMBER: &str = "/data.pkl";
 /// The number that the older form's first pickle holds.
@@ -36,7 +37,7 @@ struct View {
     axes: Option<Vec<(usize, usize)>>,
 }
 
-struct Views(Mapped, Vec<View>);
+struct Views(InputFile, Vec<View>);
 
 /// Whether a file starts as either form does. The archive's first member is its pickle.
 pub(super) fn is_start(start: &[u8]) -> bool {
@@ -46,17 +47,18 @@ pub(super) fn is_start(start: &[u8]) -> bool {
 }
 
 pub(super) fn open(path: &Path) -> Result<Checkpoint> {
-    let file = Mapped::open(path)?;
-    let (tensors, views) = read(file.bytes()).map_err(|problem| {
-        Error::Model(format!(
-            "{path:?} cannot be read as a PyTorch checkpoint: {problem}. Download or save it again"
-        ))
-    })?;
+    let file = InputFile::open(path)?;
+    let read = if file.read(0..1)? == super::npz::MAGIC[..1] { archive } else { older };
+    let (tensors, views) = file
+        .with_handle(|handle| read(&handle, file.len()))?
+        .map_err(|problem| unreadable(path, "a PyTorch checkpoint", &problem))?;
     Ok(Checkpoint::new(path, tensors, Some(Box::new(Views(file, views)))))
 }
 
-fn read(file: &[u8]) -> Result<(BTreeMap<String, Entry>, Vec<View>), String> {
-    let (pickle, storages) = if file.starts_with(super::npz::MAGIC) { archive(file) } else { older(file) }?;
+/// A file's tensors, and the view that each one's `part` numbers.
+type Contents = (BTreeMap<String, Entry>, Vec<View>);
+
+fn contents(pickle: &Pickle<'_>, storages: &Storages) -> Result<Contents, String> {
     let (mut tensors, mut views) = (BTreeMap::new(), Vec::new());
     for (name, tensor) in pickle.tensors()? {
         let storage =
@@ -100,11 +102,13 @@ fn locate(
         .then(|| (View { span: start..end, axes: (!is_row_major).then_some(axes) }, bytes))
 }
 
-fn archive(file: &[u8]) -> Result<(Pickle<'_>, Storages), String> {
-    let mut archive = ZipArchive::new(Cursor::new(file)).map_err(|_| {
-        format!("it stops after {} bytes, before its archive's directory, so it is truncated", file.len())
+fn archive(file: &File, length: usize) -> Result<Contents, String> {
+    let mut archive = ZipArchive::new(BufReader::new(file)).map_err(|_| {
+        format!("it stops after {length} bytes, before its archive's directory, so it is truncated")
     })?;
-    let (mut pickle, mut storages) = (None, Storages::new());
+    let mut pickle = None;
+    let mut byte_order = None;
+    let mut storages = Storages::new();
     for index in 0..archive.len() {
         let member = archive.by_index_raw(index).map_err(|error| error.to_string())?;
         let name = String::from_utf8_lossy(member.name_raw());
@@ -112,28 +116,51 @@ fn archive(file: &[u8]) -> Result<(Pickle<'_>, Storages), String> {
             .data_start()
             .and_then(|start| Some(start as usize..start.checked_add(member.compressed_size())? as usize));
         let range = range
-            .filter(|range| range.end <= file.len())
+            .filter(|range| range.end <= length)
             .ok_or_else(|| format!("{name:?} lies outside the file"))?;
         match name.split_once('/').map_or("", |(_, inside)| inside) {
             "constants.pkl" => return Err("it is a TorchScript program, and not a `state_dict()`".into()),
             _ if member.compression() != CompressionMethod::Stored => {
                 return Err("it has been compressed since PyTorch wrote it".into());
             }
-            "byteorder" if &file[range.clone()] != b"little" => return Err("it is big-endian".into()),
+            "byteorder" => byte_order = Some(range),
             "data.pkl" if pickle.is_some() => return Err("it has several pickles".into()),
-            "data.pkl" => pickle = Some(pickle::read(&mut &file[range])?),
+            "data.pkl" => pickle = Some(range),
             inside => storages.extend(inside.strip_prefix("data/").map(|key| (key.into(), range))),
         }
     }
-    Ok((pickle.ok_or("it has no pickle")?, storages))
+    let read = |range| read_range(file, range).map_err(|error| error.to_string());
+    if let Some(range) = byte_order
+        && (range.len() != b"little".len() || read(range)? != b"little")
+    {
+        return Err("it is big-endian".into());
+    }
+    let bytes = read(pickle.ok_or("it has no pickle")?)?;
+    contents(&pickle::read(&mut &bytes[..])?, &storages)
 }
 
 /// Three pickles about the writer, the checkpoint's, and a list of keys. Then each key's storage
 /// follows its number of elements.
-fn older(file: &[u8]) -> Result<(Pickle<'_>, Storages), String> {
-    let mut rest = file;
-    (0..3).try_for_each(|_| pickle::read(&mut rest).map(drop))?;
-    let (pickle, keys) = (pickle::read(&mut rest)?, pickle::read(&mut rest)?);
+fn older(file: &File, length: usize) -> Result<Contents, String> {
+    // Nothing says where the pickles end, so more of the file is read until they fit.
+    let mut wanted = 1 << 20;
+    loop {
+        let start = read_range(file, 0..length.min(wanted)).map_err(|error| error.to_string())?;
+        match older_from(&start, file, length) {
+            Err(problem) if problem == pickle::CUT && wanted < length => wanted *= 4,
+            outcome => return outcome,
+        }
+    }
+}
+
+fn older_from(start: &[u8], file: &File, length: usize) -> Result<Contents, String> {
+    let mut rest = start;
+    for _ in 0..3 {
+        pickle::read(&mut rest)?;
+    }
+    let pickle = pickle::read(&mut rest)?;
+    let keys = pickle::read(&mut rest)?;
+    let mut position = start.len() - rest.len();
     let types: HashMap<&str, _> = (0..pickle.objects.len()).filter_map(|id| pickle.storage(id)).collect();
     let mut storages = Storages::new();
     for &key in keys.sequence(keys.root).ok_or("it lists no storages")? {
@@ -141,27 +168,25 @@ fn older(file: &[u8]) -> Result<(Pickle<'_>, Storages), String> {
             .text(key)
             .and_then(|key| types.get_key_value(key))
             .ok_or("it has a storage of an unknown type")?;
-        let count =
-            rest.split_off(..8).and_then(|count| Some(u64::from_le_bytes(count.try_into().ok()?) as usize));
-        let (start, bytes) =
-            (file.len() - rest.len(), count.and_then(|count| byte_size(&[count], *dtype)).unwrap_or(8));
-        if rest.split_off(..bytes).is_none() {
+        let first = position + size_of::<u64>();
+        let count = read_range(file, position..first).ok().and_then(|count| count.try_into().ok());
+        let bytes = count.and_then(|count| byte_size(&[u64::from_le_bytes(count) as usize], *dtype));
+        position = first.saturating_add(bytes.unwrap_or(length));
+        if position > length {
             return Err(format!(
-                "it has {} bytes, where at least {} are expected, so it is truncated",
-                file.len(),
-                start.saturating_add(bytes)
+                "it has {length} bytes, where at least {position} are expected, so it is truncated"
             ));
         }
-        storages.insert((*key).into(), start..start + bytes);
+        storages.insert((*key).into(), first..position);
     }
-    Ok((pickle, storages))
+    contents(&pickle, &storages)
 }
 
 impl Store for Views {
-    fn read(&self, tensor: &Stored) -> Result<Cow<'_, [u8]>, String> {
+    fn read(&self, tensor: &Stored) -> Result<Vec<u8>, Unreadable> {
         let (View { span, axes }, width) = (&self.1[tensor.part], tensor.dtype.bitsize() / 8);
-        let bytes = &self.0.bytes()[span.clone()];
-        let Some(axes) = axes else { return Ok(Cow::Borrowed(bytes)) };
+        let bytes = self.0.read(span.clone())?;
+        let Some(axes) = axes else { return Ok(bytes) };
         let place = |index: usize| {
             axes.iter()
                 .rfold((index, 0), |(index, place), (extent, stride)| {
@@ -175,11 +200,7 @@ impl Store for Views {
             .collect())
     }
 
-    fn release(&self, tensor: &Stored) {
-        self.0.release(self.1[tensor.part].span.clone());
-    }
-
-    fn files(&self) -> Vec<&Mapped> {
+    fn files(&self) -> Vec<&InputFile> {
         vec![&self.0]
     }
 }

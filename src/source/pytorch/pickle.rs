@@ -40,7 +40,7 @@ struct Machine<'a, 'b> {
     memo: HashMap<u64, Id>,
 }
 
-const CUT: &str = "its pickle ends early";
+pub(super) const CUT: &str = "its pickle ends early";
 const MALFORMED: &str = "its pickle is malformed";
 
 /// Reads one pickle of protocol 2 to 5, and leaves `rest` after it.

@@ -26,7 +26,7 @@ pub(super) fn parts(job: &str) -> BTreeMap<String, Tensors> {
     parts
 }
 
-pub(super) fn write_folder(sandbox: &Sandbox, folder: &str, job: &str) {
+pub(crate) fn write_folder(sandbox: &Sandbox, folder: &str, job: &str) {
     let (model, parts) = (description(job), parts(job));
     let class = if parts.contains_key("text_encoder_2") {
         "StableDiffusionXLPipeline"

@@ -1,6 +1,6 @@
 //! Small seeded Stable Diffusion pipelines, against values stored from diffusers.
 
-mod files;
+pub(crate) mod files;
 mod forms;
 mod lora;
 mod pictures;

@@ -1,0 +1,199 @@
+//! Which files of a folder diffc wrote, going by the lists and the marks that it left there.
+//!
+//! An artifact has a list of its files, with their hashes. The first release wrote none, and a list
+//! can be damaged, so the files can also be traced: the index names the plans and the manifests, and
+//! those name the shaders and the shards.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use diffc_runtime::internal::{
+    ARTIFACT_FORMAT, Artifact, INDEX_FILE, Manifest, PACK_SCHEMA, Plan, TOKENIZER_FILE, hex,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::emit::web::{self, PAGE_FILE, RUNTIME_FILE};
+use crate::error::{IoContext, Result};
+use crate::source::trellis::{self, MANIFEST_FILE};
+
+pub(crate) const LIST_FILE: &str = "diffc-files.json";
+const LIST_FORMAT: &str = "diffc-files";
+
+/// The contents of [`LIST_FILE`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct List {
+    format: String,
+    version: u32,
+    /// The SHA-256 of each file, by its path in the artifact.
+    pub(super) files: BTreeMap<String, String>,
+}
+
+impl List {
+    pub(super) fn new() -> Self {
+        Self { format: LIST_FORMAT.into(), version: 1, files: BTreeMap::new() }
+    }
+
+    fn read(folder: &Path) -> Option<Self> {
+        read_json::<Self>(&folder.join(LIST_FILE)).filter(|list| list.format == LIST_FORMAT)
+    }
+
+    fn is_intact(&self, folder: &Path, file: &str) -> bool {
+        fs::read(folder.join(file)).is_ok_and(|bytes| self.files.get(file) == Some(&sha256(&bytes)))
+    }
+}
+
+pub(super) fn sha256(bytes: &[u8]) -> String {
+    hex(&Sha256::digest(bytes))
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
+}
+
+/// The files that diffc wrote in a folder.
+#[derive(Default)]
+pub(crate) struct Written {
+    /// Their paths in the folder. They come from files that anyone can edit, so they are only compared
+    /// with what a walk of the folder finds, and never followed to delete something.
+    pub(super) files: BTreeSet<PathBuf>,
+    /// False where damage may hide some of the files.
+    pub(super) is_complete: bool,
+}
+
+impl Written {
+    /// Whether diffc made a subfolder, for files of its own.
+    pub(super) fn has_files_in(&self, subfolder: &Path) -> bool {
+        self.files.range(subfolder.to_owned()..).next().is_some_and(|file| file.starts_with(subfolder))
+    }
+
+    /// Deletes the files, and the folders that this leaves empty.
+    pub(crate) fn remove(&self, folder: &Path) -> Result<()> {
+        self.remove_inside(folder, Path::new(""))
+    }
+
+    fn remove_inside(&self, root: &Path, subfolder: &Path) -> Result<()> {
+        let folder = root.join(subfolder);
+        let mut files = Vec::new();
+        for entry in folder.read_dir().reading(&folder)? {
+            let entry = entry.reading(&folder)?;
+            let relative = subfolder.join(entry.file_name());
+            if !entry.file_type().reading(&folder)?.is_dir() {
+                files.push(relative);
+            } else if self.has_files_in(&relative) {
+                self.remove_inside(root, &relative)?;
+            }
+        }
+        // The lists lie above what they list and go after it, so an interrupted removal can be finished.
+        for file in files.iter().filter(|&file| self.files.contains(file)) {
+            fs::remove_file(root.join(file)).writing(&root.join(file))?;
+        }
+        // This fails, as it should, where the user's files are left.
+        let _ = fs::remove_dir(folder);
+        Ok(())
+    }
+}
+
+/// `None` unless the folder has the marks of an artifact, whole or damaged.
+pub(crate) fn in_artifact(folder: &Path) -> Option<Written> {
+    let index: Option<serde_json::Value> = read_json(&folder.join(INDEX_FILE));
+    if index.is_some_and(|index| index["format"].as_str().is_some_and(|format| format != ARTIFACT_FORMAT)) {
+        return None;
+    }
+    let list = List::read(folder);
+    // The first release replaces an artifact and leaves its list, which then has another index's hash.
+    let is_listed = list.as_ref().is_some_and(|list| list.is_intact(folder, INDEX_FILE));
+    let mut written =
+        if is_listed { Written { files: BTreeSet::new(), is_complete: true } } else { trace(folder) };
+    let has_stages_and_runtime = !written.files.is_empty() && web::is_own_runtime(&folder.join(RUNTIME_FILE));
+    if list.is_none() && !Artifact::is_at(folder) && !has_stages_and_runtime {
+        return None;
+    }
+
+    if let Some(list) = list {
+        written.files.extend(list.files.into_keys().map(PathBuf::from));
+    }
+    written.files.extend([INDEX_FILE, LIST_FILE, RUNTIME_FILE, PAGE_FILE].map(PathBuf::from));
+    if !web::is_own_page(&folder.join(PAGE_FILE)) {
+        written.files.remove(Path::new(PAGE_FILE));
+    }
+    Some(written)
+}
+
+/// The files of an artifact's stages, by what its index, manifests and plans name.
+fn trace(folder: &Path) -> Written {
+    let mut manifests = Vec::new();
+    let mut plans = Vec::new();
+    let artifact = Artifact::open(folder);
+    match &artifact {
+        Ok(artifact) => {
+            for stage in &artifact.index.stages {
+                manifests.push(PathBuf::from(&stage.pack));
+                for size in &stage.sizes {
+                    plans.extend(size.variants.iter().map(|variant| PathBuf::from(&variant.plan)));
+                }
+            }
+        }
+        Err(_) => find_stages(folder, &mut manifests, &mut plans),
+    }
+
+    let mut written = Written { files: BTreeSet::new(), is_complete: artifact.is_ok() };
+    for path in manifests {
+        match read_json::<Manifest>(&folder.join(&path)) {
+            Some(manifest) => {
+                let shards = manifest.shards.into_iter().filter_map(|shard| shard.file);
+                written.files.extend(shards.map(|shard| path.with_file_name(shard)));
+            }
+            None => written.is_complete = false,
+        }
+        written.files.extend([path.with_file_name(TOKENIZER_FILE), path]);
+    }
+    for path in plans {
+        match read_json::<Plan>(&folder.join(&path)) {
+            Some(plan) => written.files.extend(plan.pipelines.into_iter().map(PathBuf::from)),
+            None => written.is_complete = false,
+        }
+        written.files.insert(path);
+    }
+    written
+}
+
+/// Without an index, a stage's folder is known by its manifest's schema, and a plan by its contents.
+fn find_stages(folder: &Path, manifests: &mut Vec<PathBuf>, plans: &mut Vec<PathBuf>) {
+    for stage in folder.read_dir().into_iter().flatten().flatten() {
+        let name = PathBuf::from(stage.file_name());
+        let manifest: Option<Manifest> = read_json(&stage.path().join(MANIFEST_FILE));
+        if !manifest.is_some_and(|manifest| manifest.schema == PACK_SCHEMA && name == *manifest.stage) {
+            continue;
+        }
+        manifests.push(name.join(MANIFEST_FILE));
+        for file in stage.path().read_dir().into_iter().flatten().flatten() {
+            let may_be_plan = file.file_name().to_string_lossy().starts_with("plan");
+            if may_be_plan && read_json::<Plan>(&file.path()).is_some() {
+                plans.push(name.join(file.file_name()));
+            }
+        }
+    }
+}
+
+/// `None` unless the folder has a pack's manifest.
+pub(super) fn in_trellis_pack(folder: &Path) -> Option<Written> {
+    let mut files = BTreeSet::from_iter(trellis::shards_at(folder)?.into_iter().map(PathBuf::from));
+    files.insert(MANIFEST_FILE.into());
+    Some(Written { files, is_complete: true })
+}
+
+/// The first file of an artifact that is not as its list says. Shards are passed over, since they
+/// are large and the runtime checks them as it loads them.
+pub(crate) fn first_damaged(folder: &Path) -> Option<PathBuf> {
+    let Some(list) = List::read(folder) else { return Some(folder.join(LIST_FILE)) };
+    for (file, sha256) in &list.files {
+        let is_shard = file.contains(sha256.as_str());
+        if !is_shard && !list.is_intact(folder, file) {
+            return Some(folder.join(file));
+        }
+    }
+    None
+}
