@@ -110,6 +110,7 @@ fn a_model_that_changes_while_it_is_read_is_refused() {
 #[test]
 fn a_tensors_name_cannot_start_a_line_and_too_many_tensors_are_no_damage() {
     let sandbox = Sandbox::new();
+    sandbox.write("config.json", unet_config("one-level").to_string());
     let mut tensors = weights("one-level");
     let one = diffc_ir::Tensor::from_fn(&[1], |_| 0.0);
     tensors.insert("spare\nstage forged".into(), one.clone());

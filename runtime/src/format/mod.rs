@@ -9,6 +9,7 @@ mod index;
 mod needs;
 mod pack;
 mod plan;
+pub mod recipe;
 mod sampling;
 
 pub use index::*;
