@@ -257,5 +257,7 @@ fn read_text(path: &Path) -> Result<String> {
     }
     let mut bytes = Vec::new();
     File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES).read_to_end(&mut bytes)).reading(path)?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+    let text = encoding_rs::UTF_8.decode(&bytes).0;
+    // Every reader then meets one kind of line end.
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
