@@ -59,7 +59,7 @@ def step_error(stage_error):
 
 def listing(name):
     if "DIFFC_LISTINGS" not in os.environ:
-        pytest.skip(f"set DIFFC_LISTINGS to a folder with {name}")
+        pytest.fail(f"set DIFFC_LISTINGS to a folder with {name}")
     return Path(os.environ["DIFFC_LISTINGS"], name).resolve()
 
 

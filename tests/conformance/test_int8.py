@@ -88,6 +88,7 @@ def test_an_archive_as_the_model_and_as_a_pipelines_unet(diffc, tmp_path):
         assert psnr(tmp_path / "out.png", pipelines.paint(parts, CASES["scheduler"], job)) > 40
 
 
+@pytest.mark.published
 def test_the_published_listing_runs_at_full_width(diffc, tmp_path):
     diffc(
         "compile",

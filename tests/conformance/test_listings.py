@@ -32,6 +32,7 @@ def parameters(diffc, model):
     return sum(stage["parameters"] for stage in summary["stages"])
 
 
+@pytest.mark.published
 def test_ddpm_256(diffc, step_error, tmp_path):
     path = listing("ddpm-256.tf-variables.txt")
     config = {
@@ -68,6 +69,7 @@ def test_the_real_ddpm_under_tensorflows_names(diffc, step_error, tmp_path, save
     assert step_error(real, 250) < 1e-4
 
 
+@pytest.mark.published
 def test_flux1_autoencoder(diffc, stage_error, tmp_path):
     path = listing("flux1-autoencoder.metadata.txt")
     settings = {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159}
@@ -85,6 +87,7 @@ def test_flux1_autoencoder(diffc, stage_error, tmp_path):
     assert stage_error("vae_decoder", decode(vae, encoded["noise"])) < 1e-4
 
 
+@pytest.mark.published
 def test_flux2_encoder_from_its_shards(diffc, stage_error, tmp_path):
     path = listing("flux2-vae-encoder.pack-manifest.txt")
     manifest = json.loads(path.read_text().replace("|", ""))

@@ -230,6 +230,7 @@ def example(name):
     return json.loads((REFERENCES.parents[1] / "examples" / name).read_text())
 
 
+@pytest.mark.published
 def test_sd2_at_full_width(diffc, decibels, stage_error, tmp_path):
     path, parts = listing("sd2.safetensors-header.txt"), pipelines.parts(example("sd2.json"), 9)
     text = path.read_text().replace("|", "")

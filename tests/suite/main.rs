@@ -10,11 +10,11 @@ mod client;
 #[cfg(feature = "hub")]
 mod hub;
 mod int8;
+mod line_ends;
 mod listings;
 mod mutations;
 mod packs;
 mod pictures;
-mod published;
 #[cfg(feature = "hub")]
 mod real_ddpm;
 mod replacing;

@@ -1,28 +1,30 @@
-//! Listings as their authors published them. They are not ours to distribute, so these tests read
-//! them from `DIFFC_LISTINGS` or `../shared/listings`, and say that they skipped without it.
+//! Listings as their authors published them. They are not ours to distribute, so only
+//! `tests/published/run` runs these tests, which read them from `DIFFC_LISTINGS` and fail without it.
 
-use std::io::Write;
-use std::path::PathBuf;
+#[allow(dead_code, reason = "the suite uses the rest")]
+#[path = "../suite/support.rs"]
+mod support;
+
+use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 
-use crate::support::{Sandbox, in_repository};
+use crate::support::Sandbox;
 
-/// A sandbox that holds the file as `listing`, and with CRLF line ends as `crlf`.
-fn holding(name: &str) -> Option<Sandbox> {
-    let folder =
-        std::env::var_os("DIFFC_LISTINGS").map_or_else(|| in_repository("../shared/listings"), PathBuf::from);
-    if !folder.is_dir() {
-        #[expect(clippy::explicit_write, reason = "the harness would capture `eprintln!`")]
-        writeln!(std::io::stderr(), "skipped {name}: there are no published listings in {folder:?}").unwrap();
-        return None;
-    }
-    let (sandbox, text) = (Sandbox::new(), std::fs::read_to_string(folder.join(name)).unwrap());
+/// A sandbox that holds the file as `listing`, and with other line ends as `crlf` and `cr`.
+fn holding(name: &str) -> Sandbox {
+    let Some(folder) = std::env::var_os("DIFFC_LISTINGS") else {
+        panic!("set DIFFC_LISTINGS to a folder with {name}");
+    };
+    let path = Path::new(&folder).join(name);
+    let text = std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("cannot read {path:?}: {error}"));
+    let sandbox = Sandbox::new();
     sandbox.write("crlf", text.replace('\n', "\r\n"));
+    sandbox.write("cr", text.replace('\n', "\r"));
     sandbox.write("listing", text);
-    Some(sandbox)
+    sandbox
 }
 
 fn total(summary: &Value, key: &str) -> usize {
@@ -36,7 +38,7 @@ fn three_models_are_counted_and_compile_at_their_own_size() {
         ("flux1-autoencoder.metadata.txt", "AutoencoderKL", "1024x1024", 244, 83_819_683),
         ("flux2-vae-encoder.pack-manifest.txt", "AutoencoderKLFlux2", "1024x1024", 110, 34_426_112),
     ] {
-        let Some(sandbox) = holding(name) else { continue };
+        let sandbox = holding(name);
         let summary = sandbox.inspect("listing");
         assert_eq!(
             (total(&summary, "tensors"), total(&summary, "parameters")),
@@ -48,6 +50,7 @@ fn three_models_are_counted_and_compile_at_their_own_size() {
             [&json!(class), &json!([size]), &json!([])]
         );
         assert_eq!(summary, sandbox.inspect("crlf"));
+        assert_eq!(summary, sandbox.inspect("cr"));
         sandbox.ok("compile listing -o out");
     }
 }
@@ -55,7 +58,7 @@ fn three_models_are_counted_and_compile_at_their_own_size() {
 #[test]
 fn every_tensor_of_the_other_listings_is_read() {
     for (name, tensors) in [("sd2.safetensors-header.txt", 1242), ("sdxl-text-encoders-f16.head.mlir", 713)] {
-        let Some(sandbox) = holding(name) else { continue };
+        let sandbox = holding(name);
         let summary = sandbox.inspect("listing");
         assert_eq!(
             total(&summary, "tensors") + summary["unused"].as_array().unwrap().len(),
@@ -63,15 +66,17 @@ fn every_tensor_of_the_other_listings_is_read() {
             "{name}"
         );
         assert_eq!(summary, sandbox.inspect("crlf"));
+        assert_eq!(summary, sandbox.inspect("cr"));
     }
 }
 
 #[test]
 fn the_int8_listing_is_completed_wherever_it_is_cut_or_refused() {
-    let Some(sandbox) = holding("sdxl-unet-int8.mlir.txt") else { return };
+    let sandbox = holding("sdxl-unet-int8.mlir.txt");
     let summary = sandbox.inspect("listing");
     assert_eq!((total(&summary, "tensors"), total(&summary, "inferred")), (5965, 1134));
     assert_eq!(summary, sandbox.inspect("crlf"));
+    assert_eq!(summary, sandbox.inspect("cr"));
     sandbox.ok("compile listing -o out");
 
     let text = std::fs::read_to_string(sandbox.path("listing")).unwrap();
@@ -88,7 +93,7 @@ fn the_int8_listing_is_completed_wherever_it_is_cut_or_refused() {
 
 #[test]
 fn convert_lays_the_flux2_encoder_out_as_its_manifest_does() {
-    let Some(sandbox) = holding("flux2-vae-encoder.pack-manifest.txt") else { return };
+    let sandbox = holding("flux2-vae-encoder.pack-manifest.txt");
     let published: Value =
         serde_json::from_str(&std::fs::read_to_string(sandbox.path("listing")).unwrap().replace('|', ""))
             .unwrap();
