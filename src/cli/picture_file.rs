@@ -1,30 +1,71 @@
 //! Pictures as files.
 
+mod jpeg;
+
 use std::borrow::Cow;
+use std::fs;
+use std::io::ErrorKind;
 use std::path::Path;
 
 use diffc_runtime::internal::{Stage, StageSize};
 use image::imageops::FilterType;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
 use super::output;
 use crate::error::IoContext;
 use crate::{Error, Result, Size};
 
+/// Room for a photograph of 200 megapixels.
+const MAX_DECODED_BYTES: u64 = 1 << 30;
+
+const CUT: &str = "the file ends before the picture does";
+
 /// A PNG, JPEG or WebP, told by its content, and turned upright as its EXIF says.
 pub(super) fn read(path: &Path) -> Result<DynamicImage> {
-    let reader = ImageReader::open(path).and_then(ImageReader::with_guessed_format).reading(path)?;
+    let mut reader = ImageReader::open(path).and_then(ImageReader::with_guessed_format).reading(path)?;
+    let mut limits = Limits::default();
+    limits.max_alloc = Some(MAX_DECODED_BYTES);
+    reader.limits(limits.clone());
+
+    let refusal = |problem: &str, advice: &str| {
+        Error::Options(format!("{path:?} cannot be read as a picture: {problem}. {advice}"))
+    };
+    let damaged = |problem: &str| refusal(problem, "It is cut short or damaged; copy or save it again");
+
+    // These two decoders make up the pixels that a file lacks, and report nothing.
+    let fault = match reader.format() {
+        Some(ImageFormat::Jpeg) => jpeg::fault(&fs::read(path).reading(path)?),
+        Some(ImageFormat::WebP) => webp_fault(&fs::read(path).reading(path)?),
+        _ => None,
+    };
+    if let Some(fault) = fault {
+        return Err(damaged(fault));
+    }
+
     let decode = || {
         let mut decoder = reader.into_decoder()?;
-        Limits::default().reserve(decoder.total_bytes())?;
+        limits.reserve(decoder.total_bytes())?;
         let orientation = decoder.orientation()?;
         let mut image = DynamicImage::from_decoder(decoder)?;
         image.apply_orientation(orientation);
         Ok(image)
     };
-    decode().map_err(|error: ImageError| {
-        Error::Options(format!("{path:?} cannot be read as a picture: {error}. Give a PNG, JPEG or WebP of up to 512 MiB of pixels"))
+    decode().map_err(|error: ImageError| match error {
+        ImageError::Limits(_) => refusal(
+            &format!("its pixels take more than the limit of {} GiB", MAX_DECODED_BYTES >> 30),
+            "Scale it down",
+        ),
+        ImageError::IoError(cause) if cause.kind() == ErrorKind::UnexpectedEof => damaged(CUT),
+        ImageError::Decoding(cause) => damaged(&cause.to_string()),
+        _ => refusal(&error.to_string(), "Give a PNG, JPEG or WebP"),
     })
+}
+
+/// A WebP's header states how many bytes follow its first eight.
+fn webp_fault(bytes: &[u8]) -> Option<&'static str> {
+    let Some(&[a, b, c, d]) = bytes.get(4..8) else { return Some(CUT) };
+    let stated_bytes = 8 + u64::from(u32::from_le_bytes([a, b, c, d]));
+    if (bytes.len() as u64) < stated_bytes { Some(CUT) } else { None }
 }
 
 /// The size that is `wanted`, else the picture's own if the stage has that, else its first.

@@ -14,6 +14,7 @@ mod line_ends;
 mod listings;
 mod mutations;
 mod packs;
+mod picture_files;
 mod pictures;
 #[cfg(feature = "hub")]
 mod real_ddpm;
