@@ -70,6 +70,11 @@ impl From<WeightError> for Error {
 #[doc(hidden)]
 impl From<TypeError> for Error {
     fn from(error: TypeError) -> Self {
+        if error.is_too_large() {
+            return Self::TooLarge(format!(
+                "the model is too large for any target at this size: {error}, the limit for one activation. Use a smaller --size"
+            ));
+        }
         Self::Model(format!("the model cannot be built from its settings at this size: {error}"))
     }
 }

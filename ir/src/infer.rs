@@ -13,6 +13,14 @@ pub struct TypeError {
     op: &'static str,
     label: String,
     problem: String,
+    is_too_large: bool,
+}
+
+impl TypeError {
+    /// Whether the node's result would have more than [`MAX_ELEMENTS`] elements.
+    pub fn is_too_large(&self) -> bool {
+        self.is_too_large
+    }
 }
 
 pub(crate) type Shape = Result<Vec<usize>, String>;
@@ -29,15 +37,19 @@ macro_rules! require {
 pub(crate) use require;
 
 pub(crate) fn infer(graph: &Graph, node: &Node) -> Result<Type, TypeError> {
-    node_type(graph, node).map_err(|problem| TypeError {
+    let error = |problem, is_too_large| TypeError {
         op: node.op.name(),
         label: node.label.clone(),
         problem,
-    })
+        is_too_large,
+    };
+    let shape = op_shape(graph, node).map_err(|problem| error(problem, false))?;
+    let is_too_large = element_count(&shape) > MAX_ELEMENTS;
+    node_type(graph, node, shape).map_err(|problem| error(problem, is_too_large))
 }
 
-fn node_type(graph: &Graph, node: &Node) -> Result<Type, String> {
-    let shape = bounded(op_shape(graph, node)?)?;
+fn node_type(graph: &Graph, node: &Node, shape: Vec<usize>) -> Result<Type, String> {
+    let shape = bounded(shape)?;
     require!(node.epilogue.is_empty() || node.op.takes_epilogue(), "it takes no epilogue");
     for step in &node.epilogue {
         let name = step.function.name();
@@ -176,9 +188,13 @@ const MAX_INDEX: usize = 1 << 24;
 /// The embedding's frequencies are a table in its kernel's text.
 const MAX_EMBEDDING: usize = 4094;
 
+fn element_count(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |count, &extent| count.saturating_mul(extent))
+}
+
 pub(crate) fn bounded(shape: Vec<usize>) -> Shape {
     require!((1..=MAX_RANK).contains(&shape.len()), "{} must have 1 to {MAX_RANK} axes", List(&shape));
-    let elements = shape.iter().fold(1usize, |count, &extent| count.saturating_mul(extent));
+    let elements = element_count(&shape);
     require!(elements > 0, "{} is empty", List(&shape));
     require!(elements <= MAX_ELEMENTS, "{} has more than {MAX_ELEMENTS} elements", List(&shape));
     Ok(shape)

@@ -3,11 +3,12 @@
 use diffc_ir::{Graph, Op};
 use diffc_passes::Limits;
 use diffc_runtime::internal::{
-    AdapterKind, Capabilities, FLOP_BUDGET, Gpu, MAX_BINDING_SIZE, MAX_BUFFER_SIZE, MAX_WORKGROUP_BYTES,
-    PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature,
+    AdapterKind, Capabilities, Coefficients, FLOP_BUDGET, Gpu, MAX_BINDING_SIZE, MAX_BUFFER_SIZE,
+    MAX_WORKGROUP_BYTES, PACKED_DOT, SAMPLE, SHADER_F16, SUBGROUPS, matrices_feature,
 };
 
 use crate::kernels::{Choice, Features, Tuning, Winners};
+use crate::models::can_paint;
 use crate::{Error, Result, Target};
 
 /// The most attention scores in one stage. Each 4 Mi of them take three dispatches in its plan.
@@ -80,14 +81,21 @@ impl Platform {
     /// Refuses at once what no splitting can make fit.
     pub(crate) fn admit(&self, graph: &Graph) -> Result<()> {
         let count = |shape: &[usize]| shape.iter().map(|&extent| extent as u64).product::<u64>();
-        let most = self.offered.limit(MAX_BINDING_SIZE);
-        if let Some((name, value)) =
-            graph.inputs().chain(graph.outputs()).find(|&(_, value)| 4 * count(graph.shape(value)) > most)
-        {
+        let most = self.limits.binding_bytes;
+        for (name, value) in graph.inputs().chain(graph.outputs()) {
             let bytes = 4 * count(graph.shape(value));
-            return Err(
-                self.too_large(graph, &format!("`{name}` takes {bytes} bytes, but one binding holds {most}"))
-            );
+            if bytes > most {
+                let problem = format!("`{name}` takes {bytes} bytes, but one binding holds {most}");
+                return Err(self.too_large(graph, &problem));
+            }
+            let copies = Coefficients::SLOTS as u64;
+            if name == SAMPLE && copies * bytes > most && can_paint(graph) {
+                let problem = format!(
+                    "the {copies} samples that samplers keep take {} bytes, but one binding holds {most}",
+                    copies * bytes
+                );
+                return Err(self.too_large(graph, &problem));
+            }
         }
         let scores = graph.values().fold(0u64, |total, value| match graph[value].op {
             Op::Attention { heads, .. } | Op::PartialAttention { heads, .. } => {

@@ -140,7 +140,7 @@ impl Model {
 }
 
 /// Whether the graph is a denoiser of pictures that needs no other input.
-fn can_paint(graph: &Graph) -> bool {
+pub(crate) fn can_paint(graph: &Graph) -> bool {
     let varying = graph.inputs().filter(|&(_, value)| !graph.is_invariant(value));
     let inputs: BTreeMap<&str, &[usize]> = varying.map(|(name, value)| (name, graph.shape(value))).collect();
     let prediction =

@@ -10,6 +10,7 @@ mod client;
 #[cfg(feature = "hub")]
 mod hub;
 mod int8;
+mod limits;
 mod line_ends;
 mod listings;
 mod mutations;
