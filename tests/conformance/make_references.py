@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import seeded
 import torch
-from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
+from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, EulerDiscreteScheduler, UNet2DModel
 from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 from safetensors.torch import save_file
@@ -95,7 +95,12 @@ def sampling_vectors() -> dict[str, Any]:
             scheduler = DDPMScheduler(timestep_spacing=spacing)
             scheduler.set_timesteps(count)
             timesteps.append({"spacing": spacing, "timesteps": scheduler.timesteps.tolist()})
-    return {"noise": noise, "timesteps": timesteps}
+    # With an offset, the first of these lies past the last trained timestep.
+    euler = EulerDiscreteScheduler(timestep_spacing="leading", steps_offset=1)
+    euler.set_timesteps(1000)
+    offset = {"timesteps": euler.timesteps[:3].tolist(), "sigmas": euler.sigmas[:3].tolist()}
+    offset["last_alphas"] = euler.alphas_cumprod[-2:].tolist()
+    return {"noise": noise, "timesteps": timesteps, "offset": offset}
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import test from "node:test";
 import { gzipSync } from "node:zlib";
 import { Noise } from "../../runtime/web/src/noise.js";
 import { Course } from "../../runtime/web/src/table/course.js";
+import { buildTable } from "../../runtime/web/src/table/table.js";
 import { createTokenizer } from "../../runtime/web/src/tokenizer.js";
 import { compileJob, ROOT, readJson, site } from "./support.js";
 
@@ -35,6 +36,26 @@ test("timesteps are diffusers'", () => {
     );
     assert.deepEqual(course.timesteps(), timesteps);
   }
+});
+
+test("an offset may put the first timestep past the trained ones", () => {
+  const { timesteps, sigmas, last_alphas } = vectors.offset;
+  const decaying = Array.from({ length: 998 }, (_, step) => 0.995 ** (step + 1));
+  const sampling = { prediction: "epsilon", alphas_cumprod: [...decaying, ...last_alphas] };
+  const schedule = { spacing: "leading", steps_offset: 1, sigmas: "trained", ends_at_zero: true };
+
+  const { steps } = buildTable(sampling, schedule, "euler", 1000, 0);
+  for (const [index, sigma] of sigmas.entries()) {
+    assert.equal(steps[index].timestep, timesteps[index]);
+    assert.ok(Math.abs(steps[index].level.noise / sigma - 1) < 1e-6);
+  }
+  // These look ᾱ up, so diffusers fails unless an edit skips that timestep.
+  for (const sampler of ["ddpm", "ddim", "pndm"]) {
+    const short = { ...schedule, skip_prk_steps: true };
+    assert.throws(() => buildTable(sampling, short, sampler, 1000, 0), /last timestep/);
+    buildTable(sampling, short, sampler, 1000, 998);
+  }
+  assert.throws(() => buildTable(sampling, schedule, "pndm", 1000, 998), /last timestep/);
 });
 
 test("token ids are transformers'", () => {

@@ -171,9 +171,9 @@ pub(super) fn build(
         Sampler::Lcm => plain(discrete::lcm(&course)?),
         Sampler::Pndm => plain(pndm::pndm(&course)?),
         Sampler::Euler | Sampler::EulerAncestral => {
-            sigmas::euler(&course, sampler == Sampler::EulerAncestral)?
+            sigmas::euler(&course, sampler == Sampler::EulerAncestral)
         }
-        Sampler::DpmPlusPlus2m | Sampler::DpmPlusPlus2mKarras => plain(sigmas::dpm_solver(&course)?),
+        Sampler::DpmPlusPlus2m | Sampler::DpmPlusPlus2mKarras => plain(sigmas::dpm_solver(&course)),
     };
     match (0..table.steps.len()).find(|&index| !table.row(index, 1.0).iter().all(|value| value.is_finite())) {
         Some(index) => Err(Error::Request(format!(

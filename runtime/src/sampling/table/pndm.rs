@@ -30,6 +30,9 @@ pub(super) fn pndm(course: &Course<'_>) -> Result<Vec<Step>, Error> {
         timesteps.splice(..PAST, runge_kutta.clone());
     }
 
+    // The Runge-Kutta start takes its ᾱ from the first timesteps, whatever an edit skips.
+    course.check_start(*runge_kutta.first().unwrap_or(&timesteps[course.skipped]))?;
+
     let mut stored = 0;
     // An edit drops runs from the front and counts from there, as diffusers does.
     let step = |(run, &timestep): (usize, &usize)| {

@@ -1,7 +1,6 @@
 //! The samplers that work in σ, the ratio of noise to signal: Euler's and DPM-Solver++.
 
 use super::{Coefficients, Course, Level, Step, Table};
-use crate::Error;
 use crate::format::{Sigmas, Spacing};
 
 const KARRAS_RHO: f64 = 7.0;
@@ -22,7 +21,9 @@ impl Curve {
         Self(course.alphas.iter().map(sigma).collect())
     }
 
+    /// Past the last timestep σ stays level, as in NumPy's `interp`.
     fn sigma(&self, timestep: f64) -> f64 {
+        let timestep = timestep.min((self.0.len() - 1) as f64);
         let (low, high) = (self.0[timestep.floor() as usize], self.0[timestep.ceil() as usize]);
         low + (high - low) * timestep.fract()
     }
@@ -68,8 +69,8 @@ fn level(sigma: f64) -> Level {
 }
 
 /// The sample is `clean + σ · ε`, and is scaled to unit variance for the denoiser.
-pub(super) fn euler(course: &Course<'_>, is_ancestral: bool) -> Result<Table, Error> {
-    let (curve, spaced) = (Curve::new(course), course.spaced(course.count)?);
+pub(super) fn euler(course: &Course<'_>, is_ancestral: bool) -> Table {
+    let (curve, spaced) = (Curve::new(course), course.spaced(course.count));
     let ends = [spaced[0], spaced[course.count - 1]].map(|timestep| curve.sigma(timestep));
     let (timesteps, sigmas) = curve.points(course, spaced, ends);
     let step = |index: usize| {
@@ -96,16 +97,16 @@ pub(super) fn euler(course: &Course<'_>, is_ancestral: bool) -> Result<Table, Er
     let largest = sigmas.iter().copied().fold(0.0, f64::max);
     let first_deviation =
         if course.schedule.spacing == Spacing::Leading { largest.hypot(1.0) } else { largest };
-    Ok(Table {
+    Table {
         steps: (course.skipped..course.count).map(step).collect(),
         first_deviation: first_deviation as f32,
-    })
+    }
 }
 
 /// History's first plane is the last step's clean sample.
-pub(super) fn dpm_solver(course: &Course<'_>) -> Result<Vec<Step>, Error> {
+pub(super) fn dpm_solver(course: &Course<'_>) -> Vec<Step> {
     let (curve, schedule, count) = (Curve::new(course), course.schedule, course.count);
-    let spaced = course.spaced(count + 1)?.into_iter().map(f64::round_ties_even).collect();
+    let spaced = course.spaced(count + 1).into_iter().map(f64::round_ties_even).collect();
     let (timesteps, sigmas) = curve.points(course, spaced, [curve.0[curve.0.len() - 1], curve.0[0]]);
     let solver = &schedule.solver;
     let ends_plainly =
@@ -149,5 +150,5 @@ pub(super) fn dpm_solver(course: &Course<'_>) -> Result<Vec<Step>, Error> {
             coefficients,
         }
     };
-    Ok((course.skipped..count).map(step).collect())
+    (course.skipped..count).map(step).collect()
 }

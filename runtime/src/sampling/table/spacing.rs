@@ -5,8 +5,9 @@ use crate::Error;
 use crate::format::Spacing;
 
 impl Course<'_> {
-    /// The first `count` of `points` timesteps. Those of `linspace` may lie between trained ones.
-    pub(super) fn spaced(&self, points: usize) -> Result<Vec<f64>, Error> {
+    /// The first `count` of `points` timesteps. Those of `linspace` may lie between trained ones, and
+    /// `steps_offset` may put the first of `leading` past them.
+    pub(super) fn spaced(&self, points: usize) -> Vec<f64> {
         let (trained, offset) = (self.alphas.len(), self.schedule.steps_offset);
         let timestep = |index: usize| match self.schedule.spacing {
             Spacing::Leading => ((points - 1 - index) * (trained / points)) as f64 + f64::from(offset),
@@ -21,18 +22,26 @@ impl Course<'_> {
                 (first + index as f64 * increment).round_ties_even() - 1.0
             }
         };
-        if timestep(0) >= trained as f64 {
-            return Err(Error::Request(format!(
-                "with steps_offset {offset}, {} steps start past the model's last timestep; take fewer",
-                self.count
-            )));
-        }
-        Ok((0..self.count).map(timestep).collect())
+        (0..self.count).map(timestep).collect()
     }
 
-    /// A trained timestep for each step, the skipped ones included.
+    /// A whole timestep for each step, the skipped ones included. Those that are run are trained ones.
     pub(super) fn timesteps(&self) -> Result<Vec<usize>, Error> {
-        Ok(self.spaced(self.count)?.iter().map(|timestep| timestep.round_ties_even() as usize).collect())
+        let timesteps: Vec<usize> =
+            self.spaced(self.count).iter().map(|timestep| timestep.round_ties_even() as usize).collect();
+        self.check_start(timesteps[self.skipped])?;
+        Ok(timesteps)
+    }
+
+    /// Refuses to start at a timestep that has no ᾱ.
+    pub(super) fn check_start(&self, timestep: usize) -> Result<(), Error> {
+        if timestep >= self.alphas.len() {
+            return Err(Error::Request(format!(
+                "with steps_offset {}, {} steps start past the model's last timestep; take fewer",
+                self.schedule.steps_offset, self.count
+            )));
+        }
+        Ok(())
     }
 
     /// How far DDIM and PNDM step back, wherever the next timestep is.

@@ -54,6 +54,28 @@ fn timesteps_are_diffusers() {
 }
 
 #[test]
+fn an_offset_may_put_the_first_timestep_past_the_trained_ones() {
+    let vectors: Value = serde_json::from_str(include_str!("../../../vectors/sampling.json")).unwrap();
+    let numbers = |key: &str| serde_json::from_value::<Vec<f32>>(vectors["offset"][key].clone()).unwrap();
+    let mut sampling = decaying();
+    sampling.alphas_cumprod.splice(998.., numbers("last_alphas"));
+    let schedule = Schedule { steps_offset: 1, ..schedule(Spacing::Leading) };
+
+    let steps = build(&sampling, &schedule, Sampler::Euler, 1000, 0).unwrap().steps;
+    for (index, sigma) in numbers("sigmas").into_iter().enumerate() {
+        assert_eq!(steps[index].timestep, numbers("timesteps")[index]);
+        assert!((steps[index].level.noise / sigma - 1.0).abs() < 1e-6);
+    }
+    // These look ᾱ up, so diffusers fails unless an edit skips that timestep.
+    for sampler in [Sampler::Ddpm, Sampler::Ddim, Sampler::Pndm] {
+        let schedule = Schedule { skip_prk_steps: true, ..schedule.clone() };
+        assert!(build(&sampling, &schedule, sampler, 1000, 0).is_err());
+        assert!(build(&sampling, &schedule, sampler, 1000, 998).is_ok());
+    }
+    assert!(build(&sampling, &schedule, Sampler::Pndm, 1000, 998).is_err());
+}
+
+#[test]
 fn every_sampler_takes_any_count_and_any_edit() {
     let sampling = decaying();
     for (sampler, spacing) in crate::sampling::SAMPLERS.into_iter().flat_map(|sampler| {

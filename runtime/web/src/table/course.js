@@ -55,25 +55,34 @@ export class Course {
     this.stride = Math.floor(this.alphas.length / count);
   }
 
-  /** The first `count` of `points` timesteps. Those of `linspace` may lie between trained ones. @param {number} points */
+  /**
+   * The first `count` of `points` timesteps. Those of `linspace` may lie between trained ones, and
+   * `steps_offset` may put the first of `leading` past them.
+   * @param {number} points
+   */
   spaced(points) {
     const { spacing, steps_offset } = this.schedule;
     const trained = this.alphas.length;
-    const timesteps = list(this.count, (index) => {
+    return list(this.count, (index) => {
       if (spacing === "leading") return (points - 1 - index) * Math.floor(trained / points) + steps_offset;
       if (spacing === "linspace")
         return Math.min(trained - 1, (points - 1 - index) * ((trained - 1) / Math.max(points - 1, 1)));
       // `arange` takes its increment from the difference of its first two values.
       return roundEven(trained + index * (trained - trained / this.count - trained)) - 1;
     });
-    if (timesteps[0] >= trained)
-      refuse(`${this.count} steps start past the model's last timestep. Take fewer.`);
+  }
+
+  /** A whole timestep for each step, the skipped ones included. Those that are run are trained ones. */
+  timesteps() {
+    const timesteps = this.spaced(this.count).map(roundEven);
+    this.checkStart(timesteps[this.skipped]);
     return timesteps;
   }
 
-  /** A trained timestep for each step, the skipped ones included. */
-  timesteps() {
-    return this.spaced(this.count).map(roundEven);
+  /** Refuses to start at a timestep that has no ᾱ. @param {number} timestep */
+  checkStart(timestep) {
+    if (timestep >= this.alphas.length)
+      refuse(`${this.count} steps start past the model's last timestep. Take fewer.`);
   }
 
   /** ᾱ at a timestep, which may be before the first. @param {number} timestep */

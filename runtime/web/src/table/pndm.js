@@ -44,6 +44,8 @@ export function pndm(course) {
   ]).flat();
   if (isShort) timesteps.splice(1, 0, ...timesteps.slice(1, 2));
   else timesteps.splice(0, PAST, ...rungeKutta);
+  // The Runge-Kutta start takes its ᾱ from the first timesteps, whatever an edit skips.
+  course.checkStart(rungeKutta[0] ?? timesteps[course.skipped]);
 
   let stored = 0;
   // An edit drops runs from the front and counts from there, as diffusers does.

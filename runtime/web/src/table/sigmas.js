@@ -15,9 +15,11 @@ const sigmaCurve = ({ alphas, schedule }) =>
     return f32(Math.sqrt(f32(f32(1 - alpha) / alpha)));
   });
 
-/** @param {number[]} curve @param {number} timestep */
-const sigmaAt = (curve, timestep) =>
-  curve[Math.floor(timestep)] + (curve[Math.ceil(timestep)] - curve[Math.floor(timestep)]) * (timestep % 1);
+/** Past the last timestep σ stays level, as in NumPy's `interp`. @param {number[]} curve @param {number} timestep */
+function sigmaAt(curve, timestep) {
+  const at = Math.min(timestep, curve.length - 1);
+  return curve[Math.floor(at)] + (curve[Math.ceil(at)] - curve[Math.floor(at)]) * (at % 1);
+}
 
 /** Interpolates in log σ. @param {number[]} curve @param {number} sigma */
 function timestepAt(curve, sigma) {
