@@ -1,5 +1,7 @@
 //! The text form: what prints parses back, and each fault is reported at its place.
 
+use std::time::Instant;
+
 use diffc_ir::testing::{random_graph, seeded_inputs};
 use diffc_ir::{SeededWeights, interpret, parse, print};
 use proptest::prelude::*;
@@ -71,6 +73,25 @@ fn faults_name_their_place_and_cause() {
         assert!(message.contains(expected), "{body}\n{message}");
     }
     assert!(parse("diffc-ir 2").unwrap_err().to_string().contains("upgrade"));
+}
+
+#[test]
+fn parsing_takes_time_in_proportion_to_the_text() {
+    let least_time = |layers: usize| {
+        let mut text = String::from("diffc-ir 1 stage chain {\n%x0 = input \"x\" : f32[1,4]\n");
+        for layer in 0..layers {
+            text += &format!("%x{} = layer_norm(%x{layer}, @\"w\"[4], @\"b\"[4]) eps=1e-5\n", layer + 1);
+        }
+        text += "output \"y\" = %x1 }";
+        let time = |_| {
+            let start = Instant::now();
+            parse(&text).unwrap();
+            start.elapsed()
+        };
+        (0..3).map(time).min().unwrap()
+    };
+    // A linear parser takes 40 times as long, and a quadratic one 1,600 times.
+    assert!(least_time(20_000) < 400 * least_time(500));
 }
 
 proptest! {

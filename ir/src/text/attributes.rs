@@ -69,7 +69,9 @@ impl<'a> Attributes<'a> {
             }
             if cursor.eat("[") {
                 cursor.list("]", |cursor| cursor.take(Token::Number, "a number"))?;
-            } else if cursor.take(Token::Word, "").is_err() {
+            } else if cursor.is(Token::Word) {
+                cursor.take(Token::Word, "a value")?;
+            } else {
                 cursor.take(Token::Number, "a value")?;
             }
         }

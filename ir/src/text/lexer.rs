@@ -65,7 +65,8 @@ impl<'a> Cursor<'a> {
     /// Whether the tokens ahead are a word and `=`.
     pub(super) fn is_attribute(&self) -> bool {
         let mut ahead = self.clone();
-        ahead.take(Token::Word, "").is_ok() && ahead.eat("=")
+        ahead.advance();
+        self.is(Token::Word) && ahead.eat("=")
     }
 
     /// Takes the next token if it is this word or mark.
@@ -142,6 +143,7 @@ impl<'a> Cursor<'a> {
         self.error_at(self.offset(), format!("expected {description}, found {found}"))
     }
 
+    /// This counts the lines before the offset, so an error must not be made only to be dropped.
     pub(super) fn error_at(&self, offset: usize, problem: impl ToString) -> ParseError {
         let before = &self.lexer.source()[..offset];
         ParseError {
