@@ -259,5 +259,7 @@ fn read_text(path: &Path) -> Result<String> {
         )));
     }
     let bytes = file.read(0..file.len())?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+    let text = encoding_rs::UTF_8.decode(&bytes).0;
+    // Every reader then meets one kind of line end.
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -14,11 +14,13 @@ mod inputs;
 mod int8;
 #[cfg(unix)]
 mod interrupts;
+mod limits;
+mod line_ends;
 mod listings;
 mod mutations;
 mod packs;
+mod picture_files;
 mod pictures;
-mod published;
 #[cfg(feature = "hub")]
 mod real_ddpm;
 mod replacing;
