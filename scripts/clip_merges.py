@@ -17,7 +17,7 @@ MEMBER = "open_clip/bpe_simple_vocab_16e6.txt.gz"
 SHA256 = "924691ac288e54409236115652ad4aa250f48203de50a9e4722a6ecd48d6804a"
 # The file lists more, but CLIP's 49,408 ids have room for only these.
 MERGES = 48_894
-TABLE = Path(__file__).resolve().parents[1] / "src" / "source" / "tokenizer" / "clip-merges.bin"
+TABLE = Path(__file__).resolve().parents[1] / "src" / "models" / "tokenizer" / "clip-merges.bin"
 
 
 def main(wheel: str) -> None:

@@ -1,12 +1,12 @@
 //! What can go wrong in a compile.
 
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
-use diffc_ir::{TypeError, WeightError};
+use diffc_ir::{MAX_ELEMENTS, TypeError, WeightError};
 use diffc_passes::PassError;
 
-pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 
 /// Why a model could not be compiled. Each message names the cause and the way out.
 #[derive(Debug, thiserror::Error)]
@@ -45,37 +45,161 @@ pub enum Error {
     #[error(transparent)]
     Runtime(#[from] diffc_runtime::Error),
     /// diffc broke one of its own rules.
-    #[error("{0}. This is a fault in diffc; please report it, with the files from --dump-ir")]
+    #[error("{0}. This is a fault in diffc; please report it, with the files from the option `dump_ir`")]
     Internal(String),
 }
 
-/// Conversions from the internal crates' errors, which are not part of the stable API.
+/// An [`Error`], with what it is about in a form that an application can act on.
+///
+/// ```no_run
+/// let options = diffc::Options::default();
+/// if let Err(failure) = diffc::compile_with_details("model.safetensors", "site", &options) {
+///     match failure.tensor() {
+///         Some(tensor) => eprintln!("the download is damaged at {tensor}"),
+///         None => eprintln!("{failure}"),
+///     }
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Failure(Box<Details>);
+
+#[derive(Debug)]
+struct Details {
+    error: Error,
+    tensor: Option<String>,
+    setting: Option<String>,
+    part: Option<String>,
+    limit: Option<u64>,
+}
+
+impl Failure {
+    /// The kind of fault, and its message.
+    pub fn error(&self) -> &Error {
+        &self.0.error
+    }
+
+    /// The tensor at fault, as its file names it. Of several, this is the first.
+    pub fn tensor(&self) -> Option<&str> {
+        self.0.tensor.as_deref()
+    }
+
+    /// The setting at fault: a key of one of the model's configs, or an option such as `size`.
+    pub fn setting(&self) -> Option<&str> {
+        self.0.setting.as_deref()
+    }
+
+    /// The part of the model or the stage that is at fault, such as `vae`.
+    pub fn part(&self) -> Option<&str> {
+        self.0.part.as_deref()
+    }
+
+    /// The limit that was passed, in the unit that the message gives.
+    pub fn limit(&self) -> Option<u64> {
+        self.0.limit
+    }
+
+    pub(crate) fn download(message: impl Into<String>) -> Self {
+        Error::Download(message.into()).into()
+    }
+
+    pub(crate) fn model(message: impl Into<String>) -> Self {
+        Error::Model(message.into()).into()
+    }
+
+    pub(crate) fn weights(message: impl Into<String>) -> Self {
+        Error::Weights(message.into()).into()
+    }
+
+    pub(crate) fn options(message: impl Into<String>) -> Self {
+        Error::Options(message.into()).into()
+    }
+
+    pub(crate) fn output(message: impl Into<String>) -> Self {
+        Error::Output(message.into()).into()
+    }
+
+    pub(crate) fn internal(message: impl Into<String>) -> Self {
+        Error::Internal(message.into()).into()
+    }
+
+    pub(crate) fn with_tensor(mut self, tensor: impl Into<String>) -> Self {
+        self.0.tensor = Some(tensor.into());
+        self
+    }
+
+    pub(crate) fn with_setting(mut self, setting: impl Into<String>) -> Self {
+        self.0.setting = Some(setting.into());
+        self
+    }
+
+    pub(crate) fn with_part(mut self, part: impl Into<String>) -> Self {
+        self.0.part = Some(part.into());
+        self
+    }
+
+    pub(crate) fn with_limit(mut self, limit: u64) -> Self {
+        self.0.limit = Some(limit);
+        self
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error().fmt(f)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self(Box::new(Details { error, tensor: None, setting: None, part: None, limit: None }))
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.0.error
+    }
+}
+
 #[doc(hidden)]
-impl From<PassError> for Error {
+impl From<diffc_runtime::Error> for Failure {
+    fn from(error: diffc_runtime::Error) -> Self {
+        Error::Runtime(error).into()
+    }
+}
+
+#[doc(hidden)]
+impl From<PassError> for Failure {
     fn from(error: PassError) -> Self {
         match error {
             PassError::Weight(error) => error.into(),
-            PassError::Broken { .. } => Self::Internal(error.to_string()),
+            PassError::Broken { .. } => Self::internal(error.to_string()),
         }
     }
 }
 
 #[doc(hidden)]
-impl From<WeightError> for Error {
-    fn from(error: WeightError) -> Self {
-        Self::Weights(error.0)
+impl From<WeightError> for Failure {
+    fn from(WeightError { message, tensor }: WeightError) -> Self {
+        let mut failure = Self::weights(message);
+        failure.0.tensor = tensor;
+        failure
     }
 }
 
 #[doc(hidden)]
-impl From<TypeError> for Error {
+impl From<TypeError> for Failure {
     fn from(error: TypeError) -> Self {
-        if error.is_too_large() {
-            return Self::TooLarge(format!(
-                "the model is too large for any target at this size: {error}, the limit for one activation. Use a smaller --size"
-            ));
+        if !error.is_too_large() {
+            return Self::model(format!("the model cannot be built from its settings at this size: {error}"));
         }
-        Self::Model(format!("the model cannot be built from its settings at this size: {error}"))
+        let message = format!(
+            "the model is too large for any target at this size: {error}, the limit for one activation. \
+             Use a smaller option `size`"
+        );
+        Self::from(Error::TooLarge(message)).with_setting("size").with_limit(MAX_ELEMENTS as u64)
     }
 }
 
@@ -87,11 +211,11 @@ pub(crate) trait IoContext<T> {
 
 impl<T> IoContext<T> for io::Result<T> {
     fn reading(self, path: &Path) -> Result<T> {
-        self.map_err(|cause| Error::Io { action: "read", path: path.into(), cause })
+        self.map_err(|cause| Error::Io { action: "read", path: path.into(), cause }.into())
     }
 
     fn writing(self, path: &Path) -> Result<T> {
-        self.map_err(|cause| Error::Io { action: "write", path: path.into(), cause })
+        self.map_err(|cause| Error::Io { action: "write", path: path.into(), cause }.into())
     }
 }
 

@@ -1,15 +1,16 @@
-//! What the project's own fuzzers call. It is not part of the stable API.
+//! What the project's own tests and fuzzers call. It is not part of the stable API.
 
 use std::path::Path;
 
-use crate::models::Model;
-use crate::{Options, Result, source};
+pub use crate::models::sharktank::Seeded;
+use crate::models::{self, Model};
+use crate::{Options, Result};
 
 /// Reads a file as every command would, values included, and writes nothing.
 pub fn read_through(path: &Path) -> Result<()> {
     const MOST_BYTES: u64 = 1 << 20;
-    let model = Model::load(path, &Options::default());
-    if let Ok(file) = source::open_tensors(path) {
+    let model = Model::load(path, Options::default().request());
+    if let Ok(file) = models::open_tensors(path) {
         file.stored()
             .filter(|&(.., bytes)| bytes <= MOST_BYTES)
             .try_for_each(|(name, ..)| file.values(name).map(drop))?;

@@ -30,8 +30,8 @@ use std::path::Path;
 
 use self::build::{Build, admit};
 use self::emit::Platform;
-pub use self::error::Error;
 use self::error::Result;
+pub use self::error::{Error, Failure};
 use self::files::{Contents, Destination};
 use self::models::Model;
 pub use self::options::{Lora, Options, Precision, Prediction, Size, Target, Weights};
@@ -57,6 +57,15 @@ pub fn compile(
     output: impl AsRef<Path>,
     options: &Options,
 ) -> Result<Report, Error> {
+    Ok(compile_with_details(model, output, options)?)
+}
+
+/// Does what [`compile`] does. Its error also tells which tensor, setting, part or limit is at fault.
+pub fn compile_with_details(
+    model: impl AsRef<Path>,
+    output: impl AsRef<Path>,
+    options: &Options,
+) -> Result<Report, Failure> {
     Ok(compile_model(model.as_ref(), output.as_ref(), options, |_, _| Ok(()))?.report)
 }
 

@@ -1,13 +1,15 @@
 //! What a caller chooses about a compile.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use diffc_ir::DType;
 
 use crate::Error;
-use crate::source::Part;
+use crate::models::{Choices, Reading, Request};
+
+const DEFAULT_MAX_TOKENS: u32 = 225;
 
 /// The settings of a compile. Start from [`Options::default`].
 #[derive(Clone, Debug, Default)]
@@ -66,10 +68,35 @@ impl Options {
         }
     }
 
-    /// The parts that come from other files than the model's.
-    pub(crate) fn replacements(&self) -> impl Iterator<Item = (Part, &Path)> {
-        let paths = [&self.text_encoder, &self.text_encoder_2, &self.unet, &self.vae];
-        Part::ALL.into_iter().zip(paths).filter_map(|(part, path)| Some((part, path.as_deref()?)))
+    /// The options that the front end reads.
+    pub(crate) fn request(&self) -> Request<'_> {
+        let mut replacements = Vec::new();
+        for (part, path) in [
+            ("text_encoder", &self.text_encoder),
+            ("text_encoder_2", &self.text_encoder_2),
+            ("unet", &self.unet),
+            ("vae", &self.vae),
+        ] {
+            replacements.extend(path.as_deref().map(|path| (part, path)));
+        }
+        Request {
+            weights: &self.weights,
+            replacements,
+            loras: &self.loras,
+            stages: &self.stages,
+            reading: Reading {
+                ema: self.ema,
+                signed_bytes: self.signed_bytes,
+                show_downloads: self.show_downloads,
+            },
+            choices: Choices {
+                sizes: self.sizes.clone(),
+                picture_size: self.picture_size,
+                prediction: self.prediction,
+                max_tokens: self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS) as usize,
+                timestep_divisor: self.timestep_divisor,
+            },
+        }
     }
 }
 

@@ -26,4 +26,4 @@ pub use tensor::Tensor;
 pub use text::{ParseError, is_text_form, parse, print};
 pub use types::{DType, List, MAX_ELEMENTS, MAX_RANK, Type, strides};
 pub use verify::{MAX_OPERANDS, VerifyError, verify};
-pub use weight::{Weight, WeightError, Weights};
+pub use weight::{Weight, WeightError, Weights, nearest};

@@ -1,16 +1,11 @@
-//! The values of `--random-weights`.
+//! Seeded values, which stand in for weights in tests and benchmarks.
 
-use crate::weight::nearest;
 use crate::{WeightError, Weights};
-
-/// The step of a seeded int8 weight, and the scale of a seeded layer's input.
-const WEIGHT_STEP: f32 = 1.0 / 512.0;
-const INPUT_SCALE: f32 = 32.0;
 
 /// Weights from a formula of a seed, the tensor's name and the element's index.
 ///
 /// A matrix has variance 1 / fan-in, so a layer keeps its input's scale at any depth. A norm's
-/// scale and a variance are near 1, and a bias is small. An int8 layer's tensors stand for such values.
+/// scale and a variance are near 1, and a bias is small.
 /// `tests/conformance/seeded.py` repeats the formula.
 #[derive(Clone, Copy, Debug)]
 pub struct SeededWeights(pub u64);
@@ -39,32 +34,15 @@ impl Weights for SeededWeights {
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
         let count: usize = shape.iter().product();
         let around = |centre: f32, spread: f32| self.uniform(name, count).map(move |u| centre + spread * u);
-        let matrix_spread = (3.0 / (count / shape[0]) as f64).sqrt() as f32;
-        Ok(match (name.rsplit('.').next().unwrap_or(name), shape) {
-            ("weight:qs", _) => {
-                let zero_points = self.read(&name.replace(":qs", ":m"), &shape[..1])?;
-                let mut bytes: Vec<f32> = around(0.0, matrix_spread / WEIGHT_STEP).collect();
-                for (row, zero) in bytes.chunks_mut(count / shape[0]).zip(zero_points) {
-                    row.iter_mut().for_each(|x| *x = (nearest(*x) + zero).clamp(-128.0, 127.0));
-                }
-                bytes
-            }
-            ("weight:m", _) => around(0.0, 2.0).map(nearest).collect(),
-            ("weight:d", _) => around(WEIGHT_STEP, WEIGHT_STEP / 4.0).collect(),
-            ("q_input:scale", _) => vec![INPUT_SCALE; count],
-            ("q_input:rscale", _) => vec![INPUT_SCALE.recip(); count],
-            ("bias:qs", _) => around(0.0, 0.125 * INPUT_SCALE / WEIGHT_STEP).map(nearest).collect(),
-            ("bias:d", _) => vec![WEIGHT_STEP / INPUT_SCALE; count],
-            ("premul_input", _) => around(1.0, 0.25).collect(),
-            (_, [_]) if name.ends_with("weight") || name.ends_with("running_var") => {
-                around(1.0, 0.25).collect()
-            }
-            (_, [_]) => around(0.0, 0.125).collect(),
-            _ => around(0.0, matrix_spread).collect(),
-        })
+        let values = match shape {
+            [_] if name.ends_with("weight") || name.ends_with("running_var") => around(1.0, 0.25),
+            [_] => around(0.0, 0.125),
+            _ => around(0.0, (3.0 / (count / shape[0]) as f64).sqrt() as f32),
+        };
+        Ok(values.collect())
     }
 
-    fn largest(&self, name: &str, _: &[usize]) -> Result<f32, WeightError> {
-        Ok(if name.contains(':') { INPUT_SCALE / WEIGHT_STEP } else { 3f32.sqrt() })
+    fn largest(&self, _: &str, _: &[usize]) -> Result<f32, WeightError> {
+        Ok(3f32.sqrt())
     }
 }

@@ -10,8 +10,20 @@ use crate::{DType, Tensor};
 
 /// Why a tensor's values could not be had, in words for the user.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct WeightError(pub String);
+#[error("{message}")]
+pub struct WeightError {
+    /// The cause, and the way out.
+    pub message: String,
+    /// The tensor at fault as its file names it, where one is.
+    pub tensor: Option<String>,
+}
+
+impl WeightError {
+    /// An error that is about no one tensor.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), tensor: None }
+    }
+}
 
 /// Where the values of source tensors come from.
 pub trait Weights {
@@ -55,7 +67,7 @@ pub enum Weight {
 }
 
 /// Rounds a number below 2²² with ties to even. Unlike `round_ties_even`, it vectorises on every x86.
-pub(crate) fn nearest(x: f32) -> f32 {
+pub fn nearest(x: f32) -> f32 {
     const NO_FRACTION: f32 = (3 << 22) as f32;
     x + NO_FRACTION - NO_FRACTION
 }
@@ -185,7 +197,9 @@ impl Weight {
                 let fit =
                     tensor.data.iter().fold(true, |fit, &x| fit & (nearest(x).clamp(-128.0, 127.0) == x));
                 fit.then_some(tensor).ok_or_else(|| {
-                    WeightError(format!("{inner} is cast to i8, but is not whole numbers from -128 to 127"))
+                    WeightError::new(format!(
+                        "{inner} is cast to i8, but is not whole numbers from -128 to 127"
+                    ))
                 })
             }
             Self::Sum(pair) => combine(pair, |a, b| a + b),

@@ -6,7 +6,28 @@ use diffc_passes::{Limits, Options, optimize};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-const WEIGHTS: SeededWeights = SeededWeights(5);
+const WEIGHTS: Seeded = Seeded(SeededWeights(5));
+
+/// Seeded floats, and values of the right kind and size for the tensors of `quantised.ir`.
+struct Seeded(SeededWeights);
+
+impl diffc_ir::Weights for Seeded {
+    fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, diffc_ir::WeightError> {
+        let (centre, spread, is_whole) = match name.rsplit('.').next().unwrap() {
+            "weight:qs" => (0.0, 100.0, true),
+            "weight:m" => (0.0, 2.0, true),
+            "bias:qs" => (0.0, 2048.0, true),
+            "weight:d" => (1.0 / 512.0, 1.0 / 2048.0, false),
+            "bias:d" => (1.0 / 16384.0, 0.0, false),
+            "q_input:scale" => (32.0, 0.0, false),
+            "q_input:rscale" => (1.0 / 32.0, 0.0, false),
+            "premul_input" => (1.0, 0.25, false),
+            _ => return self.0.read(name, shape),
+        };
+        let values = self.0.uniform(name, shape.iter().product()).map(|unit| centre + spread * unit);
+        Ok(values.map(|value: f32| if is_whole { value.round() } else { value }).collect())
+    }
+}
 
 fn blocks() -> Graph {
     parse(include_str!("blocks.ir")).unwrap().remove(0)

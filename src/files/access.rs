@@ -4,7 +4,7 @@ use std::fs::{self, Metadata};
 use std::io;
 use std::path::Path;
 
-use crate::{Error, Result};
+use crate::{Failure, Result};
 
 /// Fails if the user may not write to what is at the path, or has marked it read-only. A rename would
 /// replace it all the same, and so would any write by the superuser.
@@ -14,7 +14,7 @@ pub(super) fn refuse_read_only(path: &Path, metadata: &Metadata) -> Result<()> {
     #[cfg(not(unix))]
     let is_forbidden = false;
     if is_forbidden || metadata.permissions().readonly() {
-        return Err(Error::Output(format!("{path:?} is read-only; make it writable, or write elsewhere")));
+        return Err(Failure::output(format!("{path:?} is read-only; make it writable, or write elsewhere")));
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use super::written::{self, LIST_FILE, List, Written};
 use super::{Inputs, Workspace, access, remove_abandoned};
 use crate::emit::to_json_text;
 use crate::emit::web::PAGE_FILE;
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Failure, IoContext, Result};
 
 /// What is being written, which is also all that it may replace.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,7 +40,8 @@ impl Destination {
     }
 
     fn examine(path: &Path, contents: Contents) -> Result<Self> {
-        let refuse = |problem: &str| Err(Error::Output(format!("{path:?} {problem}; give -o a new folder")));
+        let refuse =
+            |problem: &str| Err(Failure::output(format!("{path:?} {problem}; give -o a new folder")));
         if let Err(error) = path.symlink_metadata() {
             if error.kind() != io::ErrorKind::NotFound {
                 return Err(error).writing(path);
@@ -198,7 +199,7 @@ impl Staging {
             let new = self.folder.join(&relative);
             let metadata = entry.metadata().reading(&old)?;
             let in_the_way = || {
-                Error::Output(format!(
+                Failure::output(format!(
                     "{old:?} is in the way, and diffc did not write it; move it, or give -o a new folder"
                 ))
             };

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::written;
-use crate::{Error, Result};
+use crate::{Failure, Result};
 
 #[derive(Default)]
 pub(crate) struct Inputs {
@@ -29,7 +29,7 @@ impl Inputs {
     pub(crate) fn refuse(&self, output: &Path) -> Result<()> {
         let Some(output_identity) = identity(output) else { return Ok(()) };
         if self.identities.get_or_init(|| self.identify()).contains(&output_identity) {
-            return Err(Error::Output(format!(
+            return Err(Failure::output(format!(
                 "{output:?} is also an input, and would be lost; write to another place"
             )));
         }

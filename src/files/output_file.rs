@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::inputs::is_standard_output;
 use super::{Inputs, Scratch, Workspace, access, remove_abandoned};
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Failure, IoContext, Result};
 
 /// A path that a file can be written to. It is checked before the model is read or downloaded.
 pub(crate) struct Place {
@@ -42,7 +42,7 @@ impl Place {
     fn unprobed(path: &Path) -> Result<Self> {
         let ends_as_folder = path.to_string_lossy().ends_with(std::path::is_separator);
         if path.is_dir() || ends_as_folder || path.file_name().is_none() {
-            return Err(Error::Output(format!("{path:?} is a folder; give a file's name")));
+            return Err(Failure::output(format!("{path:?} is a folder; give a file's name")));
         }
         let kind = match path.metadata() {
             Ok(_) if is_standard_output(path) => Kind::StandardOutput,
@@ -60,7 +60,7 @@ impl Place {
     fn probe(&self) -> Result<()> {
         let Some(folder) = self.folder() else { return Ok(()) };
         if !folder.is_dir() {
-            return Err(Error::Output(format!(
+            return Err(Failure::output(format!(
                 "cannot write {:?}: its folder does not exist; create it first",
                 self.path
             )));

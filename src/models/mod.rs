@@ -1,50 +1,75 @@
-//! From a source to graphs: one folder per architecture, built from shared blocks.
+//! The front end: from the files that a user gives to a [`Program`], which is the stages' graphs and the
+//! recipe that joins them into a picture.
+//!
+//! Take `diffc compile model.safetensors --vae other.safetensors`, where the model is Stable Diffusion 1.
+//!
+//! 1. [`given`] reads the tensors' names and shapes in both files, and any configs beside them.
+//! 2. [`parts`] sorts those into parts: `text_encoder` and `unet` from the model, and `vae` from the other file.
+//! 3. [`families`] chooses the family that has such parts. The family reads each part's config, or infers
+//!    it from the shapes, and has the [`networks`] build their stages.
+//! 4. [`component`] checks each file against the tensors that the stages read, and gives the stages their values.
+//! 5. The family writes the [`recipe`], and [`lora`] adds any LoRAs to the values.
+//!
+//! [`load`] has these steps in order. A weight is read only once the back end asks for it.
 
-mod autoencoder;
-mod blocks;
-mod clip;
 mod component;
-mod conditional;
-mod family;
-mod fit;
-mod int8;
+mod families;
+mod given;
 mod layers;
 mod load;
 mod lora;
 mod naming;
 mod networks;
 mod parts;
-mod pipeline;
+mod recipe;
 mod scheduler;
-mod settings;
+pub(crate) mod sharktank;
 mod sizes;
 mod stage;
 mod tensors;
-mod transformer;
-mod unet2d;
+mod tokenizer;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
-use diffc_ir::Graph;
+use diffc_codegen::Program;
 use diffc_runtime::Settings;
-use diffc_runtime::internal::{
-    DENOISER, PREDICTION, SAMPLE, Sampling, TIMESTEP, Tokenizer, cannot_paint, check_settings,
-};
+use diffc_runtime::internal::recipe::{Action, Recipe, Sample, Tokenizer};
+use diffc_runtime::internal::{cannot_paint, check_settings};
 use sha2::{Digest, Sha256};
 
-use self::family::Lineage;
-pub(crate) use self::int8::is_quantisers;
+pub(crate) use self::given::{Reading, open_tensors};
 pub(crate) use self::layers::Layer;
-use self::sizes::Sizing;
+pub(crate) use self::stage::Stage;
 use self::stage::Values;
-pub(crate) use self::stage::{Instance, LENGTH_SUFFIX, Stage};
-use crate::error::Result;
-use crate::source::{self, Part, Vocabulary};
-use crate::{Options, Report};
+use self::tokenizer::Vocabulary;
+use crate::{Lora, Prediction, Report, Result, Size, Weights, source};
 
-/// A model ready for the passes, with weights that are known to fit it.
+/// What a model is put together from, besides its own files.
+pub(crate) struct Request<'a> {
+    pub(crate) weights: &'a Weights,
+    /// The parts that come from other files, by their keys.
+    pub(crate) replacements: Vec<(&'static str, &'a Path)>,
+    pub(crate) loras: &'a [Lora],
+    /// The stages to keep. With none, all are kept.
+    pub(crate) stages: &'a [String],
+    pub(crate) reading: Reading,
+    pub(crate) choices: Choices,
+}
+
+/// The options that a family builds its stages and its recipe by.
+#[derive(Clone)]
+pub(crate) struct Choices {
+    pub(crate) sizes: Vec<Size>,
+    /// The size of a picture for a round trip.
+    pub(crate) picture_size: Option<Size>,
+    pub(crate) prediction: Option<Prediction>,
+    pub(crate) max_tokens: usize,
+    /// A family that has a use for it takes it. If it is left, the model is refused.
+    pub(crate) timestep_divisor: Option<u32>,
+}
+
+/// A model whose weights are known to fit it.
 pub(crate) struct Model {
     pub(crate) architecture: &'static str,
     /// Why it is taken for that architecture.
@@ -52,109 +77,104 @@ pub(crate) struct Model {
     /// A description that builds the same stages. A graph has none.
     pub(crate) description: Option<serde_json::Value>,
     pub(crate) stages: Vec<Stage>,
-    pub(crate) sampling: Option<Sampling>,
-    /// Why parts of Stable Diffusion do not paint.
+    pub(crate) recipe: Option<Recipe>,
+    /// Why there is no recipe, where that can be said.
     pub(crate) cannot_paint: Option<String>,
     /// The tokenizers' tables, by their paths in the artifact.
-    pub(crate) tables: BTreeMap<String, Vec<u8>>,
-    pub(crate) vocabularies: Vec<(Part, Vocabulary)>,
+    tables: BTreeMap<String, Vec<u8>>,
+    /// The vocabularies that came with the model, by their encoders' keys.
+    vocabularies: BTreeMap<&'static str, Vocabulary>,
     pub(crate) report: Report,
     /// Every file that the model was read from, or that another run could read it from.
     pub(crate) inputs: Vec<PathBuf>,
 }
 
 impl Model {
-    fn new(architecture: &'static str, reason: String, stages: Vec<Stage>, report: Report) -> Self {
-        let tables = BTreeMap::new();
-        Self {
-            architecture,
-            reason,
-            description: None,
-            stages,
-            sampling: None,
-            cannot_paint: None,
-            tables,
-            vocabularies: Vec::new(),
-            report,
-            inputs: Vec::new(),
-        }
-    }
-
-    pub(crate) fn load(path: &Path, options: &Options) -> Result<Self> {
-        let (model, inputs) = source::list_inputs(|| {
-            let mut model = load::load(path, options)?;
-            model.report.notes = lora::merge(&mut model, options)?;
-            Ok(model)
-        })?;
+    pub(crate) fn load(path: &Path, request: Request<'_>) -> Result<Self> {
+        let (model, inputs) = source::list_inputs(|| load::load(path, request))?;
         Ok(Self { inputs, ..model })
     }
 
-    /// Fails, before the model is compiled, on settings that its artifact would refuse.
-    pub(crate) fn check(&self, settings: &Settings) -> Result<()> {
-        let sampling = self.sampling.as_ref().ok_or_else(|| cannot_paint(self.cannot_paint.as_deref()))?;
-        let table = |tokenizer: &Tokenizer| Ok(self.tables.get(&tokenizer.file).cloned().unwrap_or_default());
-        Ok(check_settings(sampling, settings, &table)?)
+    /// Everything that the back end sees of the model.
+    pub(crate) fn program(&self) -> Program {
+        let mut stages = Vec::new();
+        for stage in &self.stages {
+            let (tensors, parameters) = stage.counts();
+            let sample = self.samples().find(|sample| sample.stage == stage.name());
+            stages.push(diffc_codegen::Stage {
+                instances: stage.instances.clone(),
+                weights: stage.values.weights(),
+                sampler: sample.map(|sample| sample.ports.clone()),
+                traits: stage.traits,
+                is_internal: stage.is_internal,
+                tensors,
+                parameters,
+                inferred: stage.inferred,
+            });
+        }
+        Program {
+            architecture: self.architecture.into(),
+            assumptions: self.report.assumptions.clone(),
+            unused: self.report.unused.clone(),
+            stages,
+            recipe: self.recipe.clone(),
+            cannot_paint: self.cannot_paint.clone(),
+            files: self.tables.clone(),
+        }
     }
 
-    /// Why there are no values, if a stage reads tensors and has none.
-    pub(crate) fn lacks_weights(&self) -> Option<&str> {
-        self.stages.iter().find_map(|stage| match &stage.values {
-            Values::None { why } => {
-                stage.source_tensors().next().map(|_| why.as_deref().unwrap_or("it only describes a model"))
-            }
+    fn samples(&self) -> impl Iterator<Item = &Sample> {
+        let actions = self.recipe.iter().flat_map(|recipe| &recipe.actions);
+        actions.filter_map(|conditional| match &conditional.action {
+            Action::Sample(sample) => Some(&**sample),
             _ => None,
         })
     }
 
+    /// The stage that the recipe samples with.
+    pub(crate) fn denoiser(&self) -> Option<&Stage> {
+        let sample = self.samples().next()?;
+        self.stages.iter().find(|stage| stage.name() == sample.stage)
+    }
+
+    /// Fails, before the model is compiled, on settings that its artifact would refuse.
+    pub(crate) fn check(&self, settings: &Settings) -> Result<()> {
+        let recipe = self.recipe.as_ref().ok_or_else(|| cannot_paint(self.cannot_paint.as_deref()))?;
+        let table = |tokenizer: &Tokenizer| Ok(self.tables.get(&tokenizer.file).cloned().unwrap_or_default());
+        Ok(check_settings(recipe, settings, &table)?)
+    }
+
+    /// Why there are no values, if a stage reads tensors and has none.
+    pub(crate) fn lacks_weights(&self) -> Option<&str> {
+        for stage in &self.stages {
+            if let Values::None { why } = &stage.values
+                && stage.source_tensors().next().is_some()
+            {
+                return Some(why.as_deref().unwrap_or("it only describes a model"));
+            }
+        }
+        None
+    }
+
+    /// The metadata that lets a safetensors file of the model's tensors compile with nothing beside it.
+    pub(crate) fn metadata(&self) -> BTreeMap<String, String> {
+        given::metadata(self.description.as_ref().unwrap_or_default(), &self.vocabularies)
+    }
+
     /// Feeds a hash everything about the model that its artifact depends on.
     pub(crate) fn hash_into(&self, hasher: &mut Sha256) -> Result<()> {
-        hasher.update(format!(
-            "{:?}",
-            (
-                self.architecture,
-                &self.sampling,
-                &self.cannot_paint,
-                &self.report.assumptions,
-                &self.report.unused
-            )
-        ));
-        let mut hashed = Vec::new();
+        let Report { assumptions, unused, .. } = &self.report;
+        hasher.update(
+            serde_json::json!([self.architecture, self.recipe, self.cannot_paint, assumptions, unused])
+                .to_string(),
+        );
+        let mut hashed_files = Vec::new();
         for stage in &self.stages {
             for instance in &stage.instances {
                 hasher.update(diffc_ir::print([&instance.graph]) + &instance.suffix());
             }
-            let mut values = &stage.values;
-            if let Values::Merged(merged) = values {
-                merged.hash_into(hasher)?;
-                values = &merged.base;
-            }
-            match values {
-                Values::None { .. } | Values::Merged(_) => {}
-                Values::Seeded(weights) => hasher.update(format!("{weights:?}")),
-                Values::File(tensors) => {
-                    // A file of several stages is read once, and then stands as its number.
-                    let number = hashed.iter().position(|&file| Rc::ptr_eq(file, &tensors.file));
-                    hasher.update(format!("{:?}", (number, &tensors.naming)));
-                    if number.is_none() {
-                        tensors.file.hash_into(hasher)?;
-                        hashed.push(&tensors.file);
-                    }
-                }
-            }
+            stage.values.hash_into(hasher, &mut hashed_files)?;
         }
         Ok(())
     }
-}
-
-/// Whether the graph is a denoiser of pictures that needs no other input.
-pub(crate) fn can_paint(graph: &Graph) -> bool {
-    let varying = graph.inputs().filter(|&(_, value)| !graph.is_invariant(value));
-    let inputs: BTreeMap<&str, &[usize]> = varying.map(|(name, value)| (name, graph.shape(value))).collect();
-    let prediction =
-        graph.outputs().find(|&(name, _)| name == PREDICTION).map(|(_, value)| graph.shape(value));
-    graph.stage() == DENOISER
-        && graph.inputs().count() == 2
-        && matches!(inputs.get(TIMESTEP), Some([1]))
-        && matches!(prediction, Some([1, 1..=4, _, _]))
-        && prediction == inputs.get(SAMPLE).copied()
 }

@@ -1,157 +1,233 @@
-//! Gathers each part's config and tensors from `MODEL`, `--weights` and the options that replace parts.
+//! Gathers each part's config and tensors from the model, from the option `weights`, and from the options
+//! that replace parts.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::rc::Rc;
 
-use super::family;
+use super::families::{self, FAMILIES, is_text_encoder};
+use super::given::{self, Given, Reading, Surroundings};
+use super::networks::Network;
 use super::tensors::Tensors;
-use crate::Options;
-use crate::error::{Error, Result};
-use crate::source::{self, Checkpoint, Config, Description, Family, Part, Source, Vocabulary};
+use super::tokenizer::Vocabulary;
+use crate::source::{Checkpoint, Config};
+use crate::{Failure, Result};
 
-/// What the files say of one part. It has a config, its own tensors, or both.
-pub(super) struct Found {
-    /// `None` for a graph.
-    pub(super) family: Option<Family>,
-    pub(super) config: Option<Config>,
-    /// Whether the config was read off the part's own tensors.
-    pub(super) is_inferred: bool,
-    pub(super) own: Option<Rc<Tensors>>,
-    /// The tensors of `--weights`.
-    pub(super) given: Option<Rc<Tensors>>,
-    pub(super) is_replacement: bool,
+/// What the files say of one part. It has a config, tensors, or both.
+#[derive(Default)]
+pub(crate) struct Found {
+    /// `None` for a graph's stage.
+    pub(crate) network: Option<&'static Network>,
+    pub(crate) config: Option<Config>,
+    /// Whether the config was read off the tensors.
+    pub(crate) is_inferred: bool,
+    /// The tensors of the model's own file, which may be a listing.
+    pub(crate) tensors: Option<Rc<Tensors>>,
+    /// The tensors of the option `weights`.
+    pub(crate) values: Option<Rc<Tensors>>,
+    pub(crate) is_replacement: bool,
     /// The scheduler config that a replacement came with.
-    pub(super) scheduler: Option<Config>,
+    pub(crate) scheduler: Option<Config>,
 }
 
 impl Found {
-    pub(super) fn new(family: Option<Family>, config: Option<Config>, own: Option<Tensors>) -> Self {
-        Self {
-            family,
-            config,
-            is_inferred: false,
-            own: own.map(Rc::new),
-            given: None,
-            is_replacement: false,
-            scheduler: None,
-        }
+    /// A part that a config describes, with its tensors in a file of its own.
+    fn described(config: Config, file: Option<&Rc<Checkpoint>>) -> Result<Self> {
+        let network = Network::of(&config, &families::networks_of(families::all_parts()))?;
+        let tensors = file.map(|file| Tensors::of(file, network)).transpose()?;
+        Ok(Self {
+            network: Some(network),
+            config: Some(config),
+            tensors: tensors.map(Rc::new),
+            ..Self::default()
+        })
     }
 
-    /// The tensors that values come from, else the listing.
-    pub(super) fn tensors(&self) -> Option<&Rc<Tensors>> {
-        self.given.as_ref().or(self.own.as_ref())
+    /// The tensors that the values come from, or else the listing.
+    pub(crate) fn values_or_listing(&self) -> Option<&Rc<Tensors>> {
+        self.values.as_ref().or(self.tensors.as_ref())
+    }
+
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Rc<Tensors>> {
+        self.tensors.iter().chain(&self.values)
+    }
+
+    /// A file in which the part was not recognised. It is still compared with the part's stages, so that a
+    /// message names what is missing.
+    fn expected_in(&self, key: &str, file: &Rc<Checkpoint>) -> Result<Rc<Tensors>> {
+        Ok(Rc::new(match self.network {
+            // A search for a text encoder could find the file's other one.
+            Some(network) if !is_text_encoder(key) => Tensors::of(file, network)?,
+            _ => Tensors::as_named(file, None),
+        }))
     }
 }
 
-pub(super) struct Parts {
-    pub(super) found: BTreeMap<Part, Found>,
-    pub(super) vocabularies: BTreeMap<Part, Vocabulary>,
-    pub(super) scheduler: Option<Config>,
-    pub(super) pipeline: Option<Config>,
-    pub(super) is_latent: bool,
-    pub(super) is_first_encoder: bool,
-    /// The source's file, where it is one.
+pub(crate) struct Parts {
+    /// By the parts' keys.
+    pub(crate) found: BTreeMap<&'static str, Found>,
+    pub(crate) vocabularies: BTreeMap<&'static str, Vocabulary>,
+    pub(crate) scheduler: Option<Config>,
+    /// The settings of `model_index.json` that may change a picture.
+    pub(crate) pipeline: Option<Config>,
+    pub(crate) surroundings: Surroundings,
+    /// The model's file, where it is a single one.
     pub(super) file: Option<Rc<Checkpoint>>,
     pub(super) notes: Vec<String>,
 }
 
 impl Parts {
-    pub(super) fn of(source: Source) -> Result<Self> {
-        let Source { description, checkpoint, mut files, vocabularies, notes, .. } = source;
-        let (file, mut found) = (checkpoint.map(Rc::new), BTreeMap::<Part, Found>::new());
-        let described = |config: Config, file: Option<&Rc<Checkpoint>>| {
-            let family = Some(Family::of(&config)?);
-            Ok::<_, Error>(Found::new(
-                family,
-                Some(config),
-                file.map(|file| Tensors::new(file, family)).transpose()?,
-            ))
+    pub(super) fn of(given: Given) -> Result<Self> {
+        let Given { description, file, mut part_files, vocabularies, notes, .. } = given;
+        let mut parts = Self {
+            found: BTreeMap::new(),
+            vocabularies,
+            scheduler: description.scheduler,
+            pipeline: description.pipeline,
+            surroundings: description.surroundings,
+            file: file.map(Rc::new),
+            notes,
         };
-        for (part, config) in description.parts {
-            found.insert(part, described(config, files.remove(&part).map(Rc::new).as_ref())?);
+        for (key, config) in description.parts {
+            let file = part_files.remove(key).map(Rc::new);
+            parts.found.insert(key, Found::described(config, file.as_ref())?);
         }
-        for (part, family, tensors) in file.as_ref().map(family::recognise).transpose()?.unwrap_or_default() {
-            let config =
-                found.remove(&part).filter(|own| own.family == Some(family)).and_then(|own| own.config);
-            found.insert(part, Found::new(Some(family), config, Some(tensors)));
+        if let Some(file) = parts.file.clone() {
+            parts.add_single_file(&file)?;
+        }
+        if let Some(config) = description.lone_config {
+            parts.add_lone_config(config)?;
+        }
+        Ok(parts)
+    }
+
+    fn add_single_file(&mut self, file: &Rc<Checkpoint>) -> Result<()> {
+        for (key, tensors) in families::recognise(file)? {
+            let network = tensors.network;
+            let described = self.found.remove(key).filter(|found| found.network == network);
+            let config = described.and_then(|found| found.config);
+            self.found
+                .insert(key, Found { network, config, tensors: Some(Rc::new(tensors)), ..Found::default() });
         }
         // A file with a description of its own must hold every part of it.
-        for (part, own) in found.iter_mut().filter(|(_, own)| own.own.is_none()) {
-            let tensors =
-                file.as_ref().map(|file| Tensors::new(file, own.family.filter(|_| !part.is_text())));
-            own.own = tensors.transpose()?.map(Rc::new);
-        }
-        // A config of a part that the file lacks only happens to lie beside it.
-        if let Some(config) = description.model {
-            let (part, family) = (Part::of(&config)?, Family::of(&config)?);
-            let is_alone =
-                found.len() == 1 && found.keys().all(|own| *own == part || own.is_text() && part.is_text());
-            if found.is_empty() || is_alone {
-                found = [(part, described(config, file.as_ref())?)].into();
-            } else if let Some(own) = found.get_mut(&part).filter(|own| own.family == Some(family)) {
-                own.config = Some(config);
+        for (key, found) in &mut self.found {
+            if found.tensors.is_none() {
+                found.tensors = Some(found.expected_in(key, file)?);
             }
         }
-        let Description { scheduler, pipeline, is_latent, is_first_encoder, .. } = description;
-        Ok(Self { found, vocabularies, scheduler, pipeline, is_latent, is_first_encoder, file, notes })
+        Ok(())
     }
 
-    /// A part, or the only text encoder where a text encoder is asked for alone.
-    pub(super) fn take(&mut self, part: Part, is_alone: bool) -> Option<Found> {
-        let texts: Vec<Part> = self.found.keys().copied().filter(|own| own.is_text()).collect();
-        self.found.remove(&match texts[..] {
-            [only] if part.is_text() && is_alone => only,
-            _ => part,
-        })
-    }
-
-    /// Takes values, and whatever settings are still lacking, from `--weights`.
-    pub(super) fn add_weights(&mut self, mut source: Source) -> Result<()> {
-        if self.found.values().all(|own| own.config.is_some()) {
-            source.description.model = None;
+    /// Takes in a config that no pipeline or description has named.
+    fn add_lone_config(&mut self, config: Config) -> Result<()> {
+        let (key, network) = part_described_by(&config)?;
+        let is_that_part =
+            |found_key: &&str| *found_key == key || is_text_encoder(found_key) && is_text_encoder(key);
+        if self.found.len() <= 1 && self.found.keys().all(is_that_part) {
+            self.found = [(key, Found::described(config, self.file.as_ref())?)].into();
+        } else if let Some(found) = self.found.get_mut(key)
+            && found.network == Some(network)
+        {
+            found.config = Some(config);
         }
-        let mut weights = Self::of(source)?;
-        let is_alone = self.found.keys().filter(|part| part.is_text()).count() == 1;
-        for (&part, own) in &mut self.found {
-            let theirs = weights.take(part, is_alone).filter(|theirs| theirs.family == own.family);
-            let (config, tensors) = theirs.map_or((None, None), |theirs| (theirs.config, theirs.own));
-            own.config = own.config.take().or(config);
-            // A file without the part is still compared with it, so that a message names what is missing.
-            own.given = match (tensors, &weights.file) {
-                (None, Some(file)) => {
-                    Some(Rc::new(Tensors::new(file, own.family.filter(|_| !part.is_text()))?))
-                }
-                (tensors, _) => tensors,
-            };
+        // Any other config is of a part that the file lacks, and only happens to lie beside it.
+        Ok(())
+    }
+
+    fn text_encoders(&self) -> Vec<&'static str> {
+        self.found.keys().copied().filter(|key| is_text_encoder(key)).collect()
+    }
+
+    /// Removes a part. With `any_encoder`, a model's only text encoder serves for any other.
+    fn take(&mut self, key: &str, any_encoder: bool) -> Option<Found> {
+        match self.text_encoders()[..] {
+            [only] if any_encoder && is_text_encoder(key) => self.found.remove(only),
+            _ => self.found.remove(key),
+        }
+    }
+
+    /// Takes values, and whatever settings are still lacking, from the option `weights`.
+    pub(super) fn add_weights(&mut self, mut given: Given) -> Result<()> {
+        if self.found.values().all(|found| found.config.is_some()) {
+            given.description.lone_config = None;
+        }
+        let mut weights = Self::of(given)?;
+        let has_one_encoder = self.text_encoders().len() == 1;
+        for (&key, found) in &mut self.found {
+            if let Some(theirs) = weights.take(key, has_one_encoder)
+                && theirs.network == found.network
+            {
+                found.config = found.config.take().or(theirs.config);
+                found.values = theirs.tensors;
+            }
+            if let (None, Some(file)) = (&found.values, &weights.file) {
+                found.values = Some(found.expected_in(key, file)?);
+            }
         }
         weights.vocabularies.append(&mut self.vocabularies);
         self.vocabularies = weights.vocabularies;
         self.scheduler = self.scheduler.take().or(weights.scheduler);
         self.pipeline = self.pipeline.take().or(weights.pipeline);
-        self.is_latent |= weights.is_latent;
+        self.surroundings.is_latent |= weights.surroundings.is_latent;
         Ok(())
     }
 
-    /// Follows `--unet`, `--vae` and the text encoders' options.
-    pub(super) fn replace(&mut self, options: &Options) -> Result<()> {
-        for (part, path) in options.replacements() {
-            let source = source::open_part(path, part, options)?;
-            source
-                .checkpoint
-                .iter()
-                .filter(|_| part == Part::Unet)
-                .try_for_each(Checkpoint::check_is_a_model)?;
-            let mut other = Self::of(source)?;
-            let found = other.take(part, true).ok_or_else(|| {
-                Error::Options(format!(
-                    "{path:?} has no {}; give {} a model that has one",
-                    part.key(),
-                    part.flag()
-                ))
-            })?;
-            self.found.insert(part, Found { is_replacement: true, scheduler: other.scheduler, ..found });
-            self.vocabularies.extend(other.vocabularies.remove_entry(&part));
+    /// Takes a part from another model, in place of any that this one has.
+    pub(super) fn replace(&mut self, key: &'static str, path: &Path, reading: Reading) -> Result<()> {
+        let given = given::open_part(path, key, reading)?;
+        if let Some(file) = &given.file
+            && FAMILIES.iter().any(|family| family.denoiser == Some(key))
+        {
+            given::refuse_foreign(file)?;
         }
+        let mut other = Self::of(given)?;
+        let Some(found) = other.take(key, true) else {
+            let message = format!("{path:?} has no {key}; give the option `{key}` a model that has one");
+            return Err(Failure::options(message).with_setting(key).with_part(key));
+        };
+        self.found.insert(key, Found { is_replacement: true, scheduler: other.scheduler, ..found });
+        self.vocabularies.extend(other.vocabularies.remove_entry(key));
         Ok(())
     }
+
+    /// The config of a part that was found. If the part has none, `infer` reads one off its tensors, and
+    /// lists what it had to assume.
+    pub(crate) fn config(
+        &mut self,
+        key: &str,
+        assumptions: &mut Vec<String>,
+        infer: impl FnOnce(&Tensors, &mut Vec<String>) -> Result<Config>,
+    ) -> Result<&mut Config> {
+        let label = if self.found.len() > 1 { format!("{key}: ") } else { String::new() };
+        let lacking = || Failure::internal(format!("the part `{key}` has neither a config nor tensors"));
+        let found = self.found.get_mut(key).ok_or_else(lacking)?;
+        if let (None, Some(tensors)) = (&found.config, &found.tensors) {
+            let mut assumed = Vec::new();
+            found.config = Some(infer(tensors, &mut assumed).map_err(|failure| failure.with_part(key))?);
+            found.is_inferred = true;
+            assumptions.extend(assumed.into_iter().map(|assumption| format!("{label}{assumption}")));
+        }
+        found.config.as_mut().ok_or_else(lacking)
+    }
+
+    /// Says how to change the settings that were inferred. A family calls it once it has read every config.
+    pub(crate) fn note_inferred(&self, assumptions: &mut Vec<String>) {
+        if self.found.values().any(|found| found.is_inferred) {
+            assumptions.push(
+                "no config says otherwise; to change the settings above, put a config.json beside the file, or edit the \
+                 description that the option `write_description` writes"
+                    .into(),
+            );
+        }
+    }
+}
+
+/// The key and the network of the part that a config on its own describes.
+fn part_described_by(config: &Config) -> Result<(&'static str, &'static Network)> {
+    let network = Network::of(config, &families::networks_of(families::all_parts()))?;
+    let classes: Vec<String> = config.peek::<Option<_>>("architectures", None)?.unwrap_or_default();
+    let mut candidates: Vec<_> = families::all_parts().filter(|part| part.network == network).collect();
+    // The sort is stable, so without such a class the first part with that network is taken.
+    candidates.sort_by_key(|part| !classes.iter().any(|class| part.lone_class == Some(class)));
+    Ok((candidates[0].key, network))
 }

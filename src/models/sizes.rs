@@ -1,13 +1,13 @@
-//! Which picture sizes to compile, and the size that a graph has.
+//! Which picture sizes to compile.
 
-use diffc_ir::Graph;
-use diffc_runtime::internal::{MAX_SIDE, SAMPLE};
+use diffc_runtime::internal::MAX_SIDE;
 
-use crate::error::{Error, Result};
-use crate::{Options, Size};
+use super::networks::settings::set_sample_size;
+use super::parts::Parts;
+use crate::{Failure, Result, Size};
 
 /// What a network has to say about sizes.
-pub(super) trait Sizing {
+pub(crate) trait Sizing {
     /// What a picture's sides must be multiples of.
     fn factor(&self) -> u32;
     fn stated_size(&self) -> Option<Size>;
@@ -15,41 +15,64 @@ pub(super) trait Sizing {
     fn usual_side(&self) -> u32;
     /// How many pixels of a side one element stands for, in an input with this many channels.
     fn pixels_per_element(&self, channels: usize) -> Option<u32>;
+    /// How many pixels of a side one unit of the config's `sample_size` stands for.
+    fn pixels_per_stated_unit(&self) -> u32 {
+        1
+    }
 }
 
-/// The sizes asked for without repeats; else that of a picture to encode, of an exported module's
-/// input, or of the config; else a guess.
-pub(super) fn choose(
-    model: &dyn Sizing,
-    options: &Options,
+/// The sizes for a model whose part `key` decides them. They are the ones that are `wanted`, without repeats.
+/// With none, there is one size: that of a `picture` to encode, of an exported module's input, or of the
+/// config, or else a guess. The part's config is made to state the first, so that a description does too.
+pub(crate) fn choose(
+    parts: &mut Parts,
+    key: &str,
+    network: &dyn Sizing,
+    wanted: &[Size],
     picture: Option<Size>,
-    input_shapes: &[Vec<usize>],
     assumptions: &mut Vec<String>,
 ) -> Result<Vec<Size>> {
-    let factor = model.factor();
+    let factor = network.factor();
     let mut sizes: Vec<Size> = Vec::new();
-    for &size in &options.sizes {
+    for &size in wanted {
         if !sizes.contains(&size) {
             sizes.push(size);
         }
     }
     if sizes.is_empty() {
-        let exported = input_shapes.iter().find_map(|shape| {
-            let &[_, channels, height, width] = &shape[..] else { return None };
-            let scale = model.pixels_per_element(channels)?;
-            let side = |extent: usize| u32::try_from(extent).unwrap_or(u32::MAX).saturating_mul(scale);
-            Some(Size { width: side(width), height: side(height) })
-        });
         let pictured = picture.map(|size| round(size, factor, round_down));
-        sizes.push(pictured.or(exported).or(model.stated_size()).unwrap_or_else(|| {
-            let side = model.usual_side().next_multiple_of(factor).min(round_down(MAX_SIDE, factor));
-            assumptions
-                .push(format!("the model states no size, so it is {side}x{side}; --size sets another"));
-            Size { width: side, height: side }
-        }));
+        match pictured.or(exported_size(parts, key, network)).or(network.stated_size()) {
+            Some(size) => sizes.push(size),
+            None => {
+                let side = network.usual_side().next_multiple_of(factor).min(round_down(MAX_SIDE, factor));
+                assumptions.push(format!(
+                    "the model states no size, so it is {side}x{side}; the option `size` sets another"
+                ));
+                sizes.push(Size { width: side, height: side });
+            }
+        }
     }
-    sizes.iter().try_for_each(|&size| check(size, factor))?;
+    for &size in &sizes {
+        check(size, factor)?;
+    }
+    if let Some(config) = parts.found.get_mut(key).and_then(|found| found.config.as_mut()) {
+        set_sample_size(config, sizes[0], network.pixels_per_stated_unit());
+    }
     Ok(sizes)
+}
+
+/// The size that the entry function of a listing's module takes.
+fn exported_size(parts: &Parts, key: &str, network: &dyn Sizing) -> Option<Size> {
+    let listing = parts.found.get(key)?.tensors.as_ref()?;
+    for shape in &listing.file.module.input_shapes {
+        if let &[_, channels, rows, columns] = &shape[..]
+            && let Some(scale) = network.pixels_per_element(channels)
+        {
+            let side = |extent: usize| u32::try_from(extent).unwrap_or(u32::MAX).saturating_mul(scale);
+            return Some(Size { width: side(columns), height: side(rows) });
+        }
+    }
+    None
 }
 
 fn round_down(side: u32, factor: u32) -> u32 {
@@ -62,30 +85,17 @@ fn round(size: Size, factor: u32, direction: fn(u32, u32) -> u32) -> Size {
 }
 
 fn check(size: Size, factor: u32) -> Result<()> {
-    let (below, above) = (round(size, factor, round_down), round(size, factor, u32::next_multiple_of));
+    let below = round(size, factor, round_down);
     if below == size {
         return Ok(());
     }
+    let above = round(size, factor, u32::next_multiple_of);
     let nearest =
         if below == above { format!("size is {below}") } else { format!("sizes are {below} and {above}") };
-    Err(Error::Options(format!(
-        "size {size} is impossible: this model's sides are multiples of {factor}, up to {MAX_SIDE}. The nearest {nearest}; choose with --size"
-    )))
-}
-
-pub(super) fn check_fixed(graphs: &[Graph], sizes: &[Size]) -> Result<()> {
-    match sizes.iter().find(|&&size| graphs.iter().all(|graph| picture_size(graph) != Some(size))) {
-        Some(size) => Err(Error::Options(format!(
-            "a graph's shapes are fixed in its text, and they are not {size}; leave out --size"
-        ))),
-        None => Ok(()),
-    }
-}
-
-/// The size of the `sample` that a graph takes or gives.
-pub(super) fn picture_size(graph: &Graph) -> Option<Size> {
-    match graph.shape(graph.inputs().chain(graph.outputs()).find(|&(name, _)| name == SAMPLE)?.1) {
-        &[_, _, height, width] => Some(Size { width: width as u32, height: height as u32 }),
-        _ => None,
-    }
+    let failure = Failure::options(format!(
+        "size {size} is impossible: this model's sides are multiples of {factor}, up to {MAX_SIDE}. The nearest \
+         {nearest}; choose with the option `size`"
+    ));
+    let failure = failure.with_setting("size");
+    Err(if size.width.max(size.height) > MAX_SIDE { failure.with_limit(MAX_SIDE.into()) } else { failure })
 }

@@ -1,113 +1,166 @@
-//! A stage: its graph at each size, and where its weights' values come from.
+//! A stage as the front end holds it: its graph at each size, and where its weights' values come from.
 
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
-use diffc_ir::{Graph, SeededWeights, TypeError, Weights};
-use diffc_runtime::internal::{DENOISER, SAMPLE};
+use diffc_codegen::{Instance, Traits};
+use diffc_ir::{Graph, TypeError, Weights};
+use sha2::{Digest, Sha256};
 
-use super::lora::Merged;
+use super::lora::{self, Merged};
+use super::sharktank::Seeded;
 use super::tensors::Tensors;
+use crate::source::Checkpoint;
 use crate::{Result, Size};
 
-/// An input named as another with this after it holds how much of that one's axis 1 is given.
-pub(crate) const LENGTH_SUFFIX: &str = "_length";
-
+/// A network sets the first fields. The loader sets the rest, from `part` on.
 pub(crate) struct Stage {
-    /// At least one.
+    /// There is at least one.
     pub(crate) instances: Vec<Instance>,
+    pub(crate) traits: Traits,
+    pub(crate) is_internal: bool,
     /// The modules, in diffusers' names, all of whose weights the stage must read.
-    pub(super) modules: Vec<String>,
-    /// The file that the stage is counted by.
-    pub(super) spelling: Option<Rc<Tensors>>,
-    pub(super) values: Values,
+    pub(crate) modules: Vec<String>,
+    /// Finds the stage's layers by the names that LoRAs have for them.
+    pub(crate) lora_layers: for<'a> fn(&'a Stage) -> lora::Finder<'a>,
+    /// Why `quantize` should leave a layer in floats, for the layers where it should.
+    pub(crate) stays_float: fn(&str) -> Option<&'static str>,
+
+    /// The key of the part that it belongs to.
+    pub(crate) part: String,
+    pub(crate) values: Values,
+    /// The file whose names its tensors are counted by.
+    pub(crate) counted_in: Option<Rc<Tensors>>,
     /// How many of its tensors a cut listing lacks.
     pub(crate) inferred: u64,
 }
 
-/// A stage at one size and batch.
-#[derive(Clone)]
-pub(crate) struct Instance {
-    pub(crate) graph: Graph,
-    /// In pixels, for a stage that has to do with a picture.
-    pub(crate) picture: Option<Size>,
-    /// Inputs that are the same in every picture.
-    pub(crate) presets: BTreeMap<&'static str, Vec<f32>>,
-}
-
-#[derive(Clone)]
-pub(super) enum Values {
-    None { why: Option<String> },
-    Seeded(SeededWeights),
-    File(Rc<Tensors>),
-    Merged(Rc<Merged>),
-}
-
-impl Values {
-    pub(super) fn weights(&self) -> Option<&dyn Weights> {
-        match self {
-            Self::None { .. } => None,
-            Self::Seeded(weights) => Some(weights),
-            Self::File(tensors) => Some(&**tensors),
-            Self::Merged(merged) => Some(&**merged),
-        }
-    }
-}
-
-impl Instance {
-    pub(super) fn new(graph: Graph, picture: Option<Size>) -> Self {
-        Self { graph, picture, presets: BTreeMap::new() }
-    }
-
-    /// What tells its files from those of the stage's other instances: `-512x512-guided`.
-    pub(crate) fn suffix(&self) -> String {
-        let graph = &self.graph;
-        let is_double = graph.inputs().any(|(name, value)| name == SAMPLE && graph.shape(value)[0] == 2);
-        let size = self.picture.map(|size| format!("-{size}")).unwrap_or_default();
-        size + if is_double && graph.stage() == DENOISER { "-guided" } else { "" }
-    }
-}
-
 impl Stage {
-    pub(super) fn new(instances: Vec<Instance>, modules: impl IntoIterator<Item = String>) -> Self {
+    pub(crate) fn new(instances: Vec<Instance>, modules: impl IntoIterator<Item = String>) -> Self {
         Self {
             instances,
+            traits: Traits::default(),
+            is_internal: false,
             modules: modules.into_iter().collect(),
-            spelling: None,
-            inferred: 0,
+            lora_layers: lora::by_own_names,
+            stays_float: |_| None,
+            part: String::new(),
             values: Values::None { why: None },
+            counted_in: None,
+            inferred: 0,
         }
     }
 
     /// A stage with one graph for each size.
-    pub(super) fn build(
+    pub(crate) fn build(
         modules: &[&str],
         sizes: &[Size],
         graph: impl Fn(Size) -> Result<Graph, TypeError>,
     ) -> Result<Self> {
-        let instances = sizes.iter().map(|&size| Ok(Instance::new(graph(size)?, Some(size))));
-        Ok(Self::new(instances.collect::<Result<_>>()?, modules.iter().map(|&module| module.into())))
+        let mut instances = Vec::new();
+        for &size in sizes {
+            instances.push(Instance::new(graph(size)?, Some((size.width, size.height))));
+        }
+        Ok(Self::new(instances, modules.iter().map(|&module| module.into())))
+    }
+
+    fn graph(&self) -> &Graph {
+        &self.instances[0].graph
     }
 
     pub(crate) fn name(&self) -> &str {
-        self.instances[0].graph.stage()
+        self.graph().stage()
+    }
+
+    /// The picture sizes that it is built for, each once.
+    pub(crate) fn sizes(&self) -> Vec<Size> {
+        let pictures = self.instances.iter().filter_map(|instance| instance.picture);
+        let mut sizes: Vec<Size> = pictures.map(|(width, height)| Size { width, height }).collect();
+        sizes.dedup();
+        sizes
+    }
+
+    /// An input's shape at the first size.
+    pub(crate) fn input(&self, wanted: &str) -> Option<&[usize]> {
+        let (_, value) = self.graph().inputs().find(|&(name, _)| name == wanted)?;
+        Some(self.graph().shape(value))
+    }
+
+    /// An output's shape at the first size.
+    pub(crate) fn output(&self, wanted: &str) -> Option<&[usize]> {
+        let (_, value) = self.graph().outputs().find(|&(name, _)| name == wanted)?;
+        Some(self.graph().shape(value))
     }
 
     /// The tensors that it reads, with repeats. They are the same at every size.
     pub(crate) fn source_tensors(&self) -> impl Iterator<Item = (&str, &[usize])> {
-        self.instances[0].graph.source_tensors()
-    }
-
-    pub(crate) fn weights(&self) -> Option<&dyn Weights> {
-        self.values.weights()
+        self.graph().source_tensors()
     }
 
     /// How many of the source's tensors the stage reads, and how many parameters they hold.
     pub(crate) fn counts(&self) -> (u64, u64) {
         let tensors: BTreeMap<&str, &[usize]> = self.source_tensors().collect();
-        let spell =
-            |name: &&str| self.spelling.as_ref().map_or((*name).into(), |file| file.naming.tensor(name));
-        let names: HashSet<String> = tensors.keys().map(spell).collect();
-        (names.len() as u64, tensors.values().map(|shape| shape.iter().product::<usize>() as u64).sum())
+        let mut stored_names = HashSet::new();
+        let mut parameters = 0;
+        for (name, shape) in tensors {
+            stored_names.insert(match &self.counted_in {
+                Some(file) => file.naming.tensor(name),
+                None => name.into(),
+            });
+            parameters += shape.iter().product::<usize>() as u64;
+        }
+        (stored_names.len() as u64, parameters)
     }
+}
+
+#[derive(Clone)]
+pub(crate) enum Values {
+    None { why: Option<String> },
+    Seeded(Seeded),
+    File(Rc<Tensors>),
+    Merged(Rc<Merged>),
+}
+
+impl Values {
+    pub(crate) fn weights(&self) -> Option<Rc<dyn Weights>> {
+        match self {
+            Self::None { .. } => None,
+            Self::Seeded(seeded) => Some(Rc::new(*seeded)),
+            Self::File(tensors) => Some(tensors.clone()),
+            Self::Merged(merged) => Some(merged.clone()),
+        }
+    }
+
+    /// Feeds a hash everything that the values depend on.
+    pub(super) fn hash_into(
+        &self,
+        hasher: &mut Sha256,
+        hashed_files: &mut Vec<Rc<Checkpoint>>,
+    ) -> Result<()> {
+        match self {
+            Self::None { .. } => {}
+            Self::Seeded(seeded) => hasher.update(format!("{seeded:?}")),
+            Self::File(tensors) => {
+                hasher.update(format!("{:?}", tensors.naming));
+                hash_file(&tensors.file, hasher, hashed_files)?;
+            }
+            Self::Merged(merged) => merged.hash_into(hasher, hashed_files)?,
+        }
+        Ok(())
+    }
+}
+
+/// A file is read only the first time. After that, its number among the `hashed_files` stands for it.
+pub(super) fn hash_file(
+    file: &Rc<Checkpoint>,
+    hasher: &mut Sha256,
+    hashed_files: &mut Vec<Rc<Checkpoint>>,
+) -> Result<()> {
+    let number = hashed_files.iter().position(|earlier| Rc::ptr_eq(earlier, file));
+    hasher.update(format!("{number:?}"));
+    if number.is_none() {
+        file.hash_into(hasher)?;
+        hashed_files.push(Rc::clone(file));
+    }
+    Ok(())
 }

@@ -1,144 +1,158 @@
-//! A checkpoint as architectures see it: under diffusers' names, and in PyTorch's layouts.
+//! A checkpoint as a network sees it: under diffusers' names, and in PyTorch's layouts.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
 use diffc_ir::{List, Tensor, WeightError, Weights};
 
-use super::int8;
-use super::naming::Naming;
-use crate::error::{Error, Result};
-use crate::source::{Checkpoint, Family};
+use super::naming::{self, Naming, Prefixed, Share};
+use super::networks::Network;
+use super::sharktank;
+use crate::source::Checkpoint;
+use crate::{Failure, Result};
 
-pub(super) struct Tensors {
+pub(super) const OTHER_ARCHITECTURES: &str = "For another architecture, write its graph in the IR's text form, and give the values with the option `weights`";
+
+pub(crate) struct Tensors {
     /// A single file is shared by the parts in it.
-    pub(super) file: Rc<Checkpoint>,
-    pub(super) naming: Naming,
-    /// The class that the file is read as, for messages.
-    pub(super) class: &'static str,
-    /// The largest magnitude in each tensor so far, which every size of a stage asks for.
+    pub(crate) file: Rc<Checkpoint>,
+    pub(crate) naming: Box<dyn Naming>,
+    /// What the file is read as. It is `None` for a graph.
+    pub(crate) network: Option<&'static Network>,
+    /// The largest magnitude in each tensor that has been asked about, since every size of a stage asks again.
     largest: RefCell<HashMap<String, f32>>,
 }
 
 impl Tensors {
-    /// With no family, names are taken as they are.
-    pub(super) fn new(file: &Rc<Checkpoint>, family: Option<Family>) -> Result<Self> {
-        let naming = family.map_or(Ok(None), |family| Naming::find(file, family))?;
-        Ok(Self::under(file, naming.unwrap_or_default(), family))
+    pub(crate) fn new(
+        file: &Rc<Checkpoint>,
+        naming: Box<dyn Naming>,
+        network: Option<&'static Network>,
+    ) -> Self {
+        Self { file: Rc::clone(file), naming, network, largest: RefCell::default() }
     }
 
-    pub(super) fn under(file: &Rc<Checkpoint>, naming: Naming, family: Option<Family>) -> Self {
-        let class = family.map_or("graph", |family| family.classes()[0]);
-        Self { file: Rc::clone(file), naming, class, largest: RefCell::default() }
+    /// A file whose names are taken as they are.
+    pub(crate) fn as_named(file: &Rc<Checkpoint>, network: Option<&'static Network>) -> Self {
+        Self::new(file, Box::new(Prefixed::default()), network)
+    }
+
+    /// A network's tensors, if the file has the network.
+    pub(crate) fn find(file: &Rc<Checkpoint>, network: &'static Network) -> Result<Option<Self>> {
+        Ok((network.find)(file)?.map(|naming| Self::new(file, naming, Some(network))))
+    }
+
+    /// The tensors of a file that ought to have the network.
+    pub(crate) fn of(file: &Rc<Checkpoint>, network: &'static Network) -> Result<Self> {
+        Ok(Self::find(file, network)?.unwrap_or_else(|| Self::as_named(file, Some(network))))
+    }
+
+    pub(crate) fn class(&self) -> &'static str {
+        self.network.map_or("graph", Network::class)
     }
 
     /// Whether the file has any tensor of a module.
-    pub(super) fn has(&self, module: &str) -> bool {
+    pub(crate) fn has(&self, module: &str) -> bool {
         self.file.has_name_starting(&self.naming.module(module))
     }
 
-    /// How many modules are numbered on from 0. The first counts even if it is absent, so that a
-    /// message comes to name it.
-    pub(super) fn count(&self, module: impl Fn(usize) -> String) -> usize {
-        1 + (1..).take_while(|&index| self.has(&module(index))).count()
-    }
-
-    pub(super) fn has_tensor(&self, name: &str) -> bool {
+    pub(crate) fn has_tensor(&self, name: &str) -> bool {
         self.file.has(&self.naming.tensor(name))
     }
 
-    /// Whether this is a UNet's listing that stops before the last layer does.
-    pub(super) fn is_cut(&self) -> bool {
-        let is_unet =
-            [Family::Unet, Family::ConditionalUnet].iter().any(|family| family.classes()[0] == self.class);
-        let ends = self.has_tensor("conv_out.bias")
-            || ["conv_out.bias:qs", "conv_out.bias:d"].iter().all(|end| self.has_tensor(end));
-        is_unet && self.file.last_listed.is_some() && !ends
+    /// How many modules are numbered on from 0. The first counts even if it is absent, so that a message
+    /// comes to name it.
+    pub(crate) fn count(&self, module: impl Fn(usize) -> String) -> usize {
+        let mut count = 1;
+        while self.has(&module(count)) {
+            count += 1;
+        }
+        count
     }
 
-    /// A tensor's shape, where a layer's `weight` may be stored as a quantised layer stores it.
-    pub(super) fn shape(&self, name: &str) -> Option<Vec<usize>> {
-        self.exact_shape(name).or_else(|| {
-            let stored = int8::matrix_names(self, name.strip_suffix(".weight")?);
-            stored.iter().find_map(|name| self.exact_shape(name))
-        })
+    /// A tensor's shape. A layer's `weight` is also found where the file has the layer quantised.
+    pub(crate) fn shape(&self, name: &str) -> Option<Vec<usize>> {
+        self.exact_shape(name).or_else(|| sharktank::matrix_shape(self, name))
     }
 
-    pub(super) fn exact_shape(&self, name: &str) -> Option<Vec<usize>> {
+    pub(crate) fn exact_shape(&self, name: &str) -> Option<Vec<usize>> {
         let stored = self.file.shape(&self.naming.tensor(name))?;
         let mut shape: Vec<usize> =
             self.naming.axes(name, stored.len()).into_iter().map(|axis| stored[axis]).collect();
-        if let (Some(_), [rows, ..]) = (self.naming.third(name), &mut shape[..]) {
-            *rows = if rows.is_multiple_of(3) { *rows / 3 } else { 0 };
+        let Share { count, .. } = self.naming.share(name);
+        if let Some(rows) = shape.first_mut() {
+            // No layer has zero rows, so a tensor that cannot be shared out fits none.
+            *rows = if rows.is_multiple_of(count) { *rows / count } else { 0 };
         }
         Some(shape)
     }
 
     /// The shape that a tensor of this shape has in the file.
-    pub(super) fn as_stored(&self, name: &str, shape: &[usize]) -> Vec<usize> {
+    pub(crate) fn stored_shape(&self, name: &str, shape: &[usize]) -> Vec<usize> {
         let mut stored = shape.to_vec();
-        self.naming
-            .axes(name, shape.len())
-            .into_iter()
-            .zip(shape)
-            .for_each(|(place, &extent)| stored[place] = extent);
-        stored[0] *= if self.naming.third(name).is_some() { 3 } else { 1 };
+        for (place, &extent) in self.naming.axes(name, shape.len()).into_iter().zip(shape) {
+            stored[place] = extent;
+        }
+        stored[0] *= self.naming.share(name).count;
         stored
     }
 
     /// One extent of a tensor that the architecture cannot be read without.
-    pub(super) fn extent(&self, name: &str, axis: usize) -> Result<usize> {
-        let own = self.naming.tensor(name);
-        match self.shape(name) {
-            None => Err(self.not_whole(&format!("is missing the tensor {own:?}"))),
-            Some(shape) => shape
-                .get(axis)
-                .copied()
-                .ok_or_else(|| self.not_whole(&format!("gives {own:?} the shape {}", List(&shape)))),
-        }
+    pub(crate) fn extent(&self, name: &str, axis: usize) -> Result<usize> {
+        let stored_name = self.naming.tensor(name);
+        let problem = match self.shape(name) {
+            Some(shape) if axis < shape.len() => return Ok(shape[axis]),
+            Some(shape) => format!("gives {stored_name:?} the shape {}", List(&shape)),
+            None => format!("is missing the tensor {stored_name:?}"),
+        };
+        Err(self.not_whole(&problem).with_tensor(stored_name))
     }
 
     /// The error for a file whose names resemble an architecture's, but do not make one.
-    pub(super) fn not_whole(&self, problem: &str) -> Error {
-        Error::Model(format!(
+    pub(crate) fn not_whole(&self, problem: &str) -> Failure {
+        Failure::model(format!(
             "{:?} comes closest to {} under {}, but {problem}. Check that it is whole. {OTHER_ARCHITECTURES}",
             self.file.path,
-            self.class,
-            self.naming.describe()
+            self.class(),
+            naming::describe(&*self.naming)
         ))
+    }
+
+    fn read_stored(&self, stored_name: &str, count: usize) -> Result<Vec<f32>, WeightError> {
+        match sharktank::read_integers(&self.file, stored_name, count) {
+            Some(integers) => integers,
+            None => self.file.weight(stored_name, count),
+        }
     }
 }
 
-pub(super) const OTHER_ARCHITECTURES: &str =
-    "For another architecture, write its graph in the IR's text form, and give the values with --weights";
-
 impl Weights for Tensors {
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
-        let own = self.naming.tensor(name);
-        let shape = self.file.shape(&own).map_or_else(|| self.as_stored(name, shape), <[usize]>::to_vec);
-        let data = self.file.weight(&own, shape.iter().product())?;
+        let stored_name = self.naming.tensor(name);
+        let shape = match self.file.shape(&stored_name) {
+            Some(stored) => stored.to_vec(),
+            None => self.stored_shape(name, shape),
+        };
+        let data = self.read_stored(&stored_name, shape.iter().product())?;
+
+        let Share { index, count } = self.naming.share(name);
+        if count > 1 {
+            let length = data.len() / count;
+            return Ok(data[index * length..][..length].to_vec());
+        }
         let axes = self.naming.axes(name, shape.len());
-        Ok(match self.naming.third(name) {
-            Some(third) => data[third * data.len() / 3..][..data.len() / 3].to_vec(),
-            None if axes.is_sorted() => data,
-            None => Tensor { shape, data }.transpose(&axes).data,
-        })
+        Ok(if axes.is_sorted() { data } else { Tensor { shape, data }.transpose(&axes).data })
     }
 
     fn largest(&self, name: &str, shape: &[usize]) -> Result<f32, WeightError> {
-        let mut known = self.largest.borrow_mut();
-        Ok(match known.entry(self.naming.tensor(name)) {
-            Entry::Occupied(entry) => *entry.get(),
-            Entry::Vacant(entry) => {
-                let largest = self
-                    .file
-                    .weight(entry.key(), self.as_stored(name, shape).iter().product())?
-                    .iter()
-                    .fold(0.0, |max, x| x.abs().max(max));
-                *entry.insert(largest)
-            }
-        })
+        let stored_name = self.naming.tensor(name);
+        if let Some(&largest) = self.largest.borrow().get(&stored_name) {
+            return Ok(largest);
+        }
+        let values = self.read_stored(&stored_name, self.stored_shape(name, shape).iter().product())?;
+        let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        self.largest.borrow_mut().insert(stored_name, largest);
+        Ok(largest)
     }
 }

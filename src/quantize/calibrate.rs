@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use diffc_ir::{Node, Op};
-use diffc_runtime::internal::{DENOISER, Tools};
+use diffc_runtime::internal::Tools;
 use diffc_runtime::{Settings, Tensor};
 use indicatif::ProgressBar;
 
@@ -65,7 +65,8 @@ pub(crate) fn calibrate(
 /// Gives the denoiser two more outputs for each layer's node: the magnitudes before and after it.
 fn add_probes(model: &mut Model) -> Result<Statistics> {
     let mut nodes = Vec::new();
-    let denoisers = model.stages.iter_mut().filter(|stage| stage.name() == DENOISER);
+    let name = super::denoiser(model)?.name().to_owned();
+    let denoisers = model.stages.iter_mut().filter(|stage| stage.name() == name);
     for instance in denoisers.flat_map(|stage| &mut stage.instances) {
         nodes.clear();
         let old = &instance.graph;

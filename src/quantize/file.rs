@@ -5,17 +5,17 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::path::Path;
+use std::rc::Rc;
 
 use diffc_ir::Weights;
-use diffc_runtime::internal::{DECODER, DENOISER, ENCODER};
 use half::f16;
 use safetensors::Dtype;
 
 use super::Decision;
 use crate::emit::safetensors_header;
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Failure, IoContext, Result};
+use crate::models::sharktank::form::{BYTES, PREMUL, RSCALE, SCALE, STEPS, ZERO_POINTS};
 use crate::models::{Model, Stage};
-use crate::source::{Part, embedded};
 
 struct Planned<'a> {
     shape: Vec<usize>,
@@ -23,8 +23,8 @@ struct Planned<'a> {
     bytes: Box<dyn Fn() -> Result<Vec<u8>> + 'a>,
 }
 
-pub(super) fn values(stage: &Stage) -> Result<&dyn Weights> {
-    stage.weights().ok_or_else(|| Error::Internal(format!("stage `{}` has no values", stage.name())))
+pub(super) fn values(stage: &Stage) -> Result<Rc<dyn Weights>> {
+    stage.values.weights().ok_or_else(|| Failure::internal(format!("stage `{}` has no values", stage.name())))
 }
 
 fn encode(values: &[f32], dtype: Dtype) -> Vec<u8> {
@@ -47,16 +47,11 @@ pub(crate) fn write(
     let quantizers: HashMap<&str, _> =
         quantised.map(|decision| (decision.layer.as_str(), &decision.quantizer)).collect();
     let mut planned: BTreeMap<String, Planned<'_>> = BTreeMap::new();
-    for stage in &model.stages {
-        let (weights, prefix) = (
-            values(stage)?,
-            match stage.name() {
-                DENOISER => String::new(),
-                ENCODER | DECODER => format!("{}.", Part::Vae.key()),
-                text_encoder => format!("{text_encoder}."),
-            },
-        );
+    let denoiser = super::denoiser(model)?.name();
+    for stage in model.stages.iter().filter(|stage| !stage.is_internal) {
+        let prefix = if stage.name() == denoiser { String::new() } else { format!("{}.", stage.part) };
         for (name, shape) in stage.source_tensors() {
+            let weights = values(stage)?;
             let layer = name.strip_suffix(".weight").filter(|_| prefix.is_empty());
             let Some((layer, &quantizer)) = layer.and_then(|layer| quantizers.get_key_value(layer)) else {
                 let is_half = narrow && shape.len() > 1 && weights.largest(name, shape)? <= f16::MAX.to_f32();
@@ -67,15 +62,16 @@ pub(crate) fn write(
             };
 
             let bytes = Box::new(move || Ok(quantizer.bytes(&weights.read(name, shape)?)));
-            planned.insert(format!("{name}:qs"), Planned { shape: shape.into(), dtype: Dtype::I8, bytes });
+            planned
+                .insert(format!("{layer}.{BYTES}"), Planned { shape: shape.into(), dtype: Dtype::I8, bytes });
             let by_row = [&shape[..1], &vec![1; shape.len() - 1]].concat();
             let by_channel = if shape.len() == 2 { vec![1, 1, shape[1]] } else { vec![1, shape[1], 1, 1] };
             for (kind, shape, dtype, values) in [
-                ("premul_input", by_channel, Dtype::F32, quantizer.premul.clone()),
-                ("q_input:scale", vec![], Dtype::F32, vec![quantizer.rscale.recip()]),
-                ("q_input:rscale", vec![], Dtype::F32, vec![quantizer.rscale]),
-                ("weight:d", by_row.clone(), Dtype::F32, quantizer.steps.clone()),
-                ("weight:m", by_row, Dtype::I8, quantizer.zero_points.clone()),
+                (PREMUL, by_channel, Dtype::F32, quantizer.premul.clone()),
+                (SCALE, vec![], Dtype::F32, vec![quantizer.rscale.recip()]),
+                (RSCALE, vec![], Dtype::F32, vec![quantizer.rscale]),
+                (STEPS, by_row.clone(), Dtype::F32, quantizer.steps.clone()),
+                (ZERO_POINTS, by_row, Dtype::I8, quantizer.zero_points.clone()),
             ] {
                 let bytes = Box::new(move || Ok(encode(&values, dtype)));
                 planned.insert(format!("{layer}.{kind}"), Planned { shape, dtype, bytes });
@@ -89,7 +85,7 @@ pub(crate) fn write(
     let entries = tensors.iter().map(|(name, Planned { shape, dtype, .. })| {
         (name.as_str(), &shape[..], *dtype, (shape.iter().product::<usize>() * dtype.bitsize() / 8) as u64)
     });
-    let metadata = embedded::metadata(model.description.as_ref().unwrap_or_default(), &model.vocabularies);
+    let metadata = model.metadata();
     file.write_all(&safetensors_header(&metadata, entries)).writing(path)?;
     tensors.iter().try_for_each(|(_, tensor)| file.write_all(&(tensor.bytes)()?).writing(path))
 }

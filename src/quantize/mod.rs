@@ -7,14 +7,14 @@ mod smooth;
 use std::collections::BTreeMap;
 
 use diffc_ir::{Graph, Op};
-use diffc_runtime::internal::DENOISER;
 
 use self::calibrate::Statistics;
 pub(crate) use self::calibrate::calibrate;
 pub(crate) use self::file::write;
 use self::smooth::Quantizer;
-use crate::models::{Layer, Model, Stage, is_quantisers};
-use crate::{Error, Result};
+use crate::models::sharktank::is_quantisers;
+use crate::models::{Layer, Model, Stage};
+use crate::{Failure, Result};
 
 /// A layer whose estimated error is larger stays float.
 const LARGEST_ERROR: f64 = 0.1;
@@ -33,14 +33,14 @@ pub(crate) struct Decision {
 
 /// Fails unless the model has a float denoiser with values, and can paint.
 pub(crate) fn denoiser(model: &Model) -> Result<&Stage> {
-    let refuse = |why: &str| Err(Error::Options(format!("this model cannot be quantised: {why}")));
-    match model.stages.iter().find(|stage| stage.name() == DENOISER).filter(|_| model.sampling.is_some()) {
+    let refuse = |why: &str| Err(Failure::options(format!("this model cannot be quantised: {why}")));
+    match model.denoiser() {
         _ if model.stages.iter().flat_map(Stage::source_tensors).any(|(name, _)| is_quantisers(name)) => {
             refuse("it is quantised already; give the float model")
         }
         _ if model.description.is_none() => refuse("a graph has no description to save with it"),
         _ if model.lacks_weights().is_some() => {
-            refuse("it has no weights; give --weights or --random-weights")
+            refuse("it has no weights; give the option `weights` or the option `random_weights`")
         }
         Some(stage) => Ok(stage),
         None => refuse(&format!(
@@ -61,14 +61,14 @@ pub(crate) fn decide(stage: &Stage, statistics: &Statistics, kept: &[String]) ->
         }
         let (quantizer, error) =
             Quantizer::best(&weights.read(&format!("{name}.weight"), shape)?, shape, statistics.of(name));
-        let float = match name {
-            _ if kept.iter().any(|part| name.contains(part)) => Some("as asked"),
-            // Their errors are no larger than others', but no later layer or parallel path dilutes them.
-            "conv_in" | "conv_out" => Some("first or last"),
-            _ if name.ends_with(".conv_shortcut") => Some("carries the residual"),
-            _ if graph.shape(value).len() == 2 => Some("an embedding"),
-            _ if error > LARGEST_ERROR => Some("too large an error"),
-            _ => None,
+        let float = if kept.iter().any(|part| name.contains(part)) {
+            Some("as asked")
+        } else if let Some(why) = (stage.stays_float)(name) {
+            Some(why)
+        } else if graph.shape(value).len() == 2 {
+            Some("an embedding")
+        } else {
+            (error > LARGEST_ERROR).then_some("too large an error")
         };
         decisions.push(Decision { layer: name.into(), share: flops[name] / total, error, float, quantizer });
     }

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use super::fp8;
 use super::reading::InputFile;
 use super::shapeless::Shapeless;
-use crate::{Error, Result};
+use crate::{Failure, Result};
 
 pub(crate) struct Checkpoint {
     pub(crate) path: PathBuf,
@@ -21,14 +21,7 @@ pub(crate) struct Checkpoint {
     /// `None` for a listing.
     pub(super) store: Option<Box<dyn Store>>,
     pub(crate) metadata: BTreeMap<String, String>,
-    /// What it predicts, by LDM's YAML config of the same name.
-    pub(crate) parameterization: Option<String>,
-    /// The shapes that an exported module's entry function takes.
-    pub(crate) input_shapes: Vec<Vec<usize>>,
-    /// The last tensor of a listing that is in the order of their use, and so may be cut.
-    pub(crate) last_listed: Option<String>,
-    /// The 16-bit float types that such a listing declares.
-    pub(super) half_types: Vec<Dtype>,
+    pub(crate) module: Exported,
     pub(super) shapeless: Shapeless,
     /// The moving averages that have a plain weight beside them, and whether the user chose either.
     pub(crate) averages: BTreeSet<String>,
@@ -37,6 +30,17 @@ pub(crate) struct Checkpoint {
     pub(crate) notes: Vec<String>,
     /// Why a form that can have values has none.
     pub(crate) absent: Option<String>,
+}
+
+/// What the listing of an exported module tells besides its tensors. It is empty for every other form.
+#[derive(Default)]
+pub(crate) struct Exported {
+    /// The shapes that the module's entry function takes.
+    pub(crate) input_shapes: Vec<Vec<usize>>,
+    /// The last tensor. They are listed in the order of their use, so a listing that was cut lacks only the rest.
+    pub(crate) last_listed: Option<String>,
+    /// The 16-bit float types that the module declares.
+    pub(super) half_types: Vec<Dtype>,
 }
 
 #[derive(Clone, Debug)]
@@ -65,13 +69,13 @@ pub(super) trait Store {
 /// Why a store cannot give a tensor.
 pub(super) enum Unreadable {
     /// The file as a whole is at fault.
-    File(Error),
+    File(Failure),
     /// What is wrong with the tensor, in words that follow its name.
     Tensor(String),
 }
 
-impl From<Error> for Unreadable {
-    fn from(error: Error) -> Self {
+impl From<Failure> for Unreadable {
+    fn from(error: Failure) -> Self {
         Self::File(error)
     }
 }
@@ -89,10 +93,7 @@ impl Checkpoint {
             tensors,
             store,
             metadata: BTreeMap::new(),
-            parameterization: None,
-            input_shapes: Vec::new(),
-            last_listed: None,
-            half_types: Vec::new(),
+            module: Exported::default(),
             shapeless: Shapeless::default(),
             averages: BTreeSet::new(),
             wants_averages: None,
@@ -153,7 +154,7 @@ impl Checkpoint {
         let (store, stored) = self.find(name)?;
         match store.read(stored) {
             Ok(bytes) => Ok(use_bytes(&bytes)),
-            Err(Unreadable::File(error)) => Err(WeightError(error.to_string())),
+            Err(Unreadable::File(error)) => Err(WeightError::new(error.to_string())),
             Err(Unreadable::Tensor(problem)) => Err(self.fault(name, &problem)),
         }
     }
@@ -189,51 +190,55 @@ impl Checkpoint {
         })
     }
 
-    /// A tensor of `count` elements that can serve as a weight: all finite, and floats unless its
-    /// name says that a scale goes with it.
+    /// A tensor of `count` elements that can serve as a weight: floats, all finite, with any fp8 scale applied.
     pub(crate) fn weight(&self, name: &str, count: usize) -> Result<Vec<f32>, WeightError> {
+        const FLOATS: [Dtype; 6] =
+            [Dtype::F32, Dtype::F16, Dtype::BF16, Dtype::F64, Dtype::F8_E4M3, Dtype::F8_E5M2];
+        match self.dtype(name, count) {
+            Some(dtype) if !FLOATS.contains(&dtype) => {
+                Err(self
+                    .fault(name, &format!("has type {dtype}; weights must be fp8, f16, bf16, f32 or f64")))
+            }
+            _ => self.finite_values(name, count),
+        }
+    }
+
+    /// The same for a tensor of any number type.
+    pub(crate) fn finite_values(&self, name: &str, count: usize) -> Result<Vec<f32>, WeightError> {
         let dtype =
             self.dtype(name, count).ok_or_else(|| self.fault(name, &format!("has no {count} values")))?;
-        let (is_allowed, allowed) = match name.rsplit('.').next() {
-            Some("weight:qs") => (matches!(dtype, Dtype::I8 | Dtype::U8), "int8 weights must be i8 or u8"),
-            Some("weight:m" | "bias:qs") => (true, ""),
-            _ => (
-                matches!(
-                    dtype,
-                    Dtype::F32 | Dtype::F16 | Dtype::BF16 | Dtype::F64 | Dtype::F8_E4M3 | Dtype::F8_E5M2
-                ),
-                "weights must be fp8, f16, bf16, f32 or f64",
-            ),
-        };
-        if !is_allowed {
-            return Err(self.fault(name, &format!("has type {dtype}; {allowed}")));
-        }
         let mut values = self.values_as(name, dtype)?;
         if let Some(scale) = self.scale_of(name) {
-            let (shape, rows) =
-                (self.shape(&scale).unwrap_or_default(), self.shape(name).and_then(<[usize]>::first));
-            if shape
-                .iter()
-                .enumerate()
-                .any(|(axis, extent)| *extent != 1 && (axis, Some(extent)) != (0, rows))
-            {
-                return Err(self.fault(
-                    &scale,
-                    "is a scale for blocks, and only one for a whole weight or for each row is implemented",
-                ));
+            self.apply_scale(name, &scale, &mut values)?;
+        }
+        // A fold has no early exit, and so is vectorised.
+        if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
+            let problem =
+                "holds a NaN or an infinity, so it is not finite; the file is damaged, so get it again";
+            return Err(self.fault(name, problem));
+        }
+        Ok(values)
+    }
+
+    /// Multiplies a weight by its scale, which is one number or one for each row.
+    fn apply_scale(&self, name: &str, scale: &str, values: &mut [f32]) -> Result<(), WeightError> {
+        let rows = self.shape(name).and_then(<[usize]>::first);
+        for (axis, extent) in self.shape(scale).unwrap_or_default().iter().enumerate() {
+            let is_by_row = axis == 0 && Some(extent) == rows;
+            if *extent != 1 && !is_by_row {
+                let problem =
+                    "is a scale for blocks, and only one for a whole weight or for each row is implemented";
+                return Err(self.fault(scale, problem));
             }
-            let factors = self.values(&scale)?;
-            let rows = values.chunks_mut((count / factors.len().max(1)).max(1));
-            rows.zip(factors).for_each(|(row, factor)| row.iter_mut().for_each(|value| *value *= factor));
         }
-        if values.iter().fold(true, |finite, value| finite & value.is_finite()) {
-            Ok(values)
-        } else {
-            Err(self.fault(
-                name,
-                "holds a NaN or an infinity, so it is not finite; the file is damaged, so get it again",
-            ))
+        let factors = self.values(scale)?;
+        let row_length = (values.len() / factors.len().max(1)).max(1);
+        for (row, factor) in values.chunks_mut(row_length).zip(factors) {
+            for value in row {
+                *value *= factor;
+            }
         }
+        Ok(())
     }
 
     /// Feeds a hash the tensors' places and the files' contents.
@@ -250,7 +255,10 @@ impl Checkpoint {
         self.store.as_deref().zip(stored).ok_or_else(|| self.fault(name, "has no values"))
     }
 
-    fn fault(&self, name: &str, problem: &str) -> WeightError {
-        WeightError(format!("tensor {name:?} of {:?} {problem}", self.path))
+    pub(crate) fn fault(&self, name: &str, problem: &str) -> WeightError {
+        WeightError {
+            message: format!("tensor {name:?} of {:?} {problem}", self.path),
+            tensor: Some(name.into()),
+        }
     }
 }

@@ -5,8 +5,18 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::CLASS_KEY;
-use crate::error::{Error, Result};
+use crate::error::{Failure, Result};
+
+/// The key under which diffusers' configs say what they describe.
+pub(crate) const CLASS_KEY: &str = "_class_name";
+
+/// What is wrong with one setting's value.
+pub(crate) struct Problem {
+    pub(crate) key: &'static str,
+    pub(crate) words: String,
+    /// The most that the value may be, where it is past that.
+    pub(crate) limit: Option<usize>,
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
@@ -20,23 +30,23 @@ impl Config {
         Self { origin: origin.into(), unread: settings }
     }
 
-    pub(super) fn read(path: &Path) -> Result<Self> {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
         Self::parse(path, &super::read_text(path)?)
     }
 
-    pub(super) fn parse(path: &Path, text: &str) -> Result<Self> {
+    pub(crate) fn parse(path: &Path, text: &str) -> Result<Self> {
         // Python writes a bare -Infinity, as DPM-Solver's `lambda_min_clipped`. This keeps its width.
         let settings: Map<String, Value> =
             serde_json::from_str(&text.replace(": -Infinity", ":  \"-inf\"   "))
-                .map_err(|error| Error::Model(format!("{path:?} is not a JSON object: {error}")))?;
+                .map_err(|error| Failure::model(format!("{path:?} is not a JSON object: {error}")))?;
         if let (1, Some(answer)) = (settings.len(), settings.get("error")) {
-            return Err(Error::Model(format!("{path:?} is a server's error, {answer}. Download it again")));
+            return Err(Failure::model(format!("{path:?} is a server's error, {answer}. Download it again")));
         }
         Ok(Self::new(format!("{path:?}"), settings))
     }
 
     /// The settings that have not been read, without diffusers' notes other than the class.
-    pub(super) fn to_json(&self) -> Value {
+    pub(crate) fn to_json(&self) -> Value {
         let kept = self.unread.iter().filter(|(key, _)| !key.starts_with('_') || *key == CLASS_KEY);
         kept.map(|(key, value)| (key.clone(), value.clone())).collect()
     }
@@ -72,7 +82,7 @@ impl Config {
     }
 
     /// A nested object.
-    pub(super) fn section(&mut self, key: &str) -> Result<Option<Self>> {
+    pub(crate) fn section(&mut self, key: &str) -> Result<Option<Self>> {
         Ok(self.take(key, None)?.map(|settings| Self::new(format!("`{key}` in {}", self.origin), settings)))
     }
 
@@ -100,16 +110,25 @@ impl Config {
         }
     }
 
-    pub(crate) fn invalid(&self, problem: &str) -> Error {
-        Error::Model(format!("{}: {problem}", self.origin))
+    pub(crate) fn invalid(&self, problem: &str) -> Failure {
+        Failure::model(format!("{}: {problem}", self.origin))
     }
 
-    fn unsupported(&self, key: &str, value: &Value, detail: &str) -> Error {
+    pub(crate) fn refuse(&self, Problem { key, words, limit }: Problem) -> Failure {
+        let failure = self.invalid(&format!("{key:?} {words}")).with_setting(key);
+        match limit {
+            Some(limit) => failure.with_limit(limit as u64),
+            None => failure,
+        }
+    }
+
+    fn unsupported(&self, key: &str, value: &Value, detail: &str) -> Failure {
         let shorten = |text: &str| text.chars().take(160).collect::<String>();
         self.invalid(&format!(
             "{key:?} is {}, which diffc does not implement ({})",
             shorten(&value.to_string()),
             shorten(detail)
         ))
+        .with_setting(key)
     }
 }

@@ -1,34 +1,24 @@
-//! diffusers' folders: a pipeline with `unet/` and `scheduler/`, or one model's files side by side.
+//! Folders as diffusers and transformers save them, on this machine or on the hub.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
-use super::CLASS_KEY;
-use super::family::is_model_config;
 use super::reading::note_input;
-use super::{
-    Checkpoint, Config, Description, Family, Part, Source, Wanted, foreign, open_weights_file, pipeline,
-    sharded,
-};
-use crate::error::{Error, Result};
+use super::{Checkpoint, Config, foreign, open_weights_file, sharded};
+use crate::{Failure, Result};
 
-const PIPELINE_INDEX: &str = "model_index.json";
+pub(crate) const PIPELINE_INDEX: &str = "model_index.json";
+pub(crate) const CONFIG: &str = "config.json";
 const VARIANTS: [&str; 2] = ["fp16", "bf16"];
-pub(super) const CONFIG: &str = "config.json";
-pub(super) const SCHEDULER_CONFIG: &str = "scheduler_config.json";
 
-/// A folder here or on the hub.
-pub(super) trait Folder {
+pub(crate) trait Folder {
     /// The folder as the user gave it.
     fn name(&self) -> String;
+    fn is_local(&self) -> bool;
     /// Where a file of the folder is on this machine, if the folder has it.
     fn file(&self, name: &str) -> Result<Option<PathBuf>>;
-    /// What the files around a config say. A folder on the hub has none: only `file` may read its cache.
-    fn around(&self, _config: &Path) -> Result<Description> {
-        Ok(Description::default())
-    }
+    /// Says that the folder lacks a file that its kind usually has, as it does after an interrupted download.
+    fn note_incomplete(&self) {}
 }
 
 pub(super) struct Local<'a>(pub(super) &'a Path);
@@ -38,84 +28,98 @@ impl Folder for Local<'_> {
         format!("{:?}", self.0)
     }
 
+    fn is_local(&self) -> bool {
+        true
+    }
+
     fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         // A broken link counts as a file, so that reading it names the fault.
         Ok(Some(self.0.join(name)).filter(|path| path.symlink_metadata().is_ok()))
     }
+}
 
-    fn around(&self, config: &Path) -> Result<Description> {
-        scheduler_beside(config)
+/// A JSON file of the folder, if the folder has it.
+pub(crate) fn config(folder: &dyn Folder, name: &str) -> Result<Option<Config>> {
+    folder.file(name)?.map(|path| Config::read(&path)).transpose()
+}
+
+/// The library that saved a network. Each has its own names for the files.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Library {
+    Diffusers,
+    Transformers,
+}
+
+impl Library {
+    /// What the names of its safetensors and of its pickles start with.
+    fn stems(self) -> [&'static str; 2] {
+        match self {
+            Self::Diffusers => ["diffusion_pytorch_model"; 2],
+            Self::Transformers => ["model", "pytorch_model"],
+        }
+    }
+
+    /// The names of its weights, in order of preference: safetensors before a pickle, and full precision before
+    /// a variant.
+    fn weight_files(self) -> Vec<String> {
+        let variants = [String::new()].into_iter().chain(VARIANTS.map(|variant| format!(".{variant}")));
+        let mut names = Vec::new();
+        for (stem, extension) in self.stems().into_iter().zip(["safetensors", "bin"]) {
+            for variant in variants.clone() {
+                let whole = format!("{stem}{variant}.{extension}");
+                let index = format!("{stem}.{extension}.index{variant}.json");
+                // Saving in shards leaves an older whole file behind, and the libraries differ on which they take.
+                names.extend(if self == Self::Transformers { [whole, index] } else { [index, whole] });
+            }
+        }
+        names
     }
 }
 
-/// Reads the small files first, so that a model which diffc refuses outright is not downloaded.
-pub(super) fn open(folder: &dyn Folder, wanted: Wanted, replaced: &[Part]) -> Result<Source> {
-    let index = folder.file(PIPELINE_INDEX)?.map(|path| Config::read(&path)).transpose()?;
-    match index {
-        Some(index) if pipeline::is_in(&index) => {
-            return pipeline::open(folder, Some(index), wanted, replaced);
-        }
-        Some(index) if wanted != Wanted::Values => check_pipeline(index)?,
-        _ => {}
-    }
-    let config = first(folder, &["unet/", ""], &[CONFIG])?;
-    let mut source = Source::default();
-    if let Some((_, path)) = &config {
-        source.description = Description { model: Some(Config::read(path)?), ..folder.around(path)? };
-    }
-    let family = match source.description.model.as_ref().map(Family::of) {
-        Some(Err(error)) if wanted != Wanted::Values => return Err(error),
-        family => family.and_then(Result::ok),
+/// The weights in the first of the subfolders that has any. A subfolder's name is empty, or ends with a slash.
+pub(crate) fn weights(folder: &dyn Folder, subfolders: &[String], library: Library) -> Result<Checkpoint> {
+    let usual_name = format!("{}.safetensors", library.stems()[0]);
+    let Some((subfolder, path)) = first(folder, subfolders, &library.weight_files())? else {
+        let place = if let [subfolder] = subfolders { subfolder.as_str() } else { "" };
+        return Err(Failure::model(format!(
+            "{} has no {place}{usual_name}, or its shards, variants or pickle. Give a whole diffusers folder, or name \
+             the file itself; a LoRA goes with the option `lora`",
+            folder.name()
+        )));
     };
-    let subfolders =
-        config.as_ref().map_or(&["unet/", ""][..], |(subfolder, _)| std::slice::from_ref(subfolder));
-    if family == Some(Family::ConditionalUnet) && subfolders == ["unet/"] {
-        return pipeline::open(folder, None, wanted, replaced);
-    }
-    if !matches!(family, Some(Family::Autoencoder | Family::TextEncoder)) {
-        if let Some((_, path)) = first(folder, &["scheduler/", ""], &[SCHEDULER_CONFIG])? {
-            source.description.scheduler = Some(Config::read(&path)?);
-        }
-        source.is_partial = config.is_none()
-            || family != Some(Family::ConditionalUnet) && source.description.scheduler.is_none();
-    }
-    if config.is_none() || wanted != Wanted::Structure {
-        source.checkpoint = Some(weights(folder, subfolders, family == Some(Family::TextEncoder))?);
-    }
-    Ok(source)
-}
-
-/// The weights in the first of the subfolders that has any: full precision before a variant, and
-/// safetensors before a pickle. transformers has its own names for them.
-pub(super) fn weights(folder: &dyn Folder, subfolders: &[&str], is_text: bool) -> Result<Checkpoint> {
-    let stems = if is_text { ["model", "pytorch_model"] } else { ["diffusion_pytorch_model"; 2] };
-    let (mut names, plain) = (Vec::new(), format!("{}.safetensors", stems[0]));
-    for (stem, end) in stems.into_iter().zip(["safetensors", "bin"]) {
-        for variant in [String::new()].into_iter().chain(VARIANTS.map(|variant| format!(".{variant}"))) {
-            let (whole, index) =
-                (format!("{stem}{variant}.{end}"), format!("{stem}.{end}.index{variant}.json"));
-            // Saving in shards leaves an older whole file behind. Each library then takes these in its own order.
-            names.extend(if is_text { [whole, index] } else { [index, whole] });
-        }
-    }
-    let (subfolder, path) = first(folder, subfolders, &Vec::from_iter(names.iter().map(String::as_str)))?.ok_or_else(|| {
-        Error::Model(format!(
-            "{} has no {}{plain}, or its shards, variants or pickle. Give a whole diffusers folder, or name the file itself; a LoRA goes with --lora",
-            folder.name(),
-            if let [subfolder] = subfolders { subfolder } else { "" },
-        ))
-    })?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let mut checkpoint = match name.ends_with(".json") {
-        true => sharded::open(&path, |shard| folder.file(&format!("{subfolder}{shard}")))?,
-        false => open_weights_file(&path)?,
+    let mut checkpoint = if name.ends_with(".json") {
+        sharded::open(&path, |shard| folder.file(&format!("{subfolder}{shard}")))?
+    } else {
+        open_weights_file(&path)?
     };
     if VARIANTS.iter().any(|variant| name.contains(variant)) {
         checkpoint
             .notes
-            .push(format!("the weights are those of {subfolder}{name}, since {plain} is not there"));
+            .push(format!("the weights are those of {subfolder}{name}, since {usual_name} is not there"));
     }
     Ok(checkpoint)
+}
+
+/// The first of the files that exists, and its subfolder. A Git LFS pointer counts only if there is nothing
+/// else, since people fetch just one variant.
+pub(crate) fn first(
+    folder: &dyn Folder,
+    subfolders: &[String],
+    names: &[impl AsRef<str>],
+) -> Result<Option<(String, PathBuf)>> {
+    let mut pointer = None;
+    for subfolder in subfolders {
+        for name in names {
+            if let Some(path) = folder.file(&format!("{subfolder}{}", name.as_ref()))? {
+                if !foreign::is_pointer(&super::read_start(&path)?) {
+                    return Ok(Some((subfolder.clone(), path)));
+                }
+                pointer.get_or_insert((subfolder.clone(), path));
+            }
+        }
+    }
+    Ok(pointer)
 }
 
 /// Notes as inputs the files of a folder that some run could read, whether or not this one does: other
@@ -165,79 +169,4 @@ pub(super) fn snapshot(folder: &Path) -> PathBuf {
         .map(|commit| folder.join("snapshots").join(commit.trim()))
         .filter(|files| files.is_dir())
         .unwrap_or_else(|| folder.into())
-}
-
-/// The first of the files that exists, and its subfolder. A Git LFS pointer counts only if there is
-/// nothing else, since people fetch just one variant.
-fn first<'a>(
-    folder: &dyn Folder,
-    subfolders: &[&'a str],
-    names: &[&str],
-) -> Result<Option<(&'a str, PathBuf)>> {
-    let mut pointer = None;
-    for &subfolder in subfolders {
-        for name in names {
-            if let Some(path) = folder.file(&format!("{subfolder}{name}"))? {
-                if !foreign::is_pointer(&super::read_start(&path)?) {
-                    return Ok(Some((subfolder, path)));
-                }
-                pointer.get_or_insert((subfolder, path));
-            }
-        }
-    }
-    Ok(pointer)
-}
-
-/// A pipeline with any other part, such as a decoder, would have its latents painted as pixels.
-fn check_pipeline(mut index: Config) -> Result<()> {
-    index.ignore(&["unet", "scheduler"]);
-    index.finish()?;
-    index.require(CLASS_KEY, &["DDPMPipeline", "DDIMPipeline", "PNDMPipeline"].map(Value::from))
-}
-
-/// The configs that lie beside a checkpoint or a listing.
-pub(super) fn configs_beside(file: &Path) -> Result<Description> {
-    let model = read_if_present(&file.with_file_name(CONFIG))?.filter(is_model_config);
-    Ok(Description { model, ..scheduler_beside(file)? })
-}
-
-/// The one setting of LDM's YAML config that a checkpoint's shapes cannot tell.
-pub(super) fn parameterization_beside(file: &Path) -> Result<Option<String>> {
-    let text = Some(file.with_extension("yaml"))
-        .filter(|yaml| yaml.is_file())
-        .map(|yaml| super::read_text(&yaml))
-        .transpose()?;
-    let lines =
-        || text.iter().flat_map(|text| text.lines()).map(str::trim).filter(|line| !line.starts_with('#'));
-    let stated = lines().find_map(|line| line.strip_prefix("parameterization:"));
-    // SGM's has none, and names a class such as `VScaling`.
-    let value = stated.or_else(|| lines().find_map(|line| Some(line.split_once("denoiser_scaling.")?.1)));
-    let word =
-        value.and_then(|value| value.split(|c: char| !c.is_alphanumeric()).find(|word| !word.is_empty()));
-    Ok(word.map(|word| word.trim_end_matches("Scaling").into()))
-}
-
-/// The scheduler config beside a file, or what the pipeline whose subfolder the file is in says.
-pub(super) fn scheduler_beside(file: &Path) -> Result<Description> {
-    let mut description = Description {
-        scheduler: read_if_present(&file.with_file_name(SCHEDULER_CONFIG))?,
-        ..Description::default()
-    };
-    let file = std::path::absolute(file).unwrap_or_else(|_| file.into());
-    description.is_first_encoder = file.parent().is_some_and(|folder| {
-        folder.ends_with(Part::TextEncoder.key()) && folder.with_file_name(Part::TextEncoder2.key()).is_dir()
-    });
-    if let Some(unet) = file.parent().filter(|folder| folder.ends_with("unet")) {
-        description.is_latent = read_if_present(&unet.with_file_name(PIPELINE_INDEX))?
-            .is_some_and(|index| check_pipeline(index).is_err());
-        if description.scheduler.is_none() {
-            description.scheduler =
-                read_if_present(&unet.with_file_name("scheduler").join(SCHEDULER_CONFIG))?;
-        }
-    }
-    Ok(description)
-}
-
-fn read_if_present(path: &Path) -> Result<Option<Config>> {
-    path.exists().then(|| Config::read(path)).transpose()
 }

@@ -1,6 +1,6 @@
 //! Models by their Hugging Face name, through the cache that the hub's other clients use.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::error::Error as _;
 use std::path::PathBuf;
 
@@ -9,22 +9,20 @@ use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressDrawTarget};
 
 use super::folder::{self, Folder};
-use super::{Part, Source, Wanted};
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
 use crate::progress::bar_style;
 
 /// A model that is whole in the cache is used without asking the hub. That works offline, and a
 /// change upstream cannot change a compile.
-pub(super) fn open(
+pub(super) fn open<T>(
     owner: &str,
     name: &str,
     revision: Option<&str>,
-    wanted: Wanted,
-    replaced: &[Part],
     show_progress: bool,
-) -> Result<Source> {
+    read: impl Fn(&dyn Folder) -> Result<T>,
+) -> Result<T> {
     let client = HFClient::builder().retry_max_attempts(3).build_sync().map_err(|error| {
-        Error::Download(format!(
+        Failure::download(format!(
             "cannot set up the download of {owner}/{name}: {error}. Check HF_ENDPOINT and HF_TOKEN"
         ))
     })?;
@@ -35,10 +33,12 @@ pub(super) fn open(
         show_progress,
         suspect,
         found: RefCell::default(),
+        is_incomplete: Cell::new(false),
     };
 
-    let cached = folder::open(&repository(true, None), wanted, replaced);
-    if cached.as_ref().is_ok_and(|source| !source.is_partial) {
+    let cache = repository(true, None);
+    let cached = read(&cache);
+    if cached.is_ok() && !cache.is_incomplete.get() {
         return cached;
     }
     if std::env::var("HF_HUB_OFFLINE")
@@ -47,17 +47,21 @@ pub(super) fn open(
         let problem = format!(
             "{owner}/{name} is not a local path or in the cache, and HF_HUB_OFFLINE forbids a download; unset it"
         );
-        return cached.map_err(|_| Error::Download(problem));
+        return cached.map_err(|_| Failure::download(problem));
     }
     let online = repository(false, None);
-    match folder::open(&online, wanted, replaced) {
-        Err(Error::Download(_)) if cached.is_ok() => cached,
-        Err(Error::Model(_)) if online.found.borrow().is_empty() => Err(online.not_found()),
-        Err(error @ Error::Model(_)) => match online.blamed_by(&error) {
-            None => Err(error),
-            suspect => folder::open(&repository(false, suspect), wanted, replaced),
+    let failure = match read(&online) {
+        Ok(contents) => return Ok(contents),
+        Err(failure) => failure,
+    };
+    match failure.error() {
+        Error::Download(_) if cached.is_ok() => cached,
+        Error::Model(_) if online.found.borrow().is_empty() => Err(online.not_found()),
+        Error::Model(_) => match online.blamed_by(&failure) {
+            None => Err(failure),
+            suspect => read(&repository(false, suspect)),
         },
-        outcome => outcome,
+        _ => Err(failure),
     }
 }
 
@@ -71,11 +75,12 @@ struct Repository {
     suspect: Option<String>,
     /// Each file that has been found, and its place. The hub answers alike for a missing file and model.
     found: RefCell<Vec<(String, PathBuf)>>,
+    is_incomplete: Cell<bool>,
 }
 
 impl Repository {
     /// The small file that an error names. hf-hub stores whatever a download answers, a server's error too.
-    fn blamed_by(&self, error: &Error) -> Option<String> {
+    fn blamed_by(&self, error: &Failure) -> Option<String> {
         let is_blamed = |path: &PathBuf| {
             error.to_string().contains(&format!("{path:?}"))
                 && path.metadata().is_ok_and(|file| file.len() < 1 << 20)
@@ -83,8 +88,8 @@ impl Repository {
         self.found.borrow().iter().find(|(_, path)| is_blamed(path)).map(|(name, _)| name.clone())
     }
 
-    fn not_found(&self) -> Error {
-        Error::Download(format!(
+    fn not_found(&self) -> Failure {
+        Failure::download(format!(
             "{} is not a local path, and no diffusers model of that name was found on Hugging Face. Check the name and any revision; \
              for a private or gated model, set HF_TOKEN",
             self.name()
@@ -96,6 +101,14 @@ impl Folder for Repository {
     fn name(&self) -> String {
         self.files.repo_path()
             + &self.revision.as_ref().map(|revision| format!("@{revision}")).unwrap_or_default()
+    }
+
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    fn note_incomplete(&self) {
+        self.is_incomplete.set(true);
     }
 
     fn file(&self, name: &str) -> Result<Option<PathBuf>> {
@@ -124,7 +137,7 @@ impl Folder for Repository {
                 Ok(Some(path))
             }
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            Err(HFError::Forbidden { .. }) => Err(Error::Download(format!(
+            Err(HFError::Forbidden { .. }) => Err(Failure::download(format!(
                 "Hugging Face refuses access to {}. If it is gated, accept its terms on its page, and set HF_TOKEN to that account's",
                 self.name()
             ))),
@@ -133,13 +146,13 @@ impl Folder for Repository {
                 | HFError::RevisionNotFound { .. }
                 | HFError::AuthRequired { .. },
             ) => Err(self.not_found()),
-            Err(HFError::Io(error)) => Err(Error::Download(format!(
+            Err(HFError::Io(error)) => Err(Failure::download(format!(
                 "cannot store {name} of {} in the Hugging Face cache: {error}. Free some space, or set HF_HOME",
                 self.name()
             ))),
             Err(error) => {
                 let root = std::iter::successors(error.source(), |&cause| cause.source()).last();
-                Err(Error::Download(format!(
+                Err(Failure::download(format!(
                     "{} is not a local path, and cannot be downloaded from Hugging Face: {}. Check the network \
                      connection, or give the model's folder instead",
                     self.name(),

@@ -12,7 +12,7 @@ use zip::ZipArchive;
 
 use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable, byte_size};
 use super::reading::InputFile;
-use crate::error::{Error, Result};
+use crate::error::{Failure, Result};
 
 pub(super) const MAGIC: &[u8] = b"PK\x03\x04";
 const MAX_HEADER_BYTES: u64 = 4096;
@@ -39,7 +39,7 @@ pub(super) fn open(path: &Path) -> Result<Checkpoint> {
 
 fn read_directory(path: &Path, file: File) -> Result<(BTreeMap<String, Entry>, Archive)> {
     let damaged = |problem: String| {
-        Error::Model(format!("{path:?} is a damaged .npz file: {problem}. Download or save it again"))
+        Failure::model(format!("{path:?} is a damaged .npz file: {problem}. Download or save it again"))
     };
     let mut archive = ZipArchive::new(BufReader::new(file))
         .map_err(|error| damaged(format!("{error}; it may be truncated")))?;
@@ -49,7 +49,7 @@ fn read_directory(path: &Path, file: File) -> Result<(BTreeMap<String, Entry>, A
         let mut member = archive.by_index(part).map_err(|error| damaged(error.to_string()))?;
         let member_name = String::from_utf8_lossy(member.name_raw()).into_owned();
         let Some(name) = member_name.strip_suffix(".npy") else {
-            return Err(Error::Model(format!(
+            return Err(Failure::model(format!(
                 "{path:?} is a zip archive, but not NumPy's or PyTorch's; unpack it"
             )));
         };

@@ -13,7 +13,7 @@ use std::time::SystemTime;
 
 use sha2::{Digest, Sha256};
 
-use crate::error::{Error, IoContext, Result};
+use crate::error::{Failure, IoContext, Result};
 
 thread_local! {
     /// The inputs so far, while [`list_inputs`] runs.
@@ -50,7 +50,7 @@ impl InputFile {
         note_input(path);
         let metadata = path.metadata().reading(path)?;
         if !metadata.is_file() {
-            return Err(Error::Model(format!("{path:?} is not a file")));
+            return Err(Failure::model(format!("{path:?} is not a file")));
         }
         Ok(Self { path: path.into(), length: metadata.len(), modified: metadata.modified().ok() })
     }
@@ -72,7 +72,7 @@ impl InputFile {
         if self.path.metadata().is_ok_and(is_same) {
             return Ok(());
         }
-        Err(Error::Weights(format!(
+        Err(Failure::weights(format!(
             "{:?} changed while it was being read; wait until it is written, and run again",
             self.path
         )))

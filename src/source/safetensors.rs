@@ -7,7 +7,7 @@ use safetensors::tensor::Metadata;
 use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable};
 use super::limits::{MAX_HEADER_BYTES, MAX_TENSORS, too_large, too_many_tensors};
 use super::reading::InputFile;
-use crate::error::{Error, Result};
+use crate::error::{Failure, Result};
 
 const LENGTH_BYTES: usize = 8;
 
@@ -22,7 +22,7 @@ pub(super) fn is_start(bytes: &[u8]) -> bool {
 /// here one at a time.
 fn read_header(path: &Path, file: &InputFile) -> Result<(usize, Metadata)> {
     let damaged = |problem: String| {
-        Error::Model(format!(
+        Failure::model(format!(
             "{path:?} cannot be read as a safetensors file: {problem}. Download or save it again"
         ))
     };
@@ -49,7 +49,7 @@ fn read_header(path: &Path, file: &InputFile) -> Result<(usize, Metadata)> {
 
     let text = file.read(LENGTH_BYTES..header_end)?;
     if String::from_utf8_lossy(&text).matches("\"data_offsets\"").count() > MAX_TENSORS {
-        return Err(too_large(path, &too_many_tensors()));
+        return Err(too_large(path, &too_many_tensors()).with_limit(MAX_TENSORS as u64));
     }
     let header: Metadata = serde_json::from_slice(&text).map_err(|error| match error.to_string() {
         problem if problem.contains("invalid offset") => {

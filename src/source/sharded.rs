@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable};
 use super::reading::InputFile;
 use super::{Config, open_weights_file};
-use crate::{Error, Result};
+use crate::{Failure, Result};
 
 pub(super) const MAP_KEY: &str = "weight_map";
 
@@ -26,7 +26,7 @@ pub(super) fn open(path: &Path, beside: impl Fn(&str) -> Result<Option<PathBuf>>
             return Err(index.invalid(&format!("the shard {name:?} is outside the index's folder")));
         }
         let missing = || {
-            Error::Weights(format!(
+            Failure::weights(format!(
                 "the shard {name:?} that {path:?} lists is missing; download it into that folder"
             ))
         };

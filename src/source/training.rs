@@ -42,7 +42,7 @@ impl Checkpoint {
 
     /// Finds the moving averages beside the plain weights. With `wanted`, each takes its weight's place.
     /// LDM leaves the dots out of their names.
-    pub(super) fn choose_averages(&mut self, wanted: Option<bool>) {
+    pub(crate) fn choose_averages(&mut self, wanted: Option<bool>) {
         let flat = |name: &str| name.replace('.', "");
         let averages: HashMap<String, &str> =
             self.names().filter_map(|name| Some((flat(behind_average(name)?), name))).collect();
@@ -58,7 +58,7 @@ impl Checkpoint {
             .filter_map(twin)
             .collect();
         match wanted {
-            None if !pairs.is_empty() => self.notes.push("the weights are the plain ones, as diffusers takes them; --ema takes the file's moving averages".into()),
+            None if !pairs.is_empty() => self.notes.push("the weights are the plain ones, as diffusers takes them; the option `ema` takes the file's moving averages".into()),
             _ => self.wants_averages = wanted,
         }
         for [plain, average] in pairs {

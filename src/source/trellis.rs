@@ -15,7 +15,7 @@ use super::Config;
 use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable, byte_size};
 use super::listing::Page;
 use super::reading::{InputFile, note_input};
-use crate::error::{Error, Result};
+use crate::error::{Failure, Result};
 
 pub(crate) const SCHEMA: &str = "trellis-webgpu-pack";
 pub(crate) const VERSION: u32 = 1;
@@ -64,7 +64,7 @@ pub(crate) fn shards_at(folder: &Path) -> Option<Vec<String>> {
 
 /// `json` is the page's object. Shards are not looked for unless values are needed.
 pub(super) fn open(page: &Page<'_>, json: &str, needs_values: bool) -> Result<Checkpoint> {
-    let refuse = |problem: String| Error::Model(format!("{:?}: {problem}", page.path));
+    let refuse = |problem: String| Failure::model(format!("{:?}: {problem}", page.path));
     let mut header = Config::parse(page.path, json)?;
     header.require("schema", &[SCHEMA.into()])?;
     header.require("version", &[VERSION.into()])?;
@@ -134,7 +134,7 @@ fn locate(tensor: &PackedTensor, shards: &[ListedShard]) -> Result<Stored, Strin
 
 fn open_shard(manifest: &Path, listed: ListedShard) -> Result<Shard> {
     let path = manifest.with_file_name(&listed.file);
-    let refuse = |problem: &str| Error::Weights(format!("the shard {path:?} {problem}; download it again"));
+    let refuse = |problem: &str| Failure::weights(format!("the shard {path:?} {problem}; download it again"));
     if !path.exists() {
         return Err(refuse("is missing"));
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value};
 
 use crate::source::Checkpoint;
-use crate::{Error, Result};
+use crate::{Failure, Result};
 
 /// What follows a layer's name, for its down and its up matrix.
 const SPELLINGS: [[&str; 2]; 5] = [
@@ -42,8 +42,8 @@ pub(super) struct Pair {
     pub(super) scale: f32,
 }
 
-pub(super) fn refusal(file: &Checkpoint, problem: &str) -> Error {
-    Error::Options(format!("the LoRA {:?} {problem}", file.path))
+pub(super) fn refusal(file: &Checkpoint, problem: &str) -> Failure {
+    Failure::options(format!("the LoRA {:?} {problem}", file.path)).with_setting("lora")
 }
 
 /// What a user should know of how a file is read.

@@ -10,34 +10,33 @@ use diffc_ir::{List, WeightError, Weights};
 use sha2::{Digest, Sha256};
 
 use self::file::{Pair, refusal};
-use self::targets::{Target, Targets};
-use super::Model;
-use super::stage::Values;
+use self::targets::Targets;
+pub(crate) use self::targets::{Finder, Layers, Target, by_own_names};
+use super::stage::{Values, hash_file};
+use super::{Model, sharktank};
 use crate::error::first_few;
 use crate::source::{self, Checkpoint};
-use crate::{Lora, Options, Result};
+use crate::{Lora, Result};
 
 /// A stage's values, and the changes to them by each tensor's name.
-pub(super) struct Merged {
-    pub(super) base: Values,
+pub(crate) struct Merged {
+    base: Values,
     changes: Changes,
 }
 
 type Changes = BTreeMap<String, Vec<(Rc<Checkpoint>, Pair)>>;
 
-/// Gives the stages their LoRAs, and says what each changed.
-pub(super) fn merge(model: &mut Model, options: &Options) -> Result<Vec<String>> {
+/// Gives the stages their LoRAs, and says what each changed. A model is whole if no stage was left out.
+pub(super) fn merge(model: &mut Model, loras: &[Lora], is_whole: bool) -> Result<Vec<String>> {
     let mut changes = Vec::from_iter(model.stages.iter().map(|_| Changes::new()));
-    let is_whole = options.stages.is_empty();
-    let notes =
-        options.loras.iter().map(|lora| add(lora, model, is_whole, &mut changes)).collect::<Result<_>>()?;
-    for (stage, changes) in model
-        .stages
-        .iter_mut()
-        .zip(changes)
-        .filter(|(stage, changes)| stage.weights().is_some() && !changes.is_empty())
-    {
-        stage.values = Values::Merged(Rc::new(Merged { base: stage.values.clone(), changes }));
+    let mut notes = Vec::new();
+    for lora in loras {
+        notes.push(add(lora, model, is_whole, &mut changes)?);
+    }
+    for (stage, changes) in model.stages.iter_mut().zip(changes) {
+        if stage.values.weights().is_some() && !changes.is_empty() {
+            stage.values = Values::Merged(Rc::new(Merged { base: stage.values.clone(), changes }));
+        }
     }
     Ok(notes)
 }
@@ -51,7 +50,7 @@ fn add(
 ) -> Result<String> {
     let (file, settings) = source::lora::open(path)?;
     let (file, stages) = (Rc::new(file), &model.stages);
-    let targets = Targets::new(stages, is_whole && model.sampling.is_some());
+    let targets = Targets::new(stages, is_whole && model.denoiser().is_some());
     let refuse = |problem: &str| Err(refusal(&file, problem));
     if !weight.is_finite() {
         return refuse(&format!("has the weight {weight}; give it a finite one"));
@@ -59,18 +58,19 @@ fn add(
     let (mut counts, mut misfits, mut not_run) = (BTreeMap::new(), Vec::new(), 0);
     for pair in file::pairs(&file, &settings)? {
         let [down, up] = [&pair.down, &pair.up].map(|name| file.shape(name).unwrap_or_default());
-        match targets.find(&pair.layer, |shape| fits(down, up, shape)) {
-            Target::Layer(_, tensor, _) if tensor.ends_with(":qs") => {
+        let (stage, target) = targets.find(&pair.layer, |shape| fits(down, up, shape));
+        match target {
+            Target::Layer(tensor, _) if sharktank::quantised_layer(tensor).is_some() => {
                 return refuse(&format!(
                     "changes the int8 tensor {tensor:?}; give it to `diffc quantize` with the float model"
                 ));
             }
-            Target::Layer(stage, tensor, shape) if fits(down, up, shape) => {
+            Target::Layer(tensor, shape) if fits(down, up, shape) => {
                 *counts.entry(stages[stage].name()).or_insert(0) += 1;
                 let change = (Rc::clone(&file), Pair { scale: weight * pair.scale, ..pair });
                 changes[stage].entry(tensor.into()).or_default().push(change);
             }
-            Target::Layer(_, _, shape) => {
+            Target::Layer(_, shape) => {
                 let [up, down, shape] = [up, down, shape].map(List);
                 misfits.push(format!("{:?} is {up} by {down}, for a layer of {shape}", pair.layer));
             }
@@ -101,25 +101,22 @@ fn fits(down: &[usize], up: &[usize], layer: &[usize]) -> bool {
 }
 
 impl Merged {
-    pub(super) fn hash_into(&self, hasher: &mut Sha256) -> Result<()> {
-        let mut hashed: Vec<&Rc<Checkpoint>> = Vec::new();
-        for (tensor, (file, pair)) in self
-            .changes
-            .iter()
-            .flat_map(|(tensor, changes)| changes.iter().map(move |change| (tensor, change)))
-        {
-            let number = hashed.iter().position(|own| Rc::ptr_eq(own, file));
-            hasher.update(format!("{:?}", (tensor, number, &pair.down, pair.scale)));
-            if number.is_none() {
-                file.hash_into(hasher)?;
-                hashed.push(file);
+    pub(super) fn hash_into(
+        &self,
+        hasher: &mut Sha256,
+        hashed_files: &mut Vec<Rc<Checkpoint>>,
+    ) -> Result<()> {
+        for (tensor, changes) in &self.changes {
+            for (file, pair) in changes {
+                hasher.update(format!("{:?}", (tensor, &pair.down, pair.scale)));
+                hash_file(file, hasher, hashed_files)?;
             }
         }
-        Ok(())
+        self.base.hash_into(hasher, hashed_files)
     }
 
-    fn base(&self) -> Result<&dyn Weights, WeightError> {
-        self.base.weights().ok_or_else(|| WeightError("a LoRA has no weights to change".into()))
+    fn base(&self) -> Result<Rc<dyn Weights>, WeightError> {
+        self.base.weights().ok_or_else(|| WeightError::new("a LoRA has no weights to change"))
     }
 
     /// Each change to a tensor: its scale, and its down and up matrices.

@@ -1,111 +1,115 @@
-//! Which of a model's layers a LoRA's name means. kohya writes `_` for `.`, so all are compared that way.
+//! Which of a model's layers a LoRA's name means. kohya writes `_` for `.`, so all names are compared that way.
 
 use std::collections::HashMap;
 
-use crate::models::Stage;
-use crate::models::naming::ldm_spelling;
-use crate::source::Part;
+use crate::models::families::all_parts;
+use crate::models::{Stage, sharktank};
 
 /// What tools put before a layer's name, whatever its part.
 const WRAPPERS: [&str; 2] = ["base_model_model_", "lora_"];
-/// Longer ones come before their beginnings.
-const PREFIXES: [(&str, Part); 11] = [
-    ("text_encoders_clip_g_transformer_", Part::TextEncoder2),
-    ("text_encoders_clip_h_transformer_", Part::TextEncoder),
-    ("text_encoders_clip_l_transformer_", Part::TextEncoder),
-    ("text_encoder_2_", Part::TextEncoder2),
-    ("te2_", Part::TextEncoder2),
-    ("text_encoder_", Part::TextEncoder),
-    ("te1_", Part::TextEncoder),
-    ("te_", Part::TextEncoder),
-    ("unet_", Part::Unet),
-    ("model_diffusion_model_", Part::Unet),
-    ("diffusion_model_", Part::Unet),
-];
 
-pub(super) enum Target<'a> {
-    /// A stage's number, and the name and shape of its tensor.
-    Layer(usize, &'a str, &'a [usize]),
-    /// It is in a part that is not being compiled, or past the text encoder's layer that the UNet reads.
+#[derive(Clone, Copy)]
+pub(crate) enum Target<'a> {
+    /// The name and the shape of the layer's matrix.
+    Layer(&'a str, &'a [usize]),
+    /// The layer is in a part that is not being compiled, or past the last one whose result is read.
     NotRun,
     Unknown,
 }
 
-/// For each stage, its layers' matrices by every name that a LoRA may have for them.
-pub(super) struct Targets<'a> {
-    stages: Vec<(&'a str, Layers<'a>)>,
-    /// No part is missing or left out, so one that the model lacks is another family's.
-    can_paint: bool,
+/// Finds a stage's layer by a LoRA's name for it, which has lost the prefix of its part.
+pub(crate) type Finder<'a> = Box<dyn Fn(&str) -> Target<'a> + 'a>;
+
+/// A stage's matrices, by their layers' names with `_` for `.`
+pub(crate) struct Layers<'a>(HashMap<String, Target<'a>>);
+
+impl<'a> Layers<'a> {
+    /// `alias` gives another name that LoRAs may have for a layer.
+    pub(crate) fn of(stage: &'a Stage, alias: impl Fn(&str) -> String) -> Self {
+        let mut layers = HashMap::new();
+        for (name, shape) in stage.source_tensors() {
+            if let Some(layer) = name.strip_suffix(".weight").or(sharktank::quantised_layer(name))
+                && shape.len() > 1
+            {
+                layers.insert(flat(layer), Target::Layer(name, shape));
+                layers.insert(flat(&alias(layer)), Target::Layer(name, shape));
+            }
+        }
+        Self(layers)
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Target<'a> {
+        // diffusers' older files have no number after `to_out`.
+        let numbered = name.ends_with("_to_out").then(|| format!("{name}_0"));
+        self.0.get(numbered.as_deref().unwrap_or(name)).copied().unwrap_or(Target::Unknown)
+    }
 }
-type Layers<'a> = HashMap<String, (&'a str, &'a [usize])>;
+
+/// The finder of a stage whose layers LoRAs name as diffusers does.
+pub(crate) fn by_own_names(stage: &Stage) -> Finder<'_> {
+    let layers = Layers::of(stage, str::to_owned);
+    Box::new(move |name| layers.find(name))
+}
 
 fn flat(name: &str) -> String {
     name.replace('.', "_")
 }
 
-fn unwrapped(name: &str) -> &str {
-    WRAPPERS.iter().fold(name, |name, wrapper| name.strip_prefix(wrapper).unwrap_or(name))
+fn unwrapped(mut name: &str) -> &str {
+    for wrapper in WRAPPERS {
+        name = name.strip_prefix(wrapper).unwrap_or(name);
+    }
+    name
+}
+
+/// The layers of all of a model's stages.
+pub(super) struct Targets<'a> {
+    stages: &'a [Stage],
+    finders: Vec<Finder<'a>>,
+    /// No part is missing or left out, so a part that the model lacks is another family's.
+    is_whole: bool,
 }
 
 impl<'a> Targets<'a> {
-    pub(super) fn new(stages: &'a [Stage], can_paint: bool) -> Self {
-        let of_stage = |stage: &'a Stage| {
-            let in_ldm = ldm_spelling(stage.source_tensors().map(|(name, _)| name).collect());
-            let mut layers = HashMap::new();
-            for (name, shape) in stage.source_tensors().filter(|(_, shape)| shape.len() > 1) {
-                if let Some(layer) = name.strip_suffix(".weight").or(name.strip_suffix(".weight:qs")) {
-                    layers.extend(
-                        [layer.into(), in_ldm(layer)].map(|spelled: String| (flat(&spelled), (name, shape))),
-                    );
-                }
-            }
-            (stage.name(), layers)
-        };
-        Self { stages: stages.iter().map(of_stage).collect(), can_paint }
+    pub(super) fn new(stages: &'a [Stage], is_whole: bool) -> Self {
+        Self { stages, finders: stages.iter().map(|stage| (stage.lora_layers)(stage)).collect(), is_whole }
     }
 
-    /// `fits` tells whether the LoRA's matrices suit a shape.
-    pub(super) fn find(&self, layer: &str, fits: impl Fn(&[usize]) -> bool) -> Target<'a> {
+    /// The number of the layer's stage, and the layer. `fits` tells whether the LoRA's matrices suit a shape.
+    pub(super) fn find(&self, layer: &str, fits: impl Fn(&[usize]) -> bool) -> (usize, Target<'a>) {
         let name = flat(&layer.replace(".processor.", "."));
         let name = unwrapped(&name);
-        match PREFIXES.iter().find_map(|&(prefix, part)| Some((name.strip_prefix(prefix)?, part))) {
-            Some((name, part)) => self.find_in(part, unwrapped(name)),
-            // PEFT saves a lone encoder's layers without saying which it was.
-            None if name.contains("encoder_layers_") => {
-                match [Part::TextEncoder, Part::TextEncoder2].map(|part| self.find_in(part, name)) {
-                    [first @ Target::Layer(.., shape), _] if fits(shape) => first,
-                    [_, second @ Target::Layer(.., shape)] if fits(shape) => second,
-                    [first, _] => first,
-                }
+
+        // The longest prefix wins, since one part's may start with another's.
+        let prefixes =
+            all_parts().flat_map(|part| part.lora_prefixes.iter().map(|prefix| (part.key, *prefix)));
+        let named =
+            prefixes.filter(|(_, prefix)| name.starts_with(prefix)).max_by_key(|(_, prefix)| prefix.len());
+        let (part, name) = match named {
+            Some((part, prefix)) => (Some(part), unwrapped(&name[prefix.len()..])),
+            // PEFT saves a lone network's layers without saying which part it was.
+            None => (None, name),
+        };
+
+        let mut answers = Vec::new();
+        for (number, stage) in self.stages.iter().enumerate() {
+            let takes_loras =
+                all_parts().any(|part| part.key == stage.part && !part.lora_prefixes.is_empty());
+            if part.map_or(takes_loras, |part| part == stage.part) {
+                answers.push((number, self.finders[number](name)));
             }
-            None => self.find_in(Part::Unet, name),
         }
-    }
-
-    fn find_in(&self, part: Part, name: &str) -> Target<'a> {
-        let name = name.strip_prefix("text_model_").unwrap_or(name);
-        // diffusers' older files have the UNet's names for a text encoder's projections, and no number after `to_out`.
-        let name = match name.rsplit_once("_to_") {
-            Some((attention, projection)) if part.is_text() => format!("{attention}_{projection}_proj"),
-            Some((_, "out")) => format!("{name}_0"),
-            _ => name.into(),
+        let rank = |(_, target): &(usize, Target<'_>)| match target {
+            Target::Layer(_, shape) if fits(shape) => 0,
+            Target::NotRun => 1,
+            Target::Layer(..) => 2,
+            Target::Unknown => 3,
         };
-
-        let Some(number) = self.stages.iter().position(|(stage, _)| *stage == part.key()) else {
-            return if self.can_paint { Target::Unknown } else { Target::NotRun };
-        };
-        let layers = &self.stages[number].1;
-        if let Some(&(tensor, shape)) = layers.get(&name) {
-            return Target::Layer(number, tensor, shape);
-        }
-        let in_first_layer = name.strip_prefix("encoder_layers_").and_then(|rest| rest.split_once('_'));
-        if name == "text_projection"
-            || in_first_layer
-                .is_some_and(|(_, inside)| layers.contains_key(&format!("encoder_layers_0_{inside}")))
-        {
-            Target::NotRun
-        } else {
-            Target::Unknown
+        match answers.into_iter().min_by_key(rank) {
+            Some((_, Target::Unknown)) if part.is_none() && !self.is_whole => (0, Target::NotRun),
+            Some(answer) => answer,
+            None if self.is_whole => (0, Target::Unknown),
+            None => (0, Target::NotRun),
         }
     }
 }

@@ -1,8 +1,8 @@
 //! What a UNet's own files say about its schedule. That outweighs the config of the pipeline that it is in.
 
 use crate::models::parts::Found;
-use crate::source::Config;
-use crate::{Error, Prediction, Result};
+use crate::source::{self, Checkpoint, Config};
+use crate::{Failure, Prediction, Result};
 
 /// Keys of a file's metadata: the model specification's, a plain one, kohya's, and ComfyUI's older one.
 const PREDICTION_KEYS: [&str; 4] =
@@ -12,19 +12,34 @@ const EDM_MARKERS: [&str; 2] = ["edm_mean", "edm_vpred.sigma_max"];
 const ZERO_SNR: &str = "rescale_betas_zero_snr";
 
 fn has_marker(unet: &Found, name: &str) -> bool {
-    unet.own.iter().chain(&unet.given).any(|tensors| tensors.file.has(name))
+    unet.files().any(|tensors| tensors.file.has(name))
+}
+
+/// What a checkpoint predicts, by LDM's YAML config of the same name.
+fn parameterization(file: &Checkpoint) -> Result<Option<String>> {
+    let yaml = file.path.with_extension("yaml");
+    if !file.has_values() || !yaml.is_file() {
+        return Ok(None);
+    }
+    let text = source::read_text(&yaml)?;
+    let lines: Vec<&str> = text.lines().map(str::trim).filter(|line| !line.starts_with('#')).collect();
+    let stated = lines.iter().find_map(|line| line.strip_prefix("parameterization:"));
+    // SGM's config has no such key, and names a class such as `VScaling`.
+    let class = lines.iter().find_map(|line| Some(line.split_once("denoiser_scaling.")?.1));
+    let mut words = stated.or(class).unwrap_or_default().split(|c: char| !c.is_alphanumeric());
+    Ok(words.find(|word| !word.is_empty()).map(|word| word.trim_end_matches("Scaling").into()))
 }
 
 /// The `prediction_type` that the files state, and which does.
-pub(super) fn stated_prediction(unet: &Found) -> Result<Option<(&'static str, &'static str)>> {
-    let file = unet.tensors().map(|tensors| &tensors.file);
+pub(crate) fn stated_prediction(unet: &Found) -> Result<Option<(&'static str, &'static str)>> {
+    let file = unet.values_or_listing().map(|tensors| &tensors.file);
     let statements = [
         (has_marker(unet, "v_pred").then(|| "v".into()), "since its file has a v_pred tensor"),
         (
             file.and_then(|file| PREDICTION_KEYS.iter().find_map(|key| file.metadata.get(*key).cloned())),
             "as its file's metadata says",
         ),
-        (file.and_then(|file| file.parameterization.clone()), "as the YAML beside its file says"),
+        (file.map_or(Ok(None), |file| parameterization(file))?, "as the YAML beside its file says"),
         (
             unet.scheduler.as_ref().map_or(Ok(None), |own| own.peek("prediction_type", None))?,
             "as its own scheduler config says",
@@ -38,8 +53,8 @@ pub(super) fn stated_prediction(unet: &Found) -> Result<Option<(&'static str, &'
         "epsilon" | "eps" | "e" | "false" => "epsilon",
         "sample" | "x0" => "sample",
         other => {
-            return Err(Error::Model(format!(
-                "the UNet predicts {other:?}, {why}, which diffc does not implement; --prediction overrides it"
+            return Err(Failure::model(format!(
+                "the UNet predicts {other:?}, {why}, which diffc does not implement; the option `prediction` overrides it"
             )));
         }
     };
@@ -47,14 +62,14 @@ pub(super) fn stated_prediction(unet: &Found) -> Result<Option<(&'static str, &'
 }
 
 /// Brings a scheduler's config into line with the UNet's files.
-pub(in crate::models) fn follow_markers(
+pub(crate) fn follow_markers(
     config: &mut Config,
     unet: &Found,
     prediction: Option<Prediction>,
     assumptions: &mut Vec<String>,
 ) -> Result<()> {
     if let Some(marker) = EDM_MARKERS.iter().find(|marker| has_marker(unet, marker)) {
-        return Err(Error::Model(format!(
+        return Err(Failure::model(format!(
             "the UNet's file has {marker:?}, so it needs an EDM schedule, which diffc does not implement"
         )));
     }
@@ -62,7 +77,7 @@ pub(in crate::models) fn follow_markers(
         && name != config.peek("prediction_type", "epsilon".to_owned())?
     {
         assumptions.push(format!(
-            "the UNet's prediction type is {name}, {why}, whatever {} says; --prediction sets it",
+            "the UNet's prediction type is {name}, {why}, whatever {} says; the option `prediction` sets it",
             config.origin()
         ));
         config.set("prediction_type", name.into());

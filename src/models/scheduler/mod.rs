@@ -1,6 +1,5 @@
 //! Reads a scheduler config as each of diffusers' schedulers would read it.
 
-mod assumed;
 mod betas;
 mod markers;
 mod schedule;
@@ -8,11 +7,12 @@ mod schedule;
 use std::collections::BTreeMap;
 
 use diffc_runtime::Sampler;
-use diffc_runtime::internal::{self as format, Offer, SAMPLERS, Sampling};
+use diffc_runtime::internal::recipe::{Process, Sampling};
+use diffc_runtime::internal::{self as format, Offer, SAMPLERS};
 use serde_json::Value;
 
-pub(super) use self::assumed::{assumed, predicts_v, published};
-pub(super) use self::markers::follow_markers;
+pub(super) use self::markers::{follow_markers, stated_prediction};
+use super::recipe::Sampled;
 use crate::source::{CLASS_KEY, Config};
 use crate::{Prediction, Result};
 
@@ -102,12 +102,20 @@ fn own_sampler(class: &str, config: &Config) -> Result<Option<Sampler>> {
     }))
 }
 
-/// The default sampler is the config's own for latents, and DDIM for pixels. A setting that it
-/// cannot follow fails the compile. One that only another cannot follow is refused with that one.
-pub(super) fn sampling(
-    config: &Config,
+/// A scheduler config for a model that comes without one.
+pub(super) fn assumed(mut settings: Value, predicts_v: bool) -> Config {
+    settings["prediction_type"] = if predicts_v { "v_prediction" } else { "epsilon" }.into();
+    Config::new("the default scheduler", settings.as_object().cloned().unwrap_or_default())
+}
+
+/// How a diffusion model samples, without guidance. The config is made to state any `prediction`.
+///
+/// The default sampler is the config's own for latents, and DDIM for pixels. A setting that the default cannot
+/// follow fails the compile. A setting that only another sampler cannot follow is refused with that sampler.
+pub(super) fn diffusion(
+    config: &mut Config,
     prediction: Option<Prediction>,
-    is_latent: bool,
+    sampled: Sampled,
     assumptions: &mut Vec<String>,
 ) -> Result<Sampling> {
     let mut shared = config.clone();
@@ -120,34 +128,44 @@ pub(super) fn sampling(
     shared.finish()?;
 
     let class = config.peek(CLASS_KEY, String::new())?;
-    let default = if is_latent { own_sampler(&class, config)? } else { Some(Sampler::Ddim) };
+    let default = match sampled {
+        Sampled::Latents => own_sampler(&class, config)?,
+        Sampled::Pixels => Some(Sampler::Ddim),
+    };
     schedule::read(config, default.unwrap_or(Sampler::Ddim))?;
+
     // What the artifact records must not name a path of this machine.
     let anonymous = config.called("the model's scheduler config");
-    let offer = |sampler: Sampler| {
-        let refusal = |error| Offer::Refusal(format!("{error}. Choose another --sampler than {sampler}"));
-        (sampler.to_string(), schedule::read(&anonymous, sampler).map_or_else(refusal, Offer::Schedule))
-    };
-    let mut samplers: BTreeMap<String, Offer> = SAMPLERS.map(offer).into();
+    let mut samplers = BTreeMap::new();
+    for sampler in SAMPLERS {
+        let offer = match schedule::read(&anonymous, sampler) {
+            Ok(schedule) => Offer::Schedule(schedule),
+            Err(failure) => {
+                Offer::Refusal(format!("{failure}. Choose another option `sampler` than {sampler}"))
+            }
+        };
+        samplers.insert(sampler.to_string(), offer);
+    }
     if default.is_none() {
         let names = SAMPLERS.map(|sampler| sampler.to_string()).join(", ");
         let why = format!(
-            "the model's own scheduler is {class}, which diffc does not implement; give --sampler one of: {names}"
+            "the model's own scheduler is {class}, which diffc does not implement; give the option `sampler` one of: {names}"
         );
         assumptions.push(format!("every picture will name its sampler, since {why}"));
         samplers.insert(class.clone(), Offer::Refusal(why));
     }
+
+    let chosen = prediction.map(|prediction| match prediction {
+        Prediction::Epsilon => format::Prediction::Epsilon,
+        Prediction::V => format::Prediction::VPrediction,
+    });
+    if let Some(chosen) = chosen {
+        config.set("prediction_type", serde_json::json!(chosen));
+    }
     Ok(Sampling {
         default_sampler: default.map_or(class, |sampler| sampler.to_string()),
         default_steps: DEFAULT_STEPS.min(alphas_cumprod.len() as u32),
-        prediction: match prediction {
-            None => stated,
-            Some(Prediction::Epsilon) => format::Prediction::Epsilon,
-            Some(Prediction::V) => format::Prediction::VPrediction,
-        },
-        alphas_cumprod,
-        samplers,
-        text: None,
-        latents: None,
+        guides: false,
+        process: Process::Diffusion { prediction: chosen.unwrap_or(stated), alphas_cumprod, samplers },
     })
 }

@@ -15,6 +15,7 @@ use safetensors::Dtype;
 use super::{Listed, Page};
 use crate::Result;
 use crate::source::Checkpoint;
+use crate::source::checkpoint::Exported;
 
 /// What exporters put before a parameter's key to make its symbol.
 const SYMBOL_PREFIXES: [&str; 2] = ["__auto.", "_params."];
@@ -94,9 +95,7 @@ pub(in crate::source) fn read(page: &Page<'_>) -> Result<Checkpoint> {
     let half_types =
         halves.into_iter().filter(|(_, ends)| is_declared(ends)).map(|(dtype, _)| dtype).collect();
     Ok(Checkpoint {
-        input_shapes: module.inputs,
-        last_listed: module.last_listed,
-        half_types,
+        module: Exported { input_shapes: module.inputs, last_listed: module.last_listed, half_types },
         notes,
         ..module.listed.into_checkpoint(page)?
     })

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::checkpoint::{Checkpoint, Entry};
 use super::limits::{MAX_TENSORS, too_many_tensors};
-use crate::error::{Error, Result};
+use crate::error::{Failure, Result};
 
 /// A text file whose table gutters have become spaces, so that every position is the file's own.
 pub(super) struct Page<'a> {
@@ -58,16 +58,16 @@ impl<'a> Page<'a> {
     }
 
     pub(super) fn parse_json<T: DeserializeOwned>(&self, json: &str) -> Result<T> {
-        serde_json::from_str(json).map_err(|error| Error::Model(format!("{:?}: {error}", self.path)))
+        serde_json::from_str(json).map_err(|error| Failure::model(format!("{:?}: {error}", self.path)))
     }
 
     fn line_at(&self, offset: usize) -> usize {
         self.text[..offset].matches('\n').count() + 1
     }
 
-    fn error_at(&self, offset: usize, problem: &str) -> Error {
+    fn error_at(&self, offset: usize, problem: &str) -> Failure {
         let column = self.text[..offset].chars().rev().take_while(|&c| c != '\n').count() + 1;
-        Error::Model(format!("{:?}, line {}, column {column}: {problem}", self.path, self.line_at(offset)))
+        Failure::model(format!("{:?}, line {}, column {column}: {problem}", self.path, self.line_at(offset)))
     }
 }
 
@@ -108,7 +108,7 @@ impl Listed {
 
     fn into_checkpoint(self, page: &Page<'_>) -> Result<Checkpoint> {
         if self.0.is_empty() {
-            return Err(Error::Model(format!("{:?} lists no tensors. {}", page.path, super::FORMS)));
+            return Err(Failure::model(format!("{:?} lists no tensors. {}", page.path, super::FORMS)));
         }
         Ok(Checkpoint::new(page.path, self.0, None))
     }

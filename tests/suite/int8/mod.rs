@@ -6,7 +6,8 @@ mod quantize;
 
 use std::collections::BTreeMap;
 
-use diffc_ir::{SeededWeights, Weights};
+use diffc::internal::Seeded;
+use diffc_ir::Weights;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
@@ -31,10 +32,8 @@ fn values(listing: &str, bytes: Dtype) -> Stored {
     let tensor = |line: &str| {
         let (name, ty) = line.split_once("__auto.")?.1.split_once("\" : tensor<")?;
         let shape: Vec<usize> = ty.split('x').map_while(|extent| extent.parse().ok()).collect();
-        let data = SeededWeights(seed())
-            .read(name, if shape.is_empty() { &[1] } else { &shape })
-            .unwrap()
-            .into_iter();
+        let data =
+            Seeded(seed()).read(name, if shape.is_empty() { &[1] } else { &shape }).unwrap().into_iter();
         let offset = if bytes == Dtype::U8 { 128.0 } else { 0.0 };
         let (dtype, data) = match ty.rsplit('x').next()? {
             "i8>" => (bytes, data.map(|value| (value + offset) as i32 as u8).collect()),

@@ -1,0 +1,41 @@
+//! Checkpoints that people give as a model and that diffc cannot compile, so that a message can say what they are.
+
+use crate::source::Checkpoint;
+use crate::{Failure, Result};
+
+/// Parts of names, and what a file with one is.
+const OTHER_MODELS: [(&[&str], &str); 5] = [
+    (
+        &["lora_down.", "lora_A.", "lora.down.", "lora_linear_layer.", ".hada_w1", ".lokr_w1"],
+        "a LoRA, which changes a model; give that model, and this as the option `lora`",
+    ),
+    (
+        &["controlnet_cond_embedding.", "controlnet_down_blocks.", "input_hint_block.", "zero_convs."],
+        "a ControlNet, which diffc does not implement; give the model that it steers",
+    ),
+    (
+        &["double_blocks.", "single_transformer_blocks."],
+        "a FLUX transformer. Of FLUX, diffc implements only the autoencoder",
+    ),
+    (&["joint_blocks.", ".norm1_context."], "an SD 3 transformer, which diffc does not implement"),
+    (&["string_to_param.", "emb_params"], "a textual inversion, which diffc does not implement"),
+];
+
+/// Fails if a file is of one of those kinds. A UNet beside any of them is still a model, except that
+/// ControlNet's first files hold the UNet that they steer.
+pub(crate) fn refuse_foreign(file: &Checkpoint) -> Result<()> {
+    let has = |fragments: &[&str]| {
+        file.names().any(|name| fragments.iter().any(|fragment| name.contains(fragment)))
+    };
+    let has_unet =
+        has(&["output_blocks.0.0.in_layers.0.weight", "up_blocks.0.resnets.0.time_emb_proj.weight"]);
+    if has_unet && !has(&["control_model."]) {
+        return Ok(());
+    }
+    for (fragments, what) in OTHER_MODELS {
+        if has(fragments) {
+            return Err(Failure::model(format!("{:?} is {what}", file.path)));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,211 @@
+//! diffusers' `AutoencoderKL` and `AutoencoderKLFlux2`: an encoder, a decoder, or both.
+
+mod config;
+mod infer;
+mod latents;
+
+use diffc_codegen::Traits;
+use diffc_ir::{Graph, TypeError, Value};
+
+use self::latents::Normalisation;
+pub(crate) use self::latents::Scaling;
+use super::blocks::{Builder, Norm};
+use super::{Network, resnet_naming};
+use crate::models::Stage;
+use crate::models::parts::Parts;
+use crate::models::sizes::Sizing;
+use crate::{Result, Size};
+
+const CLASS: &str = "AutoencoderKL";
+const FLUX2_CLASS: &str = "AutoencoderKLFlux2";
+
+pub(crate) const NETWORK: Network = Network {
+    classes: &[CLASS, FLUX2_CLASS],
+    model_type: None,
+    telltale_key: Some("latent_channels"),
+    telltale_tensor: "decoder.conv_in.weight",
+    find: resnet_naming::find_autoencoder,
+};
+
+/// The key of an autoencoder's part, the names of its stages, and the names of their ports.
+pub(crate) const VAE: &str = "vae";
+pub(crate) const ENCODER: &str = "vae_encoder";
+pub(crate) const DECODER: &str = "vae_decoder";
+pub(crate) const PICTURE: &str = "sample";
+pub(crate) const POSTERIOR_NOISE: &str = "noise";
+pub(crate) const LATENT_PARAMETERS: &str = "latent_parameters";
+pub(crate) const LATENTS: &str = "latents";
+pub(crate) const LATENT_SAMPLE: &str = "latent_sample";
+
+/// An autoencoder's activations are as large as the picture, and overflow f16.
+pub(crate) const TRAITS: Traits =
+    Traits { fits_f16: false, has_large_activations: true, runs_every_step: false };
+
+pub(crate) struct Autoencoder {
+    size: Option<Size>,
+    pub(crate) in_channels: usize,
+    out_channels: usize,
+    pub(crate) latent_channels: usize,
+    encoder: Option<Half>,
+    decoder: Option<Half>,
+    /// How many times each half halves or doubles a side.
+    scalings: usize,
+    middle_attends: bool,
+    norm: Norm,
+    normalisation: Normalisation,
+}
+
+struct Half {
+    /// In the order that they run.
+    blocks: Vec<Block>,
+    layers_per_block: usize,
+    /// The 1×1 convolution on the half's latent side.
+    has_quant_conv: bool,
+}
+
+struct Block {
+    width: usize,
+    attends: bool,
+}
+
+impl Sizing for Autoencoder {
+    fn factor(&self) -> u32 {
+        match (&self.encoder, &self.normalisation) {
+            (Some(_), &Normalisation::Batch { patch, .. }) => (patch as u32) << self.scalings,
+            _ => 1 << self.scalings,
+        }
+    }
+
+    fn stated_size(&self) -> Option<Size> {
+        self.size
+    }
+
+    /// Stable Diffusion's latents are 64 wide, and the deeper ones of later models 128.
+    fn usual_side(&self) -> u32 {
+        (if self.latent_channels <= 4 { 64 } else { 128 }) << self.scalings
+    }
+
+    fn pixels_per_element(&self, channels: usize) -> Option<u32> {
+        let as_picture = (self.encoder.is_some() && channels == self.in_channels).then_some(1);
+        as_picture.or((channels == self.latent_channels).then_some(1 << self.scalings))
+    }
+}
+
+impl Autoencoder {
+    /// Reads the part `vae`. If it has no config, the family's `scaling_factor` is assumed, where that is given
+    /// with the words for whose it is.
+    pub(crate) fn read(
+        parts: &mut Parts,
+        scaling_factor: Option<(f64, &'static str)>,
+        assumptions: &mut Vec<String>,
+    ) -> Result<Self> {
+        let tensors = parts.found.get(VAE).and_then(|found| found.files().next().cloned());
+        let config =
+            parts.config(VAE, assumptions, |tensors, made| infer::infer(tensors, scaling_factor, made))?;
+        if let Some(tensors) = tensors {
+            infer::keep_present_halves(config, &tensors);
+        }
+        Self::from_config(config.clone()).map_err(|failure| failure.with_part(VAE))
+    }
+
+    pub(crate) fn class(&self) -> &'static str {
+        if matches!(self.normalisation, Normalisation::Batch { .. }) { FLUX2_CLASS } else { CLASS }
+    }
+
+    pub(crate) fn decodes(&self) -> bool {
+        self.decoder.is_some()
+    }
+
+    /// How a denoiser's latents reach the decoder, unless they are patches.
+    pub(crate) fn scaling(&self) -> Option<&Scaling> {
+        match &self.normalisation {
+            Normalisation::Affine(scaling) => Some(scaling),
+            Normalisation::Batch { .. } => None,
+        }
+    }
+
+    pub(crate) fn stages(&self, sizes: &[Size]) -> Result<Vec<Stage>> {
+        let mut stages = Vec::new();
+        if let Some(half) = &self.encoder {
+            let modules = ["encoder", "quant_conv", "bn", "quantize"];
+            stages.push(Stage {
+                traits: TRAITS,
+                ..Stage::build(&modules, sizes, |size| self.encode(half, size))?
+            });
+        }
+        if let Some(half) = &self.decoder {
+            let modules = ["decoder", "post_quant_conv", "quantize"];
+            stages.push(Stage {
+                traits: TRAITS,
+                ..Stage::build(&modules, sizes, |size| self.decode(half, size))?
+            });
+        }
+        Ok(stages)
+    }
+
+    fn encode(&self, half: &Half, size: Size) -> Result<Graph, TypeError> {
+        let mut b = Builder::new(ENCODER);
+        let mut x = b.input(PICTURE, &[1, self.in_channels, size.height as usize, size.width as usize])?;
+        x = b.conv("encoder.conv_in", x, half.blocks[0].width, 3)?;
+        for (index, block) in half.blocks.iter().enumerate() {
+            let name = format!("encoder.down_blocks.{index}");
+            x = self.layers(&mut b, &name, x, block, half.layers_per_block)?;
+            if index < self.scalings {
+                x = b.downsample(&format!("{name}.downsamplers.0"), x, false)?;
+            }
+        }
+        x = self.middle(&mut b, "encoder.mid_block", x)?;
+        x = b.head("encoder.", x, 2 * self.latent_channels, self.norm)?;
+        if half.has_quant_conv {
+            x = b.conv("quant_conv", x, 2 * self.latent_channels, 1)?;
+        }
+        b.graph.add_output(LATENT_PARAMETERS, x);
+        latents::add_output(&mut b, x, &self.normalisation)?;
+        Ok(b.graph)
+    }
+
+    fn decode(&self, half: &Half, size: Size) -> Result<Graph, TypeError> {
+        let mut b = Builder::new(DECODER);
+        let side = |pixels: u32| pixels as usize >> self.scalings;
+        let mut x =
+            b.input(LATENT_SAMPLE, &[1, self.latent_channels, side(size.height), side(size.width)])?;
+        if half.has_quant_conv {
+            x = b.conv("post_quant_conv", x, self.latent_channels, 1)?;
+        }
+        x = b.conv("decoder.conv_in", x, half.blocks[0].width, 3)?;
+        x = self.middle(&mut b, "decoder.mid_block", x)?;
+        for (index, block) in half.blocks.iter().enumerate() {
+            let name = format!("decoder.up_blocks.{index}");
+            x = self.layers(&mut b, &name, x, block, half.layers_per_block)?;
+            if index < self.scalings {
+                x = b.upsample(&format!("{name}.upsamplers.0"), x, None)?;
+            }
+        }
+        x = b.head("decoder.", x, self.out_channels, self.norm)?;
+        b.graph.add_output(PICTURE, x);
+        Ok(b.graph)
+    }
+
+    fn layers(
+        &self,
+        b: &mut Builder,
+        name: &str,
+        mut x: Value,
+        block: &Block,
+        count: usize,
+    ) -> Result<Value, TypeError> {
+        for layer in 0..count {
+            x = b.resnet(&format!("{name}.resnets.{layer}"), x, None, block.width, self.norm)?;
+            if block.attends {
+                x = b.spatial_attention(&format!("{name}.attentions.{layer}"), x, block.width, self.norm)?;
+            }
+        }
+        Ok(x)
+    }
+
+    fn middle(&self, b: &mut Builder, name: &str, x: Value) -> Result<Value, TypeError> {
+        let width = b.graph.shape(x)[1];
+        let x = self.layers(b, name, x, &Block { width, attends: self.middle_attends }, 1)?;
+        b.resnet(&format!("{name}.resnets.1"), x, None, width, self.norm)
+    }
+}

@@ -1,0 +1,45 @@
+//! Reads a text encoder's config off a file's names and shapes.
+
+use serde_json::json;
+
+use super::{MODEL_TYPE, OPEN_CLIP, SKIPPED_LAYERS, Usage};
+use crate::Result;
+use crate::models::networks::settings::{HEAD_WIDTH, inferred};
+use crate::models::tensors::Tensors;
+use crate::source::Config;
+
+/// diffusers keeps only the 23 of OpenCLIP-H's 24 layers that SD 2 runs, and so do files made from it.
+const ALREADY_CUT: usize = 23;
+
+pub(crate) fn infer(tensors: &Tensors, usage: Usage, assumptions: &mut Vec<String>) -> Result<Config> {
+    let width = tensors.extent("embeddings.token_embedding.weight", 1)?;
+    let layers = tensors.count(|layer| format!("encoder.layers.{layer}"));
+    let mut seen = vec![
+        ("model_type", json!(MODEL_TYPE)),
+        ("vocab_size", json!(tensors.extent("embeddings.token_embedding.weight", 0)?)),
+        ("max_position_embeddings", json!(tensors.extent("embeddings.position_embedding.weight", 0)?)),
+        ("hidden_size", json!(width)),
+        ("intermediate_size", json!(tensors.extent("encoder.layers.0.mlp.fc1.weight", 0)?)),
+        ("num_hidden_layers", json!(layers)),
+    ];
+    if usage.pools {
+        seen.push(("projection_dim", json!(tensors.extent("text_projection.weight", 0)?)));
+    }
+
+    let mut guesses = vec![
+        ("num_attention_heads", json!((width / HEAD_WIDTH).max(1)), "for CLIP's heads of 64"),
+        if usage.is_open_clip {
+            ("hidden_act", json!("gelu"), "OpenCLIP's")
+        } else {
+            ("hidden_act", json!("quick_gelu"), "CLIP-L's")
+        },
+    ];
+    if usage.lacks_last_layer {
+        guesses.push(if tensors.naming.scheme() == OPEN_CLIP && layers != ALREADY_CUT {
+            (SKIPPED_LAYERS, json!(1), "since SD 2 leaves out the last layer")
+        } else {
+            (SKIPPED_LAYERS, json!(0), "since the layer that SD 2 leaves out seems to be gone")
+        });
+    }
+    Ok(inferred(tensors, seen, guesses, assumptions))
+}

@@ -1,0 +1,163 @@
+//! CLIP's text encoder, at any size: CLIP-L, OpenCLIP-H and bigG.
+
+mod config;
+mod infer;
+mod naming;
+
+use diffc_codegen::Instance;
+use diffc_ir::{Op, Pointwise, Value, Weight};
+
+pub(crate) use self::config::SKIPPED_LAYERS;
+pub(crate) use self::naming::{OPEN_CLIP, find_all, lora_layers};
+use super::Network;
+use super::blocks::{Builder, Built, parameter};
+use crate::Result;
+use crate::models::Stage;
+use crate::models::parts::Parts;
+use crate::models::tokenizer::Vocabulary;
+
+const MODEL_TYPE: &str = "clip_text_model";
+
+pub(crate) const NETWORK: Network = Network {
+    classes: &["CLIPTextModel", "CLIPTextModelWithProjection"],
+    model_type: Some(MODEL_TYPE),
+    telltale_key: None,
+    telltale_tensor: "token_embedding.weight",
+    find: naming::find,
+};
+
+/// The names of its stage's ports.
+pub(crate) const INPUT_IDS: &str = "input_ids";
+pub(crate) const HIDDEN_STATES: &str = "hidden_states";
+pub(crate) const POOLED: &str = "text_embeds";
+
+/// How a family uses an encoder.
+#[derive(Clone, Copy)]
+pub(crate) struct Usage {
+    /// The key of its part, which also names its stage.
+    pub(crate) stage: &'static str,
+    /// Whether OpenCLIP trained it, and not OpenAI. That gives the activation and the padding that are assumed.
+    pub(crate) is_open_clip: bool,
+    /// How many of the last layers the hidden states do not go through, unless the config says.
+    pub(crate) skipped_layers: usize,
+    /// Whether the final norm follows them, unless the config says.
+    pub(crate) normalises_context: bool,
+    /// Whether diffusers stores it without its last layer. A file that still has that layer must skip it.
+    pub(crate) lacks_last_layer: bool,
+    /// Whether it also gives the projected state of the end token.
+    pub(crate) pools: bool,
+}
+
+pub(crate) struct Clip {
+    /// The name of its stage.
+    pub(crate) name: &'static str,
+    pub(crate) vocabulary: Vocabulary,
+    /// The rows of the token table.
+    pub(crate) ids: usize,
+    positions: usize,
+    pub(crate) width: usize,
+    hidden_width: usize,
+    heads: usize,
+    layers: usize,
+    activation: Pointwise,
+    eps: f32,
+    /// The last layers, which the context does not go through.
+    skipped_layers: usize,
+    normalises_context: bool,
+    pub(crate) pooled_width: Option<usize>,
+}
+
+impl Clip {
+    /// Reads the part that `usage` names. An encoder that came without a tokenizer gets CLIP's own.
+    pub(crate) fn read(parts: &mut Parts, usage: Usage, assumptions: &mut Vec<String>) -> Result<Self> {
+        let vocabulary =
+            parts.vocabularies.entry(usage.stage).or_insert_with(|| Vocabulary::clip(usage.is_open_clip));
+        let vocabulary = vocabulary.clone();
+        let config =
+            parts.config(usage.stage, assumptions, |tensors, made| infer::infer(tensors, usage, made))?;
+        Self::from_config(config, usage, vocabulary).map_err(|failure| failure.with_part(usage.stage))
+    }
+
+    pub(crate) fn class(&self) -> &'static str {
+        if self.pooled_width.is_some() { NETWORK.classes[1] } else { NETWORK.classes[0] }
+    }
+
+    /// Says why the encoder cannot read prompts, if its tokenizer has ids that it lacks.
+    pub(crate) fn check_vocabulary(&self) -> Result<(), String> {
+        let largest_id = self.vocabulary.largest_id();
+        if (largest_id as usize) < self.ids {
+            return Ok(());
+        }
+        Err(format!(
+            "`{}` has {} tokens, but its tokenizer's ids reach {largest_id}; give a diffusers folder with its own tokenizer",
+            self.name, self.ids
+        ))
+    }
+
+    /// The ids in one run.
+    pub(crate) fn length(&self) -> usize {
+        self.vocabulary.length.filter(|&length| length > 2).unwrap_or(usize::MAX).min(self.positions)
+    }
+
+    pub(crate) fn stage(&self) -> Result<Stage> {
+        let (mut b, width, length) = (Builder::new(self.name), self.width, self.length());
+        let ids = b.input(INPUT_IDS, &[1, length])?;
+        let table =
+            b.graph.add_weight(parameter("embeddings.token_embedding", "weight", &[self.ids, width]))?;
+        let tokens = b.op("embeddings.token_embedding", Op::Gather { first: 0 }, &[ids, table])?;
+        let inner = Box::new(parameter("embeddings.position_embedding", "weight", &[self.positions, width]));
+        let positions = Weight::Slice { inner, axis: 0, start: 0, len: length }.reshape(&[1, length, width]);
+        let positions = b.graph.add_weight(positions)?;
+
+        // The input of each layer, then the last one's result.
+        let mut states = vec![b.add("embeddings", tokens, positions)?];
+        let context_layers = self.layers - self.skipped_layers;
+        let layers_run = if self.pooled_width.is_some() { self.layers } else { context_layers };
+        for index in 0..layers_run {
+            states.push(self.layer(&mut b, &format!("encoder.layers.{index}"), states[index])?);
+        }
+        let mut context = states[context_layers];
+        if self.normalises_context {
+            context = b.layer_norm("final_layer_norm", context, self.eps)?;
+        }
+        b.graph.add_output(HIDDEN_STATES, context);
+        if let Some(pooled_width) = self.pooled_width {
+            let pooled = self.pool(&mut b, ids, states[layers_run], pooled_width)?;
+            b.graph.add_output(POOLED, pooled);
+        }
+
+        // Skipped layers may go unread, but a layer past the config's last may not be there.
+        let modules = (0..layers_run).chain([self.layers]).map(|index| format!("encoder.layers.{index}"));
+        Ok(Stage { lora_layers, ..Stage::new(vec![Instance::new(b.graph, None)], modules) })
+    }
+
+    fn layer(&self, b: &mut Builder, name: &str, x: Value) -> Built {
+        let (h, attention) =
+            (b.layer_norm(&format!("{name}.layer_norm1"), x, self.eps)?, format!("{name}.self_attn"));
+        let mut project = |layer: &str| b.linear(&format!("{attention}.{layer}"), h, self.width);
+        let qkv = [project("q_proj")?, project("k_proj")?, project("v_proj")?];
+        let h = b.attend(&attention, &qkv, self.heads, true)?;
+        let h = b.linear(&format!("{attention}.out_proj"), h, self.width)?;
+        let x = b.add(attention, h, x)?;
+
+        let h = b.layer_norm(&format!("{name}.layer_norm2"), x, self.eps)?;
+        let h = b.linear(&format!("{name}.mlp.fc1"), h, self.hidden_width)?;
+        let h = b.pointwise(format!("{name}.mlp.activation"), self.activation, &[h])?;
+        let h = b.linear(&format!("{name}.mlp.fc2"), h, self.width)?;
+        b.add(name, h, x)
+    }
+
+    /// The state of the first end token, which is the first id nearest to it. A table too small
+    /// for the tokenizer has the end token as its last.
+    fn pool(&self, b: &mut Builder, ids: Value, states: Value, width: usize) -> Built {
+        let end = (self.vocabulary.end as usize).min(self.ids - 1) as f32;
+        let (above, below) = (b.affine(ids, 1.0, -end)?, b.affine(ids, -1.0, end)?);
+        let nearness = b.pointwise("end.nearness", Pointwise::Min, &[above, below])?;
+        let place = b.op("end", Op::ArgMax, &[nearness])?;
+        let place = b.op("end.place", Op::Reshape { shape: vec![1] }, &[place])?;
+        let rows = b.op("states", Op::Reshape { shape: vec![self.length(), self.width] }, &[states])?;
+        let state = b.op("end.state", Op::Gather { first: 0 }, &[place, rows])?;
+        let state = b.layer_norm("final_layer_norm", state, self.eps)?;
+        b.projection("text_projection", state, width)
+    }
+}

@@ -1,0 +1,159 @@
+//! The names of CLIP's text encoders. The network is written in transformers' names, without `text_model.`
+
+use std::rc::Rc;
+
+use super::NETWORK;
+use crate::Result;
+use crate::models::Stage;
+use crate::models::lora::{Finder, Layers, Target};
+use crate::models::naming::{Naming, Respellings, Scheme, Share, respell};
+use crate::models::tensors::Tensors;
+use crate::source::Checkpoint;
+
+pub(crate) const OPEN_CLIP: Scheme = Scheme("OpenCLIP's");
+
+const TOKEN_TABLE: &str = "token_embedding.weight";
+const PROJECTION: &str = "text_projection.weight";
+const NEST: &str = "text_model.";
+
+const OPEN_CLIP_NAMES: Respellings = &[
+    ("embeddings.token_embedding", "token_embedding"),
+    ("embeddings.position_embedding.weight", "positional_embedding"),
+    ("encoder.layers", "transformer.resblocks"),
+    ("layer_norm1", "ln_1"),
+    ("layer_norm2", "ln_2"),
+    ("self_attn", "attn"),
+    ("fc1", "c_fc"),
+    ("fc2", "c_proj"),
+    ("final_layer_norm", "ln_final"),
+];
+
+/// What OpenCLIP stores as the rows of one `in_proj`, in their order.
+const FUSED: [&str; 3] = ["q_proj.", "k_proj.", "v_proj."];
+
+pub(super) fn find(file: &Checkpoint) -> Result<Option<Box<dyn Naming>>> {
+    Ok(namings(file).into_iter().next())
+}
+
+/// Each text encoder in a file, in the order of their prefixes.
+pub(crate) fn find_all(file: &Rc<Checkpoint>) -> Vec<Tensors> {
+    namings(file).into_iter().map(|naming| Tensors::new(file, naming, Some(&NETWORK))).collect()
+}
+
+fn namings(file: &Checkpoint) -> Vec<Box<dyn Naming>> {
+    let has = |prefix: &str, start: &str| file.has_name_starting(&format!("{prefix}{start}"));
+    let mut namings: Vec<Box<dyn Naming>> = Vec::new();
+    for before in file.live_names().filter_map(|name| name.strip_suffix(TOKEN_TABLE)) {
+        if let Some(model) = before.strip_suffix("embeddings.")
+            && has(model, "encoder.layers.")
+        {
+            let outer = model.strip_suffix(NEST);
+            namings.push(Box::new(Transformers {
+                prefix: outer.unwrap_or(model).into(),
+                is_nested: outer.is_some(),
+            }));
+        } else if has(before, "transformer.resblocks.") {
+            namings.push(Box::new(OpenClip {
+                prefix: before.into(),
+                projection_is_layer: has(before, PROJECTION),
+            }));
+        }
+    }
+    namings
+}
+
+#[derive(Debug)]
+struct Transformers {
+    prefix: String,
+    /// Whether everything but the projection is behind `text_model.`
+    is_nested: bool,
+}
+
+impl Naming for Transformers {
+    fn scheme(&self) -> Scheme {
+        Scheme("transformers'")
+    }
+
+    fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    fn module(&self, module: &str) -> String {
+        let nest = if self.is_nested && module != "text_projection" { NEST } else { "" };
+        format!("{}{nest}{module}.", self.prefix)
+    }
+}
+
+#[derive(Debug)]
+struct OpenClip {
+    prefix: String,
+    /// Otherwise the projection is a bare matrix, `[in, out]`.
+    projection_is_layer: bool,
+}
+
+impl OpenClip {
+    fn is_bare_projection(&self, name: &str) -> bool {
+        !self.projection_is_layer && name == PROJECTION
+    }
+}
+
+impl Naming for OpenClip {
+    fn scheme(&self) -> Scheme {
+        OPEN_CLIP
+    }
+
+    fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    fn module(&self, module: &str) -> String {
+        self.tensor(&format!("{module}."))
+    }
+
+    fn tensor(&self, name: &str) -> String {
+        if self.is_bare_projection(name) {
+            return format!("{}text_projection", self.prefix);
+        }
+        let mut path = respell(&format!("{name}."), OPEN_CLIP_NAMES);
+        path.pop();
+        for layer in FUSED {
+            path = path.replace(layer, "in_proj_");
+        }
+        format!("{}{path}", self.prefix)
+    }
+
+    fn axes(&self, name: &str, rank: usize) -> Vec<usize> {
+        if rank == 2 && self.is_bare_projection(name) { vec![1, 0] } else { (0..rank).collect() }
+    }
+
+    fn share(&self, name: &str) -> Share {
+        match FUSED.iter().position(|layer| name.contains(layer)) {
+            Some(index) => Share { index, count: FUSED.len() },
+            None => Share { index: 0, count: 1 },
+        }
+    }
+}
+
+/// LoRAs name the layers as transformers does. They may also change layers that the stage does not run.
+pub(crate) fn lora_layers(stage: &Stage) -> Finder<'_> {
+    let layers = Layers::of(stage, str::to_owned);
+    Box::new(move |name| {
+        let name = name.strip_prefix("text_model_").unwrap_or(name);
+        // diffusers' older files have the UNet's names for attention's projections.
+        let name = match name.rsplit_once("_to_") {
+            Some((attention, projection)) => format!("{attention}_{projection}_proj"),
+            None => name.into(),
+        };
+        let target = layers.find(&name);
+        if !matches!(target, Target::Unknown) {
+            return target;
+        }
+        let in_layer = name.strip_prefix("encoder_layers_").and_then(|rest| rest.split_once('_'));
+        let in_first_layer = in_layer.map(|(_, inside)| layers.find(&format!("encoder_layers_0_{inside}")));
+        if name == "text_projection" || matches!(in_first_layer, Some(Target::Layer(..))) {
+            Target::NotRun
+        } else {
+            Target::Unknown
+        }
+    })
+}

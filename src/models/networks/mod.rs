@@ -1,0 +1,97 @@
+//! The networks that families are made of, one folder each, and the blocks that they share.
+//!
+//! A network's folder has four jobs, usually a file each:
+//!
+//! - `config.rs` reads the network's config, in its library's own keys.
+//! - `infer.rs` reads such a config off the names and shapes of a file that has none.
+//! - `naming.rs` finds the network in a file, and spells its names as that file does.
+//! - `mod.rs` builds its stages, and has the [`Network`] by which the loader knows it.
+//!
+//! A network knows no family. `Clip`, for example, is told which layer its states come from and whether
+//! to pool them, and so serves as each of Stable Diffusion's text encoders.
+
+pub(crate) mod autoencoder;
+pub(crate) mod blocks;
+pub(crate) mod clip;
+pub(crate) mod conditional;
+mod resnet_naming;
+pub(crate) mod settings;
+mod transformer;
+pub(crate) mod unet2d;
+
+use serde_json::Value;
+
+use super::naming::Naming;
+use crate::Result;
+use crate::source::{CLASS_KEY, Checkpoint, Config};
+
+/// The key under which transformers' configs say what they describe.
+const MODEL_TYPE_KEY: &str = "model_type";
+
+/// What the loader knows of a network: enough to tell its config, and to find its tensors.
+pub(crate) struct Network {
+    /// Its classes in diffusers or transformers. The first names it in messages.
+    pub(crate) classes: &'static [&'static str],
+    /// For a network of transformers, its configs' `model_type`. One of diffusers has none.
+    pub(crate) model_type: Option<&'static str>,
+    /// A key that only its configs have, which tells a config without a class.
+    pub(crate) telltale_key: Option<&'static str>,
+    /// A tensor that every file of it has, for the message about a file that has no known network.
+    pub(crate) telltale_tensor: &'static str,
+    /// How a file names it, if the file has it.
+    pub(crate) find: Find,
+}
+
+pub(crate) type Find = fn(&Checkpoint) -> Result<Option<Box<dyn Naming>>>;
+
+impl PartialEq for Network {
+    fn eq(&self, other: &Self) -> bool {
+        self.class() == other.class()
+    }
+}
+
+impl Network {
+    pub(crate) fn class(&self) -> &'static str {
+        self.classes[0]
+    }
+
+    /// Which of some networks a config describes. There must be at least one.
+    pub(crate) fn of(config: &Config, candidates: &[&'static Self]) -> Result<&'static Self> {
+        let (of_transformers, of_diffusers): (Vec<&Self>, Vec<&Self>) =
+            candidates.iter().partition(|network| network.model_type.is_some());
+
+        if of_diffusers.is_empty() || !of_transformers.is_empty() && config.has(MODEL_TYPE_KEY) {
+            let types: Vec<Value> = of_transformers.iter().map(|network| network.model_type.into()).collect();
+            config.clone().require(MODEL_TYPE_KEY, &types)?;
+            let stated = config.peek(MODEL_TYPE_KEY, String::new())?;
+            let named = of_transformers.iter().find(|network| network.model_type == Some(&stated));
+            return Ok(named.unwrap_or(&of_transformers[0]));
+        }
+
+        let classes = of_diffusers.iter().flat_map(|network| network.classes);
+        config.clone().require(CLASS_KEY, &classes.map(|&class| class.into()).collect::<Vec<Value>>())?;
+        let stated = config.peek(CLASS_KEY, String::new())?;
+        let named = of_diffusers.iter().find(|network| network.classes.contains(&stated.as_str()));
+        let told =
+            of_diffusers.iter().find(|network| network.telltale_key.is_some_and(|key| config.has(key)));
+        let plainest = of_diffusers.iter().find(|network| network.telltale_key.is_none());
+        Ok(named.or(told).or(plainest).unwrap_or(&of_diffusers[0]))
+    }
+
+    /// Makes a config say that it is of this network, so that a description which holds it does too.
+    pub(crate) fn label(&self, config: &mut Config) {
+        match self.model_type {
+            Some(model_type) => config.set(MODEL_TYPE_KEY, model_type.into()),
+            None if config.has(CLASS_KEY) => {}
+            None => config.set(CLASS_KEY, self.class().into()),
+        }
+    }
+
+    /// Whether a JSON object is a network's config, of a class that diffc may or may not implement.
+    pub(crate) fn is_config(json: &Config, known: &[&'static Self]) -> bool {
+        let stated = json.peek(MODEL_TYPE_KEY, String::new()).unwrap_or_default();
+        json.has(CLASS_KEY)
+            || json.has("block_out_channels")
+            || known.iter().any(|network| network.model_type == Some(&stated))
+    }
+}

@@ -1,0 +1,98 @@
+//! A tokenizer's vocabulary: CLIP's own, which diffc carries, or a folder's.
+
+mod files;
+
+use diffc_runtime::internal::recipe::{Frame, Overflow, Tokenizer, TokenizerKind};
+use diffc_runtime::internal::{AddedToken, SYMBOLS, hex};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+pub(super) use self::files::read;
+
+/// Pairs of little-endian u16 ids. Its credit and licence are beside it.
+const CLIP_MERGES: &[u8] = include_bytes!("clip-merges.bin");
+
+const START: &str = "<|startoftext|>";
+const END: &str = "<|endoftext|>";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Vocabulary {
+    /// The ids of the symbols, then each merge's left part, right part and result.
+    table: Vec<u32>,
+    start: u32,
+    pub(crate) end: u32,
+    pad: u32,
+    added: Vec<AddedToken>,
+    /// How many ids the pipeline pads a prompt to, where the tokenizer says.
+    pub(crate) length: Option<usize>,
+}
+
+impl Vocabulary {
+    /// OpenCLIP's encoders were trained with id 0 as padding, which is `!`.
+    pub(crate) fn clip(pads_with_zero: bool) -> Self {
+        let bytes = bytes_by_id();
+        let mut table = vec![0; SYMBOLS];
+        for (id, &(byte, _)) in (0..).zip(&bytes) {
+            (table[usize::from(byte)], table[256 + usize::from(byte)]) = (id, 256 + id);
+        }
+        let pairs = CLIP_MERGES.as_chunks().0;
+        for (result, &[a, b, c, d]) in (SYMBOLS as u32..).zip(pairs) {
+            table.extend([u16::from_le_bytes([a, b]).into(), u16::from_le_bytes([c, d]).into(), result]);
+        }
+
+        let start = (SYMBOLS + pairs.len()) as u32;
+        let token = |text: &str, id| AddedToken { text: text.into(), id, normalized: true };
+        let (end, mut added) = (start + 1, vec![token(START, start), token(END, start + 1)]);
+        added.extend(pads_with_zero.then(|| token("!", 0)));
+        Self { table, start, end, pad: if pads_with_zero { 0 } else { end }, added, length: None }
+    }
+
+    /// Its entry in an artifact's index, and the contents of its `file` there.
+    pub(crate) fn in_artifact(&self, file: &str) -> (Tokenizer, Vec<u8>) {
+        let table: Vec<u8> = self.table.iter().flat_map(|id| id.to_le_bytes()).collect();
+        let sha256 = hex(&Sha256::digest(&table));
+        (
+            Tokenizer { kind: TokenizerKind::WordBpe, file: file.into(), sha256, added: self.added.clone() },
+            table,
+        )
+    }
+
+    /// A row of ids between the start token and the end token.
+    pub(crate) fn frame(&self, length: usize, overflow: Overflow) -> Frame {
+        Frame { before: vec![self.start], after: vec![self.end], pad: self.pad, length, overflow }
+    }
+
+    pub(crate) fn largest_id(&self) -> u32 {
+        self.table.iter().copied().chain(self.added.iter().map(|token| token.id)).max().unwrap_or(0)
+    }
+}
+
+/// Each byte and the character that vocabularies spell it as, in the order of CLIP's ids.
+fn bytes_by_id() -> Vec<(u8, char)> {
+    let is_printable = |byte: &u8| matches!(byte, 33..=126 | 161..=172 | 174..);
+    let printable = (0..=u8::MAX).filter(is_printable).map(|byte| (byte, char::from(byte)));
+    printable.chain((0..=u8::MAX).filter(|byte| !is_printable(byte)).zip('\u{100}'..)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use diffc_runtime::internal::Encoder;
+
+    use super::*;
+
+    #[test]
+    fn ids_are_transformers() {
+        let vectors: Vec<serde_json::Value> =
+            serde_json::from_str(include_str!("../../../runtime/vectors/tokens.json")).unwrap();
+        for pad in [END, "!"] {
+            let vocabulary = Vocabulary::clip(pad == "!");
+            let (tokenizer, table) = vocabulary.in_artifact("");
+            assert_eq!((vocabulary.start, vocabulary.end), (49_406, 49_407));
+            let encoder = Encoder::new(&tokenizer, &table).unwrap();
+            for vector in vectors.iter().filter(|vector| vector["pad"] == pad) {
+                let ids = encoder.encode(vector["text"].as_str().unwrap());
+                assert_eq!(serde_json::json!(ids), vector["ids"], "{}", vector["text"]);
+            }
+        }
+    }
+}
