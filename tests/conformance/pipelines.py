@@ -6,6 +6,7 @@ A model is a description's sections. A job is `generate`'s flags, by name.
 import functools
 import gzip
 import importlib.metadata
+import math
 from typing import Any
 
 import diffusers
@@ -86,20 +87,36 @@ def pipeline(components: Json, scheduler: Json, sampler: str | None = None, kind
     return made
 
 
-def chunked(made: Any, prompts: list[str]) -> Json:
-    """The states of a prompt and a negative prompt that are encoded 75 tokens at a time."""
-    own = made.tokenizer
-    ids = [own(prompt, add_special_tokens=False, verbose=False).input_ids for prompt in prompts]
+def token_ids(tokenizer: Any, prompt: str) -> list[int]:
+    return list(tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids)
 
-    def states(prompt: list[int]) -> torch.Tensor:
-        chunks = [
-            [own.bos_token_id, *prompt[at : at + 75], own.eos_token_id]
-            for at in range(0, max(map(len, ids)), 75)
-        ]
-        padded = torch.tensor([chunk + [own.pad_token_id] * (77 - len(chunk)) for chunk in chunks])
-        return made.text_encoder(padded)[0].flatten(0, 1)[None]
 
-    return dict(zip(["prompt_embeds", "negative_prompt_embeds"], map(states, ids), strict=True))
+def chunks(tokenizer: Any, prompt: str, count: int) -> torch.Tensor:
+    """A prompt's ids as `count` rows. Each has the start, up to 75 ids, the end, and padding."""
+    ids = token_ids(tokenizer, prompt)
+    rows = []
+    for index in range(count):
+        row = [tokenizer.bos_token_id, *ids[75 * index : 75 * (index + 1)], tokenizer.eos_token_id]
+        rows.append(row + [tokenizer.pad_token_id] * (77 - len(row)))
+    return torch.tensor(rows)
+
+
+def chunked(made: Any, prompt: str, negative: str | None, count: int) -> Json:
+    """A pipeline's arguments for a prompt and a negative prompt that are encoded 75 tokens at a time."""
+    arguments = {}
+    for prefix, text in [("", prompt), ("negative_", negative)]:
+        if not hasattr(made, "text_encoder_2"):
+            states = made.text_encoder(chunks(made.tokenizer, text or "", count))[0]
+        elif text is None:
+            # SDXL's pipeline makes the zeros of an absent negative prompt itself.
+            continue
+        else:
+            first = made.text_encoder(chunks(made.tokenizer, text, count), output_hidden_states=True)
+            second = made.text_encoder_2(chunks(made.tokenizer_2, text, count), output_hidden_states=True)
+            states = torch.cat([first.hidden_states[-2], second.hidden_states[-2]], dim=-1)
+            arguments[f"{prefix}pooled_prompt_embeds"] = second.text_embeds[:1]
+        arguments[f"{prefix}prompt_embeds"] = states.flatten(0, 1)[None]
+    return arguments
 
 
 def paint(components: Json, scheduler: Json, job: Json) -> Any:
@@ -107,8 +124,11 @@ def paint(components: Json, scheduler: Json, job: Json) -> Any:
     kind = "Inpaint" if "mask" in job else "Img2Img" if "image" in job else ""
     made = pipeline(components, scheduler, job.get("sampler"), kind)
     arguments = {"prompt": job["prompt"], "negative_prompt": job.get("negative")}
-    if len((made.tokenizer or made.tokenizer_2)(job["prompt"], verbose=False).input_ids) > 77:
-        arguments = chunked(made, [job["prompt"], job.get("negative", "")])
+    longest = max(
+        len(token_ids(made.tokenizer or made.tokenizer_2, text or "")) for text in arguments.values()
+    )
+    if longest > 75:
+        arguments = chunked(made, job["prompt"], job.get("negative"), math.ceil(longest / 75))
     width, height = map(int, job["size"].split("x"))
     if kind != "Img2Img":
         arguments |= {"width": width, "height": height}

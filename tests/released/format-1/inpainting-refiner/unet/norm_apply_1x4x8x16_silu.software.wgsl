@@ -1,0 +1,31 @@
+// Group norm, 3 of 3: applies each channel's scale and shift.
+// input0: [1,4,8,8]
+// input1: [1,4,8,8]
+// coefficients: [1,2,16]
+// output: [1,4,8,16]
+
+@group(0) @binding(0) var<storage, read> input0: array<vec4f>;
+@group(0) @binding(1) var<storage, read> input1: array<vec4f>;
+@group(0) @binding(2) var<storage, read> coefficients: array<vec4f>;
+@group(0) @binding(3) var<storage, read_write> output: array<vec4f>;
+
+fn load_input(row: u32, quad: u32) -> vec4f {
+    if quad < 2u { return input0[row * 2u + quad]; }
+    return input1[row * 2u + quad - 2u];
+}
+
+fn finish(row: u32, quad: u32, result: vec4f) {
+    var value = result;
+    value /= 1.0 + exp(min(-value, vec4f(80.0)));
+    output[row * 4u + quad] = value;
+}
+
+@compute @workgroup_size(64)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let index = group.x * 64u + thread;
+    if index >= 128u { return; }
+    let row = index / 4u;
+    let quad = index % 4u;
+    let item = row / 32u;
+    finish(row, quad, fma(load_input(row, quad), coefficients[item * 2u * 4u + quad], coefficients[(item * 2u + 1u) * 4u + quad]));
+}

@@ -1,0 +1,22 @@
+// Where each row's largest element first occurs.
+// input: [1,77]
+// output: [1,1]
+
+@group(0) @binding(0) var<storage, read> input: array<f32>;
+@group(0) @binding(1) var<storage, read_write> output: array<f32>;
+
+@compute @workgroup_size(64)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    numbers = given_numbers;
+    let index = group.x * 64u + thread;
+    if index >= 1u { return; }
+    var best = 0u;
+    for (var column = 1u; column < numbers.n0; column++) {
+        if input[column] > input[best] { best = column; }
+    }
+    output[0u] = f32(best);
+}
+
+struct Numbers { n0: u32, }
+@group(0) @binding(2) var<uniform> given_numbers: Numbers;
+var<private> numbers: Numbers;

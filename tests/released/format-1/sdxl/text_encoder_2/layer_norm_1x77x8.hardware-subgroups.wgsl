@@ -1,0 +1,50 @@
+// Layer norm, along each row.
+// input: [1,77,8]
+// gamma: [8]
+// beta: [8]
+// output: [1,77,8]
+
+@group(0) @binding(0) var<storage, read> input: array<vec4f>;
+@group(0) @binding(1) var<storage, read> gamma: array<vec4f>;
+@group(0) @binding(2) var<storage, read> beta: array<vec4f>;
+@group(0) @binding(3) var<storage, read_write> output: array<vec4f>;
+
+fn finish(row: u32, quad: u32, result: vec4f) {
+    var value = result;
+    output[row * 2u + quad] = value;
+}
+
+var<workgroup> shares: array<f32, 64>;
+
+fn team_sum(thread: u32, value: f32) -> f32 {
+    let own = subgroupAdd(value);
+    let lane = subgroupExclusiveAdd(1u);
+    let lanes = subgroupAdd(1u);
+    shares[thread] = select(0.0, own, lane == 0u);
+    workgroupBarrier();
+    var part = 0.0;
+    for (var other = lane; other < 64u; other += lanes) { part = part + shares[other]; }
+    workgroupBarrier();
+    return subgroupAdd(part);
+}
+
+@compute @workgroup_size(64)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let row = group.x;
+    var sums = vec4f();
+    for (var quad = thread; quad < 2u; quad += 64u) {
+        sums += input[row * 2u + quad];
+    }
+    let mean = team_sum(thread, dot(sums, vec4f(1.0))) / 8.0;
+
+    var squares = 0.0;
+    for (var quad = thread; quad < 2u; quad += 64u) {
+        let deviations = input[row * 2u + quad] - mean;
+        squares += dot(deviations, deviations);
+    }
+    let inverse_deviation = inverseSqrt(team_sum(thread, squares) / 8.0 + 1e-5);
+
+    for (var quad = thread; quad < 2u; quad += 64u) {
+        finish(row, quad, fma((input[row * 2u + quad] - mean) * inverse_deviation, gamma[quad], beta[quad]));
+    }
+}

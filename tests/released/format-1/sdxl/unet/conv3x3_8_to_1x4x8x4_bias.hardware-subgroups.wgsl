@@ -1,0 +1,106 @@
+// A 3×3 convolution, padded by [1,1,1,1] (top, left, bottom, right).
+// input: [1,4,8,8]
+// weights: f32[4,3,3,8], stored in blocks as [1,72,32]
+// output: [1,4,8,4]
+// bias: [1,1,1,4]
+// Tiles of 64×4, 1×4 per thread, staged in workgroup memory 16 terms at a time.
+
+@group(0) @binding(0) var<storage, read> input: array<vec4f>;
+@group(0) @binding(1) var<storage, read> weights: array<vec4f>;
+@group(0) @binding(2) var<storage, read_write> output: array<vec4f>;
+@group(0) @binding(3) var<storage, read> bias: array<vec4f>;
+
+fn load_input(row: u32, quad: u32) -> vec4f {
+    return input[row * 2u + quad];
+}
+
+const PADDING = 0xffffffffu;
+
+// The input pixel under one tap of an output pixel. Coordinates before an edge wrap around.
+fn locate(row: u32, tap: u32) -> u32 {
+    let item = row / 32u;
+    let y = row / 8u % 4u + tap / 3u - 1u;
+    let x = row % 8u + tap % 3u - 1u;
+    return select(PADDING, (item * 4u + y) * 8u + x, y < 4u && x < 8u);
+}
+
+fn load_left(place: u32, quad: u32) -> vec4f {
+    let inside = place != PADDING;
+    return select(vec4f(), load_input(select(0u, place, inside), quad), inside);
+}
+
+fn load_right(k: u32, quad: u32) -> vec4f {
+    let stored = weights[(quad / 8u * 72u + k) * 8u + quad % 8u];
+    return stored;
+}
+
+fn finish(row: u32, quad: u32, result: vec4f) {
+    var value = result;
+    value += bias[quad];
+    output[row + quad] = value;
+}
+
+// Adds four terms to four sums.
+fn accumulate(sums: vec4f, a: vec4f, b0: vec4f, b1: vec4f, b2: vec4f, b3: vec4f) -> vec4f {
+    return fma(vec4f(a.w), b3, fma(vec4f(a.z), b2, fma(vec4f(a.y), b1, fma(vec4f(a.x), b0, sums))));
+}
+
+fn fetch_left(first_row: u32, first_term: u32, slot: u32) -> vec4f {
+    let row = first_row + slot / 4u;
+    let term = first_term + slot % 4u;
+    let inside = min(term, 17u);
+    let value = load_left(locate(min(row, 31u), inside / 2u), inside % 2u);
+    return select(vec4f(), value, term == inside);
+}
+
+fn fetch_right(first_quad: u32, first_term: u32, slot: u32) -> vec4f {
+    let k = first_term * 4u + slot;
+    let quad = first_quad + 0u;
+    return load_right(min(k, 71u), quad);
+}
+
+var<workgroup> left_tile: array<vec4f, 320>;
+var<workgroup> right_tile: array<vec4f, 16>;
+
+fn stage_left(first_row: u32, first_term: u32, slot: u32) {
+    left_tile[slot / 4u * 5u + slot % 4u] = fetch_left(first_row, first_term, slot);
+}
+
+fn stage_right(first_quad: u32, first_term: u32, slot: u32) {
+    right_tile[slot] = fetch_right(first_quad, first_term, slot);
+}
+
+@compute @workgroup_size(64)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let tile = group.x;
+    let first_row = 0u;
+    let first_quad = 0u;
+    var sum0_0 = vec4f();
+    let down = thread;
+    let across = 0u;
+
+    for (var first_term = 0u; first_term < 18u; first_term += 4u) {
+        stage_left(first_row, first_term, thread);
+        stage_left(first_row, first_term, thread + 64u);
+        stage_left(first_row, first_term, thread + 128u);
+        stage_left(first_row, first_term, thread + 192u);
+        if thread < 16u { stage_right(first_quad, first_term, thread); }
+        workgroupBarrier();
+        for (var term = 0u; term < 4u; term++) {
+            let a0 = left_tile[down * 5u + term];
+            let first = term * 4u + across;
+            {
+                let b0 = right_tile[first];
+                let b1 = right_tile[first + 1u];
+                let b2 = right_tile[first + 2u];
+                let b3 = right_tile[first + 3u];
+                sum0_0 = accumulate(sum0_0, a0, b0, b1, b2, b3);
+            }
+        }
+        workgroupBarrier();
+    }
+
+    let own_row = first_row + down;
+    let own_quad = first_quad + across;
+    if own_row < 32u { finish(own_row, own_quad, sum0_0); }
+}
