@@ -1,52 +1,54 @@
-//! From a model's graphs to its artifact.
+//! From a program to its artifact on disk. The back end writes the files, and this module gives it a
+//! platform and a folder that appears whole or not at all.
+
+use std::path::{Path, PathBuf};
+
+use diffc_codegen::{Adapter, Platform, Program, Settings};
+use diffc_runtime::internal::Gpu;
 
 use crate::dump::IrDump;
-use crate::emit::{self, Platform};
 use crate::files::{Destination, Inputs, Staging};
-use crate::models::Model;
-use crate::{Options, Result};
+use crate::{Result, Target};
 
-/// Fails if the model is past a limit of the platform. Callers ask before they spend any work on it.
-pub(crate) fn admit(model: &Model, platform: &Platform) -> Result<()> {
-    for instance in model.stages.iter().flat_map(|stage| &stage.instances) {
-        platform.admit(&instance.graph)?;
+/// The platform that a target stands for. The native one opens this machine's adapter.
+pub(crate) fn platform(target: Target) -> Result<Platform> {
+    if target == Target::Portable {
+        return Ok(Platform::portable());
     }
-    Ok(())
+    let gpu = Gpu::open(true)?;
+    let merges_equal_loads = gpu.merges_equal_loads();
+    Ok(Platform::native(Adapter { kind: gpu.kind, capabilities: gpu.capabilities, merges_equal_loads }))
 }
 
 /// A compile whose outputs have been checked.
 pub(crate) struct Build<'a> {
-    model: &'a Model,
-    options: &'a Options,
+    program: &'a Program,
     folder: Staging,
     dump: IrDump,
 }
 
 impl<'a> Build<'a> {
-    pub(crate) fn start(model: &'a Model, destination: Destination, options: &'a Options) -> Result<Self> {
-        let inputs = Inputs::of_files(&model.inputs);
-        let dump = IrDump::new(options.dump_ir.as_deref(), model, &destination)?;
-        Ok(Self { model, options, folder: destination.stage(&inputs)?, dump })
+    /// No output may replace one of `inputs`. With `dump_folder`, the graphs are written there after each pass.
+    pub(crate) fn start(
+        program: &'a Program,
+        inputs: &[PathBuf],
+        destination: Destination,
+        dump_folder: Option<&Path>,
+    ) -> Result<Self> {
+        let dump = IrDump::new(dump_folder, program, inputs, &destination)?;
+        let folder = destination.stage(&Inputs::of_files(inputs))?;
+        Ok(Self { program, folder, dump })
     }
 
-    /// The model must have been [admitted](admit) to the platform.
-    pub(crate) fn finish(self, platform: &Platform) -> Result<()> {
-        let Self { model, options, folder, mut dump } = self;
-        let mut stages = Vec::new();
-        for stage in &model.stages {
-            let passes =
-                diffc_passes::Options { weights: stage.weights(), ..options.passes(platform.limits) };
-            let mut instances = Vec::new();
-            for mut instance in stage.instances.iter().cloned() {
-                dump.start(&instance);
-                instance.graph =
-                    diffc_passes::optimize(instance.graph, passes, |pass, graph| dump.record(pass, graph))?;
-                dump.check()?;
-                instances.push(instance);
-            }
-            stages.push(emit::stage(&folder, model, stage, &instances, platform, options)?);
-        }
-        emit::index(&folder, model, stages, options)?;
+    /// The platform must have [admitted](Platform::admit) the program.
+    pub(crate) fn finish(self, platform: &Platform, settings: Settings<'_>) -> Result<()> {
+        let Self { program, folder, mut dump } = self;
+        let outcome =
+            diffc_codegen::compile(program, platform, settings, &folder, |instance, pass, graph| {
+                dump.record(instance, pass, graph);
+            });
+        dump.check()?;
+        outcome?;
         folder.publish()
     }
 }

@@ -3,30 +3,35 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use diffc_codegen::{Instance, Program};
 use diffc_ir::Graph;
 
 use crate::error::{Error, IoContext, Result};
 use crate::files::{Destination, Inputs, Place};
-use crate::models::{Instance, Model};
 
 #[derive(Default)]
 pub(crate) struct IrDump {
     /// Without a folder, nothing is written.
     folder: Option<PathBuf>,
     inputs: Inputs,
-    /// Starts the names of the current graph's files.
-    stem: String,
+    /// How many files the current instance has so far.
     written: usize,
     failure: Option<Error>,
 }
 
+/// Starts the names of an instance's files.
 fn stem(instance: &Instance) -> String {
     format!("{}{}-", instance.graph.stage(), instance.suffix())
 }
 
 impl IrDump {
     /// Fails if a file that the dump could replace is read-only or an input.
-    pub(crate) fn new(folder: Option<&Path>, model: &Model, artifact: &Destination) -> Result<Self> {
+    pub(crate) fn new(
+        folder: Option<&Path>,
+        program: &Program,
+        inputs: &[PathBuf],
+        artifact: &Destination,
+    ) -> Result<Self> {
         let Some(folder) = folder else { return Ok(Self::default()) };
         if artifact.holds(folder) {
             return Err(Error::Output(format!(
@@ -34,8 +39,8 @@ impl IrDump {
             )));
         }
         fs::create_dir_all(folder).writing(folder)?;
-        let inputs = Inputs::of_files(&model.inputs);
-        let stems: Vec<String> = model.stages.iter().flat_map(|stage| &stage.instances).map(stem).collect();
+        let inputs = Inputs::of_files(inputs);
+        let stems: Vec<String> = program.stages.iter().flat_map(|stage| &stage.instances).map(stem).collect();
         for entry in folder.read_dir().reading(folder)?.flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             let is_numbered = |rest: &str| rest.starts_with(|c: char| c.is_ascii_digit());
@@ -48,15 +53,16 @@ impl IrDump {
         Ok(Self { folder: Some(folder.into()), inputs, ..Self::default() })
     }
 
-    pub(crate) fn start(&mut self, instance: &Instance) {
-        self.stem = stem(instance);
-        self.written = 0;
-        self.record("source", &instance.graph);
-    }
-
-    pub(crate) fn record(&mut self, pass: &str, graph: &Graph) {
-        let Some(folder) = self.folder.as_ref().filter(|_| self.failure.is_none()) else { return };
-        let path = folder.join(format!("{}{}-{pass}.ir", self.stem, self.written));
+    /// Writes an instance's graph as it is after a pass. The pass `source` starts a new instance.
+    pub(crate) fn record(&mut self, instance: &Instance, pass: &str, graph: &Graph) {
+        let Some(folder) = &self.folder else { return };
+        if self.failure.is_some() {
+            return;
+        }
+        if pass == "source" {
+            self.written = 0;
+        }
+        let path = folder.join(format!("{}{}-{pass}.ir", stem(instance), self.written));
         let write = || Place::new(&path)?.apart_from(&self.inputs)?.write(diffc_ir::print([graph]));
         self.failure = write().err();
         self.written += 1;

@@ -61,6 +61,20 @@ impl From<PassError> for Error {
 }
 
 #[doc(hidden)]
+impl From<diffc_codegen::Error> for Error {
+    fn from(error: diffc_codegen::Error) -> Self {
+        use diffc_codegen::Error as Codegen;
+        match error {
+            Codegen::TooLarge { .. } => Self::TooLarge(format!("{error}. Use a smaller --size")),
+            Codegen::Overflow { .. } => Self::Weights(error.to_string()),
+            Codegen::Weight(error) => error.into(),
+            Codegen::Write { path, cause } => Self::Io { action: "write", path, cause },
+            Codegen::Internal(problem) => Self::Internal(problem),
+        }
+    }
+}
+
+#[doc(hidden)]
 impl From<WeightError> for Error {
     fn from(error: WeightError) -> Self {
         Self::Weights(error.0)

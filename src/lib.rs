@@ -12,13 +12,12 @@
 mod build;
 #[doc(hidden)]
 pub mod cli;
+mod convert;
 mod dump;
-mod emit;
 mod error;
 mod files;
 #[doc(hidden)]
 pub mod internal;
-mod kernels;
 mod models;
 mod options;
 mod progress;
@@ -28,8 +27,9 @@ mod tune;
 
 use std::path::Path;
 
-use self::build::{Build, admit};
-use self::emit::Platform;
+use diffc_codegen::{Platform, Program};
+
+use self::build::Build;
 pub use self::error::Error;
 use self::error::Result;
 use self::files::{Contents, Destination};
@@ -57,7 +57,7 @@ pub fn compile(
     output: impl AsRef<Path>,
     options: &Options,
 ) -> Result<Report, Error> {
-    Ok(compile_model(model.as_ref(), output.as_ref(), options, |_, _| Ok(()))?.report)
+    Ok(compile_model(model.as_ref(), output.as_ref(), options, |_, _, _| Ok(()))?.report)
 }
 
 /// `tune` may change the platform, once the model is known.
@@ -65,14 +65,15 @@ fn compile_model(
     model: &Path,
     output: &Path,
     options: &Options,
-    tune: impl FnOnce(&Model, &mut Platform) -> Result<()>,
+    tune: impl FnOnce(&Model, &Program, &mut Platform) -> Result<()>,
 ) -> Result<Model> {
     let destination = Destination::new(output, Contents::Artifact)?;
-    let mut platform = Platform::new(options.target)?;
+    let mut platform = build::platform(options.target)?;
     let model = Model::load(model, options)?;
-    admit(&model, &platform)?;
-    let build = Build::start(&model, destination, options)?;
-    tune(&model, &mut platform)?;
-    build.finish(&platform)?;
+    let program = model.program();
+    platform.admit(&program)?;
+    let build = Build::start(&program, &model.inputs, destination, options.dump_ir.as_deref())?;
+    tune(&model, &program, &mut platform)?;
+    build.finish(&platform, options.codegen())?;
     Ok(model)
 }

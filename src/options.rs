@@ -56,14 +56,9 @@ pub struct Options {
 }
 
 impl Options {
-    /// What the passes do, for weights whose values are not known.
-    pub(crate) fn passes(&self, limits: diffc_passes::Limits) -> diffc_passes::Options<'_> {
-        diffc_passes::Options {
-            skip: &self.skip_passes,
-            storage: self.precision.storage(),
-            weights: None,
-            limits,
-        }
+    /// The settings that the back end takes.
+    pub(crate) fn codegen(&self) -> diffc_codegen::Settings<'_> {
+        diffc_codegen::Settings { storage: self.precision.storage(), skip_passes: &self.skip_passes }
     }
 
     /// The parts that come from other files than the model's.

@@ -9,6 +9,9 @@ use petgraph::visit::{Dfs, Reversed};
 use crate::infer::{TypeError, infer};
 use crate::{Op, Pointwise, Type, Weight};
 
+/// Ends the name of an input that holds another's length. See [`Graph::length_of`].
+pub const LENGTH_SUFFIX: &str = "_length";
+
 /// A node's result. Values order as their nodes were added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Value(NodeIndex);
@@ -137,6 +140,18 @@ impl Graph {
     /// The stage's results, by name.
     pub fn outputs(&self) -> impl Iterator<Item = (&str, Value)> {
         self.outputs.iter().map(|(name, value)| (name.as_str(), *value))
+    }
+
+    /// The input that holds how much of another input's axis 1 is given, with its name.
+    ///
+    /// An input `x` of two or more axes may be given short if the stage also has an input `x_length` of one element.
+    pub fn length_of(&self, input: Value) -> Option<(&str, Value)> {
+        let Op::Input { name, .. } = &self[input].op else { return None };
+        if self.shape(input).len() < 2 {
+            return None;
+        }
+        let wanted = format!("{name}{LENGTH_SUFFIX}");
+        self.inputs().find(|&(other, length)| other == wanted && self.shape(length) == [1])
     }
 
     /// A value's type.

@@ -17,7 +17,7 @@ mod types;
 mod verify;
 mod weight;
 
-pub use graph::{Graph, Node, Step, Value};
+pub use graph::{Graph, LENGTH_SUFFIX, Node, Step, Value};
 pub use infer::TypeError;
 pub use interpret::{InterpretError, interpret, timestep_frequencies};
 pub use op::{Op, Pointwise, Window};

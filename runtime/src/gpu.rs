@@ -112,6 +112,17 @@ impl Gpu {
         }
     }
 
+    /// Whether a software adapter loads a value only once when all lanes of a subgroup ask for it.
+    ///
+    /// Mesa 26 does, which makes plain loads of weights 10% faster than broadcasts. Mesa 22 does not, and
+    /// there they take several times as long. wgpu gives a driver's version only as text.
+    pub fn merges_equal_loads(&self) -> bool {
+        let driver = self.device.adapter_info().driver_info;
+        let Some((_, version)) = driver.split_once("Mesa ") else { return false };
+        let major = version.split('.').next().unwrap_or_default();
+        major.parse::<u32>().is_ok_and(|major| major >= 26)
+    }
+
     /// The variants that the adapter can run: at least one, with those tuned for its kind first.
     pub(crate) fn runnable<'a>(&self, size: &'a StageSize) -> Result<Vec<&'a Variant>, Error> {
         let mut variants: Vec<&Variant> = size.variants.iter().collect();

@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use diffc_codegen::Platform;
 use diffc_runtime::internal::{hex, is_pipeline_cache};
 use sha2::{Digest, Sha256};
 
 use super::output;
 use crate::build::Build;
-use crate::emit::Platform;
 use crate::error::IoContext;
 use crate::files::{Contents, Destination, remove_abandoned, written};
 use crate::models::Model;
@@ -91,6 +91,8 @@ impl<'a> Entry<'a> {
             fs::create_dir_all(root).writing(root)?;
         }
         let destination = Destination::new(&self.folder, Contents::CacheEntry)?;
-        Build::start(self.model, destination, self.options)?.finish(&self.platform)
+        let program = self.model.program();
+        let build = Build::start(&program, &self.model.inputs, destination, self.options.dump_ir.as_deref())?;
+        build.finish(&self.platform, self.options.codegen())
     }
 }

@@ -26,9 +26,10 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     let options = arguments.flags.options(Target::Portable);
-    let model = crate::compile_model(&arguments.model, &arguments.output, &options, |model, platform| {
-        arguments.tuning.apply(model, platform, &options)
-    })?;
+    let model =
+        crate::compile_model(&arguments.model, &arguments.output, &options, |model, program, platform| {
+            arguments.tuning.apply(model, program, platform, &options)
+        })?;
     output::note_report(&model.report);
     if let Some(why) = model.lacks_weights() {
         output::note(&format!(

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::output;
 use crate::files::{Contents, Destination, Inputs, Place};
-use crate::{Result, emit, source};
+use crate::{Result, convert, source};
 
 /// Write a model's tensors in another format, keeping their names, types and values
 ///
@@ -41,14 +41,14 @@ pub(super) fn run(Arguments { model, to, output }: Arguments) -> Result<()> {
         Format::TrellisWebgpuPack => {
             let destination = Destination::new(&output, Contents::TrellisPack)?;
             let (checkpoint, inputs) = open()?;
-            emit::to_trellis_pack(&checkpoint, destination.stage(&inputs)?)?;
+            convert::to_trellis_pack(&checkpoint, destination.stage(&inputs)?)?;
             output::print(&output.display().to_string())
         }
         Format::Safetensors => {
             let place = Place::new(&output)?;
             let (checkpoint, inputs) = open()?;
             let file = place.apart_from(&inputs)?;
-            file.write_with(|file| emit::to_safetensors(&checkpoint, file, &output))?;
+            file.write_with(|file| convert::to_safetensors(&checkpoint, file, &output))?;
             output::print_saved("", &file)
         }
     }

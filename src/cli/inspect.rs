@@ -9,11 +9,9 @@ use serde::Serialize;
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::output;
 use super::profile::{self, Kernel};
-use crate::build::admit;
-use crate::emit::Platform;
 use crate::files::{Inputs, Place};
 use crate::models::{self, Model};
-use crate::{Error, Result, Size, Target, emit};
+use crate::{Error, Result, Size, Target};
 
 /// Describe a model or an artifact: its family, its stages, and what diffc had to assume
 #[derive(clap::Args)]
@@ -94,7 +92,8 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         let mut model = Model::load(&arguments.model, &options)?;
         model.report.notes.iter().for_each(|text| output::note(&format!("note: {text}")));
         if options.target == Target::Portable
-            && let Err(error) = admit(&model, &Platform::new(Target::Portable)?)
+            && let Err(error) =
+                diffc_codegen::Platform::portable().admit(&model.program()).map_err(Error::from)
         {
             output::note(&format!("note: a compile would be refused, since {error}"));
         }
@@ -105,7 +104,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         let (description, inputs) = description.ok_or_else(|| {
             Error::Options(format!("{:?} has no description; only a model's own files do", arguments.model))
         })?;
-        place.apart_from(&inputs)?.write(emit::to_json_text(&description)?)?;
+        place.apart_from(&inputs)?.write(diffc_codegen::to_json_text(&description)?)?;
     }
     if arguments.json {
         output::print(

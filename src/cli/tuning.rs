@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use diffc_codegen::{Platform, Program, to_json_text};
 use diffc_runtime::internal::Gpu;
 
 use super::output;
 use super::{cache, flags};
-use crate::emit::{self, Platform};
 use crate::error::IoContext;
 use crate::files::{Inputs, Place};
 use crate::models::Model;
@@ -40,7 +40,13 @@ impl TuningFlags {
     }
 
     /// Gives the platform this adapter's winners, after finding more if that is asked for.
-    pub(super) fn apply(&self, model: &Model, platform: &mut Platform, options: &Options) -> Result<()> {
+    pub(super) fn apply(
+        &self,
+        model: &Model,
+        program: &Program,
+        platform: &mut Platform,
+        options: &Options,
+    ) -> Result<()> {
         let path = match &self.tuning {
             Some(path) => path.clone(),
             None if self.tune => {
@@ -69,8 +75,7 @@ impl TuningFlags {
                 gpu.description
             ));
         }
-        let (targets, target) =
-            (file.devices.entry(gpu.description.clone()).or_default(), platform.target.name());
+        let (targets, target) = (file.devices.entry(gpu.description.clone()).or_default(), platform.target);
         if !self.tune && !targets.is_empty() && !targets.contains_key(target) {
             output::note(&format!(
                 "note: the tuning file {path:?} is set aside, since it has nothing for --target {target}"
@@ -89,10 +94,10 @@ impl TuningFlags {
             let destination = Place::new(&path)?.apart_from(&Inputs::of_files(&model.inputs))?;
             let budget = Duration::from_secs(self.tune_seconds.into());
             // What was found is kept, even if the search fails.
-            let outcome = tune::search(model, platform, options, &gpu, budget, &mut winners);
+            let outcome = tune::search(program, platform, options.codegen(), &gpu, budget, &mut winners);
             targets.insert(target.into(), winners.clone());
             if is_ours {
-                destination.write(emit::to_json_text(&file)?)?;
+                destination.write(to_json_text(&file)?)?;
                 output::note(&format!("the winners are in {}", path.display()));
             } else {
                 output::note(&format!(

@@ -6,10 +6,11 @@ use std::fs::{self, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use diffc_codegen::web::PAGE_FILE;
+use diffc_codegen::{Folder, to_json_text};
+
 use super::written::{self, LIST_FILE, List, Written};
 use super::{Inputs, Workspace, access, remove_abandoned};
-use crate::emit::to_json_text;
-use crate::emit::web::PAGE_FILE;
 use crate::error::{Error, IoContext, Result};
 
 /// What is being written, which is also all that it may replace.
@@ -146,26 +147,33 @@ pub(crate) struct Staging {
     list: RefCell<List>,
 }
 
-impl Staging {
-    pub(crate) fn path(&self) -> &Path {
+impl Folder for Staging {
+    fn path(&self) -> &Path {
         &self.folder
     }
 
-    /// Writes a file at the top of the folder, or one level down.
-    pub(crate) fn write(&self, file: &str, contents: impl AsRef<[u8]>) -> Result<()> {
-        // Only that one level is made, so that a write cannot bring back a workspace that an interrupt
+    fn write_file(&self, file: &str, contents: &[u8]) -> Result<(), diffc_codegen::Error> {
+        // Only one level is made, so that a write cannot bring back a workspace that an interrupt
         // has removed. If it is not made, the write says why.
         if let Some((subfolder, _)) = file.split_once('/') {
             let _ = fs::create_dir(self.folder.join(subfolder));
         }
-        fs::write(self.folder.join(file), &contents).writing(&self.destination.path.join(file))?;
-        self.add_to_list(file, &written::sha256(contents.as_ref()));
+        if let Err(cause) = fs::write(self.folder.join(file), contents) {
+            return Err(diffc_codegen::Error::Write { path: self.destination.path.join(file), cause });
+        }
+        self.record_file(file, &written::sha256(contents));
         Ok(())
     }
 
-    /// Records a file that was written without [`Self::write`].
-    pub(crate) fn add_to_list(&self, file: &str, sha256: &str) {
+    fn record_file(&self, file: &str, sha256: &str) {
         self.list.borrow_mut().files.insert(file.into(), sha256.into());
+    }
+}
+
+impl Staging {
+    /// Writes a file at the top of the folder, or one level down.
+    pub(crate) fn write(&self, file: &str, contents: impl AsRef<[u8]>) -> Result<()> {
+        Ok(self.write_file(file, contents.as_ref())?)
     }
 
     pub(crate) fn publish(self) -> Result<()> {

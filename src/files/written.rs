@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use diffc_codegen::web::{self, PAGE_FILE, RUNTIME_FILE};
 use diffc_runtime::internal::{
     ARTIFACT_FORMAT, Artifact, INDEX_FILE, Manifest, PACK_SCHEMA, Plan, TOKENIZER_FILE, hex,
 };
@@ -15,7 +16,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::emit::web::{self, PAGE_FILE, RUNTIME_FILE};
 use crate::error::{IoContext, Result};
 use crate::source::trellis::{self, MANIFEST_FILE};
 

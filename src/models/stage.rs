@@ -10,9 +10,6 @@ use super::lora::Merged;
 use super::tensors::Tensors;
 use crate::{Result, Size};
 
-/// An input named as another with this after it holds how much of that one's axis 1 is given.
-pub(crate) const LENGTH_SUFFIX: &str = "_length";
-
 pub(crate) struct Stage {
     /// At least one.
     pub(crate) instances: Vec<Instance>,

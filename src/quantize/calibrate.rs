@@ -8,8 +8,7 @@ use diffc_runtime::internal::{DENOISER, Tools};
 use diffc_runtime::{Settings, Tensor};
 use indicatif::ProgressBar;
 
-use crate::build::{Build, admit};
-use crate::emit::Platform;
+use crate::build::{self, Build};
 use crate::files::{Contents, Destination, Scratch};
 use crate::models::{Layer, Model};
 use crate::progress::bar_style;
@@ -42,11 +41,13 @@ pub(crate) fn calibrate(
     open: impl FnOnce(&Path) -> Result<diffc_runtime::Model>,
 ) -> Result<Statistics> {
     pictures.iter().try_for_each(|settings| model.check(settings))?;
-    let platform = Platform::new(options.target)?;
-    admit(&model, &platform)?;
+    let platform = build::platform(options.target)?;
+    platform.admit(&model.program())?;
     let mut statistics = add_probes(&mut model)?;
     let artifact = scratch.path().join("probed");
-    Build::start(&model, Destination::new(&artifact, Contents::Artifact)?, options)?.finish(&platform)?;
+    let destination = Destination::new(&artifact, Contents::Artifact)?;
+    Build::start(&model.program(), &model.inputs, destination, options.dump_ir.as_deref())?
+        .finish(&platform, options.codegen())?;
 
     let mut painter = open(&artifact)?;
     let bar = ProgressBar::new(pictures.len() as u64)

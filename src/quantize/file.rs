@@ -12,7 +12,7 @@ use half::f16;
 use safetensors::Dtype;
 
 use super::Decision;
-use crate::emit::safetensors_header;
+use crate::convert::safetensors_header;
 use crate::error::{Error, IoContext, Result};
 use crate::models::{Model, Stage};
 use crate::source::{Part, embedded};

@@ -5,11 +5,11 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
+use diffc_codegen::Winners;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::error::IoContext;
-use crate::kernels::Winners;
 
 const FORMAT: &str = "diffc-tuning";
 const VERSION: u32 = 1;

@@ -7,15 +7,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use diffc_codegen::{Choice, Platform, Program, Settings, Shape, Tuning, Winners};
 use diffc_runtime::internal::Gpu;
 use indicatif::ProgressBar;
 
 pub(crate) use self::file::TuningFile;
 use self::trial::Trial;
-use crate::emit::Platform;
-use crate::kernels::{Choice, Shape, Tuning, Winners};
-use crate::models::Model;
-use crate::{Options, Result, progress};
+use crate::{Result, progress};
 
 /// Of the candidates that the estimates rank best, this many are timed, and so many for one algorithm.
 const CANDIDATES: usize = 10;
@@ -58,17 +56,17 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Adds to `winners` until every shape has one, or the time is up.
+/// Adds to `winners` until every shape has one, or the time is up. The platform must have admitted the program.
 pub(crate) fn search(
-    model: &Model,
+    program: &Program,
     platform: &Platform,
-    options: &Options,
+    settings: Settings<'_>,
     gpu: &Gpu,
     budget: Duration,
     winners: &mut Winners,
 ) -> Result<Outcome> {
     let deadline = Instant::now() + budget;
-    let mut jobs = Vec::from_iter(jobs(model, platform, options, gpu)?);
+    let mut jobs = Vec::from_iter(jobs(program, platform, settings, gpu)?);
     let mut outcome = Outcome { shapes: jobs.len(), ..Outcome::default() };
     jobs.retain(|(name, _)| !winners.contains_key(name));
     jobs.sort_by(|(_, a), (_, b)| b.weight.total_cmp(&a.weight));
@@ -94,43 +92,50 @@ pub(crate) fn search(
     Ok(outcome)
 }
 
-/// By the shapes' names. Each is tuned under the variant with the most that the adapter can run.
-fn jobs(model: &Model, platform: &Platform, options: &Options, gpu: &Gpu) -> Result<BTreeMap<String, Job>> {
-    let can_run = |tuning: &Tuning| {
-        tuning.kind == gpu.kind
-            && tuning.uses.names().iter().all(|name| gpu.capabilities.features.contains(name))
-    };
+/// The program's distinct contractions, by the names of their shapes.
+fn jobs(
+    program: &Program,
+    platform: &Platform,
+    settings: Settings<'_>,
+    gpu: &Gpu,
+) -> Result<BTreeMap<String, Job>> {
     let mut jobs = BTreeMap::new();
-    for instance in model.stages.iter().flat_map(|stage| &stage.instances) {
-        platform.admit(&instance.graph)?;
-        let graph =
-            diffc_passes::optimize(instance.graph.clone(), options.passes(platform.limits), |_, _| {})?;
-        let variants = platform.variants(&graph).into_iter().filter(can_run);
-        let Some(tuning) = variants.min_by_key(|tuning| tuning.uses.matrices.is_none()) else { continue };
-        for (value, shape) in graph.values().filter_map(|value| Some((value, Shape::of(&graph, value)?))) {
-            let repeats = if graph.stage() == diffc_runtime::internal::DENOISER && !graph[value].hoisted {
-                STEPS
-            } else {
-                1.0
+    for stage in &program.stages {
+        for instance in &stage.instances {
+            let graph = diffc_passes::optimize(instance.graph.clone(), settings.passes(platform), |_, _| {})?;
+            let Some(tuning) = richest_runnable(platform.variants(&graph, stage.traits), gpu) else {
+                continue;
             };
-            let weight = repeats * shape.cost(tuning.choose(&shape), &tuning);
-            let job = jobs.entry(shape.to_string());
-            job.or_insert_with(|| Job {
-                trial: Trial::new(&graph, value, shape),
-                tuning: tuning.clone(),
-                weight: 0.0,
-            })
-            .weight += weight;
+            for value in graph.values() {
+                let Some(shape) = Shape::of(&graph, value) else { continue };
+                let repeats = if stage.traits.runs_every_step && !graph[value].hoisted { STEPS } else { 1.0 };
+                let weight = repeats * shape.cost(tuning.choose(&shape), &tuning);
+                let job = jobs.entry(shape.to_string()).or_insert_with(|| Job {
+                    trial: Trial::new(&graph, value, shape, stage.traits),
+                    tuning: tuning.clone(),
+                    weight: 0.0,
+                });
+                job.weight += weight;
+            }
         }
     }
     Ok(jobs)
 }
 
-/// The first stays first.
+/// The variant to tune under: of those that the adapter can run, the one with the most schedules.
+fn richest_runnable(mut variants: Vec<Tuning>, gpu: &Gpu) -> Option<Tuning> {
+    variants.retain(|tuning| {
+        let features = tuning.uses.names();
+        tuning.kind == gpu.kind && features.iter().all(|name| gpu.capabilities.features.contains(name))
+    });
+    variants.into_iter().min_by_key(|tuning| tuning.uses.matrices.is_none())
+}
+
+/// The candidates that are worth timing. The first, which is the default, stays first.
 fn shortlist(candidates: Vec<Choice>) -> Vec<Choice> {
     let mut kept: Vec<Choice> = Vec::new();
     for choice in candidates {
-        let alike = kept.iter().filter(|own| own.algorithm == choice.algorithm).count();
+        let alike = kept.iter().filter(|earlier| earlier.has_same_algorithm(&choice)).count();
         if kept.len() < CANDIDATES && alike < PER_ALGORITHM {
             kept.push(choice);
         }

@@ -1,27 +1,27 @@
 //! One contraction alone, as an artifact with a variant for each candidate.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::time::Instant;
 
+use diffc_codegen::{Choice, Features, Instance, Platform, Program, Settings, Shape, Stage, Traits, Tuning};
 use diffc_ir::{DType, Graph, List, Op, SeededWeights, Tensor, Value, WeightError, Window};
 use diffc_runtime::internal::Tools;
 
 use crate::build::Build;
-use crate::emit::Platform;
-use crate::error::IoContext;
 use crate::files::{Contents, Destination, Scratch};
-use crate::kernels::{Choice, Features, Shape, Tuning};
-use crate::models::Model;
-use crate::{Error, Options, Precision, Result, Weights};
+use crate::{Error, Result};
 
 const SEEDED: SeededWeights = SeededWeights(1);
 /// Relative L2. Winograd's rounding is a hundredth of it, and one wrong tile of a large result is more.
 const TOLERANCE: f64 = 1e-4;
 const RUNS: usize = 5;
+const STAGE: &str = "trial";
 
 pub(super) struct Trial {
     pub(super) shape: Shape,
-    stage: String,
+    /// Those of the stage that the contraction comes from.
+    traits: Traits,
     input: Vec<usize>,
     matrix: diffc_ir::Type,
     window: Window,
@@ -29,12 +29,12 @@ pub(super) struct Trial {
 }
 
 impl Trial {
-    pub(super) fn new(graph: &Graph, value: Value, shape: Shape) -> Self {
+    pub(super) fn new(graph: &Graph, value: Value, shape: Shape, traits: Traits) -> Self {
         let node = &graph[value];
         let (source, matrix) = (graph.shape(node.args[0]), graph.ty(node.args[node.args.len() - 1]).clone());
         Self {
             shape,
-            stage: graph.stage().into(),
+            traits,
             input: [&source[..source.len() - 1], &matrix.shape[3..]].concat(),
             matrix,
             window: node.op.window().unwrap_or_default(),
@@ -53,11 +53,39 @@ impl Trial {
             false => format!("%y = contract(%x, {matrix})"),
         };
         format!(
-            "diffc-ir 1\nstage {} {{\n%x = input \"x\" : f32{}\n{call} upsample={upsample} stride={stride} pad={}\noutput \"y\" = %y\n}}",
-            self.stage,
+            "diffc-ir 1\nstage {STAGE} {{\n%x = input \"x\" : f32{}\n{call} upsample={upsample} stride={stride} pad={}\noutput \"y\" = %y\n}}",
             List(&self.input),
             List(&pad)
         )
+    }
+
+    /// The contraction as a program of one stage, with seeded weights.
+    fn program(&self) -> Result<Program> {
+        let source = format!("@\"w\"{}", List(&self.matrix.shape));
+        let matrix = match self.matrix.dtype {
+            DType::I8 => format!("row_bytes({source})"),
+            dtype => format!("cast({source}, {dtype})"),
+        };
+        let mut graphs = diffc_ir::parse(&self.text(&matrix, self.is_integer))
+            .map_err(|error| Error::Internal(format!("the tuner's graph is not valid: {error}")))?;
+        let mut stage = Stage::new(vec![Instance::new(graphs.remove(0), None)]);
+        stage.weights = Some(Rc::new(SEEDED));
+        stage.traits = self.traits;
+        Ok(Program::new("graph", vec![stage]))
+    }
+
+    /// One variant for each candidate, in which that candidate is the winner.
+    fn tunings(&self, candidates: &[Choice], base: &Tuning) -> Vec<Tuning> {
+        // A variant with cooperative matrices is dropped from a graph that has no f16 weights.
+        let matrices = if self.matrix.dtype == DType::F16 { base.uses.matrices } else { None };
+        let mut tunings = Vec::new();
+        for (index, &choice) in candidates.iter().enumerate() {
+            let mut tuning = base.using(Features { matrices, ..base.uses });
+            tuning.family = format!("candidate{index}");
+            tuning.winners = [(self.shape.to_string(), choice)].into();
+            tunings.push(tuning);
+        }
+        tunings
     }
 
     /// Each candidate's nanoseconds, or none for one that the driver rejects or whose result is wrong. Gives none at the deadline.
@@ -72,30 +100,15 @@ impl Trial {
             return Ok(None);
         }
         let folder = Scratch::inside(&std::env::temp_dir())?;
-        let (source, artifact) = (folder.path().join("trial.ir"), folder.path().join("artifact"));
-        let matrix = match (self.matrix.dtype, format!("@\"w\"{}", List(&self.matrix.shape))) {
-            (DType::I8, matrix) => format!("row_bytes({matrix})"),
-            (dtype, matrix) => format!("cast({matrix}, {dtype})"),
-        };
-        std::fs::write(&source, self.text(&matrix, self.is_integer)).writing(&source)?;
-        let options =
-            Options { weights: Weights::Random(SEEDED.0), precision: Precision::F32, ..Options::default() };
-        let model = Model::load(&source, &options)?;
+        let artifact = folder.path().join("artifact");
+        let program = self.program()?;
+        let platform = platform.with_tunings(self.tunings(candidates, tuning));
+        // The graph spells out its matrix's type, which f32 storage leaves as it is.
+        let settings = Settings { storage: DType::F32, skip_passes: &[] };
+        let destination = Destination::new(&artifact, Contents::Artifact)?;
+        Build::start(&program, &[], destination, None)?.finish(&platform, settings)?;
 
-        let variant = |(index, &choice): (usize, &Choice)| {
-            // Without f16 weights, the graph would have no variant with matrices.
-            let matrices = tuning.uses.matrices.filter(|_| self.matrix.dtype == DType::F16);
-            let mut tuning = tuning.using(Features { matrices, ..tuning.uses });
-            (tuning.family, tuning.winners) =
-                (format!("candidate{index}"), [(self.shape.to_string(), choice)].into());
-            tuning
-        };
-        let platform =
-            Platform { tunings: candidates.iter().enumerate().map(variant).collect(), ..platform.clone() };
-        Build::start(&model, Destination::new(&artifact, Contents::Artifact)?, &options)?
-            .finish(&platform)?;
-
-        let graph = &model.stages[0].instances[0].graph;
+        let graph = &program.stages[0].instances[0].graph;
         // Small whole numbers are exact in every type that a kernel may stage them in.
         let values = SEEDED.uniform("x", self.input.iter().product()).map(|value| (8.0 * value).round());
         let input = Tensor { shape: self.input.clone(), data: values.collect() };
@@ -103,19 +116,19 @@ impl Trial {
         let inputs = [("x".to_owned(), diffc_runtime::Tensor::new(input.shape, input.data)?)].into();
 
         let (mut device, mut times) = (diffc_runtime::Model::load(&artifact)?, Vec::new());
-        for tuning in platform.variants(graph) {
+        for tuning in platform.variants(graph, self.traits) {
             if Instant::now() >= deadline {
                 return Ok(None);
             }
             Tools(&mut device).choose_variant(&tuning.name())?;
-            let is_right = match device.run(&self.stage, &inputs) {
+            let is_right = match device.run(STAGE, &inputs) {
                 Err(diffc_runtime::Error::NotFinite { .. } | diffc_runtime::Error::Device(_)) => false,
                 outputs => check.passes(outputs?["y"].data()),
             };
             // To the end of the last dispatch, so that the gaps between them count.
             let mut run = || {
                 Tools(&mut device)
-                    .time_dispatches(&self.stage)
+                    .time_dispatches(STAGE)
                     .map(|spans| spans.last().map_or(0.0, |[_, end]| *end))
             };
             times.push(
@@ -189,9 +202,12 @@ mod tests {
         let graph = &diffc_ir::parse(text).unwrap()[0];
         let (_, value) = graph.outputs().next().unwrap();
         let inputs = diffc_ir::testing::seeded_inputs(graph);
-        let check =
-            Check::new(&Trial::new(graph, value, Shape::of(graph, value).unwrap()), graph, &inputs["x"])
-                .unwrap();
+        let check = Check::new(
+            &Trial::new(graph, value, Shape::of(graph, value).unwrap(), Traits::default()),
+            graph,
+            &inputs["x"],
+        )
+        .unwrap();
         let mut result = diffc_ir::interpret(graph, &SEEDED, &inputs).unwrap().remove("y").unwrap().data;
         assert!(check.passes(&result));
         result[77] += 0.01;

@@ -10,7 +10,7 @@ use diffc_runtime::internal::{CONTEXT, DENOISER, GUIDANCE, POOLED, PREDICTION, S
 pub(super) use self::infer::{infer, lineage};
 pub(super) use self::punet::{Entry, set_divisor};
 use super::blocks::{Builder, Built, Norm};
-use super::stage::{Instance, LENGTH_SUFFIX};
+use super::stage::Instance;
 use super::transformer::{Context, Transformer};
 use super::{Sizing, Stage, unet2d};
 use crate::{Result, Size};
@@ -131,7 +131,7 @@ impl ConditionalUnet {
             length: self
                 .entry
                 .is_none()
-                .then(|| b.fixed_input(&format!("{CONTEXT}{LENGTH_SUFFIX}"), &[1]))
+                .then(|| b.fixed_input(&format!("{CONTEXT}{}", diffc_ir::LENGTH_SUFFIX), &[1]))
                 .transpose()?,
         };
         let time = self.embed(&mut b, timestep, batch)?;

@@ -53,14 +53,13 @@ fn random_graphs_split_under_tiny_limits() {
 
 #[test]
 fn a_decoder_split_under_tiny_limits() {
-    let folder = tempfile::tempdir().unwrap();
-    let config = r#"{ "_class_name": "AutoencoderKL", "sample_size": [20, 12], "block_out_channels": [8, 40], "norm_num_groups": 4 }"#;
-    std::fs::write(folder.path().join("config.json"), config).unwrap();
-    let model = Model::load(&folder.path().join("config.json"), &Options::default()).unwrap();
-    let text = print([&model.stages[1].instances[0].graph]);
+    let text = include_str!("decoder.ir");
     // Bands with halos, matrices by rows and by inputs, and attention by ranges of keys.
     let limits = Limits { binding_bytes: 10 << 10, flops: 1 << 22, terms: 256 };
-    check_under(limits, &text, &Tuning::hardware(), &[], 2e-5, |value| value);
+    let traits = Traits { has_large_activations: true, ..Traits::default() };
+    let compiled = Compiled::new(text, &Tuning::hardware(), limits, DType::F32, traits, &[]);
+    let error = compiled.error(|value| value).unwrap();
+    assert!(error < 2e-5, "off by {error}");
 }
 
 #[test]
@@ -93,17 +92,17 @@ fn a_denoisers_activations_as_f16() {
         %gate = contract(%h, cast(@"gate"[48,1,1,12], f16)) |> gelu
         %gated = contract(%h, cast(@"up"[48,1,1,12], f16)) |> mul(%gate)
         %y = contract(%gated, cast(@"down"[12,1,1,48], f16))"#,
-    )
-    .replace("stage s", "stage unet");
+    );
+    let traits = Traits { fits_f16: true, ..Traits::default() };
     for family in families() {
         let tuning = Tuning { least_narrowed_bytes: 0, ..family };
-        let error = Compiled::new(&text, &tuning, Limits::default(), Precision::F16, &[])
+        let error = Compiled::new(&text, &tuning, Limits::default(), DType::F16, traits, &[])
             .error(|value| value)
             .unwrap();
         assert!((1e-5..2e-3).contains(&error), "{error}");
         let loud = text.replace("|> gelu", "|> mul(fill(1e6, [1,1,1]))");
         let outcome =
-            Compiled::new(&loud, &tuning, Limits::default(), Precision::F16, &[]).error(|value| value);
+            Compiled::new(&loud, &tuning, Limits::default(), DType::F16, traits, &[]).error(|value| value);
         assert!(matches!(outcome, Err(diffc_runtime::Error::NotFinite { .. })), "{outcome:?}");
     }
 }

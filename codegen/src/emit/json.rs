@@ -7,7 +7,8 @@ use crate::{Error, Result};
 
 const LINE_WIDTH: usize = 100;
 
-pub(crate) fn to_text(document: &impl Serialize) -> Result<String> {
+/// A document as indented JSON, in which each short value stays on one line.
+pub fn to_json_text(document: &impl Serialize) -> Result<String, Error> {
     // Going through text keeps each f32 at its shortest spelling.
     let value = serde_json::to_string(document).and_then(|text| serde_json::from_str(&text));
     let value: Value = value.map_err(|error| Error::Internal(format!("a document is not JSON: {error}")))?;

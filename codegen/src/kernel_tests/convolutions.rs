@@ -147,12 +147,12 @@ fn the_tuners_alternatives_and_staged_f16() {
 
 #[test]
 fn cooperative_matrices_are_a_variant_exactly_where_the_adapter_has_them() {
-    let platform = Platform::new(Target::Native).unwrap();
+    let platform = native();
     let units: Vec<&Tuning> =
         platform.tunings.iter().filter(|tuning| tuning.uses.matrices.is_some()).collect();
     let is_offered = platform.offered.features.iter().any(|name| name.contains("matrix"));
     assert_eq!(units.len(), usize::from(is_offered && platform.offered.subgroup_size.is_some()));
-    let text = stage(HALVES).replace("stage s", "stage unet");
+    let text = stage(HALVES);
     for tuning in units {
         // Sixteenths are exact in f16, so only the sums round.
         let shaders = check_with(&text, &forcing(&text, tuning, Choice::uses_matrices), &[], 1e-6, |value| {

@@ -2,34 +2,40 @@
 
 use std::path::Path;
 
+use diffc_runtime::internal::Index;
 use diffc_runtime::internal::web::{MODULES, PAGE, PAGE_MODULES, STYLE};
 
-use crate::Result;
-use crate::files::Staging;
+use crate::{Folder, Result};
 
-pub(crate) const RUNTIME_FILE: &str = "diffc.js";
-pub(crate) const PAGE_FILE: &str = "index.html";
+/// The browser runtime's file in an artifact.
+pub const RUNTIME_FILE: &str = "diffc.js";
+/// The page's file in an artifact.
+pub const PAGE_FILE: &str = "index.html";
 const PAGE_MARK: &str = r#"<meta name="generator" content="diffc">"#;
 const RUNTIME_MARK: &str = "// diffc ";
 const INTERFACE: &str = "{ DiffcError, load }";
 
-pub(super) fn write(folder: &Staging) -> Result<()> {
+pub(super) fn write(folder: &dyn Folder, _index: &Index) -> Result<()> {
     let version = env!("CARGO_PKG_VERSION");
     let heading = format!("{RUNTIME_MARK}{version}: the browser runtime, under the MIT licence.");
-    folder.write(RUNTIME_FILE, format!("{heading}\n{}export {INTERFACE};\n", linked(MODULES)))?;
+    folder.write_file(
+        RUNTIME_FILE,
+        format!("{heading}\n{}export {INTERFACE};\n", linked(MODULES)).as_bytes(),
+    )?;
     let script = format!("import {INTERFACE} from \"./{RUNTIME_FILE}\";\n{}", linked(PAGE_MODULES));
     let page = PAGE
         .replace(r#"<link rel="stylesheet" href="page.css">"#, &format!("<style>\n{STYLE}</style>"))
         .replace(r#" src="page.js">"#, &format!(">\n{script}"));
-    folder.write(PAGE_FILE, page)
+    folder.write_file(PAGE_FILE, page.as_bytes())
 }
 
 /// Whether a page is diffc's, and not one that a user has made their own.
-pub(crate) fn is_own_page(path: &Path) -> bool {
+pub fn is_own_page(path: &Path) -> bool {
     std::fs::read_to_string(path).is_ok_and(|text| text.contains(PAGE_MARK))
 }
 
-pub(crate) fn is_own_runtime(path: &Path) -> bool {
+/// Whether a script is diffc's browser runtime.
+pub fn is_own_runtime(path: &Path) -> bool {
     std::fs::read_to_string(path).is_ok_and(|text| text.starts_with(RUNTIME_MARK))
 }
 

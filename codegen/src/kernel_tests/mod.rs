@@ -7,25 +7,34 @@ mod integers;
 mod norms;
 
 use std::collections::BTreeMap;
+use std::path::Path;
+use std::rc::Rc;
 
 use diffc_ir::testing::{random_graph, seeded_inputs};
-use diffc_ir::{List, SeededWeights, Tensor, interpret, parse, print};
+use diffc_ir::{DType, List, SeededWeights, Tensor, interpret, parse, print};
 use diffc_passes::Limits;
+use diffc_runtime::internal::Gpu;
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
-use super::contraction::{Schedule, Sharing};
-use super::convolution::Algorithm;
-use super::{Choice, Features, Shape, Tuning};
-use crate::build::Build;
-use crate::emit::Platform;
-use crate::files::{Contents, Destination};
-use crate::models::Model;
-use crate::{Options, Precision, Target, Weights};
+use crate::error::IoContext;
+use crate::kernels::{Algorithm, Schedule, Sharing};
+use crate::{
+    Adapter, Choice, Features, Folder, Instance, Platform, Program, Settings, Shape, Stage, Traits, Tuning,
+};
+
+const SEEDED: SeededWeights = SeededWeights(9);
+
+/// The platform of this machine's adapter.
+fn native() -> Platform {
+    let gpu = Gpu::open(true).unwrap();
+    let merges_equal_loads = gpu.merges_equal_loads();
+    Platform::native(Adapter { kind: gpu.kind, capabilities: gpu.capabilities, merges_equal_loads })
+}
 
 /// Every family that the adapter can run.
 fn families() -> Vec<Tuning> {
-    let lanes = Platform::new(Target::Native).unwrap().offered.subgroup_size;
+    let lanes = native().offered.subgroup_size;
     [Tuning::hardware(), Tuning::software()]
         .into_iter()
         .chain(lanes.map(Tuning::software_subgroups))
@@ -71,6 +80,20 @@ fn stage(body: &str) -> String {
     format!("diffc-ir 1\nstage s {{\n{body}\noutput \"y\" = %y\n}}")
 }
 
+impl Folder for tempfile::TempDir {
+    fn path(&self) -> &Path {
+        self.path()
+    }
+
+    fn write_file(&self, file: &str, contents: &[u8]) -> crate::Result<()> {
+        let path = self.path().join(file);
+        std::fs::create_dir_all(path.parent().unwrap()).writing(&path)?;
+        std::fs::write(&path, contents).writing(&path)
+    }
+
+    fn record_file(&self, _: &str, _: &str) {}
+}
+
 /// A graph, compiled under one tuning.
 struct Compiled<'a> {
     text: &'a str,
@@ -78,18 +101,25 @@ struct Compiled<'a> {
 }
 
 impl<'a> Compiled<'a> {
-    fn new(text: &'a str, tuning: &Tuning, limits: Limits, precision: Precision, skip: &[&str]) -> Self {
+    fn new(
+        text: &'a str,
+        tuning: &Tuning,
+        limits: Limits,
+        storage: DType,
+        traits: Traits,
+        skip: &[&str],
+    ) -> Self {
+        let mut stage = Stage::new(vec![Instance::new(parse(text).unwrap().remove(0), None)]);
+        stage.weights = Some(Rc::new(SEEDED));
+        stage.traits = traits;
+        let program = Program::new("graph", vec![stage]);
+
+        let base = if tuning.uses.matrices.is_some() { native() } else { Platform::portable() };
+        let platform = Platform { tunings: vec![tuning.using(tuning.uses)], limits, ..base };
+        let skip_passes: Vec<String> = skip.iter().map(|&pass| pass.into()).collect();
+        let settings = Settings { storage, skip_passes: &skip_passes };
         let folder = tempfile::tempdir().unwrap();
-        let (source, artifact) = (folder.path().join("model.ir"), folder.path().join("artifact"));
-        std::fs::write(&source, text).unwrap();
-        let skip_passes = skip.iter().map(|&pass| pass.into()).collect();
-        let options = Options { weights: Weights::Random(9), precision, skip_passes, ..Options::default() };
-        let target = if tuning.uses.matrices.is_some() { Target::Native } else { Target::Portable };
-        let platform =
-            Platform { tunings: vec![tuning.using(tuning.uses)], limits, ..Platform::new(target).unwrap() };
-        let destination = Destination::new(&artifact, Contents::Artifact).unwrap();
-        let model = Model::load(&source, &options).unwrap();
-        Build::start(&model, destination, &options).unwrap().finish(&platform).unwrap();
+        crate::compile(&program, &platform, settings, &folder, |_, _, _| {}).unwrap();
         Self { text, folder }
     }
 
@@ -99,14 +129,13 @@ impl<'a> Compiled<'a> {
         let graph = &parse(self.text).unwrap()[0];
         let mut inputs = seeded_inputs(graph);
         inputs.values_mut().flat_map(|tensor| &mut tensor.data).for_each(|value| *value = adjust(*value));
-        let expected = interpret(graph, &SeededWeights(9), &inputs).unwrap();
+        let expected = interpret(graph, &SEEDED, &inputs).unwrap();
         let upload = |(name, tensor): (String, Tensor)| {
             (name, diffc_runtime::Tensor::new(tensor.shape, tensor.data).unwrap())
         };
         let inputs: BTreeMap<_, _> = inputs.into_iter().map(upload).collect();
 
-        let (mut model, mut errors) =
-            (diffc_runtime::Model::load(self.folder.path().join("artifact"))?, Vec::new());
+        let (mut model, mut errors) = (diffc_runtime::Model::load(self.folder.path())?, Vec::new());
         // The second run finds the first's leftovers in its buffers, where the first found zeros.
         for _ in 0..2 {
             for (name, actual) in model.run(graph.stage(), &inputs)? {
@@ -119,7 +148,7 @@ impl<'a> Compiled<'a> {
 
     /// The names of its shaders and plans.
     fn files(&self) -> String {
-        let stage = self.folder.path().join("artifact").join(parse(self.text).unwrap()[0].stage());
+        let stage = self.folder.path().join(parse(self.text).unwrap()[0].stage());
         std::fs::read_dir(stage).unwrap().map(|entry| format!("{:?} ", entry.unwrap().file_name())).collect()
     }
 }
@@ -133,7 +162,9 @@ fn check_under(
     tolerance: f64,
     adjust: impl Fn(f32) -> f32,
 ) -> String {
-    let compiled = Compiled::new(text, tuning, limits, Precision::F32, skip);
+    // At f32, this trait only allows the variant with cooperative matrices.
+    let traits = Traits { fits_f16: true, ..Traits::default() };
+    let compiled = Compiled::new(text, tuning, limits, DType::F32, traits, skip);
     let error = compiled.error(adjust).unwrap();
     assert!(error < tolerance, "off by {error} under {tuning:?}:\n{text}");
     compiled.files()

@@ -4,7 +4,7 @@ use super::contraction::{Problem, Schedule, Sharing};
 
 /// What a kind of adapter spends on things other than arithmetic.
 #[derive(Clone, Debug)]
-pub(super) struct Costs {
+pub(crate) struct Costs {
     /// With fewer threads than this, part of the device idles.
     pub(super) saturation: usize,
     /// A load or a store in a kernel that does little else.

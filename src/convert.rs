@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 
+use diffc_codegen::shards::{ShardWriter, append};
+use diffc_codegen::{Folder, to_json_text};
 use diffc_runtime::internal::{PackedTensor, RAW_ENCODING, ShardRange};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
-use super::json;
-use super::shards::{ShardWriter, append};
 use crate::error::{IoContext, Result};
 use crate::files::Staging;
 use crate::source::Checkpoint;
@@ -43,7 +43,7 @@ pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, folder: Staging) -> Resul
         manifest[REVISION_KEY] = revision.as_str().into();
     }
     (manifest["shards"], manifest["tensors"]) = (json!(shards), json!(tensors));
-    folder.write(MANIFEST_FILE, json::to_text(&manifest)?)?;
+    folder.write(MANIFEST_FILE, to_json_text(&manifest)?)?;
     folder.publish()
 }
 

@@ -27,21 +27,27 @@ pub(crate) enum Algorithm {
     Winograd { side: usize },
 }
 
+/// One way to compute a contraction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Choice {
+pub struct Choice {
     pub(crate) algorithm: Algorithm,
     pub(crate) schedule: Schedule,
 }
 
 impl Choice {
+    /// Whether two choices differ at most in their schedules.
+    pub fn has_same_algorithm(&self, other: &Self) -> bool {
+        self.algorithm == other.algorithm
+    }
+
     pub(crate) fn uses_matrices(&self) -> bool {
         matches!(self.schedule.sharing, Sharing::Matrices { .. })
     }
 }
 
-/// All that a choice depends on.
+/// Everything about a contraction that its choice depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Shape {
+pub struct Shape {
     matrix: [usize; 4],
     dtype: DType,
     is_integer: bool,
@@ -83,8 +89,8 @@ impl Shape {
         Self { matrix, dtype, is_integer, window, pixels }
     }
 
-    /// That of a contraction's node.
-    pub(crate) fn of(graph: &Graph, value: Value) -> Option<Self> {
+    /// A node's shape, if the node is a contraction.
+    pub fn of(graph: &Graph, value: Value) -> Option<Self> {
         let (node, is_integer) = (&graph[value], matches!(graph[value].op, Op::IntContract(_)));
         let (window, matrix) = (node.op.window()?, graph.ty(*node.args.last()?));
         Some(Self::new(&matrix.shape, matrix.dtype, is_integer, window, graph.shape(value)))
@@ -133,7 +139,8 @@ impl Shape {
 
     fn algorithms(&self, tuning: &Tuning) -> Vec<Algorithm> {
         let whole = self.problem(Algorithm::Direct { shares: 1 }, tuning);
-        // Only one sum is exact, and only a result that underfills the device gains from more.
+        // Shares are added as floats, so an exact integer sum is never shared. Only a result that is too
+        // small to fill the device gains from shares.
         let can_share = |&shares: &usize| {
             let is_long =
                 whole.depth.is_multiple_of(shares) && whole.taps * whole.depth / shares >= LEAST_SHARE;
@@ -143,7 +150,7 @@ impl Shape {
         let direct =
             [1, 2, 4, 5, 8, 10, 16].into_iter().filter(can_share).map(|shares| Algorithm::Direct { shares });
 
-        // Bytes are chosen to be small, and would not be once they were transformed.
+        // Transformed weights are f32, which would undo the memory that int8 weights were chosen to save.
         let is_plain = self.matrix[1..3] == [3, 3] && self.window.stride == 1 && self.dtype != DType::I8;
         let doubles = self.window == Window { upsample: 2, pad: [1; 4], stride: 1 };
         let derived = [Algorithm::Winograd { side: 2 }, Algorithm::Winograd { side: 4 }]
@@ -160,7 +167,7 @@ impl Shape {
     }
 
     /// The estimated time, in a thread's multiply-adds of a quad.
-    pub(crate) fn cost(&self, Choice { algorithm, schedule }: Choice, tuning: &Tuning) -> f64 {
+    pub fn cost(&self, Choice { algorithm, schedule }: Choice, tuning: &Tuning) -> f64 {
         let problem = self.problem(algorithm, tuning);
         let (bands, dispatches, moved) = match algorithm {
             Algorithm::Direct { shares: 1 } | Algorithm::Phases => (1.0, 1.0, 0),
@@ -181,8 +188,9 @@ impl Shape {
         bands * (band + dispatches * costs.dispatch) + derived
     }
 
-    /// Every choice, from the least estimated time up, except that the first is none of the alternatives.
-    pub(crate) fn candidates(&self, tuning: &Tuning) -> Vec<Choice> {
+    /// Every choice. The first is the default: the cheapest whose schedule is not one of the tuning's
+    /// alternatives. The others follow in order of estimated time.
+    pub fn candidates(&self, tuning: &Tuning) -> Vec<Choice> {
         let with_schedules = |algorithm| {
             let schedules =
                 tuning.schedules(self.problem(algorithm, tuning)).chain(tuning.alternatives.iter().copied());

@@ -19,22 +19,23 @@ mod matrix;
 mod reduce;
 mod sampler;
 mod shader;
-#[cfg(test)]
-mod tests;
 mod timestep;
 mod tuning;
 mod view;
 
 use diffc_ir::{DType, Graph, Node, Op, Pointwise, Value};
 
-use self::convolution::{Algorithm, Convolution};
-pub(crate) use self::convolution::{Choice, Shape};
+#[cfg(test)]
+pub(crate) use self::contraction::{Schedule, Sharing};
+pub(crate) use self::convolution::Algorithm;
+use self::convolution::Convolution;
+pub use self::convolution::{Choice, Shape};
 use self::epilogue::Epilogue;
 pub(crate) use self::map::copy;
 pub(crate) use self::matrix::BlockedMatrix;
 pub(crate) use self::sampler::{SamplerViews, sampler_update};
 pub(crate) use self::shader::{Access, Binding, LOOP_BUDGET, Launch};
-pub(crate) use self::tuning::{Features, Tuning, Winners};
+pub use self::tuning::{Features, Tuning, Winners};
 pub(crate) use self::view::{Memory, View};
 use crate::Result;
 

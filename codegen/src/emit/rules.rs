@@ -9,8 +9,8 @@ use diffc_runtime::internal::{
 
 use super::pack::Pack;
 use super::platform::Platform;
-use crate::Result;
 use crate::kernels::{LOOP_BUDGET, Launch, Memory, Tuning};
+use crate::{Limit, Result};
 
 pub(super) struct Rules<'a> {
     graph: &'a Graph,
@@ -29,12 +29,14 @@ impl<'a> Rules<'a> {
     }
 
     /// Records a need of the labelled work, and fails if the target cannot meet it.
-    pub(super) fn require(&mut self, label: &str, limit: &str, amount: u64) -> Result<()> {
+    pub(super) fn require(&mut self, label: &str, limit: &'static str, amount: u64) -> Result<()> {
         let offered = self.platform.offered.limit(limit);
-        if amount > offered {
-            let problem = format!("{label} needs a {limit} of {amount}, but the limit is {offered}");
-            return Err(self.platform.too_large(self.graph, &problem));
-        }
+        self.platform.check(
+            self.graph,
+            Limit::Device { name: limit, work: label.into() },
+            amount,
+            offered,
+        )?;
         let needed = self.needs.limits.entry(limit.into()).or_default();
         *needed = amount.max(*needed);
         Ok(())
@@ -49,13 +51,7 @@ impl<'a> Rules<'a> {
         }
         self.require(label, MAX_BINDINGS, launch.bindings.len() as u64)?;
         self.require(label, MAX_WORKGROUPS, launch.workgroups.into_iter().max().unwrap_or(1).into())?;
-        let turns = launch.loop_turns;
-        if turns > LOOP_BUDGET {
-            let problem = format!(
-                "{label} would loop {turns} times in one thread, and some drivers stop at {LOOP_BUDGET}"
-            );
-            return Err(self.platform.too_large(self.graph, &problem));
-        }
-        Ok(())
+        let turns = launch.loop_turns as u64;
+        self.platform.check(self.graph, Limit::LoopTurns(label.into()), turns, LOOP_BUDGET as u64)
     }
 }

@@ -17,7 +17,8 @@ mod schedule;
 mod staged;
 mod sums;
 
-pub(super) use self::schedule::{Extent, Problem, Schedule, Sharing};
+pub(super) use self::schedule::{Extent, Problem};
+pub(crate) use self::schedule::{Schedule, Sharing};
 pub(super) use self::sums::Arithmetic;
 use super::arithmetic::{plus, quotient, remainder, times};
 use super::shader::{Launch, Shader, wgsl};

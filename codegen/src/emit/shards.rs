@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::error::{Error, IoContext, Result};
 
 /// Places a tensor after the last, in a new shard if it would take that one past its limit.
-pub(super) fn append(shards: &mut Vec<Shard>, bytes: u64) -> ShardRange {
+pub fn append(shards: &mut Vec<Shard>, bytes: u64) -> ShardRange {
     let end = shards.last().map(|shard| shard.bytes.next_multiple_of(ALIGNMENT));
     let offset = end.filter(|offset| offset + bytes <= MAX_SHARD_BYTES).unwrap_or_else(|| {
         shards.push(Shard { file: None, bytes: 0, sha256: None });
@@ -22,7 +22,7 @@ pub(super) fn append(shards: &mut Vec<Shard>, bytes: u64) -> ShardRange {
 }
 
 /// Deals a stream of bytes into the arranged ranges, and names each shard once it is full.
-pub(super) struct ShardWriter<'a> {
+pub struct ShardWriter<'a> {
     folder: PathBuf,
     shards: &'a mut [Shard],
     ranges: std::vec::IntoIter<ShardRange>,
@@ -48,11 +48,13 @@ impl OpenShard {
 }
 
 impl<'a> ShardWriter<'a> {
-    pub(super) fn new(folder: PathBuf, shards: &'a mut [Shard], ranges: Vec<ShardRange>) -> Self {
+    /// Writes into `folder`. `ranges` are those that [`append`] gave, in order.
+    pub fn new(folder: PathBuf, shards: &'a mut [Shard], ranges: Vec<ShardRange>) -> Self {
         Self { folder, shards, ranges: ranges.into_iter(), left: 0, open: None }
     }
 
-    pub(super) fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+    /// Writes the next bytes of the tensors.
+    pub fn write(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
         while !bytes.is_empty() {
             let mut shard = match self.open.take() {
                 Some(shard) if self.left > 0 => shard,

@@ -3,6 +3,7 @@
 //! Weights are evaluated one at a time and streamed out, so memory does not grow with the model.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::Path;
 
 use diffc_ir::{DType, Type, Weight, WeightError, Weights};
 use diffc_runtime::internal::{
@@ -13,7 +14,6 @@ use half::slice::HalfFloatSliceExt;
 
 use super::shards::{ShardWriter, append};
 use crate::error::{Error, Result};
-use crate::files::Staging;
 use crate::kernels::BlockedMatrix;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,10 +76,10 @@ impl Pack {
         ty.shape.iter().map(|&extent| extent as u64).product::<u64>() * ty.dtype.bytes() as u64
     }
 
-    /// Writes the shards, if the weights have values, and returns the manifest.
+    /// Writes the shards into `folder`, if the weights have values, and returns the manifest.
     pub(super) fn write(
         &self,
-        folder: &Staging,
+        folder: &Path,
         stage: &str,
         weights: Option<&dyn Weights>,
     ) -> Result<Manifest> {
@@ -87,7 +87,7 @@ impl Pack {
         let is_constant = self.entries.iter().all(|entry| entry.weight.sources().is_empty());
         let Some(weights) = weights.or(is_constant.then_some(&NoSources)) else { return Ok(manifest) };
 
-        let mut writer = ShardWriter::new(folder.path().join(stage), &mut manifest.shards, ranges);
+        let mut writer = ShardWriter::new(folder.into(), &mut manifest.shards, ranges);
         for entry in &self.entries {
             let tensor = entry.weight.evaluate(weights)?;
             let mut write = |values: &[f32]| writer.write(&encode(entry, values)?);
@@ -154,10 +154,7 @@ fn parts(shape: &[usize], bytes: u64) -> Vec<(Vec<usize>, u64)> {
 
 fn encode(entry: &Entry, values: &[f32]) -> Result<Vec<u8>> {
     if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
-        return Err(Error::Weights(format!(
-            "weight {:?} overflows {}; check its scale and cast",
-            entry.name, entry.ty.dtype
-        )));
+        return Err(Error::Overflow { weight: entry.name.clone(), dtype: entry.ty.dtype });
     }
     Ok(match entry.ty.dtype {
         DType::F32 => values.iter().flat_map(|value| value.to_le_bytes()).collect(),

@@ -3,7 +3,7 @@
 use diffc_ir::{Graph, Op, Value};
 use diffc_runtime::internal::Port;
 
-use crate::models::{Instance, LENGTH_SUFFIX};
+use crate::Instance;
 
 fn port(graph: &Graph, name: &str, value: Value) -> Port {
     let shape = graph.shape(value).to_vec();
@@ -18,7 +18,7 @@ pub(super) fn outputs(graph: &Graph) -> Vec<Port> {
 pub(super) fn inputs(Instance { graph, presets, .. }: &Instance) -> Vec<Port> {
     let input = |(name, value): (&str, Value)| Port {
         optional: matches!(graph[value].op, Op::Input { optional: true, .. }),
-        length: length_of(graph, value).map(|(name, _)| name.into()),
+        length: graph.length_of(value).map(|(name, _)| name.into()),
         ids_below: ids_below(graph, value),
         preset: presets.get(name).cloned(),
         ..port(graph, name, value)
@@ -27,14 +27,6 @@ pub(super) fn inputs(Instance { graph, presets, .. }: &Instance) -> Vec<Port> {
     let lengths: Vec<String> = ports.iter().filter_map(|port| port.length.clone()).collect();
     ports.retain(|port| !lengths.contains(&port.name));
     ports
-}
-
-/// The input that holds how much of another's axis 1 is given.
-pub(super) fn length_of(graph: &Graph, input: Value) -> Option<(&str, Value)> {
-    let (Op::Input { name, .. }, [_, _, ..]) = (&graph[input].op, graph.shape(input)) else { return None };
-    graph
-        .inputs()
-        .find(|&(other, count)| other.strip_suffix(LENGTH_SUFFIX) == Some(name) && graph.shape(count) == [1])
 }
 
 /// Where the tables that an input indexes end. The kernel would give zeros for an id past them.

@@ -7,10 +7,15 @@ use super::access::Bound;
 use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::view::View;
 
-/// `sample` and `prediction` are the denoiser's, at batch 1 or, for guidance, 2. The sample may
-/// have further channels, which stay as they are. The rest are as in the plan.
+/// The memory that the sampler reads and writes. Most fields are those of the plan's `sampler`.
+///
+/// The kernel treats each item of a batch as a flat list, so a state may have any number of axes.
 pub(crate) struct SamplerViews {
-    pub(crate) sample: View,
+    /// Whether `input` and `prediction` are batches of two.
+    pub(crate) is_guided: bool,
+    /// The denoiser's input. Each item starts with the state, and anything after that stays as it is.
+    pub(crate) input: View,
+    /// The denoiser's output.
     pub(crate) prediction: View,
     pub(crate) state: View,
     pub(crate) noise: View,
@@ -25,7 +30,7 @@ pub(crate) fn sampler_update(views: &SamplerViews) -> Launch {
     let mut shader =
         Shader::new(name, "One sampling step: moves the sample on to the next timestep, in place.");
     for (name, view, access) in [
-        ("inputs", &views.sample, Access::ReadWrite),
+        ("inputs", &views.input, Access::ReadWrite),
         ("predictions", &views.prediction, Access::Read),
         ("state", &views.state, Access::ReadWrite),
         ("noise", &views.noise, Access::Read),
@@ -38,7 +43,8 @@ pub(crate) fn sampler_update(views: &SamplerViews) -> Launch {
     shader.bind("fault", "atomic<u32>", &views.fault, Access::ReadWrite);
 
     let fields = |names: &[&str]| names.iter().map(|name| format!("{name}: f32,\n")).collect::<String>();
-    let (count, slots, is_guided) = (views.state.columns(), Coefficients::SLOTS, views.sample.shape[0] == 2);
+    let count = views.state.columns();
+    let slots = Coefficients::SLOTS;
     wgsl!(
         shader,
         "
@@ -60,7 +66,7 @@ pub(crate) fn sampler_update(views: &SamplerViews) -> Launch {
     );
     shader.thread_entry(count);
     shader.lines("let current = state[index];\nvar prediction = predicted(index);");
-    if is_guided {
+    if views.is_guided {
         wgsl!(shader, "prediction += c.guidance * (predicted({count}u + index) - prediction);");
     }
     wgsl!(
@@ -80,8 +86,8 @@ pub(crate) fn sampler_update(views: &SamplerViews) -> Launch {
         inputs[index] = c.input * next;",
         2 * count
     );
-    if is_guided {
-        wgsl!(shader, "inputs[{}u + index] = c.input * next;", views.sample.strides[0]);
+    if views.is_guided {
+        wgsl!(shader, "inputs[{}u + index] = c.input * next;", views.input.strides[0]);
     }
     shader.loop_turns += slots + 1;
     shader.finish()

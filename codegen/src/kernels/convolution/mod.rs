@@ -8,7 +8,8 @@ mod winograd;
 
 use diffc_ir::Window;
 
-pub(crate) use self::choice::{Algorithm, Choice, Shape};
+pub(crate) use self::choice::Algorithm;
+pub use self::choice::{Choice, Shape};
 use super::epilogue::Epilogue;
 use super::shader::extents;
 use super::view::View;

@@ -45,7 +45,7 @@ impl Attention<'_> {
         self.keys.shape[2].div_ceil(tile) * (tile / 4 + 2) + 1
     }
 
-    /// Partial attention is not, since it writes two views of one buffer.
+    /// Partial attention cannot be tiled, because one dispatch may not write two views of the same buffer.
     pub(super) fn can_be_tiled(&self) -> bool {
         let Tiling { parts, own, .. } = self.tiling();
         self.logarithms.is_none() && 4 * parts * own <= TILE_QUADS && self.loop_turns() <= LOOP_BUDGET

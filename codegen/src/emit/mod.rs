@@ -1,0 +1,131 @@
+//! From optimised graphs to an artifact's files.
+//!
+//! Each stage gets a folder. `lower` makes a plan for each of its instances and variants, and meanwhile
+//! collects the shaders and the weights that those plans use. A stage `net` at one size gives:
+//!
+//! ```text
+//! net/plan-64x64.hardware.json     net/conv3x3_8_to_1x64x64x8_bias.hardware.wgsl
+//! net/plan-64x64.software.json     net/conv3x3_8_to_1x64x64x8_bias.software.wgsl
+//! net/manifest.json                net/stage-000-<sha256>.bin
+//! ```
+
+mod json;
+mod lower;
+mod memory;
+mod pack;
+mod platform;
+mod ports;
+mod rules;
+mod shaders;
+pub mod shards;
+mod sharing;
+mod storage;
+pub mod web;
+
+use std::collections::VecDeque;
+
+use diffc_ir::DType;
+use diffc_runtime::internal::{
+    self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize, Variant,
+};
+
+pub use self::json::to_json_text;
+use self::lower::Role;
+use self::pack::Pack;
+pub use self::platform::{Adapter, Platform};
+use self::shaders::Shaders;
+use crate::{Folder, Program, Result, Stage};
+
+/// Writes a stage's folder: a plan for each instance and variant, their shaders, and one pack. The stage's
+/// graphs have been through the passes.
+pub(crate) fn write_stage(
+    folder: &dyn Folder,
+    stage: &Stage,
+    platform: &Platform,
+    storage: DType,
+) -> Result<format::Stage> {
+    let name = stage.name();
+    let mut pack = Pack::default();
+    let mut shaders = Shaders::new(name);
+    let mut sizes = Vec::new();
+    for instance in &stage.instances {
+        let graph = &instance.graph;
+        let role = Role {
+            sampler: stage.sampler.as_ref(),
+            is_guided: instance.is_guided,
+            narrows: stage.traits.fits_f16 && storage != DType::F32,
+        };
+        let mut variants = Vec::new();
+        let mut tunings = VecDeque::from(platform.variants(graph, stage.traits));
+        while let Some(tuning) = tunings.pop_front() {
+            let (plan, needs) = lower::plan(graph, role, &tuning, platform, &mut pack, &mut shaders)?;
+            let file = format!("{name}/plan{}.{}.json", instance.suffix(), tuning.name());
+            folder.write_file(&file, to_json_text(&plan)?.as_bytes())?;
+            // Derived weights take more memory than the pack, so the loader gets a variant without them too.
+            if !plan.derived.is_empty() && tuning.has_lean_twin {
+                tunings.push_back(tuning.lean());
+            }
+            variants.push(Variant { name: tuning.name(), tuned_for: tuning.kind, needs, plan: file });
+        }
+        sizes.push(StageSize {
+            picture: instance.picture,
+            inputs: ports::inputs(instance),
+            outputs: ports::outputs(graph),
+            variants,
+        });
+    }
+    for (file, source) in shaders.files() {
+        folder.write_file(file, source.as_bytes())?;
+    }
+
+    let manifest = pack.write(&folder.path().join(name), name, stage.weights.as_deref())?;
+    for shard in &manifest.shards {
+        if let (Some(file), Some(sha256)) = (&shard.file, &shard.sha256) {
+            folder.record_file(&format!("{name}/{file}"), sha256);
+        }
+    }
+    let manifest_file = format!("{name}/manifest.json");
+    folder.write_file(&manifest_file, to_json_text(&manifest)?.as_bytes())?;
+    Ok(format::Stage {
+        name: name.into(),
+        tensors: stage.tensors,
+        parameters: stage.parameters,
+        inferred: stage.inferred,
+        pack: manifest_file,
+        sizes,
+    })
+}
+
+/// Writes the program's other files, the browser's files, and `artifact.json`, which makes the folder an
+/// artifact.
+pub(crate) fn write_index(
+    folder: &dyn Folder,
+    program: &Program,
+    stages: Vec<format::Stage>,
+    platform: &Platform,
+    storage: DType,
+) -> Result<()> {
+    let precision = match storage {
+        DType::F32 => "f32",
+        DType::F16 => "f16",
+        DType::I8 => "int8",
+    };
+    let index = format::Index {
+        format: ARTIFACT_FORMAT.into(),
+        version: ARTIFACT_VERSION,
+        compiler: concat!("diffc ", env!("CARGO_PKG_VERSION")).into(),
+        architecture: program.architecture.clone(),
+        target: platform.target.into(),
+        precision: precision.into(),
+        assumptions: program.assumptions.clone(),
+        unused: program.unused.clone(),
+        stages,
+        sampling: program.sampling.clone(),
+        cannot_paint: program.cannot_paint.clone(),
+    };
+    for (file, contents) in &program.files {
+        folder.write_file(file, contents)?;
+    }
+    web::write(folder, &index)?;
+    folder.write_file(INDEX_FILE, to_json_text(&index)?.as_bytes())
+}

@@ -1,0 +1,195 @@
+//! What a target means for a compile: the variants to make, and the limits that they must keep.
+//!
+//! The portable platform keeps to WebGPU's default limits, and has variants for GPUs and for software
+//! adapters, such as `hardware-subgroups-f16`, `hardware` and `software`. A native platform has the limits
+//! and features of one adapter. Both have the variant `hardware`, which needs no feature, so that a loader
+//! always has one to fall back on.
+
+use diffc_ir::{Graph, Op};
+use diffc_passes::Limits;
+use diffc_runtime::internal::recipe::SamplerPorts;
+use diffc_runtime::internal::{
+    AdapterKind, Capabilities, Coefficients, FLOP_BUDGET, MAX_BINDING_SIZE, MAX_BUFFER_SIZE,
+    MAX_WORKGROUP_BYTES, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature,
+};
+
+use crate::kernels::{Choice, Features, Tuning, Winners};
+use crate::{Error, Limit, Program, Result, Traits};
+
+/// The most attention scores in one stage. Each 4 Mi of them take three dispatches in its plan.
+const MAX_SCORES: u64 = 1 << 36;
+
+/// The workgroup memory that the largest tile of cooperative matrices takes.
+const MATRICES_WORKGROUP_BYTES: u64 = 24 << 10;
+
+/// The widest subgroup that the schedule of cooperative matrices works with.
+const MATRICES_MOST_LANES: u32 = 64;
+
+/// The devices that an artifact is for.
+#[derive(Clone, Debug)]
+pub struct Platform {
+    /// The target's name: `portable` or `native`.
+    pub target: &'static str,
+    /// Each gives one variant. They are in order of preference.
+    pub tunings: Vec<Tuning>,
+    pub(crate) offered: Capabilities,
+    pub(crate) limits: Limits,
+}
+
+/// What a native platform needs to know about its adapter.
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    /// Whether it is a GPU or a CPU.
+    pub kind: AdapterKind,
+    /// Its features and limits.
+    pub capabilities: Capabilities,
+    /// Whether a software adapter loads a value only once when all lanes of a subgroup ask for it. Plain
+    /// loads of weights are then faster than broadcasts.
+    pub merges_equal_loads: bool,
+}
+
+impl Platform {
+    /// For any WebGPU device.
+    pub fn portable() -> Self {
+        let hardware = Tuning::hardware();
+        let software = Tuning::software();
+        let features = Features { subgroups: true, f16: true, packed_dot: true, ..Features::default() };
+        let tunings = vec![
+            hardware.using(features),
+            hardware.with_packed_dot(),
+            hardware,
+            software.with_packed_dot(),
+            software,
+        ];
+        Self::new("portable", tunings, Capabilities::webgpu_default())
+    }
+
+    /// For one adapter.
+    pub fn native(adapter: Adapter) -> Self {
+        Self::new("native", native_tunings(&adapter), adapter.capabilities)
+    }
+
+    fn new(target: &'static str, tunings: Vec<Tuning>, offered: Capabilities) -> Self {
+        let binding_bytes = offered.limit(MAX_BINDING_SIZE).min(offered.limit(MAX_BUFFER_SIZE));
+        let limits = Limits { binding_bytes, flops: FLOP_BUDGET, ..Limits::default() };
+        Self { target, tunings, offered, limits }
+    }
+
+    /// The same limits with other variants.
+    pub fn with_tunings(&self, tunings: Vec<Tuning>) -> Self {
+        Self { tunings, ..self.clone() }
+    }
+
+    /// The tunings for an optimised graph. Where several differ only in features that the graph does not
+    /// use, the first of them is kept.
+    pub fn variants(&self, graph: &Graph, traits: Traits) -> Vec<Tuning> {
+        let mut variants: Vec<Tuning> = Vec::new();
+        for tuning in &self.tunings {
+            let Some(tuning) = tuning.for_graph(graph, traits) else { continue };
+            match variants.iter_mut().find(|earlier| earlier.name() == tuning.name()) {
+                Some(earlier) => earlier.has_lean_twin |= tuning.has_lean_twin,
+                None => variants.push(tuning),
+            }
+        }
+        variants
+    }
+
+    /// Gives the tuner's winners to the variants for one kind of adapter. Cooperative matrices are not
+    /// faster on every GPU, so their variant comes first only once they have won.
+    pub fn adopt(&mut self, kind: AdapterKind, winners: &Winners) {
+        for tuning in &mut self.tunings {
+            if tuning.kind == kind {
+                tuning.winners.clone_from(winners);
+            }
+        }
+        if winners.values().any(Choice::uses_matrices) {
+            self.tunings.sort_by_key(|tuning| tuning.uses.matrices.is_none());
+        }
+    }
+
+    /// Fails if no splitting can make the program fit. This is quick, so callers ask before any other work.
+    pub fn admit(&self, program: &Program) -> Result<(), Error> {
+        for stage in &program.stages {
+            for instance in &stage.instances {
+                self.admit_graph(&instance.graph, stage.sampler.as_ref())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn admit_graph(&self, graph: &Graph, sampler: Option<&SamplerPorts>) -> Result<()> {
+        let binding_bytes = self.limits.binding_bytes;
+        for (name, value) in graph.inputs().chain(graph.outputs()) {
+            let bytes = 4 * elements(graph.shape(value));
+            self.check(graph, Limit::PortBytes(name.into()), bytes, binding_bytes)?;
+        }
+        for (name, value) in graph.outputs() {
+            if sampler.is_some_and(|ports| ports.prediction == name) {
+                let state_bytes = 4 * elements(&graph.shape(value)[1..]);
+                let history_bytes = Coefficients::SLOTS as u64 * state_bytes;
+                self.check(graph, Limit::HistoryBytes, history_bytes, binding_bytes)?;
+            }
+        }
+        self.check(graph, Limit::AttentionScores, attention_scores(graph), MAX_SCORES)
+    }
+
+    /// Fails if a graph needs more of something than is allowed.
+    pub(super) fn check(&self, graph: &Graph, limit: Limit, needed: u64, allowed: u64) -> Result<()> {
+        if needed <= allowed {
+            return Ok(());
+        }
+        Err(Error::TooLarge { stage: graph.stage().into(), target: self.target, limit, needed, allowed })
+    }
+}
+
+fn elements(shape: &[usize]) -> u64 {
+    shape.iter().map(|&extent| extent as u64).product()
+}
+
+fn attention_scores(graph: &Graph) -> u64 {
+    let mut scores: u64 = 0;
+    for value in graph.values() {
+        let node = &graph[value];
+        if let Op::Attention { heads, .. } | Op::PartialAttention { heads, .. } = node.op {
+            let rows = elements(&graph.shape(value)[..2]) * heads as u64;
+            let keys = graph.shape(node.args[1])[1] as u64;
+            scores = scores.saturating_add(rows.saturating_mul(keys));
+        }
+    }
+    scores
+}
+
+fn native_tunings(adapter: &Adapter) -> Vec<Tuning> {
+    let capabilities = &adapter.capabilities;
+    let has = |feature: &str| capabilities.features.iter().any(|offered| offered == feature);
+    let features = Features {
+        subgroups: has(SUBGROUPS),
+        f16: has(SHADER_F16),
+        packed_dot: has(PACKED_DOT),
+        ..Features::default()
+    };
+    let hardware = Tuning::hardware();
+    let mut tunings = match adapter.kind {
+        AdapterKind::Hardware => vec![hardware.using(features), hardware.clone()],
+        AdapterKind::Software => {
+            let software = software_tuning(adapter);
+            let with_dot = software.using(Features { packed_dot: features.packed_dot, ..software.uses });
+            vec![with_dot, software, hardware.using(Features::default())]
+        }
+    };
+
+    let has_room = capabilities.limit(MAX_WORKGROUP_BYTES) >= MATRICES_WORKGROUP_BYTES;
+    let has_fixed_lanes = capabilities.subgroup_size.is_some_and(|lanes| lanes <= MATRICES_MOST_LANES);
+    let matrices = [16, 8].into_iter().find(|&side| has(&matrices_feature(side)));
+    if matrices.is_some() && features.f16 && has_room && has_fixed_lanes {
+        let subgroup_size = capabilities.subgroup_size;
+        tunings.push(hardware.using(Features { matrices, subgroup_size, ..features }));
+    }
+    tunings
+}
+
+fn software_tuning(adapter: &Adapter) -> Tuning {
+    let Some(lanes) = adapter.capabilities.subgroup_size else { return Tuning::software() };
+    let tuning = Tuning::software_subgroups(lanes);
+    if adapter.merges_equal_loads { tuning.without_broadcasts() } else { tuning }
+}

@@ -1,0 +1,97 @@
+//! diffc's back end. It takes a [`Program`], runs the passes on its graphs, and writes an artifact's
+//! shaders, plans and packs into a [`Folder`].
+//!
+//! The crate knows no model. A stage's name only names its files, and everything that decides precision or
+//! variants is in the stage's [`Traits`]. `kernels` writes the WGSL for one node. `emit` calls the kernels
+//! for a whole graph, plans its memory, and writes the files.
+//!
+//! ```no_run
+//! # fn example(text: &str, folder: &dyn diffc_codegen::Folder) -> Result<(), Box<dyn std::error::Error>> {
+//! use diffc_codegen::{Instance, Platform, Program, Settings, Stage};
+//!
+//! let graph = diffc_ir::parse(text)?.remove(0);
+//! let stage = Stage::new(vec![Instance::new(graph, None)]);
+//! let program = Program::new("graph", vec![stage]);
+//! let platform = Platform::portable();
+//! platform.admit(&program)?;
+//! diffc_codegen::compile(&program, &platform, Settings::default(), folder, |_, _, _| {})?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! This crate is a part of the compiler, and its Rust API changes with it.
+
+mod emit;
+mod error;
+#[cfg(test)]
+mod kernel_tests;
+mod kernels;
+mod program;
+
+use std::path::Path;
+
+use diffc_ir::{DType, Graph};
+
+pub use self::emit::{Adapter, Platform, shards, to_json_text, web};
+use self::error::Result;
+pub use self::error::{Error, Limit};
+pub use self::kernels::{Choice, Features, Shape, Tuning, Winners};
+pub use self::program::{Instance, Program, Stage, Traits};
+
+/// The choices of a compile that are not the platform's.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Settings<'a> {
+    /// How float matrices are stored. With f32, every activation is f32 too.
+    pub storage: DType,
+    /// The optional passes to leave out.
+    pub skip_passes: &'a [String],
+}
+
+impl<'a> Settings<'a> {
+    /// What the passes do, for weights whose values are not known.
+    pub fn passes(self, platform: &Platform) -> diffc_passes::Options<'a> {
+        diffc_passes::Options {
+            skip: self.skip_passes,
+            storage: self.storage,
+            weights: None,
+            limits: platform.limits,
+        }
+    }
+}
+
+/// The folder that an artifact is written into. A file's name is relative to it, with at most one `/`.
+pub trait Folder {
+    /// Where the folder is while it is written. Shards are too large to hold, so they are streamed there.
+    fn path(&self) -> &Path;
+
+    /// Writes a whole file, and makes its subfolder if that is missing.
+    fn write_file(&self, file: &str, contents: &[u8]) -> Result<(), Error>;
+
+    /// Takes note of a file that was streamed into [`Self::path`].
+    fn record_file(&self, file: &str, sha256: &str);
+}
+
+/// Writes a program's artifact. The platform must have [admitted](Platform::admit) the program.
+///
+/// `observe` is shown each instance's graph as it arrives, under the name `source`, and then after each pass.
+pub fn compile(
+    program: &Program,
+    platform: &Platform,
+    settings: Settings<'_>,
+    folder: &dyn Folder,
+    mut observe: impl FnMut(&Instance, &str, &Graph),
+) -> Result<(), Error> {
+    let mut written = Vec::new();
+    for stage in &program.stages {
+        let passes = diffc_passes::Options { weights: stage.weights.as_deref(), ..settings.passes(platform) };
+        let mut optimised = stage.clone();
+        for (source, instance) in stage.instances.iter().zip(&mut optimised.instances) {
+            observe(source, "source", &source.graph);
+            instance.graph = diffc_passes::optimize(source.graph.clone(), passes, |pass, graph| {
+                observe(source, pass, graph);
+            })?;
+        }
+        written.push(emit::write_stage(folder, &optimised, platform, settings.storage)?);
+    }
+    emit::write_index(folder, program, written, platform, settings.storage)
+}
