@@ -26,9 +26,11 @@ use super::pack::{Layout, Pack};
 use super::platform::Platform;
 use super::rules::Rules;
 use super::shaders::Shaders;
-use super::sharing::{self, Text, Use};
+use super::sharing::{self, Use};
 use super::storage::Storing;
-use crate::kernels::{self, Access, Binding, Launch, Memory, Operands, Queue, SamplerViews, Tuning, View};
+use crate::kernels::{
+    self, Access, Binding, Kernel, Launch, Memory, Operands, Queue, SamplerViews, Tuning, View,
+};
 use crate::{Error, Result};
 
 type Ports<'a> = BTreeMap<&'a str, View>;
@@ -115,7 +117,7 @@ struct Lowering<'a> {
     views: HashMap<Value, View>,
     allocations: Vec<Allocation>,
     /// Each distinct kernel's number, in order of first use.
-    kernels: HashMap<Text, usize>,
+    kernels: HashMap<Kernel, usize>,
     derived: Vec<DerivedWeight>,
     dispatches: Vec<Pending>,
     /// The label of the node being lowered, which its dispatches take.
@@ -303,9 +305,9 @@ impl<'a> Lowering<'a> {
     /// Checks a launch against the device's rules, and gives its kernel a number.
     fn pending(&mut self, launch: Launch) -> Result<Pending> {
         self.rules.admit(&self.label, &launch, self.pack)?;
-        let Launch { name, source, bindings, workgroups, flops, .. } = launch;
+        let Launch { kernel, bindings, workgroups, flops, .. } = launch;
         let next = self.kernels.len();
-        let kernel = *self.kernels.entry(Text { name, source }).or_insert(next);
+        let kernel = *self.kernels.entry(kernel).or_insert(next);
         Ok(Pending { label: self.label.clone(), kernel, workgroups, flops, bindings })
     }
 
@@ -328,9 +330,9 @@ impl<'a> Lowering<'a> {
 
     /// The plan's shader files, and how each distinct kernel uses one of them.
     fn pipelines(&mut self, shaders: &mut Shaders) -> Result<(Vec<String>, Vec<Use>)> {
-        let mut numbered: Vec<(Text, usize)> = self.kernels.drain().collect();
+        let mut numbered: Vec<(Kernel, usize)> = self.kernels.drain().collect();
         numbered.sort_by_key(|&(_, number)| number);
-        let kernels: Vec<Text> = numbered.into_iter().map(|(kernel, _)| kernel).collect();
+        let kernels: Vec<Kernel> = numbered.into_iter().map(|(kernel, _)| kernel).collect();
         let (shared, uses) = sharing::share(&kernels, self.tuning.kind);
 
         let mut files = Vec::new();
@@ -419,7 +421,7 @@ impl Placed<'_> {
     }
 
     fn dispatch(&self, pending: &Pending) -> Dispatch {
-        let (pipeline, numbers) = self.uses[pending.kernel].clone();
+        let Use { shader, numbers } = self.uses[pending.kernel].clone();
         let mut bindings = Vec::new();
         for binding in &pending.bindings {
             bindings.push(self.region(binding.memory, binding.offset, binding.bytes));
@@ -427,7 +429,7 @@ impl Placed<'_> {
         let writes_floats = |binding: &Binding| binding.access == Access::ReadWrite && !binding.is_packed;
         Dispatch {
             label: pending.label.clone(),
-            pipeline,
+            pipeline: shader,
             numbers,
             workgroups: pending.workgroups,
             flops: pending.flops,

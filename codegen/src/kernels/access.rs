@@ -9,8 +9,9 @@
 
 use diffc_ir::{DType, List};
 
-use super::arithmetic::{quotient, remainder, sum, times};
+use super::arithmetic::{ZERO, quotient, remainder, sum, times};
 use super::shader::{Access, Shader, wgsl};
+use super::template::{offset, size};
 use super::view::{View, merged};
 
 pub(super) const WIDEN: &str = "
@@ -131,7 +132,7 @@ impl Bound {
     pub(super) fn store(&self, row: &str, quad: &str, value: &str) -> String {
         match (self.packed, self.width) {
             (Some(columns), _) => {
-                let inside = format!("{quad} * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u({columns}u)");
+                let inside = format!("{quad} * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u({})", size(columns));
                 let mask = if columns.is_multiple_of(4) {
                     "vec4u(255u)".into()
                 } else {
@@ -155,11 +156,18 @@ impl Bound {
         let axes: Vec<(usize, usize)> = self.view.axes().collect();
         let (instances, matrix) = axes.split_at(self.instance_axes);
         let (rows, columns) = matrix.split_at(matrix.len() - 1);
-        let mut terms = vec![format!("{}u", self.start / self.width)];
-        terms.extend(coordinates("instance", instances, self.width));
+        let mut terms = coordinates("instance", instances, self.width);
         terms.extend(coordinates(row, rows, self.width));
         terms.extend(coordinates(column, columns, 1));
-        sum(terms.iter().map(String::as_str))
+        let from_start = sum(terms.iter().map(String::as_str));
+        let start = offset(self.start / self.width);
+        if from_start == ZERO {
+            start.to_string()
+        } else if start.value == 0 {
+            from_start
+        } else {
+            format!("{start} + {from_start}")
+        }
     }
 
     fn write_gather(&self, shader: &mut Shader, ty: &str) {
@@ -171,11 +179,11 @@ impl Bound {
             "
             fn gather_{name}(row: u32, quad: u32) -> {ty} {{
                 let columns = quad * 4u + vec4u(0u, 1u, 2u, 3u);
-                let inside = min(columns, vec4u({}u));
+                let inside = min(columns, vec4u({}));
                 let values = {ty}({elements});
                 return select({ty}(), values, columns == inside);
             }}",
-            columns - 1
+            size(columns - 1)
         );
     }
 
@@ -188,7 +196,7 @@ impl Bound {
             if position <= (columns - 1) % 4 {
                 shader.lines(&store);
             } else {
-                wgsl!(shader, "if {column} < {columns}u {{ {store} }}");
+                wgsl!(shader, "if {column} < {} {{ {store} }}", size(columns));
             }
         }
         shader.lines("}");
@@ -233,19 +241,19 @@ pub(super) fn write_joined_input(shader: &mut Shader, sources: &[View]) {
     let mut cases = Vec::new();
     let mut start = 0;
     for (index, source) in sources.iter().enumerate() {
-        let own = if start == 0 { position.into() } else { format!("{position} - {start}u") };
+        let within = if start == 0 { position.into() } else { format!("{position} - {}", size(start)) };
         let value = if by_quads && is_bytes {
-            Bound::word_quads(shader, &name(index), source).quad("row", &own)
+            Bound::word_quads(shader, &name(index), source).quad("row", &within)
         } else if by_quads {
-            Bound::quads(shader, &name(index), source, Access::Read).quad("row", &own)
+            Bound::quads(shader, &name(index), source, Access::Read).quad("row", &within)
         } else {
-            Bound::elements(shader, &name(index), source, Access::Read).element("row", &own)
+            Bound::elements(shader, &name(index), source, Access::Read).element("row", &within)
         };
         start += columns(source).div_ceil(unit);
         cases.push(if by_quads && index + 1 == sources.len() {
             format!("return {value};")
         } else {
-            format!("if {position} < {start}u {{ return {value}; }}")
+            format!("if {position} < {} {{ return {value}; }}", size(start))
         });
     }
 

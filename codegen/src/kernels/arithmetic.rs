@@ -1,6 +1,9 @@
-//! Index expressions with constants, written without the operations that would do nothing.
+//! Index expressions with constants, written without the operations that would do nothing. Each constant
+//! becomes a hole: an offset where it is added, and a size anywhere else.
 
-const ZERO: &str = "0u";
+use super::template::{offset, size};
+
+pub(super) const ZERO: &str = "0u";
 
 /// `expression`, ready to be multiplied or divided.
 fn factor(expression: &str) -> String {
@@ -11,27 +14,33 @@ pub(super) fn times(expression: &str, constant: usize) -> String {
     if constant == 1 || expression == ZERO {
         expression.into()
     } else {
-        format!("{} * {constant}u", factor(expression))
+        format!("{} * {}", factor(expression), size(constant))
     }
 }
 
 pub(super) fn quotient(expression: &str, constant: usize) -> String {
-    if constant == 1 { expression.into() } else { format!("{} / {constant}u", factor(expression)) }
+    if constant == 1 { expression.into() } else { format!("{} / {}", factor(expression), size(constant)) }
 }
 
 pub(super) fn remainder(expression: &str, constant: usize) -> String {
-    if constant == 1 { ZERO.into() } else { format!("{} % {constant}u", factor(expression)) }
+    if constant == 1 { ZERO.into() } else { format!("{} % {}", factor(expression), size(constant)) }
 }
 
 pub(super) fn plus(expression: &str, constant: usize) -> String {
-    sum([expression, &format!("{constant}u")])
+    if expression == ZERO {
+        offset(constant).to_string()
+    } else if constant == 0 {
+        expression.into()
+    } else {
+        format!("{expression} + {}", offset(constant))
+    }
 }
 
 pub(super) fn minus(expression: &str, constant: isize) -> String {
     if constant <= 0 {
         plus(expression, constant.unsigned_abs())
     } else {
-        format!("{expression} - {constant}u")
+        format!("{expression} - {}", size(constant.unsigned_abs()))
     }
 }
 
@@ -42,5 +51,5 @@ pub(super) fn sum<'a>(terms: impl IntoIterator<Item = &'a str>) -> String {
 
 /// `expression`, which is below `reach`, kept below `limit`.
 pub(super) fn clamped(expression: &str, reach: usize, limit: usize) -> String {
-    if reach <= limit { expression.into() } else { format!("min({expression}, {}u)", limit - 1) }
+    if reach <= limit { expression.into() } else { format!("min({expression}, {})", size(limit - 1)) }
 }

@@ -9,6 +9,7 @@ use super::access::{Bound, write_joined_input};
 use super::epilogue::Epilogue;
 use super::reduce::{Reduction, Team};
 use super::shader::{Access, Launch, Shader, extents, wgsl};
+use super::template::{loop_bound, size};
 use super::view::View;
 
 pub(super) fn moments(sources: &[View], chunk: usize, output: &View) -> Launch {
@@ -25,11 +26,11 @@ pub(super) fn moments(sources: &[View], chunk: usize, output: &View) -> Launch {
     shader.thread_entry(batch * chunks * quads);
     wgsl!(
         shader,
-        "let quad = index % {quads}u;
-        let chunk = index / {quads}u;
-        let first = chunk % {chunks}u * {chunk}u;
-        let first_row = chunk / {chunks}u * {pixels}u + first;
-        let count = min(first + {chunk}u, {pixels}u) - first;
+        "let quad = index % {quads};
+        let chunk = index / {quads};
+        let first = chunk % {chunks} * {chunk};
+        let first_row = chunk / {chunks} * {pixels} + first;
+        let count = min(first + {chunk}, {pixels}) - first;
         var mean = vec4f();
         var squares = vec4f();
         for (var seen = 0u; seen < count; seen++) {{
@@ -44,6 +45,10 @@ pub(super) fn moments(sources: &[View], chunk: usize, output: &View) -> Launch {
         moments.store("chunk * 3u", "quad", "vec4f(f32(count))"),
         moments.store("chunk * 3u + 1u", "quad", "mean"),
         moments.store("chunk * 3u + 2u", "quad", "squares"),
+        quads = size(quads),
+        chunks = size(chunks),
+        chunk = size(chunk),
+        pixels = size(pixels),
     );
     shader.loop_turns += chunk + 1;
     shader.finish()
@@ -68,25 +73,27 @@ pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team:
         struct Moments {{ count: f32, mean: f32, squares: f32 }}
 
         fn load_moments(item: u32, first_channel: u32, part: u32) -> Moments {{
-            let row = (item * {chunks}u + part / {width}u) * 3u;
-            let channel = first_channel + part % {width}u;
+            let row = (item * {chunks} + part / {width}) * 3u;
+            let channel = first_channel + part % {width};
             return Moments({});
         }}",
         ["row", "row + 1u", "row + 2u"].map(|row| moments.element(row, "channel")).join(", "),
+        chunks = size(chunks),
+        width = size(width),
     );
     let threads = team.threads;
     team.write(&mut shader, &[Reduction::Sum]);
     shader.workgroup_entry("index", batch * groups, threads);
     wgsl!(
         shader,
-        "let item = index / {groups}u;
-        let first_channel = index % {groups}u * {width}u;
+        "let item = index / {groups};
+        let first_channel = index % {groups} * {width};
 
         // Sums are taken around one chunk's mean, which keeps them small.
         let pivot = load_moments(item, first_channel, 0u).mean;
         var count = 0.0;
         var sum = 0.0;
-        for (var part = thread; part < {parts}u; part += {threads}u) {{
+        for (var part = thread; part < {parts}; part += {threads}u) {{
             let own = load_moments(item, first_channel, part);
             count += own.count;
             sum += own.count * (own.mean - pivot);
@@ -95,19 +102,20 @@ pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team:
         let mean = pivot + team_sum(thread, sum) / total;
 
         var squares = 0.0;
-        for (var part = thread; part < {parts}u; part += {threads}u) {{
+        for (var part = thread; part < {parts}; part += {threads}u) {{
             let own = load_moments(item, first_channel, part);
             squares += own.squares + own.count * (own.mean - mean) * (own.mean - mean);
         }}
         let inverse_deviation = inverseSqrt(team_sum(thread, squares) / total + {eps:?});
 
-        for (var channel = first_channel + thread; channel < first_channel + {width}u; channel += {threads}u) {{
+        for (var channel = first_channel + thread; channel < first_channel + {width}; channel += {threads}u) {{
             let scale = {gamma} * inverse_deviation;
             {} = scale;
             {} = {beta} - mean * scale;
         }}",
         coefficients.element("item * 2u", "channel"),
         coefficients.element("item * 2u + 1u", "channel"),
+groups = size(groups), width = size(width), parts = loop_bound(parts),
     );
     shader.loop_turns += 2 * team.pass_turns(parts) + team.pass_turns(width);
     shader.finish()
@@ -123,9 +131,9 @@ pub(super) fn apply(args: &[View], epilogue: &Epilogue, output: &View) -> Launch
     shader.quad_entry(output);
     wgsl!(
         shader,
-        "let item = row / {}u;
+        "let item = row / {};
         finish(row, quad, fma(load_input(row, quad), {}, {}));",
-        output.rows() / output.shape[0],
+        size(output.rows() / output.shape[0]),
         coefficients.quad("item * 2u", "quad"),
         coefficients.quad("item * 2u + 1u", "quad"),
     );

@@ -5,6 +5,7 @@ use super::access::Bound;
 use super::epilogue::Epilogue;
 use super::reduce::{Reduction, Team};
 use super::shader::{Access, Launch, Shader, extents, wgsl};
+use super::template::{loop_bound, size};
 use super::view::View;
 
 /// `args` are the input, then the layer's scale and shift.
@@ -22,9 +23,12 @@ pub(super) fn layer_norm(args: &[View], eps: f32, epilogue: &Epilogue, output: &
     let deviations = if columns.is_multiple_of(4) {
         format!("{input} - mean")
     } else {
-        format!("select(vec4f(), {input} - mean, quad * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u({columns}u))")
+        format!(
+            "select(vec4f(), {input} - mean, quad * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u({}))",
+            size(columns)
+        )
     };
-    let each_quad = format!("for (var quad = thread; quad < {quads}u; quad += {threads}u)");
+    let each_quad = format!("for (var quad = thread; quad < {}; quad += {threads}u)", loop_bound(quads));
     shader.workgroup_entry("row", output.rows(), threads);
     wgsl!(
         shader,

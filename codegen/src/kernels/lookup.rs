@@ -4,6 +4,7 @@ use super::access::Bound;
 use super::arithmetic::{quotient, remainder};
 use super::epilogue::Epilogue;
 use super::shader::{Access, Launch, Shader, extents, wgsl};
+use super::template::loop_bound;
 use super::view::View;
 
 pub(super) fn gather(ids: &View, table: &View, first: usize, epilogue: &Epilogue, output: &View) -> Launch {
@@ -36,12 +37,13 @@ pub(super) fn argmax(input: &View, output: &View) -> Launch {
     wgsl!(
         shader,
         "var best = 0u;
-        for (var column = 1u; column < {columns}u; column++) {{
+        for (var column = 1u; column < {columns}; column++) {{
             if {} > {} {{ best = column; }}
         }}
         {output} = f32(best);",
         input.element("index", "column"),
         input.element("index", "best"),
+        columns = loop_bound(columns),
     );
     shader.loop_turns += columns;
     shader.finish()

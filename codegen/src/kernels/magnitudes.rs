@@ -3,6 +3,7 @@
 use super::access::Bound;
 use super::reduce::{Reduction, Team};
 use super::shader::{Access, Launch, Shader, extents, wgsl};
+use super::template::loop_bound;
 use super::view::View;
 
 pub(super) fn magnitudes(input: &View, output: &View, team: Team) -> Launch {
@@ -18,7 +19,7 @@ pub(super) fn magnitudes(input: &View, output: &View, team: Team) -> Launch {
         shader,
         "var largest = 0.0;
         var squares = 0.0;
-        for (var row = thread; row < {rows}u; row += {threads}u) {{
+        for (var row = thread; row < {end}; row += {threads}u) {{
             let value = {value};
             largest = max(largest, abs(value));
             squares += value * value;
@@ -31,6 +32,7 @@ pub(super) fn magnitudes(input: &View, output: &View, team: Team) -> Launch {
         }}",
         output.element("0u", "column"),
         output.element("1u", "column"),
+        end = loop_bound(rows),
     );
     shader.loop_turns += team.pass_turns(rows) + team.pass_turns(0);
     shader.finish()

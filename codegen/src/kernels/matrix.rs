@@ -5,6 +5,7 @@ use diffc_ir::{DType, List, Tensor};
 use super::access::unpacked;
 use super::contraction::Arithmetic;
 use super::shader::{Access, Shader, wgsl};
+use super::template::size;
 use super::view::View;
 
 /// The layout of a matrix `[O, kh, kw, C]` that every schedule reads: `[O / 32, kh · kw · C, 32]`,
@@ -69,7 +70,8 @@ impl BlockedMatrix {
         arithmetic: Arithmetic,
     ) {
         let blocked = self.shape();
-        let (terms, block_quads) = (blocked[1], Self::BLOCK / 4);
+        let terms = size(blocked[1]);
+        let block_quads = Self::BLOCK / 4;
         let result = arithmetic.weights();
         let (stored, value) = match (arithmetic, matrix.dtype) {
             (Arithmetic::Float, DType::F16) => {
@@ -94,7 +96,7 @@ impl BlockedMatrix {
             shader,
             "
             fn load_right(k: u32, quad: u32) -> {result} {{
-                let stored = weights[(quad / {block_quads}u * {terms}u + {term}) * {block_quads}u + quad % {block_quads}u];
+                let stored = weights[(quad / {block_quads}u * {terms} + {term}) * {block_quads}u + quad % {block_quads}u];
                 return {value};
             }}"
         );

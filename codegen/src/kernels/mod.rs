@@ -1,7 +1,20 @@
-//! WGSL generation: a node, views of its operands and a [`Tuning`] in, dispatches out.
+//! The kernels write the WGSL for one node of an optimised graph.
 //!
-//! Shapes and strides are constants in the text. Layer names never are, so equal layers get equal
-//! text and share a pipeline, and no user's text reaches a shader.
+//! [`compute`] takes a node, a [`View`] of each operand and of the result, and a [`Tuning`]. It sends
+//! dispatches to a [`Queue`], which also lends it scratch memory. Each family of kernels has a module, and
+//! the simplest kernel is written like this:
+//!
+//! ```text
+//! let mut shader = Shader::new(name, "Doubles each element.");
+//! let value = Bound::quads(&mut shader, "input", input, Access::Read).quad("row", "quad");
+//! epilogue.write(&mut shader, output);
+//! shader.quad_entry(output);
+//! wgsl!(shader, "finish(row, quad, 2.0 * {value});");
+//! queue.launch(shader.finish())
+//! ```
+//!
+//! Shapes and strides are written into the code, as the holes that `template` describes. A layer's name
+//! never is. So equal layers give equal kernels, and no text of the user's reaches a shader.
 
 mod access;
 mod arithmetic;
@@ -19,6 +32,7 @@ mod matrix;
 mod reduce;
 mod sampler;
 mod shader;
+mod template;
 mod timestep;
 mod tuning;
 mod view;
@@ -34,16 +48,21 @@ use self::epilogue::Epilogue;
 pub(crate) use self::map::copy;
 pub(crate) use self::matrix::BlockedMatrix;
 pub(crate) use self::sampler::{SamplerViews, sampler_update};
-pub(crate) use self::shader::{Access, Binding, LOOP_BUDGET, Launch};
+pub(crate) use self::shader::{Access, Binding, Kernel, LOOP_BUDGET, Launch};
+pub(crate) use self::template::{Gap, Hole, HoleKind};
+#[cfg(test)]
+pub(crate) use self::template::{Template, loop_bound, offset, size};
 pub use self::tuning::{Features, Tuning, Winners};
 pub(crate) use self::view::{Memory, View};
 use crate::Result;
 
 /// Where kernels get temporary memory and send their dispatches.
 pub(crate) trait Queue {
+    /// A dense f32 view of new memory, which holds anything until it is written.
     fn scratch(&mut self, shape: &[usize]) -> View;
+    /// Adds a dispatch after all earlier ones.
     fn launch(&mut self, launch: Launch) -> Result<()>;
-    /// A weight in another layout, which `make` writes once, when the stage is loaded.
+    /// A view of a weight in another layout. The dispatch from `make` writes it once, when the stage is loaded.
     fn derive(
         &mut self,
         source: &View,
@@ -57,7 +76,7 @@ pub(crate) trait Queue {
 pub(crate) struct Operands<'a> {
     pub(crate) node: &'a Node,
     pub(crate) views: Vec<View>,
-    /// Where the first operand is an input that may be short, and is then padded with zeros: its length.
+    /// If the first operand is an input that may be given short, this holds its length. The rest is zeros.
     pub(crate) length: Option<View>,
 }
 
@@ -70,19 +89,28 @@ impl Operands<'_> {
     }
 }
 
-/// The norm that a node's kernel applies as it reads its source, so that its result is never stored.
+/// The norm before a convolution, if the convolution's kernel applies that norm as it reads. The norm's
+/// result is then never stored. Only Winograd's input transform does so, since it reads each pixel few times.
 pub(crate) fn absorbed_source(graph: &Graph, value: Value, tuning: &Tuning) -> Option<Value> {
-    let (&[source], shape) = (graph[value].sources(), Shape::of(graph, value)?) else { return None };
+    let &[source] = graph[value].sources() else { return None };
+    let shape = Shape::of(graph, value)?;
     let norm = &graph[source];
-    let is_plain_norm =
-        norm.op == Op::ApplyNorm && norm.epilogue.iter().all(|step| step.function == Pointwise::Silu);
-    let is_private = graph.is_used_once(source) && norm.hoisted == graph[value].hoisted;
-    (is_plain_norm && is_private && matches!(tuning.choose(&shape).algorithm, Algorithm::Winograd { .. }))
-        .then_some(source)
+    if norm.op != Op::ApplyNorm || norm.epilogue.iter().any(|step| step.function != Pointwise::Silu) {
+        return None;
+    }
+    if !graph.is_used_once(source) || norm.hoisted != graph[value].hoisted {
+        return None;
+    }
+    match tuning.choose(&shape).algorithm {
+        Algorithm::Winograd { .. } => Some(source),
+        Algorithm::Direct { .. } | Algorithm::Phases => None,
+    }
 }
 
-/// Queues the dispatches that compute a node into `output`. With an [`absorbed_source`], the node
-/// has no view of that.
+/// Queues the dispatches that compute a node into `output`.
+///
+/// If the node has an [`absorbed_source`], then `absorbed` is that norm with its operands, and `operands`
+/// has no view of the source.
 pub(crate) fn compute(
     operands: &Operands<'_>,
     absorbed: Option<&Operands<'_>>,
@@ -90,16 +118,19 @@ pub(crate) fn compute(
     tuning: &Tuning,
     queue: &mut dyn Queue,
 ) -> Result<()> {
-    let (node, (args, epilogue)) = (operands.node, operands.split());
+    let node = operands.node;
+    let (args, epilogue) = operands.split();
     match &node.op {
         &(Op::Contract(window) | Op::IntContract(window)) => {
-            let (sources, weights) = args.split_at(args.len() + node.sources().len() - node.args.len());
-            let (sources, norm) = match absorbed.map(Operands::split) {
-                Some(([sources @ .., coefficients], steps)) => (sources, Some((coefficients, steps))),
-                _ => (sources, None),
-            };
-            Convolution { sources, norm, weights, length: operands.length.as_ref(), window, epilogue, output }
-                .compute(tuning, queue)
+            let weight_count = node.args.len() - node.sources().len();
+            let (mut sources, weights) = args.split_at(args.len() - weight_count);
+            let mut norm = None;
+            if let Some(([norm_sources @ .., coefficients], steps)) = absorbed.map(Operands::split) {
+                sources = norm_sources;
+                norm = Some((coefficients, steps));
+            }
+            let length = operands.length.as_ref();
+            Convolution { sources, norm, weights, length, window, epilogue, output }.compute(tuning, queue)
         }
         Op::Magnitudes => queue.launch(magnitudes::magnitudes(&args[0], output, tuning.team())),
         &Op::Moments { chunk } => queue.launch(group_norm::moments(args, chunk, output)),
@@ -124,8 +155,10 @@ pub(crate) fn compute(
         }
         Op::Pad { before, .. } => {
             queue.launch(map::zeros(output))?;
-            let interior = (0..before.len())
-                .fold(output.clone(), |view, axis| view.slice(axis, before[axis], args[0].shape[axis]));
+            let mut interior = output.clone();
+            for (axis, &start) in before.iter().enumerate() {
+                interior = interior.slice(axis, start, args[0].shape[axis]);
+            }
             queue.launch(copy("pad", &args[0], &interior))
         }
         Op::Upsample { factors } => {
@@ -134,11 +167,11 @@ pub(crate) fn compute(
         }
         &Op::Concat { axis } => {
             let mut start = 0;
-            args.iter().try_for_each(|part| {
-                let range = output.slice(axis, start, part.shape[axis]);
+            for part in args {
+                queue.launch(copy("concat", part, &output.slice(axis, start, part.shape[axis])))?;
                 start += part.shape[axis];
-                queue.launch(copy("concat", part, &range))
-            })
+            }
+            Ok(())
         }
         Op::Transpose { perm } => queue.launch(copy("transpose", &args[0].transpose(perm), output)),
         Op::Reshape { .. } => {

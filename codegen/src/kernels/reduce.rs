@@ -1,6 +1,7 @@
 //! Reductions over a workgroup.
 
 use super::shader::{Shader, wgsl};
+use super::template::loop_bound;
 
 /// The threads that share one reduction.
 #[derive(Clone, Copy, Debug)]
@@ -51,9 +52,10 @@ impl Team {
                     shares[thread] = select({neutral}, own, lane == 0u);
                     workgroupBarrier();
                     var part = {neutral};
-                    for (var other = lane; other < {threads}u; other += lanes) {{ part = {}; }}
+                    for (var other = lane; other < {}; other += lanes) {{ part = {}; }}
                     workgroupBarrier();
                     return {builtin}(part);",
+                    loop_bound(threads),
                     combined("part", "shares[other]")
                 ),
                 Method::Tree => format!(

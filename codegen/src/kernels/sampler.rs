@@ -5,6 +5,7 @@ use diffc_runtime::internal::Coefficients;
 
 use super::access::Bound;
 use super::shader::{Access, Launch, Shader, extents, wgsl};
+use super::template::{loop_bound, offset, size};
 use super::view::View;
 
 /// The memory that the sampler reads and writes. Most fields are those of the plan's `sampler`.
@@ -67,27 +68,27 @@ pub(crate) fn sampler_update(views: &SamplerViews) -> Launch {
     shader.thread_entry(count);
     shader.lines("let current = state[index];\nvar prediction = predicted(index);");
     if views.is_guided {
-        wgsl!(shader, "prediction += c.guidance * (predicted({count}u + index) - prediction);");
+        wgsl!(shader, "prediction += c.guidance * (predicted({} + index) - prediction);", offset(count));
     }
     wgsl!(
         shader,
         "let clean = clamp(c.clean_from_sample * current + c.clean_from_prediction * prediction, -c.clip, c.clip);
         var next = c.sample * current + c.clean * clean + c.prediction * prediction + c.noise * noise[index];
-        for (var number = 0u; number < {slots}u; number++) {{
+        for (var number = 0u; number < {slots}; number++) {{
             let slot = c.slots[number];
-            let kept = history[number * {count}u + index];
+            let kept = history[number * {count} + index];
             next += slot.weight * kept;
-            history[number * {count}u + index] = slot.keep * kept + slot.from_sample * current + slot.from_prediction * prediction;
+            history[number * {count} + index] = slot.keep * kept + slot.from_sample * current + slot.from_prediction * prediction;
         }}
         // Outside an inpainting's mask, the sample is the original with the next step's noise.
-        let original = c.original * edit[{count}u + index] + c.first_noise * edit[{}u + index];
+        let original = c.original * edit[{original} + index] + c.first_noise * edit[{first_noise} + index];
         next = select(next, original, edit[index] > 0.5);
         state[index] = next;
         inputs[index] = c.input * next;",
-        2 * count
+slots = loop_bound(slots), count = size(count), original = offset(count), first_noise = offset(2 * count),
     );
     if views.is_guided {
-        wgsl!(shader, "inputs[{}u + index] = c.input * next;", views.input.strides[0]);
+        wgsl!(shader, "inputs[{} + index] = c.input * next;", offset(views.input.strides[0]));
     }
     shader.loop_turns += slots + 1;
     shader.finish()

@@ -1,8 +1,10 @@
-//! The writer that all WGSL goes through.
+//! The writer that all WGSL goes through. It indents the code, numbers the bindings, and records the holes
+//! that `template` describes.
 
 use diffc_runtime::internal::ALIGNMENT;
 
 use super::arithmetic::{quotient, remainder};
+use super::template::{Gap, Template, size};
 use super::view::{Memory, View};
 
 /// WebGPU's default limit on workgroups in one dimension. Larger grids continue in a second.
@@ -25,12 +27,23 @@ macro_rules! wgsl {
 }
 pub(super) use wgsl;
 
-/// A shader and one dispatch of it.
+/// A shader whose holes are not filled yet. Equal layers give equal kernels.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Kernel {
+    /// It says what the shader computes, and is safe as a file name.
+    pub(crate) name: String,
+    /// Comment lines, which spell out the shapes.
+    pub(crate) heading: String,
+    /// The `enable` directives and the bindings.
+    pub(crate) declarations: String,
+    pub(crate) binding_count: usize,
+    pub(crate) code: Template,
+}
+
+/// A kernel and one dispatch of it.
 #[derive(Debug)]
 pub(crate) struct Launch {
-    /// Says what the shader computes, and is safe as a file name.
-    pub(crate) name: String,
-    pub(crate) source: String,
+    pub(crate) kernel: Kernel,
     pub(crate) bindings: Vec<Binding>,
     pub(crate) workgroups: [u32; 3],
     /// An upper bound on the loop tests that one thread makes, over all its loops.
@@ -60,7 +73,10 @@ pub(super) struct Shader {
     heading: String,
     directives: String,
     declarations: String,
-    code: String,
+    code: Template,
+    /// What [`Self::define`] has appended.
+    definitions: Vec<&'static str>,
+    /// How many brackets are open at the end of the code.
     depth: usize,
     bindings: Vec<Binding>,
     workgroups: [u32; 3],
@@ -75,7 +91,8 @@ impl Shader {
             heading: String::new(),
             directives: String::new(),
             declarations: String::new(),
-            code: String::new(),
+            code: Template::default(),
+            definitions: Vec::new(),
             depth: 0,
             bindings: Vec::new(),
             workgroups: [1; 3],
@@ -95,10 +112,11 @@ impl Shader {
         self.directives += &format!("enable {extension};\n");
     }
 
-    /// Appends code that several bindings may ask for, unless it is there. It starts with a comment.
-    pub(super) fn define(&mut self, text: &str) {
-        if !text.trim().lines().next().is_some_and(|comment| self.code.contains(comment)) {
-            self.lines(text);
+    /// Appends a function that several bindings may ask for, unless it is there already.
+    pub(super) fn define(&mut self, function: &'static str) {
+        if !self.definitions.contains(&function) {
+            self.definitions.push(function);
+            self.lines(function);
         }
     }
 
@@ -107,9 +125,10 @@ impl Shader {
         for line in text.split('\n').map(str::trim) {
             self.depth -= usize::from(line.starts_with(['}', ')']));
             if !line.is_empty() {
-                self.code.push_str(&"    ".repeat(self.depth));
+                self.code.push(&"    ".repeat(self.depth));
             }
-            self.code.extend([line, "\n"]);
+            self.code.push(line);
+            self.code.push("\n");
             self.depth += usize::from(line.ends_with(['{', '(']));
         }
     }
@@ -158,7 +177,7 @@ impl Shader {
         let group = self.open(count, threads, builtins);
         wgsl!(self, "let {index} = {group};");
         if self.workgroups[1] > 1 {
-            wgsl!(self, "if {index} >= {count}u {{ return; }}");
+            wgsl!(self, "if {index} >= {} {{ return; }}", size(count));
         }
     }
 
@@ -167,7 +186,8 @@ impl Shader {
         let group = self.open(count.div_ceil(INDEPENDENT_THREADS), INDEPENDENT_THREADS, THREAD);
         wgsl!(
             self,
-            "let index = {group} * {INDEPENDENT_THREADS}u + thread;\nif index >= {count}u {{ return; }}"
+            "let index = {group} * {INDEPENDENT_THREADS}u + thread;\nif index >= {} {{ return; }}",
+            size(count)
         );
     }
 
@@ -189,20 +209,25 @@ impl Shader {
             @compute @workgroup_size({threads})
             fn main(@builtin(workgroup_id) group: vec3u, {builtins}) {{"
         );
-        if height == 1 { "group.x".into() } else { format!("(group.y * {width}u + group.x)") }
+        self.code.push_gap(Gap::Prologue);
+        if height == 1 { "group.x".into() } else { format!("(group.y * {} + group.x)", size(width)) }
     }
 
     /// Closes the entry point.
     pub(super) fn finish(mut self) -> Launch {
         self.lines("}");
-        let Self { name, heading, directives, declarations, code, bindings, workgroups, loop_turns, .. } =
-            self;
+        let kernel = Kernel {
+            name: self.name,
+            heading: self.heading,
+            declarations: self.directives + &self.declarations,
+            binding_count: self.bindings.len(),
+            code: self.code,
+        };
         Launch {
-            name,
-            source: format!("{heading}\n{directives}{declarations}{code}"),
-            bindings,
-            workgroups,
-            loop_turns,
+            kernel,
+            bindings: self.bindings,
+            workgroups: self.workgroups,
+            loop_turns: self.loop_turns,
             flops: 0,
         }
     }

@@ -7,6 +7,7 @@ use diffc_ir::timestep_frequencies;
 
 use super::access::Bound;
 use super::shader::{Access, Launch, Shader, extents, wgsl};
+use super::template::size;
 use super::view::View;
 
 pub(super) fn embedding(timesteps: &View, cos_first: bool, shift: f32, output: &View) -> Launch {
@@ -40,12 +41,13 @@ pub(super) fn embedding(timesteps: &View, cos_first: bool, shift: f32, output: &
     shader.thread_entry(rows * width);
     wgsl!(
         shader,
-        "let row = index / {width}u;
-        let column = index % {width}u;
+        "let row = index / {width};
+        let column = index % {width};
         let value = sine({timestep} * FREQUENCIES[column % {half}u], i32(column {} {half}u));
         {output} = select(0.0, value, column < {}u);",
         if cos_first { "<" } else { ">=" },
         2 * half,
+        width = size(width),
     );
     shader.finish()
 }

@@ -13,6 +13,7 @@ use crate::kernels::contraction::{self, Arithmetic, Extent, Problem};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::reduce::{Reduction, Team};
 use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
+use crate::kernels::template::{loop_bound, offset, size};
 use crate::kernels::view::View;
 use crate::kernels::{Queue, Tuning, copy};
 
@@ -114,11 +115,12 @@ fn softmax(
         Shader::new(name, &format!("Attention: softmax({scale:?} · scores) along each row, in place."));
     let score = Bound::elements(&mut shader, "scores", scores, Access::ReadWrite).element("row", "key");
     let logarithms = logarithms.map(|view| Bound::quads(&mut shader, "logarithms", view, Access::ReadWrite));
-    let width = format!("{}u", scores.columns());
+    let width = loop_bound(scores.columns()).to_string();
     let (visible, end) = match mask {
-        Mask::All => (format!("{keys}u"), width),
+        Mask::All => (size(keys).to_string(), width),
         Mask::Causal { first_query } => {
-            (format!("min(row % {}u + {}u, {keys}u)", scores.shape[2], first_query + 1), width)
+            let queries = size(scores.shape[2]);
+            (format!("min(row % {queries} + {}, {})", offset(first_query + 1), size(keys)), width)
         }
         Mask::Counted(count) => {
             write_count(&mut shader, count, keys);

@@ -12,6 +12,7 @@ use crate::kernels::Queue;
 use crate::kernels::access::Bound;
 use crate::kernels::arithmetic::{clamped, plus, quotient, remainder};
 use crate::kernels::shader::{Access, LOOP_BUDGET, Launch, Shader, extents, wgsl};
+use crate::kernels::template::{loop_bound, offset, size};
 
 const THREADS: usize = 64;
 /// The most quads of a head that one thread holds.
@@ -71,18 +72,22 @@ impl Attention<'_> {
             Shader::new(name, &format!("Attention with an online softmax, {tile} keys at a time."));
         shader.lines("\nvar<private> instance: u32;");
         for (name, view) in [("queries", &self.queries), ("keys", &self.keys), ("values", &self.values)] {
-            let last = format!("min(token, {}u)", view.shape[2] - 1);
+            let last = format!("min(token, {})", size(view.shape[2] - 1));
             let value = Bound::instanced(&mut shader, name, view, 2, Access::Read)
                 .quad(&last, &clamped("quad", pitch, quads));
-            let value =
-                if pitch > quads { format!("select(vec4f(), {value}, quad < {quads}u)") } else { value };
+            let value = if pitch > quads {
+                format!("select(vec4f(), {value}, quad < {})", size(quads))
+            } else {
+                value
+            };
             wgsl!(shader, "fn load_{name}(token: u32, quad: u32) -> vec4f {{ return {value}; }}");
         }
         self.epilogue.write_instanced(&mut shader, &self.output, 2);
+        let all = size(keys);
         let (end, visible) = match self.mask {
-            Mask::All => (format!("{keys}u"), format!("{keys}u")),
+            Mask::All => (all.to_string(), all.to_string()),
             Mask::Causal { first_query } => {
-                (format!("{keys}u"), format!("min(query + {}u, {keys}u)", first_query + 1))
+                (all.to_string(), format!("min(query + {}, {all})", offset(first_query + 1)))
             }
             Mask::Counted(count) => {
                 write_count(&mut shader, count, keys);
@@ -101,8 +106,8 @@ impl Attention<'_> {
         shader.workgroup_entry("tile", shape[0] * shape[1] * tiles, THREADS);
         wgsl!(
             shader,
-            "instance = tile / {tiles}u;
-            let query = tile % {tiles}u * {each}u + {};
+            "instance = tile / {tiles};
+            let query = tile % {tiles} * {each}u + {};
             let part = {};
             let end = {end};
             let visible = vec4u({visible});
@@ -110,6 +115,7 @@ impl Attention<'_> {
             var total = 0.0;",
             quotient("thread", parts),
             remainder("thread", parts),
+            tiles = size(tiles),
         );
         (0..own).for_each(|i| {
             wgsl!(
@@ -126,13 +132,13 @@ impl Attention<'_> {
         tiling.write_mixing(&mut shader);
         wgsl!(
             shader,
-            "}}\nworkgroupBarrier();\n}}\n\nif query >= {}u {{ return; }}\nlet normaliser = 1.0 / total;",
-            shape[2]
+            "}}\nworkgroupBarrier();\n}}\n\nif query >= {} {{ return; }}\nlet normaliser = 1.0 / total;",
+            size(shape[2])
         );
         for i in 0..own {
             let call = format!("finish(query, {}, mixed{i} * normaliser);", tiling.quad(i));
             shader.lines(&if (i + 1) * parts > quads {
-                format!("if {} < {quads}u {{ {call} }}", tiling.quad(i))
+                format!("if {} < {} {{ {call} }}", tiling.quad(i), size(quads))
             } else {
                 call
             });
@@ -182,9 +188,10 @@ impl Tiling {
         wgsl!(
             shader,
             "workgroupBarrier();
-            for (var key = 0u; key < {tile}u; key += 4u) {{
+            for (var key = 0u; key < {}; key += 4u) {{
                 let at = key * {pitch}u + part;
-                var dot0 = vec4f(); var dot1 = vec4f(); var dot2 = vec4f(); var dot3 = vec4f();"
+                var dot0 = vec4f(); var dot1 = vec4f(); var dot2 = vec4f(); var dot3 = vec4f();",
+            loop_bound(tile)
         );
         for i in 0..own {
             shader.lines(

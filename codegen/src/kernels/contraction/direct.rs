@@ -4,6 +4,7 @@
 use super::{Sharing, Tile};
 use crate::kernels::arithmetic::{clamped, plus, times};
 use crate::kernels::shader::{Shader, wgsl};
+use crate::kernels::template::loop_bound;
 
 pub(super) fn write(shader: &mut Shader, tile: Tile) {
     let Tile { problem, schedule } = tile;
@@ -17,7 +18,8 @@ pub(super) fn write(shader: &mut Shader, tile: Tile) {
         "let own_row = first_row + thread;
         let own_quad = first_quad;
 
-        for (var tap = 0u; tap < {taps}u; tap++) {{"
+        for (var tap = 0u; tap < {}; tap++) {{",
+        loop_bound(taps)
     );
     for row in 0..schedule.rows {
         wgsl!(

@@ -8,6 +8,7 @@ use super::staged::{stage_all, write_fetches};
 use crate::kernels::access::{NARROW, WIDEN};
 use crate::kernels::arithmetic::plus;
 use crate::kernels::shader::{Shader, wgsl};
+use crate::kernels::template::loop_bound;
 
 /// The quads of terms that are staged at a time.
 const STAGE: usize = 8;
@@ -74,13 +75,13 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, side: usize) {
     wgsl!(
         shader,
         "workgroupBarrier();
-        for (var slot = thread; slot < {}u; slot += {threads}u) {{
+        for (var slot = thread; slot < {}; slot += {threads}u) {{
             let row = first_row + slot / {side}u;
             let quad = first_quad + slot % {side}u;
             let at = slot * 4u;
             {}
         }}",
-        width * side,
+        loop_bound(width * side),
         tile.finish("row", "quad", "vec4f(sums[at], sums[at + 1u], sums[at + 2u], sums[at + 3u])", "")
     );
     shader.loop_turns += stages + width * side / threads + 2;

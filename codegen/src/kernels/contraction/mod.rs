@@ -22,6 +22,7 @@ pub(crate) use self::schedule::{Schedule, Sharing};
 pub(super) use self::sums::Arithmetic;
 use super::arithmetic::{plus, quotient, remainder, times};
 use super::shader::{Launch, Shader, wgsl};
+use super::template::{loop_bound, size};
 
 /// Adds the entry point to a shader that has the four functions.
 pub(super) fn write(mut shader: Shader, problem: Problem, schedule: Schedule) -> Launch {
@@ -79,8 +80,8 @@ impl Tile {
             Some(Extent::Depth) => shader.lines("let depth = counted_quads();"),
             Some(Extent::Rows) => wgsl!(
                 shader,
-                "let depth = select(0u, {}u, has_terms(first_row, {}u));",
-                problem.depth,
+                "let depth = select(0u, {}, has_terms(first_row, {}u));",
+                size(problem.depth),
                 schedule.tile_rows()
             ),
             None => {}
@@ -109,7 +110,7 @@ impl Tile {
         if matches!(self.problem.counted, Some(Extent::Depth | Extent::Rows)) {
             "depth".into()
         } else {
-            format!("{quads}u")
+            loop_bound(quads).to_string()
         }
     }
 
@@ -146,7 +147,8 @@ impl Tile {
         let [rows, quads] = self.reach();
         let limits = [(row, rows, self.problem.rows), (quad, quads, self.problem.quads)];
         let checks = limits.iter().filter(|(_, reach, limit)| reach > limit);
-        let checks: Vec<String> = checks.map(|(index, _, limit)| format!("{index} < {limit}u")).collect();
+        let checks: Vec<String> =
+            checks.map(|&(index, _, limit)| format!("{index} < {}", size(limit))).collect();
         let call = format!("finish({row}, {quad}, {sums});");
         if checks.is_empty() { call } else { format!("if {} {{ {call} }}", checks.join(" && ")) }
     }
@@ -173,7 +175,12 @@ impl Tile {
             (1..count)
                 .fold(name(0), |others, own| format!("select({others}, {}, {index} == {own}u)", name(own)))
         };
-        wgsl!(shader, "for (var y = 0u; y < {rows}u; y++) {{\nlet row = own_row + {};", times("y", down));
+        wgsl!(
+            shader,
+            "for (var y = 0u; y < {}; y++) {{\nlet row = own_row + {};",
+            loop_bound(rows),
+            times("y", down)
+        );
         if self.has_row_sums() {
             wgsl!(shader, "let row_sum = {};", chosen("y", rows, &|row| format!("row_sum{row}")));
         }
@@ -182,12 +189,13 @@ impl Tile {
         });
         wgsl!(
             shader,
-            "for (var x = 0u; x < {quads}u; x++) {{
+            "for (var x = 0u; x < {}; x++) {{
                 let quad = own_quad + {};
                 let sums = {};
                 {}
             }}
             }}",
+            loop_bound(quads),
             times("x", across),
             chosen("x", quads, &|quad| format!("sums{quad}")),
             self.finish("row", "quad", "sums", "row_sum")

@@ -4,6 +4,7 @@
 use super::Tile;
 use crate::kernels::arithmetic::{clamped, plus, quotient, remainder};
 use crate::kernels::shader::{Shader, wgsl};
+use crate::kernels::template::loop_bound;
 
 /// `stage` is how many quads of terms are staged at a time.
 pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
@@ -38,7 +39,7 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
     let team_row = if down == 1 { "0u".into() } else { quotient("thread", across) };
     wgsl!(shader, "let down = {team_row};\nlet across = {};", remainder("thread", across));
     let stages = stage_all(shader, tile, stage);
-    wgsl!(shader, "for (var term = 0u; term < {stage}u; term++) {{");
+    wgsl!(shader, "for (var term = 0u; term < {}; term++) {{", loop_bound(stage));
     for row in 0..schedule.rows {
         wgsl!(
             shader,

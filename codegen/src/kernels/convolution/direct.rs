@@ -12,6 +12,7 @@ use crate::kernels::contraction::{self, Extent, Problem, Schedule};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::matrix::BlockedMatrix;
 use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
+use crate::kernels::template::size;
 use crate::kernels::view::View;
 
 impl Convolution<'_> {
@@ -61,23 +62,27 @@ impl Convolution<'_> {
                 shader,
                 "
                 fn has_terms(first_row: u32, rows: u32) -> bool {{
-                    let token = first_row % {tokens}u;
-                    return f32(token) < {length} || (token + rows > {tokens}u && first_row < {}u);
+                    let token = first_row % {tokens};
+                    return f32(token) < {length} || (token + rows > {tokens} && first_row < {});
                 }}",
-                (batch - 1) * tokens
+                size((batch - 1) * tokens),
+                tokens = size(tokens),
             );
             problem.counted = Some(Extent::Rows);
         }
         // A share's terms are a range of each tap's.
-        let (own, terms) = (4 * problem.depth, problem.arithmetic.terms());
-        let (quad, term) = match (shares, problem.taps) {
-            (1, _) => ("quad".into(), "k".into()),
-            (_, 1) => (format!("instance * {}u + quad", problem.depth), format!("instance * {own}u + k")),
-            _ => (
-                format!("instance * {}u + quad", problem.depth),
-                format!("(k / {own}u * {shares}u + instance) * {own}u + k % {own}u"),
+        let share_quads = size(problem.depth);
+        let share_terms = size(4 * problem.depth);
+        let quad = if shares == 1 { "quad".into() } else { format!("instance * {share_quads} + quad") };
+        let term = match (shares, problem.taps) {
+            (1, _) => "k".into(),
+            (_, 1) => format!("instance * {share_terms} + k"),
+            _ => format!(
+                "(k / {share_terms} * {} + instance) * {share_terms} + k % {share_terms}",
+                size(shares)
             ),
         };
+        let terms = problem.arithmetic.terms();
         write_left(&mut shader, terms, &quad, window.pad.iter().any(|&amount| amount > 0));
         BlockedMatrix::new(&matrix.shape, zero_points.is_some()).write_loader(
             &mut shader,
@@ -172,14 +177,16 @@ pub(super) fn write_locate(
             let item = {};
             let y = {};
             let x = {};
-            return select(PADDING, (item * {height}u + {}) * {width}u + {}, y < {}u && x < {}u);
+            return select(PADDING, (item * {height} + {}) * {width} + {}, y < {} && x < {});
         }}",
         quotient("row", out_height * out_width),
         minus(&sum([top.0.as_str(), &quotient("tap", taps_x)]), top.1),
         minus(&sum([left.0.as_str(), &remainder("tap", taps_x)]), left.1),
         quotient("y", upsample),
         quotient("x", upsample),
-        height * upsample,
-        width * upsample,
+        size(height * upsample),
+        size(width * upsample),
+        height = size(height),
+        width = size(width),
     );
 }

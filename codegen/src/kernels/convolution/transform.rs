@@ -5,7 +5,8 @@ use crate::Result;
 use crate::kernels::Queue;
 use crate::kernels::contraction::Arithmetic;
 use crate::kernels::matrix::BlockedMatrix;
-use crate::kernels::shader::{Access, Shader, extents, wgsl};
+use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
+use crate::kernels::template::{loop_bound, size};
 use crate::kernels::view::View;
 
 /// Row i gives result i from a line of inputs.
@@ -52,12 +53,13 @@ pub(super) fn write_loops(
     let list =
         |count: usize, item: &dyn Fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
     (0..inputs).for_each(|y| wgsl!(shader, "var line{y}: array<vec4f, {results}>;"));
-    wgsl!(shader, "for (var y = 0u; y < {inputs}u; y++) {{");
+    wgsl!(shader, "for (var y = 0u; y < {}; y++) {{", loop_bound(inputs));
     (1..inputs).for_each(|y| wgsl!(shader, "line{} = line{y};", y - 1));
     wgsl!(shader, "line{} = transform(array({}));\n}}", inputs - 1, list(inputs, &load));
     wgsl!(
         shader,
-        "for (var x = 0u; x < {results}u; x++) {{\nlet column = transform(array({}));",
+        "for (var x = 0u; x < {}; x++) {{\nlet column = transform(array({}));",
+        loop_bound(results),
         list(inputs, &|y| format!("line{y}[0]"))
     );
     (0..results).for_each(|y| shader.lines(&store(y, &format!("column[{y}]"))));
@@ -81,43 +83,57 @@ impl Convolution<'_> {
         taps: usize,
         queue: &mut dyn Queue,
     ) -> Result<View> {
-        let (matrix, side) = (self.matrix(), transform.len() / taps);
+        let matrix = self.matrix();
+        let side = transform.len() / taps;
         let blocked = BlockedMatrix::new(&matrix.shape, false);
-        let (blocks, terms) = (blocked.shape()[0], 4 * blocked.depth());
-        queue.derive(matrix, layout, &[side * side, blocks, taps * taps * terms, 32], &|derived| {
-            let name = format!("{layout}_weights_{}", extents(&matrix.shape));
-            let mut shader = Shader::new(name, "Transforms a 3×3 convolution's weights, when the stage is loaded.");
-            blocked.write_loader(&mut shader, matrix, "k", Arithmetic::Float);
-            shader.bind("derived", "array<vec4f>", derived, Access::ReadWrite);
-            write_function(&mut shader, transform);
-            shader.thread_entry(blocks * terms * 8);
-            wgsl!(
-                shader,
-                "let block = index / {}u;
-                let term = index / 8u % {terms}u;
-                let quad = block * 8u + index % 8u;",
-                terms * 8
-            );
-            let store = |y: usize, value: &str| {
-                let (instance, tap) = (format!("{}u + x / {taps}u", y / taps * side), format!("{}u + x % {taps}u", y % taps * taps));
-                format!("derived[(((({instance}) * {blocks}u + block) * {}u + {tap}) * {terms}u + term) * 8u + index % 8u] = {value};", taps * taps)
-            };
-            write_loops(&mut shader, transform, |x| format!("load_right((y * 3u + {x}u) * {terms}u + term, quad)"), store);
-            shader.finish()
+        let shape = [side * side, blocked.shape()[0], taps * taps * 4 * blocked.depth(), 32];
+        queue.derive(matrix, layout, &shape, &|derived| {
+            weights_kernel(matrix, layout, transform, taps, derived)
         })
     }
 }
 
+/// The kernel that fills `derived` for [`Convolution::derive`].
+fn weights_kernel(matrix: &View, layout: &str, transform: Matrix, taps: usize, derived: &View) -> Launch {
+    let side = transform.len() / taps;
+    let blocked = BlockedMatrix::new(&matrix.shape, false);
+    let blocks = size(blocked.shape()[0]);
+    let terms = size(4 * blocked.depth());
+    let name = format!("{layout}_weights_{}", extents(&matrix.shape));
+    let mut shader = Shader::new(name, "Transforms a 3×3 convolution's weights, when the stage is loaded.");
+    blocked.write_loader(&mut shader, matrix, "k", Arithmetic::Float);
+    shader.bind("derived", "array<vec4f>", derived, Access::ReadWrite);
+    write_function(&mut shader, transform);
+    shader.thread_entry(blocks.value * terms.value * 8);
+    wgsl!(
+        shader,
+        "let block = index / {};
+        let term = index / 8u % {terms};
+        let quad = block * 8u + index % 8u;",
+        size(terms.value * 8)
+    );
+    let load = |x: usize| format!("load_right((y * 3u + {x}u) * {terms} + term, quad)");
+    let store = |y: usize, value: &str| {
+        let instance = format!("{}u + x / {taps}u", y / taps * side);
+        let tap = format!("{}u + x % {taps}u", y % taps * taps);
+        let line = format!("((({instance}) * {blocks} + block) * {}u + {tap}) * {terms} + term", taps * taps);
+        format!("derived[({line}) * 8u + index % 8u] = {value};")
+    };
+    write_loops(&mut shader, transform, load, store);
+    shader.finish()
+}
+
 /// Writes `load_right` for the matrix of such a stack that `instance` selects.
 pub(super) fn write_derived_loader(shader: &mut Shader, derived: &View) {
-    let (blocks, terms) = (derived.shape[1], derived.shape[2]);
+    let blocks = size(derived.shape[1]);
+    let terms = size(derived.shape[2]);
     shader.bind("weights", "array<vec4f>", derived, Access::Read);
     shader.describe(&format!("weights: {}", diffc_ir::List(&derived.shape)));
     wgsl!(
         shader,
         "
         fn load_right(k: u32, quad: u32) -> vec4f {{
-            return weights[((instance * {blocks}u + quad / 8u) * {terms}u + k) * 8u + quad % 8u];
+            return weights[((instance * {blocks} + quad / 8u) * {terms} + k) * 8u + quad % 8u];
         }}"
     );
 }

@@ -14,6 +14,7 @@ use crate::kernels::arithmetic::{minus, quotient};
 use crate::kernels::contraction::{self, Problem, Schedule};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
+use crate::kernels::template::{offset, size};
 use crate::kernels::view::View;
 
 struct Transforms {
@@ -102,12 +103,14 @@ impl Convolution<'_> {
         shader.quad_entry(&points.slice(0, 0, 1));
         wgsl!(
             shader,
-            "let tile = row + {}u;
-            let item = tile / {}u;
-            let top = tile / {across}u % {down}u * {side}u;
-            let left = tile % {across}u * {side}u;",
-            tiles.start,
-            down * across
+            "let tile = row + {};
+            let item = tile / {};
+            let top = tile / {across} % {down} * {side}u;
+            let left = tile % {across} * {side}u;",
+            offset(tiles.start),
+            size(down * across),
+            across = size(across),
+            down = size(down),
         );
     }
 
@@ -133,18 +136,20 @@ impl Convolution<'_> {
             "
             // Coordinates before an edge wrap around.
             fn pixel(item: u32, y: u32, x: u32, quad: u32{}) -> vec4f {{
-                let inside = y < {}u && x < {}u;
-                var value = load_input(select(0u, (item * {height}u + {}) * {width}u + {}, inside), quad);{}
+                let inside = y < {} && x < {};
+                var value = load_input(select(0u, (item * {height} + {}) * {width} + {}, inside), quad);{}
                 return select(vec4f(), value, inside);
             }}",
             if norm.is_some() { ", scale: vec4f, shift: vec4f" } else { "" },
-            height * upsample,
-            width * upsample,
+            size(height * upsample),
+            size(width * upsample),
             quotient("y", upsample),
             quotient("x", upsample),
             norm.as_ref()
                 .map(|(steps, _)| format!("\nvalue = fma(value, scale, shift);\n{}", steps.join("\n")))
                 .unwrap_or_default(),
+            height = size(height),
+            width = size(width),
         );
         write_function(&mut shader, matrix);
         self.open(&mut shader, &band);
@@ -164,7 +169,11 @@ impl Convolution<'_> {
         );
         let rest = if norm.is_some() { ", scale, shift" } else { "" };
         let store = |y: usize, value: &str| {
-            points.store(&format!("({}u + x) * {}u + row", y * matrix.len(), band.tiles.len()), "quad", value)
+            points.store(
+                &format!("({}u + x) * {} + row", y * matrix.len(), size(band.tiles.len())),
+                "quad",
+                value,
+            )
         };
         write_loops(
             &mut shader,
@@ -188,16 +197,16 @@ impl Convolution<'_> {
         self.epilogue.write(&mut shader, output);
         write_function(&mut shader, matrix);
         self.open(&mut shader, &band);
-        let (height, width) = (output.shape[1], output.shape[2]);
+        let height = size(output.shape[1]);
+        let width = size(output.shape[2]);
         let load = |x: usize| {
-            points.quad(&format!("(y * {}u + {x}u) * {}u + row", side + 2, band.tiles.len()), "quad")
+            points.quad(&format!("(y * {}u + {x}u) * {} + row", side + 2, size(band.tiles.len())), "quad")
         };
         let store = |y: usize, value: &str| {
-            let call =
-                format!("finish((item * {height}u + top + {y}u) * {width}u + left + x, quad, {value});");
-            let is_ragged = !height.is_multiple_of(side) || !width.is_multiple_of(side);
+            let call = format!("finish((item * {height} + top + {y}u) * {width} + left + x, quad, {value});");
+            let is_ragged = !height.value.is_multiple_of(side) || !width.value.is_multiple_of(side);
             if is_ragged {
-                format!("if top + {y}u < {height}u && left + x < {width}u {{ {call} }}")
+                format!("if top + {y}u < {height} && left + x < {width} {{ {call} }}")
             } else {
                 call
             }
