@@ -9,11 +9,12 @@ use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use crate::Error;
+use crate::format::recipe::Tokenizer;
 use crate::format::{
     ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, Index, MAX_SIDE, Manifest, PACK_SCHEMA, PACK_VERSION,
-    Plan, Stage, Tokenizer, Variant, hex,
+    Plan, Stage, Variant, hex,
 };
+use crate::{Error, legacy};
 
 /// An artifact's folder and its index.
 #[derive(Debug)]
@@ -36,7 +37,7 @@ impl Artifact {
         read_json::<Header>(&root.join(INDEX_FILE)).is_ok_and(|header| header.format == ARTIFACT_FORMAT)
     }
 
-    /// Reads the index.
+    /// Reads the index. One of format 1 is translated, so the rest of the runtime knows only format 2.
     pub fn open(root: &Path) -> Result<Self, Error> {
         let path = root.join(INDEX_FILE);
         if fs::metadata(&path)
@@ -44,32 +45,34 @@ impl Artifact {
         {
             return Err(Error::NotAnArtifact(root.into()));
         }
-        match read_json::<Header>(&path)? {
+        let index: Index = match read_json::<Header>(&path)? {
             Header { format, .. } if format != ARTIFACT_FORMAT => {
                 return Err(Error::NotAnArtifact(root.into()));
             }
             Header { version, .. } if version > ARTIFACT_VERSION => {
                 return Err(Error::NewerFormat { version });
             }
-            _ => {}
-        }
-        let index: Index = read_json(&path)?;
+            Header { version: ARTIFACT_VERSION, .. } => read_json(&path)?,
+            _ => legacy::upgrade(read_json(&path)?),
+        };
         let is_empty =
             |stage: &Stage| stage.sizes.is_empty() || stage.sizes.iter().any(|size| size.variants.is_empty());
         if index.stages.iter().any(is_empty) {
             return Err(Error::damaged(path, "lists a stage without a plan"));
         }
         let pictures = index.stages.iter().flat_map(|stage| &stage.sizes).filter_map(|size| size.picture);
-        if pictures.flat_map(<[u32; 2]>::from).any(|side| !(1..=MAX_SIDE).contains(&side)) {
+        let painted = index.recipe.iter().flat_map(|recipe| recipe.sizes.iter().copied());
+        if pictures.chain(painted).flat_map(<[u32; 2]>::from).any(|side| !(1..=MAX_SIDE).contains(&side)) {
             return Err(Error::damaged(path, "lists a picture of an impossible size"));
         }
         Ok(Self { root: root.into(), index })
     }
 
-    /// The named stage, which has at least one size, each with at least one variant.
+    /// The named stage, which has at least one size, each with at least one variant. Internal stages are
+    /// not found.
     pub fn stage(&self, name: &str) -> Result<&Stage, Error> {
-        self.index.stages.iter().find(|stage| stage.name == name).ok_or_else(|| {
-            let names: Vec<&str> = self.index.stages.iter().map(|stage| stage.name.as_str()).collect();
+        self.index.public_stages().find(|stage| stage.name == name).ok_or_else(|| {
+            let names: Vec<&str> = self.index.public_stages().map(|stage| stage.name.as_str()).collect();
             Error::Request(format!("the artifact has no stage {name:?}; it has: {}", names.join(", ")))
         })
     }

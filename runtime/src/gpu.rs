@@ -4,11 +4,11 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use wgpu::{CooperativeScalarType, DeviceType, ErrorFilter, Features, PowerPreference};
 
-use crate::Error;
 use crate::format::{
-    AdapterKind, Capabilities, PACKED_DOT, SHADER_F16, SUBGROUPS, StageSize, Variant, matrices_feature,
+    AdapterKind, Capabilities, PACKED_DOT, SHADER_F16, SUBGROUPS, Stage, StageSize, Variant, matrices_feature,
 };
 use crate::pipelines::Cache;
+use crate::{Error, Failure};
 
 /// Names a variant to run in place of the one that suits the adapter.
 const VARIANT_VARIABLE: &str = "DIFFC_VARIANT";
@@ -113,15 +113,23 @@ impl Gpu {
     }
 
     /// The variants that the adapter can run: at least one, with those tuned for its kind first.
-    pub(crate) fn runnable<'a>(&self, size: &'a StageSize) -> Result<Vec<&'a Variant>, Error> {
+    pub(crate) fn runnable<'a>(
+        &self,
+        stage: &Stage,
+        size: &'a StageSize,
+    ) -> Result<Vec<&'a Variant>, Failure> {
         let mut variants: Vec<&Variant> = size.variants.iter().collect();
-        if let Some(name) = &self.variant {
+        // The caller cannot see an internal stage, so such a stage need not have the variant that is asked for.
+        let is_binding =
+            |name: &&String| !stage.internal || variants.iter().any(|variant| variant.name == **name);
+        if let Some(name) = self.variant.as_ref().filter(is_binding) {
             let names: Vec<&str> = variants.iter().map(|variant| variant.name.as_str()).collect();
             if !names.contains(&name.as_str()) {
                 let names = names.join(", ");
                 return Err(Error::Request(format!(
                     "{VARIANT_VARIABLE} is {name:?}, but the artifact has: {names}"
-                )));
+                ))
+                .into());
             }
             variants.retain(|variant| variant.name == *name);
         } else if self.kind == AdapterKind::Hardware {
@@ -129,17 +137,23 @@ impl Gpu {
             variants.retain(|variant| variant.tuned_for == self.kind);
         }
         variants.sort_by_key(|variant| variant.tuned_for != self.kind);
-        let mut lacking = String::new();
-        variants.retain(|variant| {
-            variant.needs.unmet_by(&self.capabilities).map(|need| lacking = need).is_none()
-        });
+        let last_resort = variants.last().map(|variant| &variant.needs);
+        variants.retain(|variant| variant.needs.unmet_by(&self.capabilities).is_none());
         if !variants.is_empty() {
             return Ok(variants);
         }
-        Err(Error::Unsupported(format!(
-            "{} cannot run this artifact, which needs {lacking}. Compile it on this machine, or with --target portable",
+
+        let lacking = last_resort.and_then(|needs| needs.unmet_by(&self.capabilities)).unwrap_or_default();
+        let mut failure = Failure::from(Error::Unsupported(format!(
+            "{} cannot run this artifact, which needs {lacking}. Compile it on this machine, or with the option \
+             `target` portable",
             self.description
-        )))
+        )));
+        if let Some((name, needed)) = last_resort.and_then(|needs| needs.limit_unmet_by(&self.capabilities)) {
+            failure.limit = Some(self.capabilities.limit(name));
+            failure.needed = Some(needed);
+        }
+        Err(failure)
     }
 
     /// Makes calls on the device, and keeps their failure for [`Self::check`]. Every call goes through

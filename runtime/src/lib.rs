@@ -9,8 +9,14 @@
 //! # Ok::<(), diffc_runtime::Error>(())
 //! ```
 //!
-//! The runtime knows no architecture. An artifact's plans list buffers, shaders and dispatches,
-//! and the host computes only tokens, noise and the sampler's coefficients.
+//! The runtime knows no architecture. An artifact's plans list buffers, shaders and dispatches, and
+//! its recipe says how the stages join into a picture. The host computes only tokens, noise, pixels and
+//! the sampler's coefficients.
+
+#![allow(
+    clippy::result_large_err,
+    reason = "a failure is rare, and its fields are plain so that apps can match them"
+)]
 
 mod artifact;
 mod error;
@@ -18,6 +24,7 @@ mod executor;
 mod format;
 mod gpu;
 mod inputs;
+mod legacy;
 mod model;
 mod peaks;
 mod pipelines;
@@ -31,10 +38,10 @@ mod tools;
 mod web;
 mod weights;
 
-pub use error::Error;
+pub use error::{Error, Failure};
 pub use model::Model;
 pub use progress::Progress;
-pub use sampling::{Picture, Sampler, Settings};
+pub use sampling::{Picture, Preview, Sampler, Settings};
 pub use tensor::Tensor;
 /// The version of wgpu that [`Model::with_device`] takes.
 pub use wgpu;
@@ -48,9 +55,13 @@ pub mod internal {
     pub use crate::gpu::Gpu;
     pub use crate::peaks::Peaks;
     pub use crate::pipelines::is_pipeline_cache;
-    pub use crate::sampling::{Coefficients, SAMPLERS, check_settings, interleave};
+    pub use crate::sampling::{Coefficients, SAMPLERS, check_settings};
     pub use crate::tokenizer::Encoder;
     pub use crate::tools::Tools;
+    /// Format 1, and its translation into format 2.
+    pub mod legacy {
+        pub use crate::legacy::*;
+    }
     /// The browser runtime's source.
     pub mod web {
         pub use crate::web::*;

@@ -8,8 +8,9 @@ use crate::artifact::Artifact;
 use crate::format::MATRICES;
 use crate::gpu::Gpu;
 use crate::progress::Observer;
+use crate::sampling::{self, Listeners};
 use crate::stages::Stages;
-use crate::{Error, Picture, Progress, Settings, Tensor, sampling};
+use crate::{Error, Failure, Picture, Preview, Progress, Settings, Tensor};
 
 /// A compiled model, ready to paint.
 ///
@@ -64,9 +65,36 @@ impl Model {
     pub fn generate_with(
         &mut self,
         settings: &Settings,
-        mut on_progress: impl FnMut(Progress) -> ControlFlow<()>,
+        on_progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Picture, Error> {
-        sampling::paint(&self.artifact, &mut self.stages, settings, Observer(&mut on_progress), None)
+        Ok(self.paint(settings, on_progress, None)?)
+    }
+
+    /// Paints as [`generate_with`](Self::generate_with) does, and tells more: `on_preview` gets every step's
+    /// guess at the picture, and a [`Failure`] has fields that an app can act on.
+    ///
+    /// Previews make each step wait for a read from the device. Without `on_preview`, nothing is read.
+    ///
+    /// ```no_run
+    /// use std::ops::ControlFlow;
+    ///
+    /// use diffc_runtime::{Model, Preview, Settings};
+    ///
+    /// let mut model = Model::load("site")?;
+    /// let mut show = |preview: Preview| println!("step {} of {}", preview.step, preview.steps);
+    /// let picture = model.paint(&Settings::default(), |_| ControlFlow::Continue(()), Some(&mut show))?;
+    /// # Ok::<(), diffc_runtime::Failure>(())
+    /// ```
+    pub fn paint(
+        &mut self,
+        settings: &Settings,
+        mut on_progress: impl FnMut(Progress) -> ControlFlow<()>,
+        on_preview: Option<&mut dyn FnMut(Preview)>,
+    ) -> Result<Picture, Failure> {
+        // The cast shortens the callback's lifetime to that of the other listener.
+        let on_preview = on_preview.map(|callback| callback as &mut dyn FnMut(Preview));
+        let listeners = Listeners { observer: Observer(&mut on_progress), on_preview, probe: None };
+        sampling::paint(&self.artifact, &mut self.stages, settings, listeners)
     }
 
     /// Runs one stage once, at the size that takes the inputs' shapes.
@@ -75,7 +103,19 @@ impl Model {
         stage: &str,
         inputs: &BTreeMap<String, Tensor>,
     ) -> Result<BTreeMap<String, Tensor>, Error> {
-        self.stages.run(&self.artifact, stage, inputs, &mut Observer(&mut |_| ControlFlow::Continue(())))
+        Ok(self.run_stage(stage, inputs)?)
+    }
+
+    /// Runs a stage as [`run`](Self::run) does, and gives a [`Failure`] that names the input at fault.
+    pub fn run_stage(
+        &mut self,
+        stage: &str,
+        inputs: &BTreeMap<String, Tensor>,
+    ) -> Result<BTreeMap<String, Tensor>, Failure> {
+        let stage = self.artifact.stage(stage).map_err(|error| Failure::from(error).in_stage(stage))?;
+        let size = crate::inputs::size_for(stage, inputs)?;
+        let observer = &mut Observer(&mut |_| ControlFlow::Continue(()));
+        self.stages.run_at(&self.artifact, stage, size, inputs, observer)
     }
 
     /// Frees a stage's device memory. It is loaded again when it is next needed.

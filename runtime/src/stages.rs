@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use crate::artifact::Artifact;
 use crate::executor::{Executor, Program};
-use crate::format::{Manifest, Plan, Port, Stage, StageSize, Variant};
+use crate::format::{MAX_BUFFER_SIZE, Manifest, Plan, Stage, StageSize, Variant};
 use crate::gpu::Gpu;
 use crate::inputs::{self, Tensors};
 use crate::progress::Observer;
-use crate::{Error, Tensor, pipelines, weights};
+use crate::{Error, Failure, Tensor, pipelines, weights};
 
 const MIB: u64 = 1 << 20;
 
@@ -40,14 +40,15 @@ impl Parts<'_> {
         self.plan.weight_bytes(&self.manifest).saturating_add(self.plan.activation_bytes())
     }
 
-    fn too_large(&self, problem: &str) -> Error {
-        Error::out_of_memory(format!(
+    fn too_large(&self, problem: &str) -> Failure {
+        let error = Error::out_of_memory(format!(
             "stage `{}` needs {} MiB of device memory at this size, {} MiB of it for weights, but {problem}. \
              Use a smaller size or f16 weights, or a device with more memory free",
             self.stage.name,
             self.bytes().div_ceil(MIB),
             self.plan.weight_bytes(&self.manifest).div_ceil(MIB),
-        ))
+        ));
+        Failure { needed: Some(self.bytes()), ..error.into() }
     }
 }
 
@@ -64,12 +65,14 @@ impl Stages {
     }
 
     /// Fails if the stage could not be loaded even alone.
-    pub(crate) fn admit(&self, artifact: &Artifact, stage: &Stage, size: &StageSize) -> Result<(), Error> {
-        if self.is_ready(stage, size) {
-            Ok(())
+    pub(crate) fn admit(&self, artifact: &Artifact, stage: &Stage, size: &StageSize) -> Result<(), Failure> {
+        let outcome = if self.is_ready(stage, size) {
+            let executor = &self.loaded[&stage.name].executor;
+            self.check_ports(size, &executor.variant, &executor.plan)
         } else {
             self.within(self.limit, artifact, stage, size).map(drop)
-        }
+        };
+        outcome.map_err(|failure| failure.in_stage(&stage.name))
     }
 
     fn is_ready(&self, stage: &Stage, size: &StageSize) -> bool {
@@ -86,69 +89,95 @@ impl Stages {
         artifact: &Artifact,
         stage: &'a Stage,
         size: &'a StageSize,
-    ) -> Result<Parts<'a>, Error> {
-        let (manifest, mut smallest) = (artifact.manifest(stage)?, None::<Parts<'_>>);
-        for variant in self.gpu.runnable(size)? {
+    ) -> Result<Parts<'a>, Failure> {
+        let manifest = artifact.manifest(stage)?;
+        let mut smallest: Option<Parts<'_>> = None;
+        for variant in self.gpu.runnable(stage, size)? {
             let parts = Parts { stage, variant, manifest: manifest.clone(), plan: artifact.plan(variant)? };
-            // The host fills tensors of these shapes before the stage is loaded.
-            for (ports, regions) in [(&size.inputs, &parts.plan.inputs), (&size.outputs, &parts.plan.outputs)]
-            {
-                let has_place =
-                    |port: &&Port| regions.get(&port.name).is_some_and(|own| own.bytes == port.bytes());
-                if let Some(port) = ports.iter().find(|port| !has_place(port)) {
-                    return Err(Error::damaged(&variant.plan, format!("has no place for {:?}", port.name)));
-                }
-            }
+            self.check_ports(size, variant, &parts.plan)?;
             if parts.bytes() <= limit {
                 return Ok(parts);
             }
-            smallest = smallest.filter(|smallest| smallest.bytes() <= parts.bytes()).or(Some(parts));
+            if smallest.as_ref().is_none_or(|smallest| parts.bytes() < smallest.bytes()) {
+                smallest = Some(parts);
+            }
         }
         let problem = format!("the limit is {} MiB", limit / MIB);
-        Err(smallest.map_or_else(|| Error::out_of_memory(&problem), |parts| parts.too_large(&problem)))
+        let failure = match smallest {
+            Some(parts) => parts.too_large(&problem),
+            None => Error::out_of_memory(problem).into(),
+        };
+        Err(Failure { limit: Some(limit), ..failure })
     }
 
-    /// When the device runs out of memory, the other stages go first, and then a leaner variant is tried.
-    /// When its driver rejects a variant with features, one without any is.
+    /// The host fills tensors of the ports' shapes before the stage is loaded, so those must be the plan's.
+    fn check_ports(&self, size: &StageSize, variant: &Variant, plan: &Plan) -> Result<(), Failure> {
+        for (ports, regions) in [(&size.inputs, &plan.inputs), (&size.outputs, &plan.outputs)] {
+            for port in ports {
+                let has_place = regions.get(&port.name).is_some_and(|region| region.bytes == port.bytes());
+                if !has_place || port.bytes() > self.gpu.capabilities.limit(MAX_BUFFER_SIZE) {
+                    let error = Error::damaged(&variant.plan, format!("has no place for {:?}", port.name));
+                    return Err(Failure { tensor: Some(port.name.clone()), ..error.into() });
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A stage at one size, which is loaded unless it is on the device already.
     pub(crate) fn executor(
         &mut self,
         artifact: &Artifact,
         stage: &Stage,
         size: &StageSize,
         observer: &mut Observer<'_>,
-    ) -> Result<(&Gpu, &Executor), Error> {
+    ) -> Result<(&Gpu, &Executor), Failure> {
         if !self.is_ready(stage, size) {
-            let (mut parts, is_own) =
-                (self.within(self.limit, artifact, stage, size)?, |name: &str| name == stage.name);
-            let others = self.loaded.iter().filter(|(name, _)| !is_own(name));
-            let total = others.fold(parts.bytes(), |total, (_, loaded)| total.saturating_add(loaded.bytes));
-            let mut is_alone = !self.keep || total > self.limit;
-            loop {
-                self.retain(|name| !is_alone || is_own(name))?;
-                match self.load(artifact, &parts, observer) {
-                    Err(Error::OutOfMemory { problem }) if is_alone => {
-                        let leaner = self.within(parts.bytes() - 1, artifact, stage, size);
-                        parts = leaner.map_err(|_| parts.too_large(&problem))?;
-                    }
-                    Err(Error::OutOfMemory { .. }) => is_alone = true,
-                    Err(error @ Error::Device(_)) => {
-                        artifact.check_shaders(&parts.plan)?;
-                        if parts.variant.needs.features.is_empty() {
-                            return Err(error);
-                        }
-                        let variant = self
-                            .gpu
-                            .runnable(size)?
-                            .into_iter()
-                            .find(|own| own.needs.features.is_empty())
-                            .ok_or(error)?;
-                        parts = Parts { variant, plan: artifact.plan(variant)?, ..parts };
-                    }
-                    outcome => break outcome?,
-                }
-            }
+            self.make_ready(artifact, stage, size, observer)
+                .map_err(|failure| failure.in_stage(&stage.name))?;
         }
         Ok((&self.gpu, &self.loaded[&stage.name].executor))
+    }
+
+    /// When the device runs out of memory, the other stages go first, and then a leaner variant is tried.
+    /// When its driver rejects a variant with features, one without any is.
+    fn make_ready(
+        &mut self,
+        artifact: &Artifact,
+        stage: &Stage,
+        size: &StageSize,
+        observer: &mut Observer<'_>,
+    ) -> Result<(), Failure> {
+        let mut parts = self.within(self.limit, artifact, stage, size)?;
+        let mut total = parts.bytes();
+        for (name, loaded) in &self.loaded {
+            if *name != stage.name {
+                total = total.saturating_add(loaded.bytes);
+            }
+        }
+        let mut is_alone = !self.keep || total > self.limit;
+        loop {
+            self.retain(|name| !is_alone || name == stage.name)?;
+            match self.load(artifact, &parts, observer) {
+                Err(Error::OutOfMemory { problem }) if is_alone => {
+                    let leaner = self.within(parts.bytes() - 1, artifact, stage, size);
+                    parts = leaner.map_err(|_| parts.too_large(&problem))?;
+                }
+                Err(Error::OutOfMemory { .. }) => is_alone = true,
+                Err(error @ Error::Device(_)) => {
+                    artifact.check_shaders(&parts.plan)?;
+                    if parts.variant.needs.features.is_empty() {
+                        return Err(error.into());
+                    }
+                    let runnable = self.gpu.runnable(stage, size)?;
+                    let plain = runnable.into_iter().find(|variant| variant.needs.features.is_empty());
+                    let variant = plain.ok_or(error)?;
+                    parts = Parts { variant, plan: artifact.plan(variant)?, ..parts };
+                    self.check_ports(size, variant, &parts.plan)?;
+                }
+                outcome => return Ok(outcome?),
+            }
+        }
     }
 
     fn load(
@@ -177,21 +206,23 @@ impl Stages {
         Ok(())
     }
 
-    /// Runs a stage once, at the size that takes the inputs' shapes.
-    pub(crate) fn run(
+    /// Runs a stage once, at a size that takes the inputs.
+    pub(crate) fn run_at(
         &mut self,
         artifact: &Artifact,
-        stage: &str,
+        stage: &Stage,
+        size: &StageSize,
         inputs: &Tensors,
         observer: &mut Observer<'_>,
-    ) -> Result<Tensors, Error> {
-        let stage = artifact.stage(stage)?;
-        let size = inputs::size_for(stage, inputs)?;
+    ) -> Result<Tensors, Failure> {
         let (gpu, executor) = self.executor(artifact, stage, size, observer)?;
-        inputs::write(gpu, executor, size, inputs)?;
-        executor.submit(gpu, Program::Setup)?;
-        executor.submit(gpu, Program::Step)?;
-        read_outputs(gpu, executor, &stage.name, size)
+        let run = || {
+            inputs::write(gpu, executor, size, inputs)?;
+            executor.submit(gpu, Program::Setup)?;
+            executor.submit(gpu, Program::Step)?;
+            read_outputs(gpu, executor, &stage.name, size)
+        };
+        run().map_err(|failure| failure.in_stage(&stage.name))
     }
 }
 
@@ -200,13 +231,15 @@ pub(crate) fn read_outputs(
     executor: &Executor,
     stage: &str,
     size: &StageSize,
-) -> Result<Tensors, Error> {
-    let read = |port: &Port| {
+) -> Result<Tensors, Failure> {
+    let mut outputs = Tensors::new();
+    for port in &size.outputs {
         let data = executor.read(gpu, executor.output(&port.name)?)?;
         if !data.iter().all(|value| value.is_finite()) {
-            return Err(Error::NotFinite { stage: stage.into() });
+            let error = Error::NotFinite { stage: stage.into() };
+            return Err(Failure { tensor: Some(port.name.clone()), ..error.into() });
         }
-        Ok((port.name.clone(), Tensor { shape: port.shape.clone(), data }))
-    };
-    size.outputs.iter().map(read).collect()
+        outputs.insert(port.name.clone(), Tensor { shape: port.shape.clone(), data });
+    }
+    Ok(outputs)
 }

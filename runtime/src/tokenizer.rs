@@ -1,4 +1,4 @@
-//! CLIP's tokenizer, as transformers runs it: added tokens, normalising, words, then merges.
+//! The `word_bpe` tokenizer, as transformers runs it: added tokens, normalising, words, then merges.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
@@ -7,7 +7,8 @@ use unicode_normalization::UnicodeNormalization;
 use unicode_properties::{GeneralCategoryGroup, UnicodeGeneralCategory};
 
 use crate::Error;
-use crate::format::{AddedToken, SYMBOLS, Tokenizer};
+use crate::format::recipe::Tokenizer;
+use crate::format::{AddedToken, SYMBOLS};
 
 const CONTRACTIONS: [&str; 7] = ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"];
 /// Where one of these is left after the added tokens are taken out, it is three words.

@@ -8,7 +8,8 @@ use crate::format::Variant;
 use crate::gpu::Gpu;
 use crate::pipelines::Cache;
 use crate::progress::Observer;
-use crate::{Error, Model, Picture, Settings, sampling};
+use crate::sampling::{self, Listeners};
+use crate::{Error, Model, Picture, Settings};
 
 /// A model, with the calls that measure and steer it.
 pub struct Tools<'a>(pub &'a mut Model);
@@ -17,7 +18,8 @@ impl<'a> Tools<'a> {
     /// Paints a picture, and shows `probe` all of the denoiser's outputs at every step.
     pub fn generate_probed(self, settings: &Settings, probe: sampling::Probe<'_>) -> Result<Picture, Error> {
         let observer = Observer(&mut |_| ControlFlow::Continue(()));
-        sampling::paint(&self.0.artifact, &mut self.0.stages, settings, observer, Some(probe))
+        let listeners = Listeners { observer, on_preview: None, probe: Some(probe) };
+        Ok(sampling::paint(&self.0.artifact, &mut self.0.stages, settings, listeners)?)
     }
 
     /// Unloads each stage as the next is loaded, which costs nothing if no picture follows.
@@ -61,6 +63,6 @@ impl<'a> Tools<'a> {
     fn executor(self, stage: &str) -> Result<(&'a Gpu, &'a Executor), Error> {
         let Model { artifact, stages } = self.0;
         let (stage, observer) = (artifact.stage(stage)?, &mut Observer(&mut |_| ControlFlow::Continue(())));
-        stages.executor(artifact, stage, &stage.sizes[0], observer)
+        Ok(stages.executor(artifact, stage, &stage.sizes[0], observer)?)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use diffc_ir::SeededWeights;
 use diffc_runtime::Tensor;
-use diffc_runtime::internal::{Artifact, GUIDANCE, Peaks, Port, TIMESTEP, Tools};
+use diffc_runtime::internal::{Artifact, Peaks, Port, Tools};
 use serde_json::json;
 
 use super::output;
@@ -16,6 +16,10 @@ use crate::files::{Inputs, Place};
 
 /// The length of a context that may vary: one chunk of a prompt.
 const TOKENS: usize = 77;
+
+/// The usual names of the inputs that have an example value of their own. Any other input gets noise.
+const TIMESTEP: &str = "timestep";
+const GUIDANCE: &str = "guidance_scale";
 
 /// Time one stage of an artifact, at its first size
 ///

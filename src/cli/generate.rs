@@ -2,17 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use diffc_runtime::internal::{Artifact, DECODER, DENOISER, ENCODER, Tools};
+use diffc_runtime::internal::recipe::Recipe;
+use diffc_runtime::internal::{Artifact, Tools};
 
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::output;
 use super::paint::{Painting, PictureFlags};
 use super::tuning::TuningFlags;
-use super::{artifact, cache, picture_file, round_trip};
+use super::{artifact, cache};
 use crate::build::admit;
 use crate::emit::Platform;
 use crate::files::{Inputs, OutputFile, Place, written};
-use crate::models::{Model, Stage};
+use crate::models::Model;
 use crate::{Error, Options, Result, Size, Target};
 
 /// Paint pictures with a model or an artifact
@@ -64,25 +65,19 @@ impl Arguments {
         Ok(places)
     }
 
-    /// Whether the stages are an autoencoder's alone. Fails if they cannot do what the flags ask for.
-    fn is_round_trip(&self, stages: &[&str]) -> Result<bool> {
-        let (encodes, decodes) = (stages.contains(&ENCODER), stages.contains(&DECODER));
-        let problem = match (self.picture.is_edit(), encodes, decodes) {
-            _ if stages.iter().any(|stage| ![ENCODER, DECODER].contains(stage)) => return Ok(false),
-            _ if self.picture.needs_a_denoiser() => {
-                "is an autoencoder, which takes no prompt, mask or strength; give it as --vae to a model with a UNet"
-            }
-            (true, true, true) if self.count > 1 => "has one round trip for each picture; leave out --count",
-            (true, true, true) => return Ok(true),
-            (false, true, true) => {
-                "is an autoencoder, which does not paint from noise; give --image a picture for its round trip"
-            }
-            (_, true, false) => {
-                "has no `vae_decoder` stage, which a round trip of --image needs; `diffc run` can run its encoder"
-            }
-            (_, false, _) => {
-                "has no `vae_encoder` stage, which a round trip of --image needs; `diffc run` can run its decoder"
-            }
+    /// Fails if the recipe is a round trip, which does not sample, and the flags ask for anything else.
+    fn check_round_trip(&self, recipe: Option<&Recipe>) -> Result<()> {
+        if recipe.is_none_or(|recipe| recipe.sampling.is_some()) {
+            return Ok(());
+        }
+        let problem = if self.picture.needs_a_denoiser() {
+            "is an autoencoder, which takes no prompt, mask or strength; give it as --vae to a model with a UNet"
+        } else if !self.picture.is_edit() {
+            "is an autoencoder, which does not paint from noise; give --image a picture for its round trip"
+        } else if self.count > 1 {
+            "has one round trip for each picture; leave out --count"
+        } else {
+            return Ok(());
         };
         Err(Error::Options(format!("{:?} {problem}", self.model)))
     }
@@ -103,9 +98,8 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         painting.image.as_ref().map(|image| Size { width: image.width(), height: image.height() });
     let options = Options { picture_size, ..arguments.flags.options(Target::Native) };
     let model = Model::load(&arguments.model, &options)?;
-    if !arguments.is_round_trip(&model.stages.iter().map(Stage::name).collect::<Vec<_>>())? {
-        model.check(&painting.sizeless())?;
-    }
+    arguments.check_round_trip(model.recipe.as_ref())?;
+    model.check(&painting.sizeless())?;
     if let Some(why) = model.lacks_weights() {
         return Err(Error::Options(format!(
             "{:?} has no weights ({why}); give --weights or --random-weights",
@@ -151,14 +145,14 @@ fn produce(
     folder: &Path,
     model_name: Option<&str>,
 ) -> Result<()> {
-    let (artifact, wanted) = (Artifact::open(folder)?, arguments.flags.size()?);
+    let artifact = Artifact::open(folder)?;
     // It ends each picture's record of its settings.
     let mut origin = format!("Precision: {}", artifact.index.precision);
     if let Some(name) = model_name {
         origin += &format!(", Model: {}", serde_json::Value::from(name));
     }
-    let stages: Vec<&str> = artifact.index.stages.iter().map(|stage| stage.name.as_str()).collect();
-    let is_round_trip = arguments.is_round_trip(&stages)?;
+    let recipe = artifact.index.recipe()?;
+    arguments.check_round_trip(Some(recipe))?;
     let mut model = artifact::open_and_announce(folder)?;
     if let Some(mebibytes) = arguments.max_memory {
         model.limit_memory(u64::from(mebibytes) << 20);
@@ -167,14 +161,7 @@ fn produce(
         Tools(&mut model).keep_one_stage();
     }
 
-    if let Some(image) = painting.image.as_ref().filter(|_| is_round_trip) {
-        if arguments.picture.chooses_a_schedule() {
-            output::note("note: a round trip does not sample, so --steps and --sampler have no effect");
-        }
-        let (size, pixels) = round_trip::run(&artifact, &mut model, image, wanted)?;
-        return save(&files[0], &picture_file::encode(size, &pixels, format!("Size: {size}, {origin}"))?);
-    }
-    let settings = painting.settings(artifact.index.sampling()?, artifact.stage(DENOISER)?, wanted)?;
+    let settings = painting.settings(recipe, arguments.flags.size()?)?;
     for (index, file) in (0..).zip(files) {
         save(file, &painting.paint(&mut model, &settings, (index, arguments.count), &origin)?)?;
     }

@@ -83,7 +83,7 @@ struct PlanSummary {
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     let options = arguments.flags.options(Target::Portable);
     let place = arguments.write_description.as_deref().map(Place::new).transpose()?;
-    let (summary, description) = if super::artifact::is_meant(&arguments.model) {
+    let (mut summary, description) = if super::artifact::is_meant(&arguments.model) {
         arguments.flags.refuse_for_artifact()?;
         (of_artifact(&arguments.model, arguments.flags.size()?, arguments.kernels)?, None)
     } else if arguments.kernels {
@@ -106,6 +106,9 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
             Error::Options(format!("{:?} has no description; only a model's own files do", arguments.model))
         })?;
         place.apart_from(&inputs)?.write(emit::to_json_text(&description)?)?;
+    }
+    for assumption in &mut summary.assumptions {
+        *assumption = output::with_flags(assumption);
     }
     if arguments.json {
         output::print(
@@ -160,7 +163,7 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
         let &Stage { tensors, parameters, inferred, .. } = stage;
         Ok(StageSummary { name: stage.name.clone(), tensors, parameters, inferred, sizes, plan })
     };
-    let stages = artifact.index.stages.iter().map(stage).collect::<Result<_>>()?;
+    let stages = artifact.index.public_stages().map(stage).collect::<Result<_>>()?;
     let index = artifact.index;
     Ok(Summary {
         architecture: index.architecture,

@@ -17,7 +17,6 @@ mod paint;
 mod picture_file;
 mod profile;
 mod quantize;
-mod round_trip;
 mod run;
 mod serve;
 mod tuning;
@@ -86,7 +85,7 @@ pub fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            output::note(&format!("error: {error}"));
+            output::note_error(&error);
             ExitCode::FAILURE
         }
     }

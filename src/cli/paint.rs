@@ -3,7 +3,8 @@
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use diffc_runtime::internal::{Offer, Sampling, Stage};
+use diffc_runtime::internal::Offer;
+use diffc_runtime::internal::recipe::{ControlKind, GUIDANCE, IMAGE, PROMPT, Process, Recipe};
 use diffc_runtime::{Model, Picture, Progress, Sampler, Settings};
 use image::DynamicImage;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -66,7 +67,7 @@ impl PictureFlags {
         has_text || self.mask.is_some() || self.strength.is_some()
     }
 
-    pub(super) fn chooses_a_schedule(&self) -> bool {
+    fn chooses_a_schedule(&self) -> bool {
         self.steps.is_some() || self.sampler.is_some()
     }
 }
@@ -86,36 +87,52 @@ impl<'a> Painting<'a> {
 
     /// The settings, with empty pictures in place of the flags' own.
     pub(super) fn sizeless(&self) -> Settings {
-        fn set<T>(settings: Settings, value: Option<T>, setter: fn(Settings, T) -> Settings) -> Settings {
-            value.into_iter().fold(settings, setter)
+        let flags = self.flags;
+        let mut settings = Settings::default();
+        if let Some(prompt) = &flags.prompt {
+            settings = settings.prompt(prompt);
         }
-        let (flags, empty) = (self.flags, |picture: &Option<_>| picture.as_ref().map(|_| Vec::new()));
-        let mut settings = set(Settings::default(), flags.prompt.as_deref(), Settings::prompt);
-        settings = set(settings, flags.negative.as_deref(), Settings::negative);
-        settings = set(settings, flags.steps, Settings::steps);
-        settings = set(settings, flags.guidance, Settings::guidance);
-        settings = set(settings, flags.sampler, Settings::sampler);
-        settings = set(settings, flags.strength, Settings::strength);
-        settings = set(settings, empty(&self.image), Settings::image);
-        set(settings, empty(&self.mask), Settings::mask)
+        if let Some(negative) = &flags.negative {
+            settings = settings.negative(negative);
+        }
+        if let Some(steps) = flags.steps {
+            settings = settings.steps(steps);
+        }
+        if let Some(guidance) = flags.guidance {
+            settings = settings.guidance(guidance);
+        }
+        if let Some(sampler) = flags.sampler {
+            settings = settings.sampler(sampler);
+        }
+        if let Some(strength) = flags.strength {
+            settings = settings.strength(strength);
+        }
+        if self.image.is_some() {
+            settings = settings.image(Vec::new());
+        }
+        if self.mask.is_some() {
+            settings = settings.mask(Vec::new());
+        }
+        settings
     }
 
-    pub(super) fn settings(
-        &self,
-        sampling: &Sampling,
-        denoiser: &Stage,
-        wanted: Option<Size>,
-    ) -> Result<Settings> {
-        self.note_surprises(sampling);
-        let mut settings = self.sizeless();
-        let size = match &self.image {
-            Some(image) => picture_file::choose_size(denoiser, image, wanted)?,
-            None => denoiser.size(wanted.map(|size| (size.width, size.height)))?,
-        };
-        let Some((width, height)) = size.picture else { return Ok(settings) };
+    /// The settings at the size that is `wanted`, else at the picture's own if the recipe has that, else at its
+    /// first.
+    pub(super) fn settings(&self, recipe: &Recipe, wanted: Option<Size>) -> Result<Settings> {
+        self.note_surprises(recipe);
+        let wanted = wanted.map(|size| (size.width, size.height));
+        let image_size = self.image.as_ref().map(|image| (image.width(), image.height()));
+        let (width, height) =
+            recipe.size(wanted.or(image_size.filter(|size| recipe.sizes.contains(size))))?;
         let size = Size { width, height };
-        if let Some(image) = &self.image {
-            settings = settings.image(picture_file::resized(image, size, "picture").to_rgb8().into_raw());
+
+        let mut settings = self.sizeless();
+        if let Some(image) = &self.image
+            && let Some(control) = recipe.controls.get(IMAGE)
+            && let ControlKind::Picture { channels } = control.kind
+        {
+            let image = picture_file::resized(image, size, "picture");
+            settings = settings.image(picture_file::bytes(&image, channels));
         }
         if let Some(mask) = &self.mask {
             let mask = picture_file::resized(mask, size, "mask").to_luma8().into_raw();
@@ -132,17 +149,32 @@ impl<'a> Painting<'a> {
     }
 
     /// Says where the picture will follow diffusers, and yet is unlikely to be what was meant.
-    fn note_surprises(&self, sampling: &Sampling) {
-        let (flags, Some(text)) = (self.flags, &sampling.text) else { return };
+    fn note_surprises(&self, recipe: &Recipe) {
+        let flags = self.flags;
+        let Some(sampling) = &recipe.sampling else {
+            if flags.chooses_a_schedule() {
+                output::note("note: a round trip does not sample, so --steps and --sampler have no effect");
+            }
+            return;
+        };
+        if !recipe.controls.contains_key(PROMPT) {
+            return;
+        }
         if flags.prompt.is_none() {
             output::note("note: without --prompt, the prompt is empty");
         }
-        if flags.negative.is_some() && flags.guidance.unwrap_or(text.default_guidance) <= 1.0 {
+        if flags.negative.is_some()
+            && let Some(control) = recipe.controls.get(GUIDANCE)
+            && let ControlKind::Number { default, .. } = control.kind
+            && flags.guidance.map_or(default, f64::from) <= 1.0
+        {
             output::note("note: at a guidance of 1 or less, --negative has no effect");
         }
         let sampler =
             flags.sampler.map_or_else(|| sampling.default_sampler.clone(), |sampler| sampler.to_string());
-        if matches!(sampling.samplers.get(&sampler), Some(Offer::Schedule(schedule)) if schedule.clip.is_some())
+        if let Process::Diffusion { samplers, .. } = &sampling.process
+            && let Some(Offer::Schedule(schedule)) = samplers.get(&sampler)
+            && schedule.clip.is_some()
         {
             output::note(&format!(
                 "note: {sampler} clips the latents, since the scheduler config does not set \"clip_sample\" to false"
@@ -169,6 +201,10 @@ impl<'a> Painting<'a> {
 
         let Picture { width, height, pixels, seed, sampler, steps, guidance, strength, .. } = picture?;
         let size = Size { width, height };
+        if steps == 0 {
+            // A round trip has no settings but its size.
+            return picture_file::encode(size, &pixels, format!("Size: {size}, {origin}"));
+        }
         let record = [
             self.flags.prompt.as_ref().map(|prompt| format!("{prompt}\n")),
             self.flags.negative.as_ref().map(|negative| format!("Negative prompt: {negative}\n")),

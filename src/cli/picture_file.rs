@@ -7,7 +7,6 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use diffc_runtime::internal::{Stage, StageSize};
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
@@ -68,16 +67,14 @@ fn webp_fault(bytes: &[u8]) -> Option<&'static str> {
     if (bytes.len() as u64) < stated_bytes { Some(CUT) } else { None }
 }
 
-/// The size that is `wanted`, else the picture's own if the stage has that, else its first.
-pub(super) fn choose_size<'a>(
-    stage: &'a Stage,
-    image: &DynamicImage,
-    wanted: Option<Size>,
-) -> Result<&'a StageSize> {
-    Ok(match wanted {
-        Some(size) => stage.size(Some((size.width, size.height)))?,
-        None => stage.size(Some((image.width(), image.height()))).or_else(|_| stage.size(None))?,
-    })
+/// The image's bytes, with 1 to 4 in a pixel. As in diffusers, alpha is dropped unless it is a channel.
+pub(super) fn bytes(image: &DynamicImage, channels: usize) -> Vec<u8> {
+    match channels {
+        1 => image.to_luma8().into_raw(),
+        2 => image.to_luma_alpha8().into_raw(),
+        3 => image.to_rgb8().into_raw(),
+        _ => image.to_rgba8().into_raw(),
+    }
 }
 
 /// The image at a size. `what` names it in the note, if it has another.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use diffc_runtime::internal::Sampling;
+use diffc_runtime::internal::recipe::{MASK, PROMPT, Recipe};
 use diffc_runtime::{Sampler, Settings};
 
 use super::flags::{CompileFlags, MODEL_HELP};
@@ -72,16 +72,16 @@ pub(super) struct Arguments {
 
 impl Arguments {
     /// The settings of each picture to calibrate on.
-    fn pictures(&self, sampling: &Sampling, size: Size) -> Vec<Settings> {
+    fn pictures(&self, recipe: &Recipe, size: Size) -> Vec<Settings> {
         let mut settings = self.steps.into_iter().fold(Settings::default(), Settings::steps);
         settings = self.sampler.into_iter().fold(settings, Settings::sampler);
         settings = self.guidance.into_iter().fold(settings, Settings::guidance);
-        if sampling.latents.as_ref().is_some_and(|latents| latents.inpaints) {
+        if recipe.controls.get(MASK).is_some_and(|mask| mask.required) {
             let area = size.width as usize * size.height as usize;
             settings = settings.image(vec![128; 3 * area]).mask(vec![255; area]);
         }
         let prompts: Vec<&str> = match &self.prompts[..] {
-            [] if sampling.text.is_some() => PROMPTS.into(),
+            [] if recipe.controls.contains_key(PROMPT) => PROMPTS.into(),
             given => given.iter().map(String::as_str).collect(),
         };
         let count = self
@@ -118,10 +118,10 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
 
     let probed = Model::load(&arguments.model, &options)?;
     let size = quantize::denoiser(&probed)?.instances[0].picture;
-    let Some((sampling, size)) = probed.sampling.as_ref().zip(size) else {
+    let Some((recipe, size)) = probed.recipe.as_ref().zip(size) else {
         return Err(Error::Internal("a model that paints has no size".into()));
     };
-    let pictures = arguments.pictures(sampling, size);
+    let pictures = arguments.pictures(recipe, size);
     let statistics =
         quantize::calibrate(probed, &pictures, &options, file.scratch()?, artifact::open_and_announce)?;
     let decisions = quantize::decide(denoiser, &statistics, &arguments.keep_float)?;

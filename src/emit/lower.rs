@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use diffc_ir::{DType, Graph, MAX_OPERANDS, Op, Value};
+use diffc_runtime::internal::legacy::{PREDICTION, SAMPLE};
 use diffc_runtime::internal::{
-    self as format, Capabilities, Coefficients, Derived, Dispatch, PREDICTION, Plan, Region, SAMPLE,
-    SamplerPlan, Storage,
+    self as format, Capabilities, Coefficients, Derived, Dispatch, Plan, Region, SamplerPlan, Storage,
 };
 
 use super::memory::{self, Allocation, Placement};

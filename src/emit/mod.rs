@@ -16,8 +16,9 @@ pub(crate) mod web;
 
 use std::collections::VecDeque;
 
+use diffc_runtime::internal::legacy::DENOISER;
 use diffc_runtime::internal::{
-    self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, DENOISER, INDEX_FILE, StageSize, Variant,
+    self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize, Variant,
 };
 
 pub(crate) use self::convert::{safetensors_header, to_safetensors, to_trellis_pack};
@@ -62,6 +63,7 @@ pub(crate) fn stage(
         }
         sizes.push(StageSize {
             picture: instance.picture.map(|size| (size.width, size.height)),
+            guided: false,
             inputs: ports::inputs(instance),
             outputs: ports::outputs(&instance.graph),
             variants,
@@ -80,7 +82,15 @@ pub(crate) fn stage(
     let pack = format!("{name}/manifest.json");
     folder.write(&pack, json::to_text(&manifest)?)?;
     let (tensors, parameters) = stage.counts();
-    Ok(format::Stage { name: name.into(), tensors, parameters, inferred: stage.inferred, pack, sizes })
+    Ok(format::Stage {
+        name: name.into(),
+        internal: false,
+        tensors,
+        parameters,
+        inferred: stage.inferred,
+        pack,
+        sizes,
+    })
 }
 
 /// Writes the tokenizers' tables, the browser's files, and `artifact.json`, which makes the folder an artifact.
@@ -100,9 +110,11 @@ pub(crate) fn index(
         assumptions: model.report.assumptions.clone(),
         unused: model.report.unused.clone(),
         stages,
-        sampling: model.sampling.clone(),
+        recipe: None,
         cannot_paint: model.cannot_paint.clone(),
     };
+    let index =
+        format::legacy::upgrade(format::legacy::Index { shared: index, sampling: model.sampling.clone() });
     model.tables.iter().try_for_each(|(file, table)| folder.write(file, table))?;
     web::write(folder)?;
     folder.write(INDEX_FILE, json::to_text(&index)?)

@@ -2,9 +2,10 @@
 
 use diffc_ir::{Graph, Op};
 use diffc_passes::Limits;
+use diffc_runtime::internal::legacy::SAMPLE;
 use diffc_runtime::internal::{
     AdapterKind, Capabilities, Coefficients, FLOP_BUDGET, Gpu, MAX_BINDING_SIZE, MAX_BUFFER_SIZE,
-    MAX_WORKGROUP_BYTES, PACKED_DOT, SAMPLE, SHADER_F16, SUBGROUPS, matrices_feature,
+    MAX_WORKGROUP_BYTES, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature,
 };
 
 use crate::kernels::{Choice, Features, Tuning, Winners};

@@ -8,9 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use diffc_runtime::internal::{
-    ARTIFACT_FORMAT, Artifact, INDEX_FILE, Manifest, PACK_SCHEMA, Plan, TOKENIZER_FILE, hex,
-};
+use diffc_runtime::internal::legacy::TOKENIZER_FILE;
+use diffc_runtime::internal::{ARTIFACT_FORMAT, Artifact, INDEX_FILE, Manifest, PACK_SCHEMA, Plan, hex};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -126,6 +125,7 @@ pub(crate) fn in_artifact(folder: &Path) -> Option<Written> {
 fn trace(folder: &Path) -> Written {
     let mut manifests = Vec::new();
     let mut plans = Vec::new();
+    let mut tables = BTreeSet::new();
     let artifact = Artifact::open(folder);
     match &artifact {
         Ok(artifact) => {
@@ -135,11 +135,14 @@ fn trace(folder: &Path) -> Written {
                     plans.extend(size.variants.iter().map(|variant| PathBuf::from(&variant.plan)));
                 }
             }
+            for recipe in artifact.index.recipe.iter() {
+                tables.extend(recipe.tokenizers.values().map(|tokenizer| PathBuf::from(&tokenizer.file)));
+            }
         }
         Err(_) => find_stages(folder, &mut manifests, &mut plans),
     }
 
-    let mut written = Written { files: BTreeSet::new(), is_complete: artifact.is_ok() };
+    let mut written = Written { files: tables, is_complete: artifact.is_ok() };
     for path in manifests {
         match read_json::<Manifest>(&folder.join(&path)) {
             Some(manifest) => {
@@ -148,6 +151,7 @@ fn trace(folder: &Path) -> Written {
             }
             None => written.is_complete = false,
         }
+        // Without an index, a tokenizer's table is known by the name and place that format 1 gave it.
         written.files.extend([path.with_file_name(TOKENIZER_FILE), path]);
     }
     for path in plans {

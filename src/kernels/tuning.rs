@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use diffc_ir::{DType, Graph, Op};
-use diffc_runtime::internal::{
-    AdapterKind, DECODER, DENOISER, ENCODER, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature,
-};
+use diffc_runtime::internal::legacy::{DECODER, DENOISER, ENCODER};
+use diffc_runtime::internal::{AdapterKind, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature};
 
 use super::contraction::{Arithmetic, Problem, Schedule, Sharing};
 use super::cost::Costs;

@@ -29,9 +29,9 @@ use std::rc::Rc;
 
 use diffc_ir::Graph;
 use diffc_runtime::Settings;
-use diffc_runtime::internal::{
-    DENOISER, PREDICTION, SAMPLE, Sampling, TIMESTEP, Tokenizer, cannot_paint, check_settings,
-};
+use diffc_runtime::internal::legacy::{DENOISER, PREDICTION, SAMPLE, Sampling, TIMESTEP};
+use diffc_runtime::internal::recipe::{Recipe, Tokenizer};
+use diffc_runtime::internal::{self as format, check_settings, legacy};
 use sha2::{Digest, Sha256};
 
 use self::family::Lineage;
@@ -53,6 +53,7 @@ pub(crate) struct Model {
     pub(crate) description: Option<serde_json::Value>,
     pub(crate) stages: Vec<Stage>,
     pub(crate) sampling: Option<Sampling>,
+    pub(crate) recipe: Option<Recipe>,
     /// Why parts of Stable Diffusion do not paint.
     pub(crate) cannot_paint: Option<String>,
     /// The tokenizers' tables, by their paths in the artifact.
@@ -72,6 +73,7 @@ impl Model {
             description: None,
             stages,
             sampling: None,
+            recipe: None,
             cannot_paint: None,
             tables,
             vocabularies: Vec::new(),
@@ -86,14 +88,57 @@ impl Model {
             model.report.notes = lora::merge(&mut model, options)?;
             Ok(model)
         })?;
-        Ok(Self { inputs, ..model })
+        Ok(Self { inputs, recipe: model.outline().recipe, ..model })
+    }
+
+    /// The index that the artifact will have, with only what its recipe is made from.
+    fn outline(&self) -> format::Index {
+        let size = |Instance { graph, picture, .. }: &Instance| {
+            let port = |(name, value): (&str, _)| format::Port {
+                name: name.into(),
+                shape: graph.shape(value).to_vec(),
+                optional: false,
+                length: None,
+                ids_below: None,
+                preset: None,
+            };
+            format::StageSize {
+                picture: picture.map(|size| (size.width, size.height)),
+                guided: false,
+                inputs: graph.inputs().map(port).collect(),
+                outputs: graph.outputs().map(port).collect(),
+                variants: Vec::new(),
+            }
+        };
+        let stage = |stage: &Stage| format::Stage {
+            name: stage.name().into(),
+            internal: false,
+            tensors: 0,
+            parameters: 0,
+            inferred: 0,
+            pack: String::new(),
+            sizes: stage.instances.iter().map(size).collect(),
+        };
+        let shared = format::Index {
+            format: String::new(),
+            version: 1,
+            compiler: String::new(),
+            architecture: String::new(),
+            target: String::new(),
+            precision: String::new(),
+            assumptions: Vec::new(),
+            unused: Vec::new(),
+            stages: self.stages.iter().map(stage).collect(),
+            recipe: None,
+            cannot_paint: self.cannot_paint.clone(),
+        };
+        legacy::upgrade(legacy::Index { shared, sampling: self.sampling.clone() })
     }
 
     /// Fails, before the model is compiled, on settings that its artifact would refuse.
     pub(crate) fn check(&self, settings: &Settings) -> Result<()> {
-        let sampling = self.sampling.as_ref().ok_or_else(|| cannot_paint(self.cannot_paint.as_deref()))?;
         let table = |tokenizer: &Tokenizer| Ok(self.tables.get(&tokenizer.file).cloned().unwrap_or_default());
-        Ok(check_settings(sampling, settings, &table)?)
+        Ok(check_settings(self.outline().recipe()?, settings, &table)?)
     }
 
     /// Why there are no values, if a stage reads tensors and has none.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use diffc_runtime::internal::{DECODER, DENOISER, Latents, TOKENIZER_FILE, Text, TextEncoder};
+use diffc_runtime::internal::legacy::{DECODER, DENOISER, Latents, TOKENIZER_FILE, Text, TextEncoder};
 
 use super::clip::Clip;
 use super::networks::Networks;

@@ -1,7 +1,8 @@
 //! Which picture sizes to compile, and the size that a graph has.
 
 use diffc_ir::Graph;
-use diffc_runtime::internal::{MAX_SIDE, SAMPLE};
+use diffc_runtime::internal::MAX_SIDE;
+use diffc_runtime::internal::legacy::SAMPLE;
 
 use crate::error::{Error, Result};
 use crate::{Options, Size};

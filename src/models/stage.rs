@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
 use diffc_ir::{Graph, SeededWeights, TypeError, Weights};
-use diffc_runtime::internal::{DENOISER, SAMPLE};
+use diffc_runtime::internal::legacy::{DENOISER, SAMPLE};
 
 use super::lora::Merged;
 use super::tensors::Tensors;

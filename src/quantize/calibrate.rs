@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use diffc_ir::{Node, Op};
-use diffc_runtime::internal::{DENOISER, Tools};
+use diffc_runtime::internal::Tools;
+use diffc_runtime::internal::legacy::DENOISER;
 use diffc_runtime::{Settings, Tensor};
 use indicatif::ProgressBar;
 

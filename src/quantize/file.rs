@@ -7,7 +7,7 @@ use std::io::Write;
 use std::path::Path;
 
 use diffc_ir::Weights;
-use diffc_runtime::internal::{DECODER, DENOISER, ENCODER};
+use diffc_runtime::internal::legacy::{DECODER, DENOISER, ENCODER};
 use half::f16;
 use safetensors::Dtype;
 

@@ -7,7 +7,7 @@ mod smooth;
 use std::collections::BTreeMap;
 
 use diffc_ir::{Graph, Op};
-use diffc_runtime::internal::DENOISER;
+use diffc_runtime::internal::legacy::DENOISER;
 
 use self::calibrate::Statistics;
 pub(crate) use self::calibrate::calibrate;

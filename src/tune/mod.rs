@@ -108,11 +108,12 @@ fn jobs(model: &Model, platform: &Platform, options: &Options, gpu: &Gpu) -> Res
         let variants = platform.variants(&graph).into_iter().filter(can_run);
         let Some(tuning) = variants.min_by_key(|tuning| tuning.uses.matrices.is_none()) else { continue };
         for (value, shape) in graph.values().filter_map(|value| Some((value, Shape::of(&graph, value)?))) {
-            let repeats = if graph.stage() == diffc_runtime::internal::DENOISER && !graph[value].hoisted {
-                STEPS
-            } else {
-                1.0
-            };
+            let repeats =
+                if graph.stage() == diffc_runtime::internal::legacy::DENOISER && !graph[value].hoisted {
+                    STEPS
+                } else {
+                    1.0
+                };
             let weight = repeats * shape.cost(tuning.choose(&shape), &tuning);
             let job = jobs.entry(shape.to_string());
             job.or_insert_with(|| Job {

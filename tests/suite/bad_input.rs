@@ -253,7 +253,7 @@ fn damaged_artifacts() {
 
     let (manifest, plan) = ("tiny/unet/manifest.json", "tiny/unet/plan-6x4.software.json");
     for (file, pointer, value, phrase) in [
-        ("tiny/artifact.json", "/version", json!(2), "upgrade"),
+        ("tiny/artifact.json", "/version", json!(3), "upgrade"),
         ("tiny/artifact.json", "/stages/0/sizes", json!([]), "without a plan"),
         ("tiny/artifact.json", "/stages/0/sizes/0/picture/0", json!(0), "impossible size"),
         (

@@ -40,7 +40,7 @@ fn folders_flat_and_nested_under_old_and_new_names() {
     {
         assert_eq!(check(&sandbox, model, 1e-4), "", "{model} needs no assumption");
         assert_eq!(
-            sandbox.json("out/artifact.json")["sampling"]["samplers"]["ddim"]["steps_offset"],
+            sandbox.json("out/artifact.json")["recipe"]["sampling"]["process"]["samplers"]["ddim"]["steps_offset"],
             1,
             "{model}"
         );
@@ -124,7 +124,10 @@ fn a_scheduler_config_as_python_writes_it() {
     };
     write("DPMSolverMultistepScheduler");
     sandbox.ok("compile config.json -o out");
-    assert_eq!(sandbox.json("out/artifact.json")["sampling"]["samplers"]["ddim"]["steps_offset"], 1);
+    assert_eq!(
+        sandbox.json("out/artifact.json")["recipe"]["sampling"]["process"]["samplers"]["ddim"]["steps_offset"],
+        1
+    );
     write("ScoreSdeVeScheduler");
     sandbox.refuses("compile config.json -o out", &["ScoreSdeVeScheduler"]);
 }

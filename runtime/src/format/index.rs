@@ -1,41 +1,21 @@
-//! `artifact.json`: the stages, their plans, and how to sample.
+//! `artifact.json`: the stages, their plans, and the recipe that joins them.
 
 use serde::{Deserialize, Serialize};
 
-use super::{AdapterKind, Capabilities, Sampling};
+use super::recipe::Recipe;
+use super::{AdapterKind, Capabilities};
 use crate::Error;
 
 pub const INDEX_FILE: &str = "artifact.json";
-/// In the folder of the text encoder that it serves.
-pub const TOKENIZER_FILE: &str = "tokenizer.bin";
 pub const ARTIFACT_FORMAT: &str = "diffc-artifact";
 /// The version of the index and of the plans that it lists.
-pub const ARTIFACT_VERSION: u32 = 1;
+pub const ARTIFACT_VERSION: u32 = 2;
 
 /// The longest side of a picture.
 pub const MAX_SIDE: u32 = 16_384;
 
-/// The stage that sampling runs, and its ports.
-pub const DENOISER: &str = "unet";
-pub const SAMPLE: &str = "sample";
-pub const TIMESTEP: &str = "timestep";
-pub const PREDICTION: &str = "out_sample";
-pub const CONTEXT: &str = "encoder_hidden_states";
-/// An input of a denoiser that has learnt guidance, and so needs no second prediction.
-pub const GUIDANCE: &str = "guidance_scale";
-
-/// A text encoder's ports. The denoiser takes the pooled one under the same name.
-pub const INPUT_IDS: &str = "input_ids";
-pub const HIDDEN_STATES: &str = "hidden_states";
-pub const POOLED: &str = "text_embeds";
-
-/// An autoencoder's stages, and the ports that join them.
-pub const ENCODER: &str = "vae_encoder";
-pub const DECODER: &str = "vae_decoder";
-pub const LATENT_PARAMETERS: &str = "latent_parameters";
-pub const LATENT_SAMPLE: &str = "latent_sample";
-pub const POSTERIOR_NOISE: &str = "noise";
-pub const LATENTS: &str = "latents";
+/// The words that [`cannot_paint`] starts with.
+pub const CANNOT_PAINT: &str = "this model cannot paint: ";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Index {
@@ -49,29 +29,57 @@ pub struct Index {
     pub unused: Vec<String>,
     pub stages: Vec<Stage>,
     /// Absent where the stages cannot paint.
-    pub sampling: Option<Sampling>,
+    pub recipe: Option<Recipe>,
     /// What the stages lack to paint, where that can be said.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cannot_paint: Option<String>,
 }
 
 impl Index {
-    pub fn sampling(&self) -> Result<&Sampling, Error> {
-        self.sampling.as_ref().ok_or_else(|| cannot_paint(self.cannot_paint.as_deref()))
+    pub fn recipe(&self) -> Result<&Recipe, Error> {
+        self.recipe.as_ref().ok_or_else(|| cannot_paint(self.cannot_paint.as_deref()))
+    }
+
+    /// The stages that a caller can name.
+    pub fn public_stages(&self) -> impl Iterator<Item = &Stage> {
+        self.stages.iter().filter(|stage| !stage.internal)
     }
 }
 
 /// The error for stages that do not paint, with the reason where one is known.
 pub fn cannot_paint(why: Option<&str>) -> Error {
-    let why = why.unwrap_or(
-        "that needs a `unet` stage from a sample of 1 to 4 channels and a timestep to a prediction of the same shape",
-    );
-    Error::Request(format!("this model cannot paint: {why}. `diffc run` can still run its stages"))
+    Error::Request(format!("{CANNOT_PAINT}{}", why.unwrap_or("no recipe joins its stages into a picture")))
+}
+
+impl Recipe {
+    /// The width and height that are wanted, if the recipe paints them, or else its default.
+    pub fn size(&self, wanted: Option<(u32, u32)>) -> Result<(u32, u32), Error> {
+        match (wanted, self.sizes.first()) {
+            (_, None) => Err(Error::damaged(INDEX_FILE, "has a recipe without a size")),
+            (None, Some(&default)) => Ok(default),
+            (Some(size), _) if self.sizes.contains(&size) => Ok(size),
+            (Some(size), _) => {
+                let sizes: Vec<String> = self.sizes.iter().copied().map(spell_size).collect();
+                Err(no_such_size(size, &sizes))
+            }
+        }
+    }
+}
+
+fn no_such_size(wanted: (u32, u32), sizes: &[String]) -> Error {
+    Error::Request(format!(
+        "the artifact has no size {}; it has {}. Compile it again with the option `size`",
+        spell_size(wanted),
+        sizes.join(", ")
+    ))
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Stage {
     pub name: String,
+    /// An internal stage is glue that only the recipe runs. Callers neither see it nor name it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub internal: bool,
     pub tensors: u64,
     pub parameters: u64,
     pub inferred: u64,
@@ -83,13 +91,8 @@ pub struct Stage {
 impl Stage {
     /// The first size with this width and height, or the default.
     pub fn size(&self, wanted: Option<(u32, u32)>) -> Result<&StageSize, Error> {
-        self.sizes.iter().find(|size| wanted.is_none() || size.picture == wanted).ok_or_else(|| {
-            Error::Request(format!(
-                "the artifact has no size {}; it has {}. Compile it again with --size",
-                wanted.map(spell_size).unwrap_or_default(),
-                self.pictures().join(", ")
-            ))
-        })
+        let found = self.sizes.iter().find(|size| wanted.is_none() || size.picture == wanted);
+        found.ok_or_else(|| no_such_size(wanted.unwrap_or_default(), &self.pictures()))
     }
 
     /// Each picture size, as `WxH`.
@@ -110,6 +113,9 @@ pub fn spell_size((width, height): (u32, u32)) -> String {
 pub struct StageSize {
     /// The width and height in pixels, for a stage that has to do with a picture.
     pub picture: Option<(u32, u32)>,
+    /// A guided size takes two items at once: one for the negative prompt, and then one for the prompt.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub guided: bool,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
     /// Plans that compute the same, in order of preference.
@@ -119,6 +125,10 @@ pub struct StageSize {
 impl StageSize {
     pub fn input(&self, name: &str) -> Option<&Port> {
         self.inputs.iter().find(|port| port.name == name)
+    }
+
+    pub fn output(&self, name: &str) -> Option<&Port> {
+        self.outputs.iter().find(|port| port.name == name)
     }
 }
 

@@ -70,7 +70,13 @@ impl Capabilities {
         if let Some(size) = self.subgroup_size.filter(|&size| offered.subgroup_size != Some(size)) {
             return Some(format!("subgroups of exactly {size}"));
         }
-        let (name, needed) = self.limits.iter().find(|&(name, &needed)| needed > offered.limit(name))?;
+        let (name, needed) = self.limit_unmet_by(offered)?;
         Some(format!("{name} of {needed}, but the limit is {}", offered.limit(name)))
+    }
+
+    /// The name and the value of the first of these limits that `offered` does not reach.
+    pub(crate) fn limit_unmet_by(&self, offered: &Self) -> Option<(&str, u64)> {
+        let (name, &needed) = self.limits.iter().find(|&(name, &needed)| needed > offered.limit(name))?;
+        Some((name, needed))
     }
 }

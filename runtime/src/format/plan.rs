@@ -49,7 +49,7 @@ pub struct SamplerPlan {
     pub edit: Region,
     /// A word that becomes nonzero once a step's values are not finite.
     pub fault: Region,
-    /// Runs after each step, and moves the state and the `sample` input on to the next timestep.
+    /// Runs after each step, and moves the state and its input port on to the next timestep.
     pub update: Vec<Dispatch>,
 }
 

@@ -1,65 +1,87 @@
-//! The sampling loop. The sample stays on the device from the first noise to the last step.
+//! The sampling loop. The state stays on the device from the first step to the last, and is read back on the
+//! way only for previews.
 
-use super::Job;
-use super::start::Start;
-use super::table::Table;
+use super::picture::Previewer;
+use super::{Job, Listeners, gather};
 use crate::executor::Program;
-use crate::format::{DENOISER, SAMPLE, StageSize, TIMESTEP};
-use crate::inputs::{self, Tensors};
+use crate::format::recipe::{GUIDANCE, Sample};
+use crate::format::{Stage, StageSize};
 use crate::stages::read_outputs;
-use crate::{Error, Progress, Tensor};
+use crate::{Error, Failure, Progress, Tensor, inputs};
 
-/// Takes the start through every step. `inputs` are those of the denoiser that no step changes.
-pub(super) fn denoise(
-    job: &mut Job<'_, '_>,
-    size: &StageSize,
-    table: &Table,
-    guidance: f32,
-    start: Start,
-    mut inputs: Tensors,
-) -> Result<Vec<f32>, Error> {
-    let Job { artifact, stages, observer, probe, noise, .. } = job;
-    let (gpu, executor) = stages.executor(artifact, artifact.stage(DENOISER)?, size, observer)?;
-    let (Some(plan), Some(sample)) = (&executor.plan.sampler, size.input(SAMPLE)) else {
-        return Err(executor.damaged("has no sampler"));
-    };
-    let timestep = executor.input(TIMESTEP)?;
-
-    let scaled = start.state.iter().map(|value| value * table.steps[0].input_scale);
-    let item: Vec<f32> = scaled.chain(start.extra_channels).collect();
-    inputs.insert(SAMPLE.into(), Tensor::new(sample.shape.clone(), item.repeat(sample.shape[0]))?);
-    inputs::write(gpu, executor, size, &inputs)?;
-    executor.write(gpu, &plan.state, &start.state)?;
-    // Steps multiply what they do not use by zero, so none of it may hold a stale NaN.
-    for region in [&plan.noise, &plan.history, &plan.edit, &plan.fault] {
-        executor.clear(gpu, region)?;
-    }
-    start.edit.map_or(Ok(()), |planes| executor.write(gpu, &plan.edit, &planes))?;
-    executor.submit(gpu, Program::Setup)?;
-
-    // One step is always queued behind the one being waited for, so the device never idles.
-    let total = table.steps.len() as u64;
-    let mut previous = gpu.submit(|_| {});
-    for (index, step) in table.steps.iter().enumerate() {
-        executor.write(gpu, timestep, &[step.timestep])?;
-        executor.write(gpu, &plan.coefficients, &table.row(index, guidance))?;
-        if step.draws_noise {
-            executor.write(gpu, &plan.noise, &noise.draw(start.state.len()))?;
+impl Job<'_, '_> {
+    /// Takes the first state through every step, and gives the last one.
+    pub(super) fn denoise(
+        &mut self,
+        sample: &Sample,
+        stage: &Stage,
+        size: &StageSize,
+    ) -> Result<Tensor, Failure> {
+        let Listeners { observer, on_preview, probe } = &mut self.listeners;
+        let stepping = self.request.stepping()?;
+        let table = &stepping.table;
+        let guidance = self.request.number(GUIDANCE).unwrap_or(1.0) as f32;
+        let first = &self.values[&sample.state];
+        let mut previewing = None;
+        if let Some(on_preview) = on_preview {
+            let previewer = Previewer::new(&sample.preview, stepping, guidance, first, self.picture)?;
+            previewing = Some((previewer, on_preview));
         }
-        executor.submit(gpu, Program::Step)?;
-        if let Some(probe) = probe {
-            probe(read_outputs(gpu, executor, DENOISER, size)?);
-        }
-        executor.submit(gpu, Program::SamplerUpdate)?;
-        gpu.wait(std::mem::replace(&mut previous, gpu.submit(|_| {})))?;
-        observer.report(Progress::Sampling { done: index as u64, total })?;
-    }
 
-    let values = executor.read(gpu, &plan.state)?;
-    let faulted = executor.read(gpu, &plan.fault)?.iter().any(|word| word.to_bits() != 0);
-    if faulted || !values.iter().all(|value| value.is_finite()) {
-        return Err(Error::NotFinite { stage: DENOISER.into() });
+        let (gpu, executor) = self.stages.executor(self.artifact, stage, size, observer)?;
+        let (Some(plan), Some(state_port)) = (&executor.plan.sampler, size.input(&sample.ports.state)) else {
+            return Err(executor.damaged("has no sampler").into());
+        };
+        let time = executor.input(&sample.ports.time)?;
+        let prediction = executor.output(&sample.ports.prediction)?;
+
+        let mut item: Vec<f32> = first.data.iter().map(|value| value * table.steps[0].input_scale).collect();
+        if let Some(extra) = &sample.extra {
+            item.extend(&self.values[extra].data);
+        }
+        let mut inputs = gather(&self.values, &sample.inputs, size, None);
+        let batch = Tensor { shape: state_port.shape.clone(), data: item.repeat(state_port.shape[0]) };
+        inputs.insert(state_port.name.clone(), batch);
+        inputs::write(gpu, executor, size, &inputs)?;
+        executor.write(gpu, &plan.state, &first.data)?;
+        // Steps multiply what they do not use by zero, so none of it may hold a stale NaN.
+        for region in [&plan.noise, &plan.history, &plan.edit, &plan.fault] {
+            executor.clear(gpu, region)?;
+        }
+        if let Some(edit) = &sample.edit {
+            executor.write(gpu, &plan.edit, &self.values[edit].data)?;
+        }
+        executor.submit(gpu, Program::Setup)?;
+
+        // One step is always queued behind the one being waited for, so the device never idles.
+        let total = table.steps.len() as u64;
+        let mut previous = gpu.submit(|_| {});
+        for (index, step) in table.steps.iter().enumerate() {
+            executor.write(gpu, time, &vec![step.timestep; time.bytes as usize / 4])?;
+            executor.write(gpu, &plan.coefficients, &table.row(index, guidance))?;
+            if step.draws_noise {
+                executor.write(gpu, &plan.noise, &self.noise.draw(first.data.len()))?;
+            }
+            executor.submit(gpu, Program::Step)?;
+            if let Some(probe) = probe {
+                probe(read_outputs(gpu, executor, &stage.name, size)?);
+            }
+            // The update has not run yet, so the state is the one that the prediction was made from.
+            if let Some((previewer, on_preview)) = &mut previewing {
+                let state = executor.read(gpu, &plan.state)?;
+                on_preview(previewer.preview(index, &state, &executor.read(gpu, prediction)?));
+            }
+            executor.submit(gpu, Program::SamplerUpdate)?;
+            gpu.wait(std::mem::replace(&mut previous, gpu.submit(|_| {})))?;
+            observer.report(Progress::Sampling { done: index as u64, total })?;
+        }
+
+        let data = executor.read(gpu, &plan.state)?;
+        let has_faulted = executor.read(gpu, &plan.fault)?.iter().any(|word| word.to_bits() != 0);
+        if has_faulted || !data.iter().all(|value| value.is_finite()) {
+            return Err(Error::NotFinite { stage: stage.name.clone() }.into());
+        }
+        observer.report(Progress::Sampling { done: total, total })?;
+        Ok(Tensor { shape: first.shape.clone(), data })
     }
-    observer.report(Progress::Sampling { done: total, total })?;
-    Ok(values)
 }

@@ -1,144 +1,264 @@
-//! From settings to a picture: encode the prompts and any starting picture, denoise, and decode.
+//! The interpreter of recipes: from settings to a picture.
+//!
+//! A picture takes three passes. `request` checks the settings and picks the actions that run. `shapes`
+//! rehearses those on shapes alone, which refuses a damaged recipe before anything is loaded. This module then
+//! carries them out, on a map from names to tensors.
+//!
+//! For example, this action takes the tensor named `latents`, runs a stage on it, and stores one of the
+//! stage's outputs under the name `picture`:
+//!
+//! ```json
+//! { "do": "run", "stage": "net", "inputs": { "x": "latents" }, "outputs": { "y": "picture" } }
+//! ```
 
 mod denoise;
 mod noise;
 mod picture;
-mod prompt;
 mod request;
 mod settings;
-mod start;
+mod shapes;
 mod table;
 
-pub use picture::{Picture, interleave};
+use std::collections::BTreeMap;
+
+pub use picture::{Picture, Preview};
 pub use request::check_settings;
 pub use settings::{SAMPLERS, Sampler, Settings};
 pub use table::Coefficients;
 
 use self::noise::Noise;
 use self::request::Request;
+use self::shapes::{Run, Task};
 use crate::artifact::Artifact;
-use crate::format::{
-    DECODER, DENOISER, ENCODER, GUIDANCE, INDEX_FILE, LATENT_SAMPLE, Latents, PREDICTION, SAMPLE, Stage,
-    StageSize,
-};
-use crate::inputs::Tensors;
+use crate::format::recipe::{Action, GUIDANCE, STRENGTH};
+use crate::format::{INDEX_FILE, StageSize};
+use crate::inputs::{self, Tensors};
 use crate::progress::Observer;
 use crate::stages::Stages;
-use crate::{Error, Progress, Tensor};
+use crate::{Error, Failure, Progress, Tensor};
 
-/// Is shown all of the denoiser's outputs at every step.
+/// A mask's bytes of this value or more are set.
+const MASK_THRESHOLD: u8 = 128;
+
+/// A function that is shown all of the denoiser's outputs at every step.
 pub(crate) type Probe<'a> = &'a mut dyn FnMut(Tensors);
+
+/// The caller's functions that hear how a picture is coming on.
+pub(crate) struct Listeners<'a> {
+    pub(crate) observer: Observer<'a>,
+    pub(crate) on_preview: Option<&'a mut dyn FnMut(Preview)>,
+    pub(crate) probe: Option<Probe<'a>>,
+}
 
 /// One picture in the making.
 struct Job<'a, 'b> {
     artifact: &'a Artifact,
     stages: &'a mut Stages,
-    observer: Observer<'b>,
-    probe: Option<Probe<'b>>,
+    request: &'a Request<'a>,
+    listeners: Listeners<'b>,
     noise: Noise,
     /// The width and height in pixels.
     picture: (u32, u32),
-    /// The shape of what is denoised, at batch 1.
-    latent: [usize; 4],
-    inpaints: bool,
+    /// The rehearsal has shown that every value is here before an action reads it.
+    values: Tensors,
 }
 
-pub(crate) fn paint<'a>(
+pub(crate) fn paint(
     artifact: &Artifact,
     stages: &mut Stages,
     settings: &Settings,
-    observer: Observer<'a>,
-    probe: Option<Probe<'a>>,
-) -> Result<Picture, Error> {
-    let sampling = artifact.index.sampling()?;
-    let request = Request::new(sampling, settings, &|tokenizer| artifact.table(tokenizer))?;
-    let guidance = request.prompts.as_ref().map(|prompts| prompts.guidance);
-    let denoiser = artifact.stage(DENOISER)?;
-    let size = choose_size(denoiser, settings, guidance)?;
-    let prediction = size.outputs.iter().find(|port| port.name == PREDICTION).map(|port| &port.shape[..]);
-    let (Some(picture @ (1.., 1..)), Some(&[batch @ 1..=2, channels @ (1..), rows @ (1..), columns @ (1..)])) =
-        (size.picture, prediction)
-    else {
-        return Err(not_a_picture());
-    };
-    start::check_sizes(settings, picture)?;
+    listeners: Listeners<'_>,
+) -> Result<Picture, Failure> {
+    let recipe = artifact.index.recipe()?;
+    let request = Request::new(recipe, settings, &|tokenizer| artifact.table(tokenizer))?;
+    let picture = request.size()?;
+    let tasks = shapes::rehearse(artifact, stages, &request, picture)?;
 
-    stages.admit(artifact, denoiser, size)?;
-    let coders = [(ENCODER, settings.image.is_some()), (DECODER, sampling.latents.is_some())];
-    for (name, _) in coders.into_iter().filter(|&(_, is_needed)| is_needed) {
-        let stage = artifact.stage(name)?;
-        stages.admit(artifact, stage, stage.size(Some(picture))?)?;
-    }
+    let last_sample = tasks.iter().rposition(|task| matches!(task, Task::Sample { .. }));
+    let last_run = tasks.iter().rposition(|task| matches!(task, Task::Run(_)));
+    let decoding_starts = last_sample.or(last_run).unwrap_or(0);
 
-    let inpaints = sampling.latents.as_ref().is_some_and(|latents| latents.inpaints);
-    let (noise, latent) = (Noise::new(settings.seed), [1, channels, rows, columns]);
-    let job = &mut Job { artifact, stages, observer, probe, noise, picture, latent, inpaints };
-    let mut inputs =
-        request.prompts.as_ref().map_or(Ok(Tensors::new()), |prompts| prompts.encode(job, batch))?;
-    for port in &size.inputs {
-        let learnt_guidance = guidance.filter(|_| port.name == GUIDANCE).map(|guidance| vec![guidance]);
-        if let Some(values) = learnt_guidance.or_else(|| port.preset.clone()) {
-            inputs.insert(port.name.clone(), Tensor::new(port.shape.clone(), values)?);
+    let noise = Noise::new(settings.seed);
+    let mut job =
+        Job { artifact, stages, request: &request, listeners, noise, picture, values: Tensors::new() };
+    for (index, task) in tasks.into_iter().enumerate() {
+        match task {
+            Task::Host { action, into, shape } => {
+                let data = job.compute(action, &shape)?;
+                job.values.insert(into.into(), Tensor { shape, data });
+            }
+            Task::Run(run) if index < decoding_starts => job.run(&run, Progress::Encoding {})?,
+            Task::Run(run) => job.run(&run, Progress::Decoding {})?,
+            Task::Sample { sample, stage, size } => {
+                let state =
+                    job.denoise(sample, stage, size).map_err(|failure| failure.in_stage(&stage.name))?;
+                job.values.insert(sample.into.clone(), state);
+            }
         }
     }
-    let start = start::prepare(job, &request, settings)?;
-    let mut values = denoise::denoise(job, size, &request.table, guidance.unwrap_or(1.0), start, inputs)?;
-    if let Some(latents) = &sampling.latents {
-        values = job.decode(values, latents)?;
-    }
 
-    let ((width, height), Request { sampler, steps, strength, .. }) = (picture, request);
-    let channels = values.len() / (width as usize * height as usize);
-    if !(1..=4).contains(&channels) {
-        return Err(not_a_picture());
-    }
-    let pixels = interleave(&values, channels);
-    Ok(Picture { width, height, channels, pixels, seed: settings.seed, sampler, steps, guidance, strength })
+    let Tensor { shape, data } = &job.values[&recipe.picture];
+    let (sampler, steps) = match &request.stepping {
+        Some(stepping) => (stepping.sampler, stepping.steps),
+        None => (settings.sampler.unwrap_or(Sampler::Euler), 0),
+    };
+    Ok(Picture {
+        width: shape[3] as u32,
+        height: shape[2] as u32,
+        channels: shape[1],
+        pixels: picture::interleave(data, shape[1]),
+        seed: settings.seed,
+        sampler,
+        steps,
+        guidance: request.number(GUIDANCE).map(|guidance| guidance as f32),
+        strength: request.number(STRENGTH),
+    })
 }
 
-/// The denoiser at the size asked for: at batch 2 if there is guidance to compute, else at batch 1.
-fn choose_size<'a>(
-    denoiser: &'a Stage,
-    settings: &Settings,
-    guidance: Option<f32>,
-) -> Result<&'a StageSize, Error> {
-    let single = denoiser.size(settings.size)?;
-    if guidance.is_none_or(|guidance| guidance <= 1.0) || single.input(GUIDANCE).is_some() {
-        return Ok(single);
-    }
-    let is_double = |size: &StageSize| size.input(SAMPLE).is_some_and(|port| port.shape.first() == Some(&2));
-    let double = denoiser.sizes.iter().find(|size| size.picture == single.picture && is_double(size));
-    double.ok_or_else(|| Error::damaged(INDEX_FILE, "has no plan for guidance"))
-}
-
-fn not_a_picture() -> Error {
-    Error::damaged(INDEX_FILE, "samples something that is not a picture")
+/// The failure for a recipe that contradicts itself or its stages. The problem continues "a recipe that".
+fn inconsistent(problem: impl std::fmt::Display) -> Failure {
+    Error::damaged(INDEX_FILE, format!("has a recipe that {problem}")).into()
 }
 
 impl Job<'_, '_> {
-    fn run(&mut self, progress: Progress, stage: &str, inputs: Tensors) -> Result<Tensors, Error> {
-        let own = self.artifact.stage(stage)?;
-        // Loading has reports of its own, which come first.
-        self.stages.executor(
-            self.artifact,
-            own,
-            crate::inputs::size_for(own, &inputs)?,
-            &mut self.observer,
-        )?;
-        self.observer.report(progress)?;
-        self.stages.run(self.artifact, stage, &inputs, &mut self.observer)
+    /// The elements of the value that an action makes on the host.
+    fn compute(&mut self, action: &Action, shape: &[usize]) -> Result<Vec<f32>, Failure> {
+        let request = self.request;
+        let count = shape.iter().product();
+        Ok(match action {
+            Action::Tokenize { control, tokenizer, frame, .. } => {
+                request.framed_ids(control, tokenizer, frame)
+            }
+            Action::Number { control, .. } => vec![request.number(control).unwrap_or_default() as f32],
+            Action::Pixels { control, hidden_by, .. } => {
+                let (bytes, channels) = request.picture(control)?;
+                let hidden = hidden_by.as_ref().map(|mask| request.mask(mask)).transpose()?;
+                planes(bytes, channels, hidden)
+            }
+            Action::Mask { control, .. } => {
+                shrink_mask(request.mask(control)?, self.picture, shape[2], shape[3])
+            }
+            Action::Noise { .. } => self.noise.draw(count),
+            Action::Zeros { .. } => vec![0.0; count],
+            Action::Join { parts, axis, .. } => {
+                let blocks: usize = shape[..*axis].iter().product();
+                let mut joined = Vec::with_capacity(count);
+                for block in 0..blocks {
+                    for part in parts {
+                        let data = &self.values[part].data;
+                        let block_length = data.len() / blocks;
+                        joined.extend(&data[block * block_length..][..block_length]);
+                    }
+                }
+                joined
+            }
+            Action::Slice { of, axis, start, length, .. } => {
+                slice(&self.values[of], *axis, *start, *length).data
+            }
+            Action::Chain { of, .. } => self.values[of].data.clone(),
+            Action::Affine { of, divisor, shift, .. } => {
+                let mut data = self.values[of].data.clone();
+                let plane_length = shape.iter().skip(2).product();
+                for (index, plane) in data.chunks_mut(plane_length).enumerate() {
+                    for value in plane {
+                        *value = *value / divisor[index % divisor.len()] + shift[index % shift.len()];
+                    }
+                }
+                data
+            }
+            Action::Start { noise, original, .. } => {
+                let table = &request.stepping()?.table;
+                let original = original.as_ref().map(|name| self.values[name].data());
+                table.first_state(self.values[noise].data(), original)
+            }
+            Action::Run { .. } | Action::Sample(_) => unreachable!("these actions have tasks of their own"),
+        })
     }
 
-    fn decode(
-        &mut self,
-        mut values: Vec<f32>,
-        Latents { scale, shift, .. }: &Latents,
-    ) -> Result<Vec<f32>, Error> {
-        let planes = values.chunks_mut(self.latent[2] * self.latent[3]);
-        for (plane, (scale, shift)) in planes.zip(scale.iter().cycle().zip(shift.iter().cycle())) {
-            plane.iter_mut().for_each(|value| *value = *value / scale + shift);
+    fn run(&mut self, run: &Run<'_>, progress: Progress) -> Result<(), Failure> {
+        let observer = &mut self.listeners.observer;
+        // Loading has reports of its own, which come first.
+        self.stages.executor(self.artifact, run.stage, run.size, observer)?;
+
+        let mut joined = Tensors::new();
+        for row in 0..run.rows.unwrap_or(1) {
+            let inputs = gather(&self.values, run.inputs, run.size, run.rows.and(Some(row)));
+            inputs::check_values(run.stage, run.size, &inputs)?;
+            observer.report(progress)?;
+            for (port, output) in self.stages.run_at(self.artifact, run.stage, run.size, &inputs, observer)? {
+                if !run.outputs.contains_key(&port) {
+                    continue;
+                }
+                if let Some(earlier) = joined.get_mut(&port) {
+                    earlier.shape[0] += output.shape[0];
+                    earlier.data.extend(output.data);
+                } else {
+                    joined.insert(port, output);
+                }
+            }
         }
-        let inputs = [(LATENT_SAMPLE.into(), Tensor::new(self.latent, values)?)].into();
-        Ok(self.run(Progress::Decoding {}, DECODER, inputs)?.remove(SAMPLE).ok_or_else(not_a_picture)?.data)
+        for (port, output) in joined {
+            self.values.insert(run.outputs[&port].clone(), output);
+        }
+        Ok(())
     }
+}
+
+/// A stage's inputs: the named values, or one row of each, and the presets of its other ports.
+fn gather(
+    values: &Tensors,
+    names: &BTreeMap<String, String>,
+    size: &StageSize,
+    row: Option<usize>,
+) -> Tensors {
+    let mut inputs = Tensors::new();
+    for port in &size.inputs {
+        let tensor = match (names.get(&port.name), row, &port.preset) {
+            (Some(name), Some(row), _) => slice(&values[name], 0, row, 1),
+            (Some(name), None, _) => values[name].clone(),
+            (None, _, Some(preset)) => Tensor { shape: port.shape.clone(), data: preset.clone() },
+            (None, _, None) => continue,
+        };
+        inputs.insert(port.name.clone(), tensor);
+    }
+    inputs
+}
+
+fn slice(tensor: &Tensor, axis: usize, start: usize, length: usize) -> Tensor {
+    let stride: usize = tensor.shape[axis + 1..].iter().product();
+    let mut data = Vec::new();
+    for block in tensor.data.chunks(tensor.shape[axis] * stride) {
+        data.extend(&block[start * stride..][..length * stride]);
+    }
+    let mut shape = tensor.shape.clone();
+    shape[axis] = length;
+    Tensor { shape, data }
+}
+
+/// Pixels as one plane for each channel, from −1 to 1. Those that the mask hides are 0, which is grey.
+fn planes(bytes: &[u8], channels: usize, hidden: Option<&[u8]>) -> Vec<f32> {
+    let mut planes = Vec::with_capacity(bytes.len());
+    for channel in 0..channels {
+        for (index, pixel) in bytes.chunks(channels).enumerate() {
+            if hidden.is_some_and(|mask| mask[index] >= MASK_THRESHOLD) {
+                planes.push(0.0);
+            } else {
+                planes.push(2.0 * (f32::from(pixel[channel]) / 255.0) - 1.0);
+            }
+        }
+    }
+    planes
+}
+
+/// Each element takes the mask at its first pixel, as nearest-neighbour sampling does.
+fn shrink_mask(mask: &[u8], (width, height): (u32, u32), rows: usize, columns: usize) -> Vec<f32> {
+    let mut shrunk = Vec::with_capacity(rows * columns);
+    for row in 0..rows {
+        for column in 0..columns {
+            let y = row * height as usize / rows;
+            let x = column * width as usize / columns;
+            shrunk.push(f32::from(mask[y * width as usize + x] >= MASK_THRESHOLD));
+        }
+    }
+    shrunk
 }

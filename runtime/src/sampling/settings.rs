@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::Error;
+use crate::format::recipe::{GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, STRENGTH};
 
 /// A way from noise to a picture. Each is the diffusers scheduler of the same name, built from the
 /// model's scheduler config.
@@ -127,7 +128,8 @@ impl Settings {
         Self { guidance: Some(guidance), ..self }
     }
 
-    /// A picture to start from: RGB bytes in rows from the top, at the size being painted.
+    /// A picture to start from: RGB bytes in rows from the top, at the size being painted. An autoencoder
+    /// alone encodes and decodes it, and takes one byte in a pixel for each of its 1 to 4 channels.
     pub fn image(self, pixels: Vec<u8>) -> Self {
         Self { image: Some(pixels), ..self }
     }
@@ -140,5 +142,34 @@ impl Settings {
     /// The share of the steps that an edit takes, up to 1. The default is 0.8, or 1 with a mask.
     pub fn strength(self, strength: f64) -> Self {
         Self { strength: Some(strength), ..self }
+    }
+
+    /// Whether the settings give a recipe's control.
+    pub(super) fn gives(&self, control: &str) -> bool {
+        self.text(control).is_some() || self.number(control).is_some() || self.pixels(control).is_some()
+    }
+
+    pub(super) fn text(&self, control: &str) -> Option<&str> {
+        match control {
+            PROMPT => self.prompt.as_deref(),
+            NEGATIVE => self.negative.as_deref(),
+            _ => None,
+        }
+    }
+
+    pub(super) fn number(&self, control: &str) -> Option<f64> {
+        match control {
+            GUIDANCE => self.guidance.map(f64::from),
+            STRENGTH => self.strength,
+            _ => None,
+        }
+    }
+
+    pub(super) fn pixels(&self, control: &str) -> Option<&[u8]> {
+        match control {
+            IMAGE => self.image.as_deref(),
+            MASK => self.mask.as_deref(),
+            _ => None,
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! From an encoder's mean and log variance to the latents that a denoiser works on.
 
 use diffc_ir::{Op, Pointwise, TypeError, Value, Weight};
-use diffc_runtime::internal::{LATENTS, POSTERIOR_NOISE};
+use diffc_runtime::internal::legacy::{LATENTS, POSTERIOR_NOISE};
 
 use crate::models::blocks::Builder;
 

@@ -5,7 +5,7 @@ mod infer;
 mod latents;
 
 use diffc_ir::{Graph, TypeError, Value};
-use diffc_runtime::internal::{DECODER, ENCODER, LATENT_PARAMETERS, LATENT_SAMPLE, Latents, SAMPLE};
+use diffc_runtime::internal::legacy::{DECODER, ENCODER, LATENT_PARAMETERS, LATENT_SAMPLE, Latents, SAMPLE};
 
 pub(super) use self::infer::{infer, keep_present_halves};
 use self::latents::Normalisation;

@@ -4,7 +4,7 @@ mod config;
 mod infer;
 
 use diffc_ir::{Op, Pointwise, Value, Weight};
-use diffc_runtime::internal::{HIDDEN_STATES, INPUT_IDS, POOLED};
+use diffc_runtime::internal::legacy::{HIDDEN_STATES, INPUT_IDS, POOLED};
 
 pub(super) use self::config::{Role, SKIPPED_LAYERS};
 pub(super) use self::infer::infer;

@@ -5,7 +5,7 @@ mod infer;
 mod punet;
 
 use diffc_ir::{Graph, Op, TypeError, Value};
-use diffc_runtime::internal::{CONTEXT, DENOISER, GUIDANCE, POOLED, PREDICTION, SAMPLE, TIMESTEP};
+use diffc_runtime::internal::legacy::{CONTEXT, DENOISER, GUIDANCE, POOLED, PREDICTION, SAMPLE, TIMESTEP};
 
 pub(super) use self::infer::{infer, lineage};
 pub(super) use self::punet::{Entry, set_divisor};

@@ -8,7 +8,8 @@ mod schedule;
 use std::collections::BTreeMap;
 
 use diffc_runtime::Sampler;
-use diffc_runtime::internal::{self as format, Offer, SAMPLERS, Sampling};
+use diffc_runtime::internal::legacy::Sampling;
+use diffc_runtime::internal::{self as format, Offer, SAMPLERS};
 use serde_json::Value;
 
 pub(super) use self::assumed::{assumed, predicts_v, published};

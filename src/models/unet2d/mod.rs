@@ -4,7 +4,7 @@ mod config;
 mod infer;
 
 use diffc_ir::{Graph, Op, TypeError, Value};
-use diffc_runtime::internal::{DENOISER, PREDICTION, SAMPLE, TIMESTEP};
+use diffc_runtime::internal::legacy::{DENOISER, PREDICTION, SAMPLE, TIMESTEP};
 
 pub(super) use self::infer::infer;
 use super::blocks::{Builder, Norm};

@@ -2,7 +2,8 @@
 
 mod files;
 
-use diffc_runtime::internal::{AddedToken, SYMBOLS, Tokenizer, hex};
+use diffc_runtime::internal::legacy::Tokenizer;
+use diffc_runtime::internal::{AddedToken, SYMBOLS, hex};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -78,6 +79,7 @@ mod tests {
         for pad in [END, "!"] {
             let (tokenizer, table) = Vocabulary::clip(pad == "!").in_artifact("");
             assert_eq!((tokenizer.start, tokenizer.end), (49_406, 49_407));
+            let tokenizer = (&tokenizer).into();
             let encoder = Encoder::new(&tokenizer, &table).unwrap();
             for vector in vectors.iter().filter(|vector| vector["pad"] == pad) {
                 let ids = encoder.encode(vector["text"].as_str().unwrap());

@@ -54,8 +54,8 @@ fn a_listing_and_a_written_description_take_the_files_values() {
             );
         }
         assert_eq!(
-            sandbox.json("out/artifact.json")["sampling"],
-            sandbox.json("clean/artifact.json")["sampling"]
+            sandbox.json("out/artifact.json")["recipe"],
+            sandbox.json("clean/artifact.json")["recipe"]
         );
     }
 }

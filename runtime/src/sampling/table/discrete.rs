@@ -3,7 +3,7 @@
 //! The arithmetic is f32, in diffusers' order, because 1 − ᾱ/ᾱ′ loses digits that then show.
 
 use super::{Coefficients, Course, Level, Step};
-use crate::Error;
+use crate::Failure;
 use crate::format::{Prediction, Variance};
 
 /// Makes a step of each timestep that is not skipped, and the one after it.
@@ -13,7 +13,7 @@ fn each(course: &Course<'_>, timesteps: &[usize], step: impl Fn(usize, Option<us
         .collect()
 }
 
-pub(super) fn ddpm(course: &Course<'_>) -> Result<Vec<Step>, Error> {
+pub(super) fn ddpm(course: &Course<'_>) -> Result<Vec<Step>, Failure> {
     Ok(each(course, &course.timesteps()?, |timestep, next| {
         let (alpha, next_alpha) = (course.alphas[timestep], next.map_or(1.0, |next| course.alphas[next]));
         let beta = 1.0 - alpha / next_alpha;
@@ -31,7 +31,7 @@ pub(super) fn ddpm(course: &Course<'_>) -> Result<Vec<Step>, Error> {
     }))
 }
 
-pub(super) fn ddim(course: &Course<'_>) -> Result<Vec<Step>, Error> {
+pub(super) fn ddim(course: &Course<'_>) -> Result<Vec<Step>, Failure> {
     Ok(each(course, &course.timesteps()?, |timestep, _| {
         let now @ Level { signal, noise } = Level::at(course.alphas[timestep]);
         let next = Level::at(course.alpha_or_final(timestep.checked_sub(course.stride())));
@@ -52,13 +52,14 @@ pub(super) fn ddim(course: &Course<'_>) -> Result<Vec<Step>, Error> {
 }
 
 /// Timesteps are chosen among those that the model was distilled on.
-pub(super) fn lcm(course: &Course<'_>) -> Result<Vec<Step>, Error> {
+pub(super) fn lcm(course: &Course<'_>) -> Result<Vec<Step>, Failure> {
     /// The deviation of the data, in the boundary condition.
     const DATA: f64 = 0.5;
     let (distilled, count) =
         ((course.schedule.original_steps as usize).min(course.alphas.len()), course.count);
     if count > distilled {
-        return Err(Error::Request(format!("lcm takes 1 to {distilled} steps with this model, not {count}")));
+        let problem = format!("lcm takes 1 to {distilled} steps with this model, not {count}");
+        return Err(super::wrong_count(problem, count, distilled));
     }
     let timestep = |index: usize| {
         (distilled - (index as f64 * (distilled as f64 / count as f64)) as usize)

@@ -7,9 +7,12 @@ mod spacing;
 #[cfg(test)]
 mod tests;
 
-use super::Sampler;
-use crate::Error;
-use crate::format::{Prediction, Sampling, Schedule};
+use super::{Sampler, inconsistent};
+use crate::Failure;
+use crate::format::{Prediction, Schedule};
+
+/// No flow is trained on more timesteps. The bound keeps a damaged recipe from making a huge table.
+const MOST_TRAINING_STEPS: u32 = 1 << 20;
 
 /// One step of any sampler. `docs/artifact.md` has the formula.
 #[derive(Clone, Copy, Debug, Default)]
@@ -96,10 +99,19 @@ pub(super) struct Table {
     /// At least one.
     pub(super) steps: Vec<Step>,
     /// Of the first sample, where that is pure noise.
-    pub(super) first_deviation: f32,
+    first_deviation: f32,
 }
 
 impl Table {
+    /// The noise at the first deviation, or else the original with as much noise as the first step expects.
+    pub(super) fn first_state(&self, noise: &[f32], original: Option<&[f32]>) -> Vec<f32> {
+        let Some(original) = original else {
+            return noise.iter().map(|value| value * self.first_deviation).collect();
+        };
+        let level = self.steps[0].level;
+        original.iter().zip(noise).map(|(clean, noise)| level.signal * clean + level.noise * noise).collect()
+    }
+
     /// A step's coefficients, in the order of [`Coefficients::NAMES`].
     pub(super) fn row(&self, index: usize, guidance: f32) -> Vec<f32> {
         let (c, next) = (self.steps[index].coefficients, self.steps.get(index + 1));
@@ -145,16 +157,56 @@ impl Course<'_> {
     }
 }
 
-pub(super) fn build(
-    sampling: &Sampling,
+/// The refusal of a count of steps that is not from 1 to `most`.
+fn wrong_count(problem: String, count: usize, most: usize) -> Failure {
+    Failure { limit: Some(most as u64), needed: Some(count as u64), ..Failure::of_setting("steps", problem) }
+}
+
+/// Euler's steps along a flow, from σ = 1 to 0, without the first `skipped`.
+pub(super) fn flow(training_steps: u32, shift: f64, count: usize, skipped: usize) -> Result<Table, Failure> {
+    let impossible = || inconsistent("has an impossible flow");
+    if !(1..=MOST_TRAINING_STEPS).contains(&training_steps) || shift <= 0.0 {
+        return Err(impossible());
+    }
+    let most = training_steps as usize;
+    if !(1..=most).contains(&count) {
+        return Err(wrong_count(format!("this model takes 1 to {most} steps, not {count}"), count, most));
+    }
+    let sigma_at = |index: usize| {
+        let time = 1.0 - index as f64 / count as f64;
+        (shift * time / (1.0 + (shift - 1.0) * time)) as f32
+    };
+    let mut steps = Vec::new();
+    for index in skipped..count {
+        let sigma = sigma_at(index);
+        if !sigma.is_finite() {
+            return Err(impossible());
+        }
+        let slope_share = sigma_at(index + 1) - sigma;
+        steps.push(Step {
+            timestep: training_steps as f32 * sigma,
+            level: Level { signal: 1.0 - sigma, noise: sigma },
+            input_scale: 1.0,
+            draws_noise: false,
+            coefficients: Coefficients { sample: 1.0, prediction: slope_share, ..Default::default() },
+        });
+    }
+    Ok(Table { steps, first_deviation: 1.0 })
+}
+
+/// A sampler's steps through a diffusion, without the first `skipped`.
+pub(super) fn diffusion(
+    alphas_cumprod: &[f32],
+    prediction: Prediction,
     schedule: &Schedule,
     sampler: Sampler,
     count: usize,
     skipped: usize,
-) -> Result<Table, Error> {
-    let mut alphas = sampling.alphas_cumprod.clone();
-    if !(1..=alphas.len()).contains(&count) || alphas.len() < 2 {
-        return Err(Error::Request(format!("this model takes 1 to {} steps, not {count}", alphas.len())));
+) -> Result<Table, Failure> {
+    let mut alphas = alphas_cumprod.to_vec();
+    let most = alphas.len();
+    if !(1..=most).contains(&count) || most < 2 {
+        return Err(wrong_count(format!("this model takes 1 to {most} steps, not {count}"), count, most));
     }
     if schedule.zero_snr {
         let (first, last) = (alphas[0].sqrt(), alphas[alphas.len() - 1].sqrt());
@@ -163,7 +215,7 @@ pub(super) fn build(
             .for_each(|alpha| *alpha = ((alpha.sqrt() - last) * (first / (first - last))).powi(2));
     }
 
-    let course = Course { schedule, prediction: sampling.prediction, alphas, count, skipped };
+    let course = Course { schedule, prediction, alphas, count, skipped };
     let plain = |steps| Table { steps, first_deviation: 1.0 };
     let table = match sampler {
         Sampler::Ddpm => plain(discrete::ddpm(&course)?),
@@ -176,11 +228,14 @@ pub(super) fn build(
         Sampler::DpmPlusPlus2m | Sampler::DpmPlusPlus2mKarras => plain(sigmas::dpm_solver(&course)),
     };
     match (0..table.steps.len()).find(|&index| !table.row(index, 1.0).iter().all(|value| value.is_finite())) {
-        Some(index) => Err(Error::Request(format!(
-            "{sampler} divides by zero at timestep {} of this model's schedule; take fewer steps, and note that \
+        Some(index) => Err(Failure::of_setting(
+            "steps",
+            format!(
+                "{sampler} divides by zero at timestep {} of this model's schedule; take fewer steps, and note that \
              a schedule that ends in pure noise needs v-prediction",
-            table.steps[index].timestep
-        ))),
+                table.steps[index].timestep
+            ),
+        )),
         None => Ok(table),
     }
 }

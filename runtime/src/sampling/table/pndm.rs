@@ -2,7 +2,7 @@
 //! steps of four runs each or, with `skip_prk_steps`, with one step of two runs.
 
 use super::{Coefficients, Course, Level, Step};
-use crate::Error;
+use crate::Failure;
 use crate::format::Prediction;
 
 /// History's first planes are a ring of past predictions.
@@ -18,7 +18,7 @@ const ADAMS_BASHFORTH: [&[f32]; 4] = [
     &[55.0 / 24.0, -59.0 / 24.0, 37.0 / 24.0, -9.0 / 24.0],
 ];
 
-pub(super) fn pndm(course: &Course<'_>) -> Result<Vec<Step>, Error> {
+pub(super) fn pndm(course: &Course<'_>) -> Result<Vec<Step>, Failure> {
     let (mut timesteps, half) = (course.timesteps()?, course.stride() / 2);
     let mut runge_kutta = Vec::new();
     // Fewer than four steps have no room for the longer start.

@@ -1,7 +1,7 @@
 //! Which timesteps a run visits, from the noisiest down, rounded as NumPy rounds them.
 
 use super::Course;
-use crate::Error;
+use crate::Failure;
 use crate::format::Spacing;
 
 impl Course<'_> {
@@ -26,7 +26,7 @@ impl Course<'_> {
     }
 
     /// A whole timestep for each step, the skipped ones included. Those that are run are trained ones.
-    pub(super) fn timesteps(&self) -> Result<Vec<usize>, Error> {
+    pub(super) fn timesteps(&self) -> Result<Vec<usize>, Failure> {
         let timesteps: Vec<usize> =
             self.spaced(self.count).iter().map(|timestep| timestep.round_ties_even() as usize).collect();
         self.check_start(timesteps[self.skipped])?;
@@ -34,12 +34,15 @@ impl Course<'_> {
     }
 
     /// Refuses to start at a timestep that has no ᾱ.
-    pub(super) fn check_start(&self, timestep: usize) -> Result<(), Error> {
+    pub(super) fn check_start(&self, timestep: usize) -> Result<(), Failure> {
         if timestep >= self.alphas.len() {
-            return Err(Error::Request(format!(
-                "with steps_offset {}, {} steps start past the model's last timestep; take fewer",
-                self.schedule.steps_offset, self.count
-            )));
+            return Err(Failure::of_setting(
+                "steps",
+                format!(
+                    "with steps_offset {}, {} steps start past the model's last timestep; take fewer",
+                    self.schedule.steps_offset, self.count
+                ),
+            ));
         }
         Ok(())
     }

@@ -5,18 +5,18 @@ use serde_json::{Value, json};
 use super::*;
 use crate::format::{Sigmas, Solver, Spacing, Variance};
 
-fn decaying() -> Sampling {
-    let alphas_cumprod = (1..=1000).map(|step| 0.995f32.powi(step)).collect();
-    let (samplers, prediction) = (Default::default(), Prediction::Epsilon);
-    Sampling {
-        default_sampler: String::new(),
-        default_steps: 20,
-        prediction,
-        alphas_cumprod,
-        samplers,
-        text: None,
-        latents: None,
-    }
+fn decaying() -> Vec<f32> {
+    (1..=1000).map(|step| 0.995f32.powi(step)).collect()
+}
+
+fn build(
+    alphas: &[f32],
+    schedule: &Schedule,
+    sampler: Sampler,
+    count: usize,
+    skipped: usize,
+) -> Result<Table, Failure> {
+    diffusion(alphas, Prediction::Epsilon, schedule, sampler, count, skipped)
 }
 
 fn schedule(spacing: Spacing) -> Schedule {
@@ -57,11 +57,11 @@ fn timesteps_are_diffusers() {
 fn an_offset_may_put_the_first_timestep_past_the_trained_ones() {
     let vectors: Value = serde_json::from_str(include_str!("../../../vectors/sampling.json")).unwrap();
     let numbers = |key: &str| serde_json::from_value::<Vec<f32>>(vectors["offset"][key].clone()).unwrap();
-    let mut sampling = decaying();
-    sampling.alphas_cumprod.splice(998.., numbers("last_alphas"));
+    let mut alphas = decaying();
+    alphas.splice(998.., numbers("last_alphas"));
     let schedule = Schedule { steps_offset: 1, ..schedule(Spacing::Leading) };
 
-    let steps = build(&sampling, &schedule, Sampler::Euler, 1000, 0).unwrap().steps;
+    let steps = build(&alphas, &schedule, Sampler::Euler, 1000, 0).unwrap().steps;
     for (index, sigma) in numbers("sigmas").into_iter().enumerate() {
         assert_eq!(steps[index].timestep, numbers("timesteps")[index]);
         assert!((steps[index].level.noise / sigma - 1.0).abs() < 1e-6);
@@ -69,26 +69,50 @@ fn an_offset_may_put_the_first_timestep_past_the_trained_ones() {
     // These look ᾱ up, so diffusers fails unless an edit skips that timestep.
     for sampler in [Sampler::Ddpm, Sampler::Ddim, Sampler::Pndm] {
         let schedule = Schedule { skip_prk_steps: true, ..schedule.clone() };
-        assert!(build(&sampling, &schedule, sampler, 1000, 0).is_err());
-        assert!(build(&sampling, &schedule, sampler, 1000, 998).is_ok());
+        assert!(build(&alphas, &schedule, sampler, 1000, 0).is_err());
+        assert!(build(&alphas, &schedule, sampler, 1000, 998).is_ok());
     }
-    assert!(build(&sampling, &schedule, Sampler::Pndm, 1000, 998).is_err());
+    assert!(build(&alphas, &schedule, Sampler::Pndm, 1000, 998).is_err());
 }
 
 #[test]
 fn every_sampler_takes_any_count_and_any_edit() {
-    let sampling = decaying();
+    let alphas = decaying();
     for (sampler, spacing) in crate::sampling::SAMPLERS.into_iter().flat_map(|sampler| {
         [Spacing::Leading, Spacing::Trailing, Spacing::Linspace].map(|spacing| (sampler, spacing))
     }) {
         for count in (1..=50).chain([333, 999, 1000].into_iter().filter(|_| sampler != Sampler::Lcm)) {
             for skipped in [0, count / 2, count - 1] {
-                let steps = build(&sampling, &schedule(spacing), sampler, count, skipped).unwrap().steps;
+                let steps = build(&alphas, &schedule(spacing), sampler, count, skipped).unwrap().steps;
                 let descends = steps.is_sorted_by(|a, b| a.timestep >= b.timestep);
                 assert!(
                     steps.len() >= count - skipped && steps[0].timestep < 1000.0 && descends,
                     "{sampler} {spacing:?} {count}"
                 );
+            }
+        }
+    }
+}
+
+/// The figures are those of diffusers' `FlowMatchEulerDiscreteScheduler` for FLUX.2-klein at four steps, whose
+/// shift is e^μ, with μ fitted to the picture's count of tokens.
+#[test]
+fn a_flows_sigmas_are_diffusers() {
+    for (tokens, sigmas) in
+        [(1024.0, [1.0, 0.958085, 0.883982, 0.717497, 0.0]), (4096.0, [1.0, 0.967384, 0.908144, 0.7672, 0.0])]
+    {
+        let at_200_steps: f64 = 0.00016927 * tokens + 0.45666666;
+        let at_10_steps = 8.73809524e-5 * tokens + 1.89833333;
+        let mu = at_10_steps + (at_200_steps - at_10_steps) * (4.0 - 10.0) / 190.0;
+        for skipped in [0, 3] {
+            let table = flow(1000, mu.exp(), 4, skipped).unwrap();
+            assert_eq!(table.steps.len(), 4 - skipped);
+            for (step, pair) in table.steps.iter().zip(sigmas[skipped..].windows(2)) {
+                assert!((step.level.noise - pair[0]).abs() < 1e-6);
+                assert!((step.level.signal - (1.0 - pair[0])).abs() < 1e-6);
+                assert!((step.timestep - 1000.0 * pair[0]).abs() < 1e-3);
+                assert!((step.coefficients.prediction - (pair[1] - pair[0])).abs() < 2e-6);
+                assert_eq!((step.coefficients.sample, step.coefficients.clean), (1.0, 0.0));
             }
         }
     }
