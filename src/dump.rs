@@ -35,7 +35,7 @@ impl IrDump {
         let Some(folder) = folder else { return Ok(Self::default()) };
         if artifact.holds(folder) {
             return Err(Error::Output(format!(
-                "{folder:?} is inside the output; give --dump-ir a folder of its own"
+                "{folder:?} is inside the output; give the option `dump_ir` a folder of its own"
             )));
         }
         fs::create_dir_all(folder).writing(folder)?;

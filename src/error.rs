@@ -65,7 +65,7 @@ impl From<diffc_codegen::Error> for Error {
     fn from(error: diffc_codegen::Error) -> Self {
         use diffc_codegen::Error as Codegen;
         match error {
-            Codegen::TooLarge { .. } => Self::TooLarge(format!("{error}. Use a smaller --size")),
+            Codegen::TooLarge { .. } => Self::TooLarge(format!("{error}. Use a smaller option `size`")),
             Codegen::Overflow { .. } => Self::Weights(error.to_string()),
             Codegen::Weight(error) => error.into(),
             Codegen::Write { path, cause } => Self::Io { action: "write", path, cause },

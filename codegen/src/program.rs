@@ -22,8 +22,6 @@ pub struct Program {
     pub cannot_paint: Option<String>,
     /// Other files of the artifact, such as tokenizers' tables, by their paths in it.
     pub files: BTreeMap<String, Vec<u8>>,
-    /// How to sample, in the first format's terms.
-    pub sampling: Option<diffc_runtime::internal::Sampling>,
 }
 
 /// One network, or one piece of glue between networks. It becomes a folder with one pack.
@@ -82,7 +80,6 @@ impl Program {
             recipe: None,
             cannot_paint: None,
             files: BTreeMap::new(),
-            sampling: None,
         }
     }
 }

@@ -4,23 +4,23 @@ use std::rc::Rc;
 
 use diffc_codegen::{self as codegen, Program, Traits};
 use diffc_ir::Weights;
+use diffc_runtime::internal::legacy::{DECODER, DENOISER, ENCODER, PREDICTION, SAMPLE, TIMESTEP};
 use diffc_runtime::internal::recipe::SamplerPorts;
-use diffc_runtime::internal::{DECODER, DENOISER, ENCODER, PREDICTION, SAMPLE, TIMESTEP};
 
 use super::stage::Values;
 use super::{Instance, Model, Stage};
 
 impl Model {
     pub(crate) fn program(&self) -> Program {
+        let outline = self.outline();
         Program {
             architecture: self.architecture.into(),
             assumptions: self.report.assumptions.clone(),
             unused: self.report.unused.clone(),
             stages: self.stages.iter().map(|stage| self.stage(stage)).collect(),
-            recipe: None,
-            cannot_paint: self.cannot_paint.clone(),
+            recipe: outline.recipe,
+            cannot_paint: outline.cannot_paint,
             files: self.tables.clone(),
-            sampling: self.sampling.clone(),
         }
     }
 

@@ -69,6 +69,7 @@ pub(crate) fn write_stage(
         }
         sizes.push(StageSize {
             picture: instance.picture,
+            guided: instance.is_guided,
             inputs: ports::inputs(instance),
             outputs: ports::outputs(graph),
             variants,
@@ -88,6 +89,7 @@ pub(crate) fn write_stage(
     folder.write_file(&manifest_file, to_json_text(&manifest)?.as_bytes())?;
     Ok(format::Stage {
         name: name.into(),
+        internal: stage.is_internal,
         tensors: stage.tensors,
         parameters: stage.parameters,
         inferred: stage.inferred,
@@ -120,7 +122,7 @@ pub(crate) fn write_index(
         assumptions: program.assumptions.clone(),
         unused: program.unused.clone(),
         stages,
-        sampling: program.sampling.clone(),
+        recipe: program.recipe.clone(),
         cannot_paint: program.cannot_paint.clone(),
     };
     for (file, contents) in &program.files {

@@ -79,7 +79,7 @@ fn tables_whole_and_split_by_rows() {
 }
 
 #[test]
-fn a_denoisers_activations_as_f16() {
+fn activations_as_f16_where_the_stage_fits_it() {
     // The keys and values of 6 channels are views that no quad is aligned in.
     let text = stage(
         r#"%x = input "x" : f32[2,50,12]

@@ -5,6 +5,7 @@ mod convolutions;
 mod graphs;
 mod integers;
 mod norms;
+mod sampler;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -14,9 +14,9 @@ use super::view::View;
 pub(crate) struct SamplerViews {
     /// Whether `input` and `prediction` are batches of two.
     pub(crate) is_guided: bool,
-    /// The denoiser's input. Each item starts with the state, and anything after that stays as it is.
+    /// The sampled stage's input. Each item starts with the state, and anything after that stays as it is.
     pub(crate) input: View,
-    /// The denoiser's output.
+    /// The sampled stage's output.
     pub(crate) prediction: View,
     pub(crate) state: View,
     pub(crate) noise: View,
