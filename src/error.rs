@@ -54,50 +54,28 @@ pub enum Error {
 /// ```no_run
 /// let options = diffc::Options::default();
 /// if let Err(failure) = diffc::compile_with_details("model.safetensors", "site", &options) {
-///     match failure.tensor() {
+///     match &failure.tensor {
 ///         Some(tensor) => eprintln!("the download is damaged at {tensor}"),
 ///         None => eprintln!("{failure}"),
 ///     }
 /// }
 /// ```
 #[derive(Debug)]
-pub struct Failure(Box<Details>);
-
-#[derive(Debug)]
-struct Details {
-    error: Error,
-    tensor: Option<String>,
-    setting: Option<String>,
-    part: Option<String>,
-    limit: Option<u64>,
+#[non_exhaustive]
+pub struct Failure {
+    /// The kind of fault, and its message.
+    pub error: Error,
+    /// The tensor at fault, as its file names it. Of several, this is the first.
+    pub tensor: Option<String>,
+    /// The setting at fault: a key of one of the model's configs, or an option such as `size`.
+    pub setting: Option<String>,
+    /// The part of the model or the stage that is at fault, such as `vae`.
+    pub part: Option<String>,
+    /// The limit that was passed, in the unit that the message gives.
+    pub limit: Option<u64>,
 }
 
 impl Failure {
-    /// The kind of fault, and its message.
-    pub fn error(&self) -> &Error {
-        &self.0.error
-    }
-
-    /// The tensor at fault, as its file names it. Of several, this is the first.
-    pub fn tensor(&self) -> Option<&str> {
-        self.0.tensor.as_deref()
-    }
-
-    /// The setting at fault: a key of one of the model's configs, or an option such as `size`.
-    pub fn setting(&self) -> Option<&str> {
-        self.0.setting.as_deref()
-    }
-
-    /// The part of the model or the stage that is at fault, such as `vae`.
-    pub fn part(&self) -> Option<&str> {
-        self.0.part.as_deref()
-    }
-
-    /// The limit that was passed, in the unit that the message gives.
-    pub fn limit(&self) -> Option<u64> {
-        self.0.limit
-    }
-
     pub(crate) fn download(message: impl Into<String>) -> Self {
         Error::Download(message.into()).into()
     }
@@ -122,30 +100,35 @@ impl Failure {
         Error::Internal(message.into()).into()
     }
 
+    fn too_large(problem: &str, limit: u64) -> Self {
+        let error = Error::TooLarge(format!("{problem}. Use a smaller option `size`"));
+        Self::from(error).with_setting("size").with_limit(limit)
+    }
+
     pub(crate) fn with_tensor(mut self, tensor: impl Into<String>) -> Self {
-        self.0.tensor = Some(tensor.into());
+        self.tensor = Some(tensor.into());
         self
     }
 
     pub(crate) fn with_setting(mut self, setting: impl Into<String>) -> Self {
-        self.0.setting = Some(setting.into());
+        self.setting = Some(setting.into());
         self
     }
 
     pub(crate) fn with_part(mut self, part: impl Into<String>) -> Self {
-        self.0.part = Some(part.into());
+        self.part = Some(part.into());
         self
     }
 
     pub(crate) fn with_limit(mut self, limit: u64) -> Self {
-        self.0.limit = Some(limit);
+        self.limit = Some(limit);
         self
     }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error().fmt(f)
+        self.error.fmt(f)
     }
 }
 
@@ -153,13 +136,13 @@ impl std::error::Error for Failure {}
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self(Box::new(Details { error, tensor: None, setting: None, part: None, limit: None }))
+        Self { error, tensor: None, setting: None, part: None, limit: None }
     }
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        failure.0.error
+        failure.error
     }
 }
 
@@ -167,6 +150,29 @@ impl From<Failure> for Error {
 impl From<diffc_runtime::Error> for Failure {
     fn from(error: diffc_runtime::Error) -> Self {
         Error::Runtime(error).into()
+    }
+}
+
+#[doc(hidden)]
+impl From<diffc_runtime::Failure> for Failure {
+    fn from(failure: diffc_runtime::Failure) -> Self {
+        let diffc_runtime::Failure { error, setting, stage, tensor, limit, .. } = failure;
+        Self { error: Error::Runtime(error), tensor, setting, part: stage, limit }
+    }
+}
+
+#[doc(hidden)]
+impl From<diffc_codegen::Error> for Failure {
+    fn from(error: diffc_codegen::Error) -> Self {
+        use diffc_codegen::Error as Codegen;
+        let message = error.to_string();
+        match error {
+            Codegen::TooLarge { stage, allowed, .. } => Self::too_large(&message, allowed).with_part(stage),
+            Codegen::Overflow { weight, .. } => Self::weights(message).with_tensor(weight),
+            Codegen::Weight(error) => error.into(),
+            Codegen::Write { path, cause } => Error::Io { action: "write", path, cause }.into(),
+            Codegen::Internal(_) => Self::internal(message),
+        }
     }
 }
 
@@ -183,9 +189,7 @@ impl From<PassError> for Failure {
 #[doc(hidden)]
 impl From<WeightError> for Failure {
     fn from(WeightError { message, tensor }: WeightError) -> Self {
-        let mut failure = Self::weights(message);
-        failure.0.tensor = tensor;
-        failure
+        Self { tensor, ..Self::weights(message) }
     }
 }
 
@@ -195,11 +199,10 @@ impl From<TypeError> for Failure {
         if !error.is_too_large() {
             return Self::model(format!("the model cannot be built from its settings at this size: {error}"));
         }
-        let message = format!(
-            "the model is too large for any target at this size: {error}, the limit for one activation. \
-             Use a smaller option `size`"
+        let problem = format!(
+            "the model is too large for any target at this size: {error}, the limit for one activation"
         );
-        Self::from(Error::TooLarge(message)).with_setting("size").with_limit(MAX_ELEMENTS as u64)
+        Self::too_large(&problem, MAX_ELEMENTS as u64)
     }
 }
 

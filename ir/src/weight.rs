@@ -173,7 +173,7 @@ impl Weight {
             Ok(tensor)
         };
         let combine = |[a, b]: &[Self; 2], function: fn(f32, f32) -> f32| {
-            let shape = self.checked_shape().map_err(WeightError)?;
+            let shape = self.checked_shape().map_err(WeightError::new)?;
             let [mut a, b] = [a.evaluate(weights)?, b.evaluate(weights)?]
                 .map(|own| if own.shape == shape { own } else { own.broadcast(&shape) });
             a.data.iter_mut().zip(b.data).for_each(|(a, b)| *a = function(*a, b));

@@ -9,11 +9,9 @@ use serde::Serialize;
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::output;
 use super::profile::{self, Kernel};
-use crate::build::admit;
-use crate::emit::Platform;
 use crate::files::{Inputs, Place};
 use crate::models::{self, Model};
-use crate::{Error, Result, Size, Target, emit};
+use crate::{Error, Failure, Result, Size, Target};
 
 /// Describe a model or an artifact: its family, its stages, and what diffc had to assume
 #[derive(clap::Args)]
@@ -83,18 +81,19 @@ struct PlanSummary {
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     let options = arguments.flags.options(Target::Portable);
     let place = arguments.write_description.as_deref().map(Place::new).transpose()?;
-    let (summary, description) = if super::artifact::is_meant(&arguments.model) {
+    let (mut summary, description) = if super::artifact::is_meant(&arguments.model) {
         arguments.flags.refuse_for_artifact()?;
         (of_artifact(&arguments.model, arguments.flags.size()?, arguments.kernels)?, None)
     } else if arguments.kernels {
-        return Err(Error::Options(
-            "only an artifact has kernels; compile the model, and give --kernels that".into(),
+        return Err(Failure::options(
+            "only an artifact has kernels; compile the model, and give --kernels that",
         ));
     } else {
-        let mut model = Model::load(&arguments.model, &options)?;
+        let mut model = Model::load(&arguments.model, options.request())?;
         model.report.notes.iter().for_each(|text| output::note(&format!("note: {text}")));
         if options.target == Target::Portable
-            && let Err(error) = admit(&model, &Platform::new(Target::Portable)?)
+            && let Err(error) =
+                diffc_codegen::Platform::portable().admit(&model.program()).map_err(Failure::from)
         {
             output::note(&format!("note: a compile would be refused, since {error}"));
         }
@@ -103,13 +102,16 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     };
     if let Some(place) = place {
         let (description, inputs) = description.ok_or_else(|| {
-            Error::Options(format!("{:?} has no description; only a model's own files do", arguments.model))
+            Failure::options(format!("{:?} has no description; only a model's own files do", arguments.model))
         })?;
-        place.apart_from(&inputs)?.write(emit::to_json_text(&description)?)?;
+        place.apart_from(&inputs)?.write(diffc_codegen::to_json_text(&description)?)?;
+    }
+    for assumption in &mut summary.assumptions {
+        *assumption = output::with_flags(assumption);
     }
     if arguments.json {
         output::print(
-            &serde_json::to_string_pretty(&summary).map_err(|error| Error::Internal(error.to_string()))?,
+            &serde_json::to_string_pretty(&summary).map_err(|error| Failure::internal(error.to_string()))?,
         )
     } else {
         output::print(&summary.lines().join("\n"))
@@ -119,9 +121,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
 fn of_model(model: Model) -> Summary {
     let stage = |stage: &models::Stage| {
         let (tensors, parameters) = stage.counts();
-        let mut sizes: Vec<String> =
-            stage.instances.iter().filter_map(|own| own.picture).map(|size| size.to_string()).collect();
-        sizes.dedup();
+        let sizes = stage.sizes().iter().map(Size::to_string).collect();
         StageSummary {
             name: stage.name().into(),
             tensors,
@@ -135,7 +135,7 @@ fn of_model(model: Model) -> Summary {
         architecture: model.architecture.into(),
         reason: Some(model.reason),
         compiled: None,
-        stages: model.stages.iter().map(stage).collect(),
+        stages: model.stages.iter().filter(|stage| !stage.is_internal).map(stage).collect(),
         assumptions: model.report.assumptions,
         unused: model.report.unused,
     }
@@ -160,7 +160,7 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
         let &Stage { tensors, parameters, inferred, .. } = stage;
         Ok(StageSummary { name: stage.name.clone(), tensors, parameters, inferred, sizes, plan })
     };
-    let stages = artifact.index.stages.iter().map(stage).collect::<Result<_>>()?;
+    let stages = artifact.index.public_stages().map(stage).collect::<Result<_>>()?;
     let index = artifact.index;
     Ok(Summary {
         architecture: index.architecture,

@@ -7,13 +7,12 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use diffc_runtime::internal::{Stage, StageSize};
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
 use super::output;
 use crate::error::IoContext;
-use crate::{Error, Result, Size};
+use crate::{Failure, Result, Size};
 
 /// Room for a photograph of 200 megapixels.
 const MAX_DECODED_BYTES: u64 = 1 << 30;
@@ -28,7 +27,7 @@ pub(super) fn read(path: &Path) -> Result<DynamicImage> {
     reader.limits(limits.clone());
 
     let refusal = |problem: &str, advice: &str| {
-        Error::Options(format!("{path:?} cannot be read as a picture: {problem}. {advice}"))
+        Failure::options(format!("{path:?} cannot be read as a picture: {problem}. {advice}"))
     };
     let damaged = |problem: &str| refusal(problem, "It is cut short or damaged; copy or save it again");
 
@@ -68,16 +67,14 @@ fn webp_fault(bytes: &[u8]) -> Option<&'static str> {
     if (bytes.len() as u64) < stated_bytes { Some(CUT) } else { None }
 }
 
-/// The size that is `wanted`, else the picture's own if the stage has that, else its first.
-pub(super) fn choose_size<'a>(
-    stage: &'a Stage,
-    image: &DynamicImage,
-    wanted: Option<Size>,
-) -> Result<&'a StageSize> {
-    Ok(match wanted {
-        Some(size) => stage.size(Some((size.width, size.height)))?,
-        None => stage.size(Some((image.width(), image.height()))).or_else(|_| stage.size(None))?,
-    })
+/// The image's bytes, with 1 to 4 in a pixel. As in diffusers, alpha is dropped unless it is a channel.
+pub(super) fn bytes(image: &DynamicImage, channels: usize) -> Vec<u8> {
+    match channels {
+        1 => image.to_luma8().into_raw(),
+        2 => image.to_luma_alpha8().into_raw(),
+        3 => image.to_rgb8().into_raw(),
+        _ => image.to_rgba8().into_raw(),
+    }
 }
 
 /// The image at a size. `what` names it in the note, if it has another.
@@ -107,6 +104,6 @@ pub(super) fn encode(size: Size, pixels: &[u8], parameters: String) -> Result<Ve
         writer.write_image_data(pixels)?;
         writer.finish()
     };
-    write().map_err(|error| Error::Internal(format!("a picture could not be encoded: {error}")))?;
+    write().map_err(|error| Failure::internal(format!("a picture could not be encoded: {error}")))?;
     Ok(bytes)
 }

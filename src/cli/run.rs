@@ -10,7 +10,7 @@ use safetensors::tensor::TensorView;
 
 use super::output;
 use crate::files::{Inputs, Place};
-use crate::{Error, Result, source};
+use crate::{Failure, Result, source};
 
 /// Run one stage of an artifact on tensors from a file
 ///
@@ -53,7 +53,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let views: Result<Vec<_>, _> = outputs.iter().map(view).collect();
     let bytes = views.and_then(|views| safetensors::serialize(views, None));
     file.write(
-        bytes.map_err(|error| Error::Internal(format!("the outputs could not be encoded: {error}")))?,
+        bytes.map_err(|error| Failure::internal(format!("the outputs could not be encoded: {error}")))?,
     )?;
     output::print_saved("", &file)
 }

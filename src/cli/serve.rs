@@ -13,7 +13,7 @@ use tower_http::services::ServeDir;
 
 use super::output;
 use crate::error::IoContext;
-use crate::{Error, Result};
+use crate::{Failure, Result};
 
 const USUAL_PORT: u16 = 8080;
 
@@ -50,7 +50,7 @@ pub(super) fn run(Arguments { folder, host, port }: Arguments) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.and_then(|runtime| runtime.block_on(serve)).map_err(|error| {
         let address = SocketAddr::new(host, port.unwrap_or(USUAL_PORT));
-        Error::Options(format!("cannot serve at {address}: {error}; give another --port or --host"))
+        Failure::options(format!("cannot serve at {address}: {error}; give another --port or --host"))
     })
 }
 

@@ -73,7 +73,10 @@ fn of_parts(mut parts: Parts, request: &mut Request<'_>) -> Result<Model> {
         components.push(Component { name: key.into(), found: &parts.found[key], stages });
     }
     let (stages, unused) = component::settle(components, request, &mut assumptions)?;
-    let painting = pipeline.painting(&parts, &stages, &request.choices, &mut assumptions)?;
+    let mut painting = pipeline.painting(&parts, &stages, &request.choices, &mut assumptions)?;
+    if let Some(name) = painting.missing_stage(&stages) {
+        painting = Painting::without_stage(name);
+    }
 
     let mut description = Description { pipeline: parts.pipeline.clone(), ..Description::default() };
     for (&key, found) in &parts.found {

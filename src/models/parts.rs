@@ -190,7 +190,7 @@ impl Parts {
         Ok(())
     }
 
-    /// The config of a part that was found. If the part has none, `infer` reads one off its tensors, and
+    /// The config of a part. If the part has none, `infer` reads one off its tensors, and
     /// lists what it had to assume.
     pub(crate) fn config(
         &mut self,
@@ -199,7 +199,8 @@ impl Parts {
         infer: impl FnOnce(&Tensors, &mut Vec<String>) -> Result<Config>,
     ) -> Result<&mut Config> {
         let label = if self.found.len() > 1 { format!("{key}: ") } else { String::new() };
-        let lacking = || Failure::internal(format!("the part `{key}` has neither a config nor tensors"));
+        let lacking =
+            || Failure::model(format!("the model has no `{key}`, which its family needs")).with_part(key);
         let found = self.found.get_mut(key).ok_or_else(lacking)?;
         if let (None, Some(tensors)) = (&found.config, &found.tensors) {
             let mut assumed = Vec::new();

@@ -53,6 +53,26 @@ impl Painting {
     pub(crate) fn impossible(why: impl Into<String>) -> Self {
         Self::Impossible(Some(why.into()))
     }
+
+    pub(crate) fn without_stage(name: &str) -> Self {
+        Self::impossible(format!("the option `stage` left out `{name}`"))
+    }
+
+    /// A stage that the recipe runs, and that is neither among `stages` nor its own glue.
+    pub(super) fn missing_stage(&self, stages: &[Stage]) -> Option<&str> {
+        let Self::Possible(method) = self else { return None };
+        for Conditional { action, .. } in &method.recipe.actions {
+            let name = match action {
+                Action::Run { stage, .. } => stage,
+                Action::Sample(sample) => &sample.stage,
+                _ => continue,
+            };
+            if !stages.iter().chain(&method.glue).any(|stage| stage.name() == name) {
+                return Some(name);
+            }
+        }
+        None
+    }
 }
 
 pub(crate) struct RecipeBuilder {

@@ -12,7 +12,7 @@ use half::f16;
 use safetensors::Dtype;
 
 use super::Decision;
-use crate::emit::safetensors_header;
+use crate::convert::safetensors_header;
 use crate::error::{Failure, IoContext, Result};
 use crate::models::sharktank::form::{BYTES, PREMUL, RSCALE, SCALE, STEPS, ZERO_POINTS};
 use crate::models::{Model, Stage};

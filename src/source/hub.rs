@@ -54,7 +54,7 @@ pub(super) fn open<T>(
         Ok(contents) => return Ok(contents),
         Err(failure) => failure,
     };
-    match failure.error() {
+    match failure.error {
         Error::Download(_) if cached.is_ok() => cached,
         Error::Model(_) if online.found.borrow().is_empty() => Err(online.not_found()),
         Error::Model(_) => match online.blamed_by(&failure) {

@@ -1,4 +1,7 @@
-"""The weights of `--random-weights`, in PyTorch. `ir/src/seeded.rs` has the same formula."""
+"""The weights of `--random-weights`, in PyTorch.
+
+`ir/src/seeded.rs` has the same formula for floats, and `src/models/sharktank/values.rs` for int8 layers.
+"""
 
 import math
 from typing import Any

@@ -8,6 +8,7 @@ mod bad_input;
 mod cache;
 #[path = "../released/clients/client.rs"]
 mod client;
+mod failures;
 #[cfg(feature = "hub")]
 mod hub;
 mod inputs;
@@ -34,4 +35,5 @@ mod speed;
 mod spellings;
 mod stable_diffusion;
 mod support;
+mod toy_family;
 mod unets;

@@ -3,7 +3,7 @@
 use super::recipe::Whole;
 use super::{Denoiser, StableDiffusion, TEXT_ENCODER, TEXT_ENCODER_2};
 use crate::models::Stage;
-use crate::models::networks::autoencoder::{DECODER, ENCODER, VAE};
+use crate::models::networks::autoencoder::{ENCODER, VAE};
 use crate::models::networks::conditional::ConditionalUnet;
 use crate::models::networks::unet2d::UNET;
 use crate::{Failure, Result};
@@ -99,13 +99,7 @@ impl StableDiffusion {
             clip.check_vocabulary()?;
         }
 
-        let is_compiled = |name: &str| stages.iter().any(|stage| stage.name() == name);
-        for name in self.encoders.iter().map(|clip| clip.name).chain([UNET, DECODER]) {
-            if !is_compiled(name) {
-                return Err(format!("the option `stage` left out `{name}`"));
-            }
-        }
-        let edits = is_compiled(ENCODER) && vae.in_channels <= 4;
+        let edits = stages.iter().any(|stage| stage.name() == ENCODER) && vae.in_channels <= 4;
         if inpaints && !edits {
             return Err(format!("it is an inpainting model, and has no `{ENCODER}` stage to encode a picture with"));
         }

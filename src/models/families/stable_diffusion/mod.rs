@@ -292,9 +292,16 @@ impl Pipeline for StableDiffusion {
         if is_alone(stages) {
             return Ok(round_trip(stages));
         }
-        match self.whole(stages) {
-            Ok(whole) => whole.painting(parts, choices, assumptions),
-            Err(why) => Ok(Painting::impossible(why)),
+        let whole = match self.whole(stages) {
+            Ok(whole) => whole,
+            Err(why) => return Ok(Painting::impossible(why)),
+        };
+        // The scheduler is not read unless the stages paint, so a part compiles whatever the scheduler is.
+        for name in self.encoders.iter().map(|clip| clip.name).chain([UNET, autoencoder::DECODER]) {
+            if !stages.iter().any(|stage| stage.name() == name) {
+                return Ok(Painting::without_stage(name));
+            }
         }
+        whole.painting(parts, choices, assumptions)
     }
 }

@@ -5,7 +5,7 @@ mod infer;
 mod naming;
 
 use diffc_codegen::Instance;
-use diffc_ir::{Graph, Op, TypeError, Value};
+use diffc_ir::{Graph, LENGTH_SUFFIX, Op, TypeError, Value};
 
 pub(crate) use self::config::TIMESTEP_SHIFT;
 pub(crate) use self::infer::{Heads, Hints, has_linear_projections, infer};
@@ -150,7 +150,7 @@ impl ConditionalUnet {
         let sample = b.input(SAMPLE, &self.sample_shape(size, batch))?;
         let timestep = b.input(TIMESTEP, &[1])?;
         let states = b.fixed_input(CONTEXT, &[batch, self.setting.tokens, self.context_width])?;
-        let length = b.fixed_input(&diffc_ir::length_input(CONTEXT), &[1])?;
+        let length = b.fixed_input(&format!("{CONTEXT}{LENGTH_SUFFIX}"), &[1])?;
         let prediction = self.predict(&mut b, sample, timestep, Context { states, length: Some(length) })?;
         b.graph.add_output(PREDICTION, prediction);
         Ok(b.graph)

@@ -91,7 +91,11 @@ impl Unet {
         }
         within("time_embedding_dim", self.time_width, 4 * MAX_CHANNELS)?;
         if self.middle.as_ref().is_some_and(|middle| !middle.scale.is_finite()) {
-            return Err("\"mid_block_scale_factor\" must not be zero".into());
+            return Err(Problem {
+                key: "mid_block_scale_factor",
+                words: "must not be zero".into(),
+                limit: None,
+            });
         }
         Ok(())
     }

@@ -1,0 +1,239 @@
+//! The writer that all WGSL goes through. It indents the code, numbers the bindings, and records the holes
+//! that `template` describes.
+
+use diffc_runtime::internal::ALIGNMENT;
+
+use super::arithmetic::{quotient, remainder};
+use super::template::{Gap, Template, size};
+use super::view::{Memory, View};
+
+/// WebGPU's default limit on workgroups in one dimension. Larger grids continue in a second.
+const GRID_WIDTH: usize = 65_535;
+
+/// Mesa 22.3 silently ends a thread's loops after this many turns in all.
+pub(crate) const LOOP_BUDGET: usize = 65_535;
+
+/// The workgroup size of kernels whose threads share nothing.
+const INDEPENDENT_THREADS: usize = 64;
+
+const THREAD: &str = "@builtin(local_invocation_index) thread: u32";
+
+/// Appends formatted lines to a [`Shader`].
+macro_rules! wgsl {
+    ($shader:expr, $($format:tt)+) => {{
+        let text = format!($($format)+);
+        $shader.lines(&text)
+    }};
+}
+pub(super) use wgsl;
+
+/// A shader whose holes are not filled yet. Equal layers give equal kernels.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Kernel {
+    /// It says what the shader computes, and is safe as a file name.
+    pub(crate) name: String,
+    /// Comment lines, which spell out the shapes.
+    pub(crate) heading: String,
+    /// The `enable` directives and the bindings.
+    pub(crate) declarations: String,
+    pub(crate) binding_count: usize,
+    pub(crate) code: Template,
+}
+
+/// A kernel and one dispatch of it.
+#[derive(Debug)]
+pub(crate) struct Launch {
+    pub(crate) kernel: Kernel,
+    pub(crate) bindings: Vec<Binding>,
+    pub(crate) workgroups: [u32; 3],
+    /// An upper bound on the loop tests that one thread makes, over all its loops.
+    pub(crate) loop_turns: usize,
+    /// Counted for contractions only, beside which other kernels' arithmetic is small.
+    pub(crate) flops: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Binding {
+    pub(crate) memory: Memory,
+    pub(crate) offset: u64,
+    pub(crate) bytes: u64,
+    pub(crate) access: Access,
+    /// Whether its words are bytes, and not floats.
+    pub(crate) is_packed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    ReadWrite,
+}
+
+pub(super) struct Shader {
+    name: String,
+    heading: String,
+    directives: String,
+    declarations: String,
+    code: Template,
+    /// What [`Self::define`] has appended.
+    definitions: Vec<&'static str>,
+    /// How many brackets are open at the end of the code.
+    depth: usize,
+    bindings: Vec<Binding>,
+    workgroups: [u32; 3],
+    /// Kernels add to this for each loop that they write.
+    pub(super) loop_turns: usize,
+}
+
+impl Shader {
+    pub(super) fn new(name: String, summary: &str) -> Self {
+        let mut shader = Self {
+            name,
+            heading: String::new(),
+            directives: String::new(),
+            declarations: String::new(),
+            code: Template::default(),
+            definitions: Vec::new(),
+            depth: 0,
+            bindings: Vec::new(),
+            workgroups: [1; 3],
+            loop_turns: 0,
+        };
+        shader.describe(summary);
+        shader
+    }
+
+    /// Adds to the heading comment.
+    pub(super) fn describe(&mut self, text: &str) {
+        self.heading.extend(text.lines().map(|line| format!("// {}\n", line.trim())));
+    }
+
+    /// Enables an extension of WGSL.
+    pub(super) fn enable(&mut self, extension: &str) {
+        self.directives += &format!("enable {extension};\n");
+    }
+
+    /// Appends a function that several bindings may ask for, unless it is there already.
+    pub(super) fn define(&mut self, function: &'static str) {
+        if !self.definitions.contains(&function) {
+            self.definitions.push(function);
+            self.lines(function);
+        }
+    }
+
+    /// Appends code, indented by the brackets that its lines open and close.
+    pub(super) fn lines(&mut self, text: &str) {
+        for line in text.split('\n').map(str::trim) {
+            self.depth -= usize::from(line.starts_with(['}', ')']));
+            if !line.is_empty() {
+                self.code.push(&"    ".repeat(self.depth));
+            }
+            self.code.push(line);
+            self.code.push("\n");
+            self.depth += usize::from(line.ends_with(['{', '(']));
+        }
+    }
+
+    /// Declares the next binding over the memory that `view` reaches. Returns the index, in the
+    /// view's own elements, at which the view starts in the binding.
+    ///
+    /// The binding takes as much of the offset as alignment allows, so that views which differ
+    /// only in place share a shader.
+    pub(super) fn bind(&mut self, name: &str, ty: &str, view: &View, access: Access) -> usize {
+        let element = view.dtype.bytes();
+        let start = view.offset % (ALIGNMENT as usize / element);
+        let first = view.offset - start;
+        let mode = if access == Access::Read { "read" } else { "read_write" };
+        let number = self.bindings.len();
+        self.declarations += &format!("@group(0) @binding({number}) var<storage, {mode}> {name}: {ty};\n");
+        let (offset, bytes) =
+            ((first * element) as u64, ((view.end() - first) * element).next_multiple_of(4) as u64);
+        self.bindings.push(Binding {
+            memory: view.memory,
+            offset,
+            bytes,
+            access,
+            is_packed: ty == "array<u32>",
+        });
+        start
+    }
+
+    /// Opens an entry point with one workgroup of `threads` for each of `count` values of `index`.
+    /// A thread's number in its workgroup is `thread`.
+    pub(super) fn workgroup_entry(&mut self, index: &str, count: usize, threads: usize) {
+        self.entry(index, count, threads, THREAD);
+    }
+
+    /// As [`Self::workgroup_entry`], where the workgroup is one subgroup and `thread` is the lane.
+    pub(super) fn subgroup_entry(&mut self, index: &str, count: usize, lanes: usize) {
+        self.entry(index, count, lanes, "@builtin(subgroup_invocation_id) thread: u32");
+    }
+
+    /// As [`Self::workgroup_entry`], where `subgroup` is the number of a thread's subgroup.
+    pub(super) fn subgroups_entry(&mut self, index: &str, count: usize, threads: usize) {
+        self.entry(index, count, threads, &format!("{THREAD}, @builtin(subgroup_id) subgroup: u32"));
+    }
+
+    fn entry(&mut self, index: &str, count: usize, threads: usize, builtins: &str) {
+        let group = self.open(count, threads, builtins);
+        wgsl!(self, "let {index} = {group};");
+        if self.workgroups[1] > 1 {
+            wgsl!(self, "if {index} >= {} {{ return; }}", size(count));
+        }
+    }
+
+    /// Opens an entry point with one thread for each of `count` values of `index`.
+    pub(super) fn thread_entry(&mut self, count: usize) {
+        let group = self.open(count.div_ceil(INDEPENDENT_THREADS), INDEPENDENT_THREADS, THREAD);
+        wgsl!(
+            self,
+            "let index = {group} * {INDEPENDENT_THREADS}u + thread;\nif index >= {} {{ return; }}",
+            size(count)
+        );
+    }
+
+    /// Opens an entry point with one thread for each `row` and `quad` of a view.
+    pub(super) fn quad_entry(&mut self, view: &View) {
+        let quads = view.quads();
+        self.thread_entry(view.rows() * quads);
+        wgsl!(self, "let row = {};\nlet quad = {};", quotient("index", quads), remainder("index", quads));
+    }
+
+    /// Returns the workgroup's number.
+    fn open(&mut self, workgroups: usize, threads: usize, builtins: &str) -> String {
+        let height = workgroups.div_ceil(GRID_WIDTH);
+        let width = workgroups.div_ceil(height);
+        self.workgroups = [width as u32, height as u32, 1];
+        wgsl!(
+            self,
+            "
+            @compute @workgroup_size({threads})
+            fn main(@builtin(workgroup_id) group: vec3u, {builtins}) {{"
+        );
+        self.code.push_gap(Gap::Prologue);
+        if height == 1 { "group.x".into() } else { format!("(group.y * {} + group.x)", size(width)) }
+    }
+
+    /// Closes the entry point.
+    pub(super) fn finish(mut self) -> Launch {
+        self.lines("}");
+        let kernel = Kernel {
+            name: self.name,
+            heading: self.heading,
+            declarations: self.directives + &self.declarations,
+            binding_count: self.bindings.len(),
+            code: self.code,
+        };
+        Launch {
+            kernel,
+            bindings: self.bindings,
+            workgroups: self.workgroups,
+            loop_turns: self.loop_turns,
+            flops: 0,
+        }
+    }
+}
+
+/// Extents as part of a name: `32x32x128`.
+pub(super) fn extents(shape: &[usize]) -> String {
+    shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x")
+}
