@@ -530,3 +530,54 @@ impl Draft {
         Recipe { sizes, controls, tokenizers, sampling, actions, picture: picture.into() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn upgraded(sampling: Value, cannot_paint: Value) -> format::Index {
+        let size = json!({
+            "picture": [16, 16], "inputs": [], "outputs": [{ "name": "out_sample", "shape": [1, 4, 2, 2] }],
+            "variants": [],
+        });
+        let stage = json!({ "name": "unet", "tensors": 0, "parameters": 0, "inferred": 0, "pack": "", "sizes": [size] });
+        let index = json!({
+            "format": "diffc-artifact", "version": 1, "compiler": "", "architecture": "", "target": "",
+            "precision": "", "assumptions": [], "unused": [], "stages": [stage], "sampling": sampling,
+            "cannot_paint": cannot_paint,
+        });
+        upgrade(serde_json::from_value(index).unwrap())
+    }
+
+    #[test]
+    fn the_refiner_gets_sdxls_colours() {
+        let tokenizer = json!({ "file": "", "sha256": "", "start": 0, "end": 1, "pad": 1, "added": [] });
+        for (encoder, colours) in [("text_encoder", SD_COLOURS), ("text_encoder_2", SDXL_COLOURS)] {
+            let sampling = json!({
+                "default_sampler": "euler", "default_steps": 20, "prediction": "epsilon", "alphas_cumprod": [],
+                "samplers": {}, "latents": { "scale": [1], "shift": [0], "inpaints": false },
+                "text": {
+                    "encoders": [{ "stage": encoder, "tokenizer": tokenizer }], "chunk": 77, "max_tokens": 75,
+                    "default_guidance": 7.5, "zero_negative": false,
+                },
+            });
+            let recipe = upgraded(sampling, Value::Null).recipe.unwrap();
+            let preview = recipe.actions.into_iter().find_map(|entry| match entry.action {
+                Action::Sample(sample) => Some(sample.preview),
+                _ => None,
+            });
+            let preview = preview.unwrap();
+            assert_eq!((preview.pixels_per_element, &preview.colours[..]), (8, &colours[..]));
+        }
+    }
+
+    #[test]
+    fn stored_messages_lose_their_flags() {
+        let index =
+            upgraded(Value::Null, json!("supply one with --text-encoder-2; and --stage left out `unet`"));
+        let expected = "supply one with option `text_encoder_2`; and option `stage` left out `unet`";
+        assert_eq!(index.cannot_paint.as_deref(), Some(expected));
+    }
+}

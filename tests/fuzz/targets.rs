@@ -22,7 +22,7 @@ pub(crate) const TARGETS: [(&str, &[&str]); 6] = [
             "tests/references/files/protocol-5.ckpt",
         ],
     ),
-    ("artifact", &ARTIFACT_FILES),
+    ("artifact", &[ARTIFACT_FILES[0], ARTIFACT_FILES[1], ARTIFACT_FILES[2], "tests/fuzz/recipe.json"]),
 ];
 
 const ARTIFACT: &str = "tests/released/format-1/artifact";

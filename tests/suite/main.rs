@@ -23,6 +23,7 @@ mod picture_files;
 mod pictures;
 #[cfg(feature = "hub")]
 mod real_ddpm;
+mod recipes;
 mod replacing;
 mod runtime;
 mod saved_files;

@@ -2,6 +2,7 @@
 
 pub(crate) mod files;
 mod forms;
+mod library;
 mod lora;
 mod pictures;
 mod refusals;

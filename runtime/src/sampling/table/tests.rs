@@ -94,8 +94,8 @@ fn every_sampler_takes_any_count_and_any_edit() {
     }
 }
 
-/// The figures are those of diffusers' `FlowMatchEulerDiscreteScheduler` for FLUX.2-klein at four steps, whose
-/// shift is e^μ, with μ fitted to the picture's count of tokens.
+/// The figures are those of diffusers' `FlowMatchEulerDiscreteScheduler` at four steps, in a published
+/// pipeline whose shift is e^μ, with μ fitted to the picture's count of tokens.
 #[test]
 fn a_flows_sigmas_are_diffusers() {
     for (tokens, sigmas) in
