@@ -124,6 +124,7 @@ fn load(sandbox: &Sandbox) -> Model {
     Model::load(sandbox.path("out")).unwrap()
 }
 
+#[allow(clippy::result_large_err, reason = "it passes on what the runtime gives")]
 fn paint(model: &mut Model, settings: &Settings) -> Result<Picture, Failure> {
     model.paint(settings, |_| ControlFlow::Continue(()), None)
 }

@@ -81,12 +81,18 @@ fn an_apps_own_device_paints_and_hears_of_no_error() {
     let paint = || Model::with_device(sandbox.path("out"), &device, &queue)?.generate(&settings());
     assert!(paint().unwrap().pixels.iter().zip(expected.pixels).all(|(a, b)| a.abs_diff(b) <= 1));
 
-    for (file, _) in
-        sandbox.tree("out").iter().filter(|(file, _)| file.to_str().unwrap().contains("sampler_update"))
-    {
-        sandbox.write(&format!("out/{}", file.display()), "fn");
-    }
+    let replace_update = |shader: &str| {
+        for file in
+            sandbox.tree("out").keys().filter(|file| file.to_str().unwrap().contains("sampler_update"))
+        {
+            sandbox.write(&format!("out/{}", file.display()), shader);
+        }
+    };
+    // wgpu rejects both shaders. The first is a whole one, which lacks the plan's bindings.
+    replace_update("@compute @workgroup_size(1) fn main() {}");
     assert!(matches!(paint(), Err(Error::Device(_))));
+    replace_update("fn");
+    assert!(matches!(paint(), Err(Error::Damaged { .. })));
 }
 
 #[test]

@@ -66,7 +66,7 @@ pub struct Solver {
 pub enum Prediction {
     /// The noise in the sample.
     Epsilon,
-    /// signal · noise − deviation · clean sample.
+    /// The velocity: √ᾱ times the noise, less √(1 − ᾱ) times the clean sample.
     VPrediction,
     /// The clean sample.
     Sample,
