@@ -11,7 +11,7 @@ use super::output;
 use super::profile::{self, Kernel};
 use crate::files::{Inputs, Place};
 use crate::models::{self, Model};
-use crate::{Error, Failure, Result, Size, Target};
+use crate::{Failure, Result, Size, Target};
 
 /// Describe a model or an artifact: its family, its stages, and what diffc had to assume
 #[derive(clap::Args)]

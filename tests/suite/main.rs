@@ -24,6 +24,7 @@ mod picture_files;
 mod pictures;
 #[cfg(feature = "hub")]
 mod real_ddpm;
+mod recipes;
 mod released;
 mod replacing;
 mod runtime;
