@@ -1,41 +1,44 @@
 //! The source of the browser runtime and its page, for the compiler to link into an artifact.
 
-macro_rules! files {
-    ($($path:literal),* $(,)?) => { &[$(include_str!(concat!("../web/", $path))),*] };
+macro_rules! modules {
+    ($($path:literal),* $(,)?) => { &[$(($path, include_str!(concat!("../web/", $path)))),*] };
 }
 
-/// Each module comes after those whose constants and classes it uses as it loads.
-pub const MODULES: &[&str] = files![
-    "src/errors.js",
-    "src/tasks.js",
-    "src/numbers.js",
-    "src/download.js",
+/// The path and the text of every JavaScript module. The linker takes their order from their imports.
+pub const MODULES: &[(&str, &str)] = modules![
+    "page/editor.js",
+    "page/elements.js",
+    "page/page.js",
     "src/artifact.js",
-    "src/gpu.js",
-    "src/weights.js",
-    "src/pipelines.js",
+    "src/download.js",
+    "src/errors.js",
     "src/executor.js",
+    "src/gpu.js",
     "src/inputs.js",
-    "src/stages.js",
+    "src/legacy.js",
+    "src/model.js",
     "src/noise.js",
-    "src/tokenizer.js",
-    "src/prompt.js",
-    "src/pictures.js",
-    "src/preview.js",
+    "src/numbers.js",
+    "src/paint.js",
+    "src/picture-input.js",
+    "src/pipelines.js",
+    "src/prompts.js",
+    "src/recipe.js",
+    "src/sampling.js",
+    "src/stages.js",
+    "src/table/coefficients.js",
     "src/table/course.js",
     "src/table/discrete.js",
+    "src/table/flow.js",
     "src/table/pndm.js",
     "src/table/sigmas.js",
     "src/table/table.js",
-    "src/request.js",
-    "src/start.js",
-    "src/denoise.js",
-    "src/paint.js",
-    "src/model.js",
+    "src/tasks.js",
+    "src/tensors.js",
+    "src/tokenizer.js",
+    "src/weights.js",
 ];
-/// Likewise, of the page's script.
-pub const PAGE_MODULES: &[&str] = files!["page/elements.js", "page/editor.js", "page/page.js"];
-/// It names `page.css` and `page.js`.
+/// The page, which names `page.css` and `page.js`.
 pub const PAGE: &str = include_str!("../web/page/index.html");
 /// The page's style.
 pub const STYLE: &str = include_str!("../web/page/page.css");

@@ -1,8 +1,17 @@
-//! `diffc.js` and `index.html`. They are the same in every artifact, so no user's text is in them.
+//! Links an artifact's `diffc.js` and `index.html` from the modules in `runtime/web/`.
+//!
+//! The linker follows imports from an entry module, and writes the modules into one scope, each after those
+//! that it imports. It leaves out the optional modules that the artifact's recipe does not need, and with them
+//! whatever only they import. Their exports are still declared, so that the runtime can tell what it lacks.
+//! For a model without a prompt, `import { tokenizeAll } from "./prompts.js";` thus becomes `let tokenizeAll;`.
+//!
+//! The linker reads lines, and does not parse JavaScript. The tests below check what it assumes of the source.
+//! Neither file holds any text from the model or its user.
 
 use std::path::Path;
 
-use diffc_runtime::internal::web::{MODULES, PAGE, PAGE_MODULES, STYLE};
+use diffc_runtime::internal::web::{MODULES, PAGE, STYLE};
+use diffc_runtime::internal::{Action, Index, Process, Recipe};
 
 use crate::Result;
 use crate::files::Staging;
@@ -13,11 +22,28 @@ const PAGE_MARK: &str = r#"<meta name="generator" content="diffc">"#;
 const RUNTIME_MARK: &str = "// diffc ";
 const INTERFACE: &str = "{ DiffcError, load }";
 
-pub(super) fn write(folder: &Staging) -> Result<()> {
+const RUNTIME_ENTRY: &str = "src/model.js";
+const PAGE_ENTRY: &str = "page/page.js";
+
+const PROMPTS: &str = "src/prompts.js";
+const PICTURE_INPUT: &str = "src/picture-input.js";
+const NOISE: &str = "src/noise.js";
+const SAMPLING: &str = "src/sampling.js";
+const DIFFUSION_SAMPLERS: &str = "src/table/table.js";
+const FLOW_SAMPLER: &str = "src/table/flow.js";
+/// `checkLinked` in `paint.js` refuses a request that needs one of these where it was left out.
+const OPTIONAL_MODULES: [&str; 6] =
+    [PROMPTS, PICTURE_INPUT, NOISE, SAMPLING, DIFFUSION_SAMPLERS, FLOW_SAMPLER];
+
+/// Writes the runtime that the index needs, and the page.
+pub(super) fn write(folder: &Staging, index: &Index) -> Result<()> {
     let version = env!("CARGO_PKG_VERSION");
     let heading = format!("{RUNTIME_MARK}{version}: the browser runtime, under the MIT licence.");
-    folder.write(RUNTIME_FILE, format!("{heading}\n{}export {INTERFACE};\n", linked(MODULES)))?;
-    let script = format!("import {INTERFACE} from \"./{RUNTIME_FILE}\";\n{}", linked(PAGE_MODULES));
+    let needed = index.recipe.as_ref().map(needed_modules).unwrap_or_default();
+    let runtime = link(RUNTIME_ENTRY, &needed);
+    folder.write(RUNTIME_FILE, format!("{heading}\n{runtime}export {INTERFACE};\n"))?;
+
+    let script = format!("import {INTERFACE} from \"./{RUNTIME_FILE}\";\n{}", link(PAGE_ENTRY, &[]));
     let page = PAGE
         .replace(r#"<link rel="stylesheet" href="page.css">"#, &format!("<style>\n{STYLE}</style>"))
         .replace(r#" src="page.js">"#, &format!(">\n{script}"));
@@ -33,47 +59,249 @@ pub(crate) fn is_own_runtime(path: &Path) -> bool {
     std::fs::read_to_string(path).is_ok_and(|text| text.starts_with(RUNTIME_MARK))
 }
 
-/// Modules as one scope, without their imports, comments and layout. Their formatter starts imports and
-/// comments on lines of their own, no string spans lines, and their top-level names are distinct.
-fn linked(modules: &[&str]) -> String {
-    let (mut code, mut closing) = (String::new(), None);
-    for line in modules.iter().flat_map(|module| module.lines()) {
-        let start = line.trim_start();
-        let is_comment = start.starts_with("/*") && (start.ends_with("*/") || !start.contains("*/"));
-        closing = closing.or(line.starts_with("import ").then_some(";")).or(is_comment.then_some("*/"));
-        match closing {
-            Some(end) => closing = Some(end).filter(|end| !line.ends_with(end)),
-            None if start.is_empty() || start.starts_with("//") => {}
-            None => code += &squeezed(line.strip_prefix("export ").unwrap_or(start)),
+/// The optional modules that some request to a recipe may use.
+fn needed_modules(recipe: &Recipe) -> Vec<&'static str> {
+    let mut needed = Vec::new();
+    if let Some(sampling) = &recipe.sampling {
+        let samplers = match sampling.process {
+            Process::Diffusion { .. } => DIFFUSION_SAMPLERS,
+            Process::Flow { .. } => FLOW_SAMPLER,
+        };
+        needed.extend([SAMPLING, NOISE, samplers]);
+    }
+    for conditional in &recipe.actions {
+        match conditional.action {
+            Action::Tokenize { .. } => needed.push(PROMPTS),
+            Action::Pixels { .. } | Action::Mask { .. } => needed.push(PICTURE_INPUT),
+            Action::Noise { .. } => needed.push(NOISE),
+            _ => {}
         }
     }
-    code
+    needed
 }
 
-/// A line without the spaces that part nothing. It is left alone from its first quote or slash to its last,
-/// since any string or regular expression lies there.
+/// The code of an entry module and of all that it imports, but for the optional modules that are not `needed`.
+fn link(entry: &str, needed: &[&str]) -> String {
+    let mut linker = Linker { needed, visited: Vec::new(), code: String::new() };
+    linker.add(entry);
+    linker.code
+}
+
+struct Linker<'a> {
+    needed: &'a [&'a str],
+    visited: Vec<String>,
+    code: String,
+}
+
+impl Linker<'_> {
+    /// Appends a module after its imports, which is the order in which a browser would run them.
+    fn add(&mut self, path: &str) {
+        // The page imports the runtime as a file of its own.
+        if path == RUNTIME_FILE || self.visited.iter().any(|visited| visited == path) {
+            return;
+        }
+        self.visited.push(path.into());
+        let module = Module::read(path);
+
+        if OPTIONAL_MODULES.contains(&path) && !self.needed.contains(&path) {
+            for line in &module.lines {
+                if let Some(name) = line.strip_prefix("export ").and_then(declared_name) {
+                    self.code += &format!("let {name};\n");
+                }
+            }
+            return;
+        }
+        for import in &module.imports {
+            self.add(import);
+        }
+        for line in &module.lines {
+            self.code += &squeezed(line.strip_prefix("export ").unwrap_or(line.trim_start()));
+        }
+    }
+}
+
+struct Module {
+    /// The path of each module that it imports.
+    imports: Vec<String>,
+    /// Its lines, but for imports, blank lines and comments on lines of their own.
+    lines: Vec<&'static str>,
+}
+
+impl Module {
+    fn read(path: &str) -> Self {
+        let mut module = Self { imports: Vec::new(), lines: Vec::new() };
+        let mut is_in_import = false;
+        let mut is_in_comment = false;
+        for line in source(path).lines() {
+            let text = line.trim_start();
+            if is_in_comment {
+                is_in_comment = !text.contains("*/");
+            } else if is_in_import || line.starts_with("import ") {
+                // Only the last line of an import has quotes, which hold the path.
+                let relative_path = line.split('"').nth(1);
+                is_in_import = relative_path.is_none();
+                if let Some(relative_path) = relative_path {
+                    module.imports.push(resolve(path, relative_path));
+                }
+            } else if text.starts_with("/*") && !text.contains("*/") {
+                is_in_comment = true;
+            } else if !is_blank_or_comment(text) {
+                module.lines.push(line);
+            }
+        }
+        module
+    }
+}
+
+fn source(path: &str) -> &'static str {
+    match MODULES.iter().find(|(listed, _)| *listed == path) {
+        Some((_, text)) => text,
+        // The modules are compiled in, so no input can cause this, and the tests link them all.
+        None => panic!("{path} is imported, but runtime/src/web.rs does not list it"),
+    }
+}
+
+/// The path of the module that `importer` calls `relative_path`.
+fn resolve(importer: &str, relative_path: &str) -> String {
+    let mut segments: Vec<&str> = importer.split('/').collect();
+    segments.pop();
+    for segment in relative_path.split('/') {
+        if segment == ".." {
+            segments.pop();
+        } else if segment != "." {
+            segments.push(segment);
+        }
+    }
+    segments.join("/")
+}
+
+fn is_blank_or_comment(text: &str) -> bool {
+    let is_one_block = text.starts_with("/*") && text.split_once("*/").is_some_and(|(_, rest)| rest.is_empty());
+    text.is_empty() || text.starts_with("//") || is_one_block
+}
+
+/// The name that a line declares, if it starts with a declaration.
+fn declared_name(line: &str) -> Option<&str> {
+    for keyword in ["const ", "let ", "class ", "function ", "async function "] {
+        if let Some(rest) = line.strip_prefix(keyword) {
+            return rest.split([' ', '(', ';']).next();
+        }
+    }
+    None
+}
+
+/// A line without the spaces that separate nothing. It is left alone from its first quote or slash to its
+/// last, since any string or regular expression lies there.
 fn squeezed(line: &str) -> String {
     const DELIMITERS: [char; 4] = ['"', '\'', '`', '/'];
-    let text = line.find(DELIMITERS).unwrap_or(0)..line.rfind(DELIMITERS).unwrap_or(0);
+    let quoted = line.find(DELIMITERS).unwrap_or(0)..line.rfind(DELIMITERS).unwrap_or(0);
     let is_word = |c: char| c.is_alphanumeric() || "_$#/".contains(c);
     let is_sign = |c: char| "+-".contains(c);
-    let parts = |at: usize| {
-        let (before, after) = (&line[..at], &line[at + 1..]);
-        before.ends_with(is_word) && after.starts_with(is_word)
-            || before.ends_with(is_sign) && after.starts_with(is_sign)
-    };
-    let kept = line.char_indices().filter(|&(at, c)| c != ' ' || text.contains(&at) || parts(at));
-    kept.map(|(_, c)| c).chain(['\n']).collect()
+
+    let mut kept = String::new();
+    for (at, character) in line.char_indices() {
+        if character == ' ' && !quoted.contains(&at) {
+            let before = &line[..at];
+            let after = &line[at + 1..];
+            let separates_words = before.ends_with(is_word) && after.starts_with(is_word);
+            let separates_signs = before.ends_with(is_sign) && after.starts_with(is_sign);
+            if !separates_words && !separates_signs {
+                continue;
+            }
+        }
+        kept.push(character);
+    }
+    kept + "\n"
 }
 
 #[cfg(test)]
 mod tests {
-    use super::squeezed;
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    /// The modules that an entry reaches when none is left out.
+    fn reached_from(entry: &str) -> Vec<String> {
+        let mut linker = Linker { needed: &OPTIONAL_MODULES, visited: Vec::new(), code: String::new() };
+        linker.add(entry);
+        linker.visited
+    }
 
     #[test]
-    fn only_spaces_that_part_nothing_are_dropped() {
+    fn only_spaces_that_separate_nothing_are_dropped() {
         assert_eq!(squeezed("const a = b - -c + d;"), "const a=b- -c+d;\n");
         assert_eq!(squeezed(r#"return f("a , b", / +/ , c) ;"#), "return f(\"a , b\", / +/,c);\n");
         assert_eq!(squeezed("x = `${a} of ${b}` + y;"), "x=`${a} of ${b}`+y;\n");
+    }
+
+    #[test]
+    fn the_listed_modules_are_those_that_are_imported() {
+        let mut reached = [reached_from(RUNTIME_ENTRY), reached_from(PAGE_ENTRY)].concat();
+        reached.sort();
+        let listed: Vec<&str> = MODULES.iter().map(|(path, _)| *path).collect();
+        assert_eq!(reached, listed);
+        for path in OPTIONAL_MODULES {
+            assert!(listed.contains(&path), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_module_follows_its_imports() {
+        let code = link(RUNTIME_ENTRY, &OPTIONAL_MODULES);
+        let place = |text: &str| code.find(text).unwrap();
+        assert!(place("class DiffcError") < place("class Artifact"));
+        assert!(place("class Artifact") < place("class Model"));
+    }
+
+    #[test]
+    fn a_module_that_is_left_out_takes_its_imports_with_it() {
+        let code = link(RUNTIME_ENTRY, &[]);
+        assert!(code.contains("let tokenizeAll;\n"));
+        assert!(!code.contains("createTokenizer"));
+    }
+
+    #[test]
+    fn modules_that_share_a_scope_have_distinct_top_level_names() {
+        for entry in [RUNTIME_ENTRY, PAGE_ENTRY] {
+            let mut owners = BTreeMap::new();
+            for path in reached_from(entry) {
+                for line in Module::read(&path).lines {
+                    let Some(name) = declared_name(line.strip_prefix("export ").unwrap_or(line)) else {
+                        assert!(!line.starts_with("export "), "{path} must export by declaration: {line}");
+                        continue;
+                    };
+                    assert!(!name.starts_with(['[', '{']), "{path} must declare one name at a time: {line}");
+                    if let Some(other) = owners.insert(name, path.clone()) {
+                        panic!("{path} and {other} both declare {name}");
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn no_string_spans_lines_and_no_import_is_renamed() {
+        for (path, text) in MODULES {
+            for line in Module::read(path).lines {
+                let closes_its_strings = line.matches('`').count() % 2 == 0 && !line.ends_with('\\');
+                assert!(closes_its_strings, "{path} has a string that spans lines: {line}");
+            }
+            for after_keyword in text.split("\nimport ").skip(1) {
+                let statement = after_keyword.split(';').next().unwrap();
+                let is_plain = statement.starts_with('{') && !statement.contains(" as ");
+                assert!(is_plain, "{path} must import names as they are: {statement}");
+            }
+        }
+    }
+
+    #[test]
+    fn no_code_follows_a_comment_of_several_lines() {
+        for (path, text) in MODULES {
+            for line in text.lines() {
+                if line.contains("*/") && !line.contains("/*") {
+                    assert!(line.trim_start().starts_with("*/") && line.ends_with("*/"), "{path}: {line}");
+                }
+            }
+        }
     }
 }

@@ -1,6 +1,19 @@
 /** @import { ErrorCode } from "../diffc.js" */
 
+/** @typedef {Partial<Pick<DiffcError, "setting" | "stage" | "tensor" | "limit" | "needed">>} Fields */
+
 export class DiffcError extends Error {
+  /** @type {string | undefined} */
+  setting;
+  /** @type {string | undefined} */
+  stage;
+  /** @type {string | undefined} */
+  tensor;
+  /** @type {number | undefined} */
+  limit;
+  /** @type {number | undefined} */
+  needed;
+
   /** @param {ErrorCode} code @param {string} message */
   constructor(code, message) {
     super(message);
@@ -9,14 +22,26 @@ export class DiffcError extends Error {
   }
 }
 
-/** @param {string} message @returns {never} */
-export function refuse(message) {
-  throw new DiffcError("request", message);
+/** @param {ErrorCode} code @param {string} message @param {Fields} [fields] @returns {never} */
+export function fail(code, message, fields) {
+  throw Object.assign(new DiffcError(code, message), fields);
 }
 
-/** @param {string} file @param {string} problem @returns {never} */
-export function damaged(file, problem) {
-  throw new DiffcError("damaged", `The model is damaged: ${file} ${problem}. Copy or compile it again.`);
+/** @param {string} message @param {Fields} [fields] @returns {never} */
+export function refuse(message, fields) {
+  fail("request", message, fields);
+}
+
+/** @param {string} file @param {string} problem @param {Fields} [fields] @returns {never} */
+export function damaged(file, problem, fields) {
+  fail("damaged", `The model is damaged: ${file} ${problem}. Copy or compile it again.`, fields);
+}
+
+export const INDEX_FILE = "artifact.json";
+
+/** @param {string} problem @param {Fields} [fields] @returns {never} */
+export function damagedRecipe(problem, fields) {
+  damaged(INDEX_FILE, `has a recipe that ${problem}`, fields);
 }
 
 /** @param {unknown} error @param {ErrorCode} code */

@@ -1,0 +1,26 @@
+// Euler's method for a flow. The state is (1 − σ) · picture + σ · noise, and the prediction is its slope in σ.
+
+/** @import { Flow } from "../format.js" */
+/** @import { Table } from "./coefficients.js" */
+import { noCoefficients } from "./coefficients.js";
+
+/** `skipped` steps are left out at the start of an edit. @param {Flow} flow @param {number} count @param {number} skipped @returns {Table} */
+export function buildFlowTable({ shift, training_steps }, count, skipped) {
+  /** @param {number} index */
+  const noiseAt = (index) => {
+    const unshifted = 1 - index / count;
+    return (shift * unshifted) / (1 + (shift - 1) * unshifted);
+  };
+  const steps = [];
+  for (let index = skipped; index < count; index++) {
+    const sigma = noiseAt(index);
+    steps.push({
+      timestep: training_steps * sigma,
+      level: { signal: 1 - sigma, noise: sigma },
+      inputScale: 1,
+      drawsNoise: false,
+      coefficients: { ...noCoefficients(), sample: 1, prediction: noiseAt(index + 1) - sigma },
+    });
+  }
+  return { steps, firstDeviation: 1 };
+}
