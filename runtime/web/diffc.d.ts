@@ -12,7 +12,7 @@ export interface Control {
 }
 
 export interface LoadOptions extends Control {
-  /** The stages to load now; others load when needed. Default: those that paint from noise, else all. */
+  /** The stages to load now; others load when needed. Default: those that the default picture needs, or all for a model that does not sample. */
   stages?: string[];
   /** Whether shards are kept in the Cache API, under the name `diffc-shards`. Default: true. */
   cache?: boolean;
@@ -44,7 +44,7 @@ export interface Settings extends Control {
   sampler?: string;
   /** One of {@link Info.sizes}. Default: the image's own if that is one, else the first. */
   size?: Size;
-  /** A picture to start from. One of another size is stretched. */
+  /** A picture to start from, or to take through an autoencoder. One of another size is stretched. */
   image?: ImageBitmapSource;
   /** White where `image` is to be repainted. Give an opaque one, since a browser may read transparent pixels as black. */
   mask?: ImageBitmapSource;
@@ -71,8 +71,11 @@ export interface Info {
   adapter: string;
   /** The bytes of each stage's shards. */
   stages: Record<string, number>;
+  /** The bytes of the shards that a picture needs at the default settings, and those that an `image` adds. */
+  download: { picture: number; edit: number };
   /** The rest are empty or false for a model that cannot paint. The first size and sampler are the defaults. */
   sizes: Size[];
+  /** A model that does not sample, such as an autoencoder, has no samplers and 0 steps. */
   samplers: string[];
   steps: number;
   /** The default, for a model that takes text. */
@@ -80,6 +83,8 @@ export interface Info {
   /** Whether it takes an `image` and a `mask`, and whether it must have both. */
   edits: boolean;
   needsMask: boolean;
+  /** Whether it must have an `image`, as an inpainting model and an autoencoder must. */
+  needsImage: boolean;
 }
 
 /** Calls run one after another. After a lost device, the next call opens a new one. */
@@ -109,8 +114,18 @@ export type ErrorCode =
   | "not-finite"
   | "disposed";
 
-/** Its message is in plain words, and its `code` is for programs. */
+/** Its message is in plain words, and its `code` and fields are for programs. A field is undefined where it does not apply. */
 export class DiffcError extends Error {
   constructor(code: ErrorCode, message: string);
   readonly code: ErrorCode;
+  /** The setting to change or to give, by its name in {@link Settings} or {@link LoadOptions}. */
+  readonly setting?: string;
+  /** The stage that could not be found, loaded or run. */
+  readonly stage?: string;
+  /** The input, output or weight that is at fault. */
+  readonly tensor?: string;
+  /** The most that is allowed: tokens, steps, an id, a format's version, or the value of a device's limit. */
+  readonly limit?: number;
+  /** How much the call needed, in the same unit. */
+  readonly needed?: number;
 }

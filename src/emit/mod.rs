@@ -116,6 +116,6 @@ pub(crate) fn index(
     let index =
         format::legacy::upgrade(format::legacy::Index { shared: index, sampling: model.sampling.clone() });
     model.tables.iter().try_for_each(|(file, table)| folder.write(file, table))?;
-    web::write(folder)?;
+    web::write(folder, &index)?;
     folder.write(INDEX_FILE, json::to_text(&index)?)
 }

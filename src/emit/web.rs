@@ -10,8 +10,9 @@
 
 use std::path::Path;
 
+use diffc_runtime::internal::Index;
+use diffc_runtime::internal::recipe::{Action, Process, Recipe};
 use diffc_runtime::internal::web::{MODULES, PAGE, STYLE};
-use diffc_runtime::internal::{Action, Index, Process, Recipe};
 
 use crate::Result;
 use crate::files::Staging;
@@ -176,7 +177,8 @@ fn resolve(importer: &str, relative_path: &str) -> String {
 }
 
 fn is_blank_or_comment(text: &str) -> bool {
-    let is_one_block = text.starts_with("/*") && text.split_once("*/").is_some_and(|(_, rest)| rest.is_empty());
+    let is_one_block =
+        text.starts_with("/*") && text.split_once("*/").is_some_and(|(_, rest)| rest.is_empty());
     text.is_empty() || text.starts_with("//") || is_one_block
 }
 

@@ -1,12 +1,11 @@
-// Every sampler, edit and variant, on Dawn: Chromium's own WebGPU, on a faster adapter that has f16 and subgroups.
+// Every sampler, edit and variant, on Dawn.
 
 import assert from "node:assert/strict";
 import { writeFileSync } from "node:fs";
 import { join } from "node:path";
-import test, { after } from "node:test";
+import test from "node:test";
 import { PNG } from "pngjs";
-import { create, globals } from "webgpu";
-import { load } from "../../runtime/web/diffc.js";
+import { withModel } from "./dawn.js";
 import {
   assertClose,
   cases,
@@ -18,26 +17,8 @@ import {
   readJson,
   readPng,
   reference,
-  serve,
   site,
 } from "./support.js";
-
-if (process.env.DAWN_DRIVER) process.env.VK_DRIVER_FILES = process.env.DAWN_DRIVER;
-Object.assign(globalThis, globals);
-Object.defineProperty(globalThis, "navigator", { value: { gpu: create([]) } });
-globalThis.ImageData = class {
-  constructor(data, width, height) {
-    Object.assign(this, { data, width, height });
-  }
-};
-// Dawn keeps the process alive for as long as it can be reached.
-after(() => delete navigator.gpu);
-const { url } = await serve();
-
-async function withModel(folder, options, use) {
-  const model = await load(`${url}/${folder}`, options);
-  await use(model).finally(() => model.dispose());
-}
 
 const mask = new PNG({ width: 16, height: 16 });
 mask.data.forEach((_, at) => {

@@ -13,7 +13,8 @@ import { chromium } from "playwright-core";
 import { PNG } from "pngjs";
 
 export const ROOT = resolve(import.meta.dirname, "../..");
-const DIFFC = process.env.DIFFC ?? resolve(ROOT, process.env.CARGO_TARGET_DIR ?? "target", "debug/diffc");
+const TARGET = resolve(ROOT, process.env.CARGO_TARGET_DIR ?? "target");
+const DIFFC = process.env.DIFFC ?? join(TARGET, "debug/diffc");
 const TYPES = { ".html": "text/html", ".js": "text/javascript" };
 
 export const site = mkdtempSync(join(tmpdir(), "diffc-web-"));
@@ -30,6 +31,24 @@ export const readPng = (path) => PNG.sync.read(readFileSync(resolve(site, path))
 export const reference = (file) => join(ROOT, "tests/references", file);
 export const cases = readJson(reference("cases.json"));
 export const pipelines = readJson(reference("stable-diffusion/cases.json"));
+
+export const frozen = (path) => join(ROOT, "tests/released/format-1", path);
+/** A path in `CARGO_TARGET_TMPDIR`, where a Rust test can leave an artifact. Those tests run first. */
+export const writtenByRust = (path) => join(TARGET, "tmp", path);
+
+/** The settings of an entry of the frozen `pictures.json`, with its picture files read. */
+export function frozenSettings({ settings }) {
+  const { image, mask } = settings;
+  return { ...settings, image: image && readPng(frozen(image)), mask: mask && readPng(frozen(mask)) };
+}
+
+/** Changes the index of an artifact in the site. */
+export function editIndex(folder, edit) {
+  const path = join(site, folder, "artifact.json");
+  const index = readJson(path);
+  edit(index);
+  writeFileSync(path, JSON.stringify(index));
+}
 
 export const compileTiny = (folder, seed = 1) =>
   diffc("compile", join(ROOT, "examples/tiny-denoiser.ir"), "--random-weights", seed, "-o", folder);

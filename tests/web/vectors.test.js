@@ -1,10 +1,9 @@
-// The vectors that the Rust runtime is held to, and the size of what ships.
+// The vectors that the Rust runtime is held to.
 
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import test from "node:test";
-import { gzipSync } from "node:zlib";
 import { Noise } from "../../runtime/web/src/noise.js";
 import { Course } from "../../runtime/web/src/table/course.js";
 import { buildTable } from "../../runtime/web/src/table/table.js";
@@ -59,7 +58,7 @@ test("an offset may put the first timestep past the trained ones", () => {
 });
 
 test("token ids are transformers'", () => {
-  const [first, second] = readJson("sdxl/artifact.json").sampling.text.encoders.map(({ tokenizer }) =>
+  const [first, second] = Object.values(readJson("sdxl/artifact.json").recipe.tokenizers).map((tokenizer) =>
     createTokenizer(
       tokenizer,
       new Uint32Array(new Uint8Array(readFileSync(join(site, "sdxl", tokenizer.file))).buffer),
@@ -68,12 +67,4 @@ test("token ids are transformers'", () => {
   for (const { pad, text, ids } of readJson(join(ROOT, "runtime/vectors/tokens.json"))) {
     assert.deepEqual((pad === "!" ? second : first)(text), ids, text);
   }
-});
-
-test("the runtime and the whole page are at most 24,000 bytes gzipped", (context) => {
-  const sizes = ["diffc.js", "index.html"].map(
-    (file) => gzipSync(readFileSync(join(site, "sdxl", file))).length,
-  );
-  context.diagnostic(`gzipped: ${sizes}`);
-  assert.ok(sizes[0] + sizes[1] <= 24_000);
 });

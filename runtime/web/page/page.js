@@ -47,9 +47,9 @@ function report(text, share) {
 function show({ width, height }, pixels) {
   Object.assign(picture, { width, height }).classList.toggle("tiny", width < 128);
   if (!pixels) return;
-  const own = new OffscreenCanvas(pixels.width, pixels.height);
-  drawing(own).putImageData(pixels, 0, 0);
-  drawing(picture).drawImage(own, 0, 0, width, height);
+  const source = new OffscreenCanvas(pixels.width, pixels.height);
+  drawing(source).putImageData(pixels, 0, 0);
+  drawing(picture).drawImage(source, 0, 0, width, height);
 }
 
 /** @param {Model} model @param {Settings & { size: Size, signal: AbortSignal }} settings */
@@ -73,37 +73,46 @@ async function paintOne(model, settings) {
   show(settings.size, pixels);
   const pace =
     ends.length > 1 ? `, at ${spellTime((ends[ends.length - 1] - ends[0]) / (ends.length - 1))} a step` : "";
-  report(`Seed ${settings.seed}: painted in ${spellTime(performance.now() - start)}${pace}.`, 1);
+  const heading = settings.seed === undefined ? "Painted" : `Seed ${settings.seed}: painted`;
+  report(`${heading} in ${spellTime(performance.now() - start)}${pace}.`, 1);
   picture.ariaLabel = settings.prompt || "The picture";
   saveButton.onclick = () =>
     Object.assign(document.createElement("a"), {
       href: picture.toDataURL(),
-      download: `picture-${settings.seed}.png`,
+      download: settings.seed === undefined ? "picture.png" : `picture-${settings.seed}.png`,
     }).click();
   saveButton.hidden = false;
 }
 
 /** @param {Model} model */
 function offer(model) {
-  const { architecture, adapter, stages, sizes, samplers, steps, guidance, edits, needsMask } = model.info;
+  const { architecture, adapter, stages, download, sizes, samplers, steps, guidance } = model.info;
+  const { edits, needsImage, needsMask } = model.info;
   element("about", HTMLElement).textContent = `${architecture}, compiled by diffc, on ${adapter}`;
   if (!sizes.length)
     throw new Error(
       `This model does not paint by itself. A program can run its stages: ${Object.keys(stages).join(", ")}.`,
     );
   const takesText = guidance !== undefined;
-  for (const [need, isMet] of Object.entries({ text: takesText, edits, sizes: sizes.length > 1 })) {
+  const abilities = {
+    text: takesText,
+    steps: steps > 0,
+    image: edits || needsImage,
+    edits,
+    sizes: sizes.length > 1,
+  };
+  for (const [need, isMet] of Object.entries(abilities)) {
     for (const control of isMet ? [] : document.querySelectorAll(`[data-needs=${need}]`))
       control.toggleAttribute("hidden", true);
   }
   sizeChoice.append(...sizes.map(({ width, height }) => new Option(`${width} × ${height}`)));
   samplerChoice.append(...samplers.map((name) => new Option(name)));
   [stepsField.value, guidanceField.value] = [`${steps}`, `${guidance ?? 1}`];
-  element("edit", HTMLDetailsElement).open = needsMask;
-  const editBytes = needsMask ? 0 : (stages.vae_encoder ?? 0);
-  const bytes = Object.values(stages).reduce((total, own) => total + own, -editBytes);
+  // A form is not submitted while a hidden field is out of range, unless that field is disabled.
+  stepsField.disabled = !steps;
+  element("edit", HTMLDetailsElement).open = needsImage;
   element("download", HTMLElement).textContent =
-    `The first picture downloads ${spellBytes(bytes)}, which your browser keeps for next time.${editBytes ? ` Starting from a picture adds ${spellBytes(editBytes)}.` : ""}`;
+    `The first picture downloads ${spellBytes(download.picture)}, which your browser keeps for next time.${download.edit ? ` Starting from a picture adds ${spellBytes(download.edit)}.` : ""}`;
 
   const size = () => sizes[sizeChoice.selectedIndex];
   const editor = new Editor(size, showProblem);
@@ -129,6 +138,8 @@ function offer(model) {
         }
       : {};
     const seed = seedField.value ? seedField.valueAsNumber : Math.floor(Math.random() * 1e6);
+    const sampling = steps ? { seed, steps: stepsField.valueAsNumber, sampler: samplerChoice.value } : {};
+    const edit = editor.settings(needsMask);
     [problem.hidden, saveButton.hidden, cancelButton.hidden, paintButton.ariaDisabled] = [
       true,
       true,
@@ -138,10 +149,8 @@ function offer(model) {
     try {
       await paintOne(model, {
         ...text,
-        ...editor.settings(needsMask),
-        seed,
-        steps: stepsField.valueAsNumber,
-        sampler: samplerChoice.value,
+        ...sampling,
+        ...(edits ? edit : { image: edit.image }),
         size: size(),
         signal,
       });

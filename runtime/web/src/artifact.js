@@ -1,26 +1,47 @@
 // An artifact's files. Nothing here needs a device.
 
-/** @import { Index, Manifest, Plan, Stage, StageSize, Tokenizer, Variant } from "./format.js" */
-/** @import { Size } from "../diffc.js" */
+/** @import { Index, Manifest, Plan, Stage, Tokenizer, Variant } from "./format.js" */
 import { download, hasHash } from "./download.js";
-import { DiffcError, damaged, refuse } from "./errors.js";
+import { DiffcError, damaged, damagedRecipe, fail, INDEX_FILE, refuse } from "./errors.js";
+import { upgrade } from "./legacy.js";
+import { sum } from "./numbers.js";
+import { checkRecipe } from "./recipe.js";
 
-export const INDEX_FILE = "artifact.json";
-const FORMAT_VERSION = 1;
+const INDEX_VERSION = 2;
+const PACK_VERSION = 1;
 const MAX_SHARD_BYTES = 64 << 20;
 
-/** @param {{ version: number }} file */
-function checkVersion({ version }) {
-  if (version > FORMAT_VERSION) {
-    throw new DiffcError(
-      "newer-format",
-      `The model has format version ${version}, which is newer than this diffc.js. Upgrade diffc.js.`,
-    );
+/** @param {{ version: number }} file @param {number} limit */
+function checkVersion({ version }, limit) {
+  if (version > limit) {
+    const message = `The model has format version ${version}, which is newer than this diffc.js. Upgrade diffc.js.`;
+    fail("newer-format", message, { limit, needed: version });
   }
 }
 
-/** @param {StageSize} size */
-export const spellSize = (size) => size.picture?.join("x");
+/** An index of any format as a whole one of the current format. @param {Index} stored */
+function checkedIndex(stored) {
+  checkVersion(stored, INDEX_VERSION);
+  const hasPlans = stored.stages?.every(
+    (stage) => stage.sizes?.length && stage.sizes.every((size) => size.variants?.length),
+  );
+  if (!hasPlans) damaged(INDEX_FILE, "lists a stage without a plan");
+
+  let index = stored;
+  if (stored.version !== INDEX_VERSION) {
+    try {
+      index = upgrade(stored);
+    } catch {
+      // The translation reads only the index, so it fails only where that lacks a field.
+      damaged(INDEX_FILE, "is not whole");
+    }
+  }
+  if (index.recipe) checkRecipe(index.recipe);
+  return index;
+}
+
+/** The field of an error that names a stage. Callers never see an internal one. @param {Stage} stage */
+export const stageField = ({ name, internal }) => (internal ? {} : { stage: name });
 
 export class Artifact {
   /** @type {Record<string, Manifest>} */
@@ -37,40 +58,32 @@ export class Artifact {
     const folder = new URL(url, globalThis.location?.href);
     folder.pathname = folder.pathname.replace(/(\/artifact\.json|\/)?$/, "/");
     /** @type {Index} */
-    const index = await download(new URL(INDEX_FILE, folder), "no-cache", signal, async (response) => {
+    const stored = await download(new URL(INDEX_FILE, folder), "no-cache", signal, async (response) => {
       const index = await response.json().catch(() => {});
       if (index?.format !== "diffc-artifact")
         throw new DiffcError("not-an-artifact", "it is not a model that diffc compiled");
       return index;
     });
-    checkVersion(index);
-    if (
-      !index.stages?.every(
-        (stage) => stage.sizes?.length && stage.sizes.every((size) => size.variants?.length),
-      )
-    ) {
-      damaged(INDEX_FILE, "lists a stage without a plan");
-    }
+    const index = checkedIndex(stored);
     const artifact = new Artifact(folder, index);
     await Promise.all(index.stages.map((stage) => artifact.#readManifest(stage, signal)));
     return artifact;
   }
 
   /** @param {Stage} stage @param {AbortSignal} signal */
-  async #readManifest({ name, pack }, signal) {
+  async #readManifest(stage, signal) {
+    const { name, pack } = stage;
+    const fields = stageField(stage);
     /** @type {Manifest} */
     const manifest = await this.#read(pack, signal, JSON.parse);
-    if (manifest?.schema !== "diffc-pack") damaged(pack, "is not a diffc pack");
-    checkVersion(manifest);
-    if (!Array.isArray(manifest.shards) || !manifest.tensors) damaged(pack, "is not whole");
+    if (manifest?.schema !== "diffc-pack") damaged(pack, "is not a diffc pack", fields);
+    checkVersion(manifest, PACK_VERSION);
+    if (!Array.isArray(manifest.shards) || !manifest.tensors) damaged(pack, "is not whole", fields);
     if (manifest.shards.some((shard) => !shard.file || !shard.sha256)) {
-      throw new DiffcError(
-        "no-weights",
-        "The model was compiled without weights. Compile it again with --weights.",
-      );
+      fail("no-weights", "The model was compiled without weights. Compile it again with them.", fields);
     }
     if (manifest.shards.some((shard) => !(shard.bytes <= MAX_SHARD_BYTES)))
-      damaged(pack, "has a shard that is too large");
+      damaged(pack, "has a shard that is too large", fields);
     this.manifests[name] = manifest;
   }
 
@@ -106,7 +119,11 @@ export class Artifact {
 
   /** @param {string} file @param {AbortSignal} signal */
   shader(file, signal) {
-    return this.#read(file, signal, String);
+    return this.#read(file, signal, (code) => {
+      // A device accepts a module without an entry point, and its later failure would look like the driver's.
+      if (!/@compute[\s\S]*\}/.test(code)) fail("damaged", "it is empty or cut short");
+      return code;
+    });
   }
 
   /** @param {Tokenizer} tokenizer @param {AbortSignal} signal */
@@ -119,23 +136,30 @@ export class Artifact {
     });
   }
 
-  /** @param {string} name */
+  /** The stages that callers can see. */
+  get publicStages() {
+    return this.index.stages.filter((stage) => !stage.internal);
+  }
+
+  /** A stage that a caller names. @param {string} name */
   stage(name) {
-    const { stages } = this.index;
+    const stages = this.publicStages;
+    const names = stages.map((stage) => stage.name);
     return (
-      stages.find((stage) => stage.name === name) ??
-      refuse(`The model has no stage "${name}". It has: ${stages.map((stage) => stage.name).join(", ")}.`)
+      stages[names.indexOf(name)] ??
+      refuse(`The model has no stage "${name}". It has: ${names.join(", ")}.`, { stage: name })
     );
   }
 
-  /** A stage's first size with this width and height, or its default. @param {string} name @param {Size} [wanted] */
-  size(name, wanted) {
-    const { sizes } = this.stage(name);
-    const spelled = wanted && `${wanted.width}x${wanted.height}`;
-    const size = sizes.find((size) => !wanted || !size.picture || spellSize(size) === spelled);
-    return (
-      size ??
-      refuse(`The model has no size ${spelled}. It has: ${[...new Set(sizes.map(spellSize))].join(", ")}.`)
-    );
+  /** A stage that the recipe names, which may be internal. @param {string} name */
+  recipeStage(name) {
+    const stage = this.index.stages.find((stage) => stage.name === name);
+    return stage ?? damagedRecipe(`names the unknown stage "${name}"`);
+  }
+
+  /** The bytes of some stages' shards. @param {Iterable<Stage>} stages */
+  shardBytes(stages) {
+    const shards = [...stages].flatMap(({ name }) => this.manifests[name].shards);
+    return sum(shards.map(({ bytes }) => bytes));
   }
 }

@@ -5,18 +5,20 @@ export interface Index {
   version: number;
   architecture: string;
   stages: Stage[];
-  sampling: Sampling | null;
+  recipe: Recipe | null;
   cannot_paint?: string;
 }
 
 export interface Stage {
   name: string;
+  internal?: boolean;
   pack: string;
   sizes: StageSize[];
 }
 
 export interface StageSize {
   picture: [number, number] | null;
+  guided?: boolean;
   inputs: Port[];
   outputs: Port[];
   variants: Variant[];
@@ -81,14 +83,106 @@ export interface Region {
   bytes: number;
 }
 
+export interface Recipe {
+  sizes: [number, number][];
+  controls: Record<string, Control>;
+  tokenizers: Record<string, Tokenizer>;
+  sampling: Sampling | null;
+  actions: (Action & { when?: string[]; unless?: string[] })[];
+  picture: string;
+}
+
+export interface Control {
+  kind: "text" | "number" | "picture" | "mask";
+  required?: boolean;
+  needs?: string;
+  /** Only a number has these two. */
+  default?: number;
+  default_with?: Record<string, number>;
+  /** Only a picture has this. */
+  channels?: number;
+}
+
 export interface Sampling {
   default_sampler: string;
   default_steps: number;
+  guides: boolean;
+  process: Diffusion | Flow;
+}
+
+export interface Diffusion {
+  kind: "diffusion";
   prediction: "epsilon" | "v_prediction" | "sample";
   alphas_cumprod: number[];
   samplers: Record<string, Schedule | string>;
-  text: Text | null;
-  latents: { scale: number[]; shift: number[]; inpaints: boolean } | null;
+}
+
+export interface Flow {
+  kind: "flow";
+  training_steps: number;
+  shift: number;
+}
+
+export type Action =
+  | Tokenize
+  | { do: "number"; control: string; into: string }
+  | { do: "pixels"; control: string; hidden_by?: string; into: string }
+  | { do: "mask"; control: string; like: PortOf; into: string }
+  | { do: "noise"; like: PortOf; into: string }
+  | { do: "zeros"; like: string; into: string }
+  | { do: "join"; parts: string[]; axis: number; into: string }
+  | { do: "slice"; of: string; axis: number; start: number; length: number; into: string }
+  | { do: "chain"; of: string; into: string }
+  | { do: "affine"; of: string; divisor: number[]; shift: number[]; into: string }
+  | Run
+  | { do: "start"; noise: string; original?: string; into: string }
+  | Sample;
+
+export interface Tokenize {
+  do: "tokenize";
+  control: string;
+  tokenizer: string;
+  frame: Frame;
+  into: string;
+}
+
+export interface Frame {
+  before: number[];
+  after: number[];
+  pad: number;
+  length: number;
+  overflow: { kind: "cut" } | { kind: "rows"; max_tokens: number };
+}
+
+export interface PortOf {
+  stage: string;
+  port: string;
+}
+
+export interface Run {
+  do: "run";
+  stage: string;
+  inputs: Record<string, string>;
+  outputs: Record<string, string>;
+  each_row?: boolean;
+}
+
+export interface Sample {
+  do: "sample";
+  stage: string;
+  ports: { state: string; time: string; prediction: string };
+  inputs: Record<string, string>;
+  state: string;
+  extra?: string;
+  edit?: string;
+  preview: Preview;
+  into: string;
+}
+
+export interface Preview {
+  pixels_per_element: number;
+  channels_last?: boolean;
+  colours?: number[][];
 }
 
 export interface Schedule {
@@ -111,19 +205,9 @@ export interface Schedule {
 type SolverSetting =
   "second_order" | "heun" | "stochastic" | "lower_order_final" | "euler_at_final" | "rounds_timesteps";
 
-export interface Text {
-  encoders: { stage: string; tokenizer: Tokenizer }[];
-  chunk: number;
-  max_tokens: number;
-  default_guidance: number;
-  zero_negative: boolean;
-}
-
 export interface Tokenizer {
+  kind: "word_bpe";
   file: string;
   sha256: string;
-  start: number;
-  end: number;
-  pad: number;
   added: { text: string; id: number; normalized: boolean }[];
 }

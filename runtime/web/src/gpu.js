@@ -1,7 +1,8 @@
 // Opens a device, chooses among variants, and turns WebGPU's failures into errors.
 
-/** @import { StageSize, Variant } from "./format.js" */
-import { DiffcError, refuse } from "./errors.js";
+/** @import { Stage, StageSize, Variant } from "./format.js" */
+import { stageField } from "./artifact.js";
+import { DiffcError, fail, refuse } from "./errors.js";
 import { sleep, until } from "./tasks.js";
 
 /** @type {GPUFeatureName[]} */
@@ -86,33 +87,37 @@ export class Gpu {
     );
   }
 
-  /** The first of a variant's needs that the device does not meet, in words. @param {Variant} variant */
+  /** The first of a variant's needs that the device does not meet. @param {Variant} variant @returns {{ words: string, limit?: number, needed?: number } | undefined} */
   #unmet({ needs: { features, subgroup_size, limits } }) {
     const { device, info } = this;
     const feature = features.find(
       (name) => !device.features.has(name) && !navigator.gpu.wgslLanguageFeatures?.has(name),
     );
-    if (feature) return `the feature "${feature}"`;
+    if (feature) return { words: `the feature "${feature}"` };
     if (subgroup_size && (info.subgroupMinSize !== subgroup_size || info.subgroupMaxSize !== subgroup_size)) {
-      return `subgroups of exactly ${subgroup_size}`;
+      return { words: `subgroups of exactly ${subgroup_size}` };
     }
-    const limit = LIMITS.find((name) => limits[name] > device.limits[name]);
-    return limit && `a ${limit} of ${limits[limit]}, where it has ${device.limits[limit]}`;
+    for (const name of LIMITS) {
+      const needed = limits[name];
+      const limit = device.limits[name];
+      if (needed > limit) return { words: `a ${name} of ${needed}, where it has ${limit}`, limit, needed };
+    }
+    return undefined;
   }
 
-  /** The variants that the device can run: at least one, with those tuned for its kind first. @param {StageSize} size */
-  runnable({ variants }) {
+  /** The variants that the device can run: at least one, with those tuned for its kind first. @param {Stage} stage @param {StageSize} size */
+  runnable(stage, { variants }) {
     const chosen = variants.filter(({ name }) => name === (this.variant ?? name));
-    if (!chosen.length)
-      refuse(
-        `The model has no variant "${this.variant}". It has: ${variants.map(({ name }) => name).join(", ")}.`,
-      );
+    if (!chosen.length) {
+      const names = variants.map(({ name }) => name).join(", ");
+      const fields = { setting: "variant", ...stageField(stage) };
+      refuse(`The model has no variant "${this.variant}". It has: ${names}.`, fields);
+    }
     const met = chosen.filter((variant) => !this.#unmet(variant));
     if (!met.length) {
-      throw new DiffcError(
-        "unsupported-device",
-        `This GPU (${this.description}) cannot run the model, which needs ${this.#unmet(chosen[chosen.length - 1])}.`,
-      );
+      const { words, limit, needed } = this.#unmet(chosen[chosen.length - 1]) ?? {};
+      const message = `This GPU (${this.description}) cannot run the model, which needs ${words}.`;
+      fail("unsupported-device", message, { ...stageField(stage), limit, needed });
     }
     return met.sort((a, b) => Number(a.tuned_for !== this.kind) - Number(b.tuned_for !== this.kind));
   }

@@ -1,31 +1,98 @@
 // An artifact on a device: the runtime's entry point.
+//
+// `load` opens the artifact's index and a device. A model then queues its calls, and hands each the stages that
+// are on that device:
+//
+//     const model = await load("./");
+//     const picture = await model.generate({ seed: 7 });
 
 /** @import * as api from "../diffc.js" */
+/** @import { Stage, StageSize } from "./format.js" */
 /** @import { Call } from "./stages.js" */
-import { Artifact, spellSize } from "./artifact.js";
+import { Artifact } from "./artifact.js";
 import { DiffcError } from "./errors.js";
 import { checkPlatform, Gpu } from "./gpu.js";
 import { matchInputs } from "./inputs.js";
-import { paint, paintingStages, sizeFor } from "./paint.js";
-import { Stages, shardBytes } from "./stages.js";
+import { checkLinked, paint } from "./paint.js";
+import { defaultRequest, nearestSizes, pictureSizes, stagesToRun } from "./recipe.js";
+import { Stages } from "./stages.js";
 import { until } from "./tasks.js";
 
 /** @type {typeof api.load} */
 export async function load(url, options = {}) {
   checkPlatform();
   const artifact = await Artifact.open(url, options.signal ?? new AbortController().signal);
-  const { sampling, stages } = artifact.index;
-  const names =
-    options.stages ??
-    (sampling ? paintingStages(artifact, !!sampling.latents?.inpaints) : stages.map(({ name }) => name));
+  const wanted = stagesToLoad(artifact, options.stages);
   const model = new Model(artifact, options);
   try {
-    await Model.preload(model, names, options);
+    await Model.preload(model, wanted, options);
   } catch (error) {
     model.dispose();
     throw error;
   }
   return model;
+}
+
+/** The named stages, or else those of the default request, or else all. @param {Artifact} artifact @param {string[]} [names] */
+function stagesToLoad(artifact, names) {
+  const { recipe, stages } = artifact.index;
+  const request = recipe && defaultRequest(recipe);
+  const [picture] = recipe ? pictureSizes(recipe) : [];
+  if (request && recipe.sampling && !names) {
+    checkLinked(request);
+    return stagesToRun(artifact, request, picture);
+  }
+  /** @type {Map<Stage, StageSize>} */
+  const wanted = new Map();
+  for (const stage of names?.map((name) => artifact.stage(name)) ?? stages) {
+    const sizes = request ? nearestSizes(stage, picture, request.isGuided) : stage.sizes;
+    wanted.set(stage, sizes[0]);
+  }
+  return wanted;
+}
+
+/** What a model offers, apart from its adapter. @param {Artifact} artifact @returns {Omit<api.Info, "adapter">} */
+function describe(artifact) {
+  const { architecture, recipe } = artifact.index;
+  const { controls = {}, sampling } = recipe ?? {};
+  const sizes = recipe ? pictureSizes(recipe) : [];
+
+  /** @type {Record<string, number>} */
+  const stages = {};
+  for (const stage of artifact.publicStages) stages[stage.name] = artifact.shardBytes([stage]);
+
+  const download = { picture: 0, edit: 0 };
+  if (recipe) {
+    const plain = stagesToRun(artifact, defaultRequest(recipe), sizes[0]);
+    const edit = stagesToRun(artifact, defaultRequest(recipe, "image"), sizes[0]);
+    download.picture = artifact.shardBytes(plain.keys());
+    download.edit = artifact.shardBytes([...edit.keys()].filter((stage) => !plain.has(stage)));
+  }
+
+  const samplers = [];
+  if (sampling?.process.kind === "flow") {
+    samplers.push("euler");
+  } else if (sampling) {
+    for (const [name, offer] of Object.entries(sampling.process.samplers)) {
+      // An offer that is text is a refusal.
+      if (typeof offer === "string") continue;
+      if (name === sampling.default_sampler) samplers.unshift(name);
+      else samplers.push(name);
+    }
+  }
+
+  return {
+    architecture,
+    stages,
+    download,
+    sizes,
+    samplers,
+    steps: sampling?.default_steps ?? 0,
+    guidance: controls.guidance?.default,
+    edits: !!controls.image && !!controls.mask,
+    needsImage: !!controls.image?.required,
+    needsMask: !!controls.mask?.required,
+  };
 }
 
 /** @implements {api.Model} */
@@ -44,40 +111,13 @@ class Model {
     this.#options = options;
   }
 
-  /** @param {Model} model @param {string[]} names @param {api.Control} control */
-  static preload(model, names, control) {
-    const guidance = model.#artifact.index.sampling?.text?.default_guidance;
-    return model.#call(control, (stages, call) =>
-      stages.preload(
-        names.map((name) => [name, sizeFor(stages.artifact, name, undefined, guidance)]),
-        call,
-      ),
-    );
+  /** @param {Model} model @param {Map<Stage, StageSize>} wanted @param {api.Control} control */
+  static preload(model, wanted, control) {
+    return model.#call(control, (stages, call) => stages.preload(wanted, call));
   }
 
   get info() {
-    const { architecture, stages, sampling } = this.#artifact.index;
-    const pictures = new Map(
-      sampling
-        ? this.#artifact.stage("unet").sizes.map((size) => [spellSize(size), size.picture ?? [0, 0]])
-        : [],
-    );
-    const samplers = Object.entries(sampling?.samplers ?? {}).flatMap(([name, schedule]) =>
-      typeof schedule === "string" ? [] : name,
-    );
-    return {
-      architecture,
-      adapter: this.#stages?.gpu.description ?? "",
-      stages: Object.fromEntries(stages.map(({ name }) => [name, shardBytes(this.#artifact, name)])),
-      sizes: [...pictures.values()].map(([width, height]) => ({ width, height })),
-      samplers: samplers.sort(
-        (a, b) => Number(b === sampling?.default_sampler) - Number(a === sampling?.default_sampler),
-      ),
-      steps: sampling?.default_steps ?? 0,
-      guidance: sampling?.text?.default_guidance,
-      edits: !!sampling?.latents && stages.some(({ name }) => name === "vae_encoder"),
-      needsMask: !!sampling?.latents?.inpaints,
-    };
+    return { ...describe(this.#artifact), adapter: this.#stages?.gpu.description ?? "" };
   }
 
   /**
@@ -85,14 +125,14 @@ class Model {
    * @template T @param {api.Control} control @param {(stages: Stages, call: Call) => Promise<T>} work
    */
   #call({ signal, onProgress = this.#options.onProgress }, work) {
-    const own = AbortSignal.any([this.#disposal.signal, ...(signal ? [signal] : [])]);
+    const cancel = AbortSignal.any([this.#disposal.signal, ...(signal ? [signal] : [])]);
     const result = this.#queue.then(async () => {
-      own.throwIfAborted();
+      cancel.throwIfAborted();
       if (!this.#stages || this.#stages.gpu.signal.aborted) this.#stages = await this.#open();
-      return work(this.#stages, { signal: AbortSignal.any([own, this.#stages.gpu.signal]), onProgress });
+      return work(this.#stages, { signal: AbortSignal.any([cancel, this.#stages.gpu.signal]), onProgress });
     });
     this.#queue = result.catch(() => {});
-    return until(result, own);
+    return until(result, cancel);
   }
 
   async #open() {
@@ -113,16 +153,21 @@ class Model {
     return this.#call(copy, (stages, call) => paint(stages, copy, call));
   }
 
-  /** @param {string} stage @param {Record<string, api.Input>} inputs @param {api.Control} control */
-  async run(stage, inputs, control = {}) {
-    const { size, tensors } = matchInputs(this.#artifact.stage(stage), inputs);
-    return this.#call(control, (stages, call) => stages.run(stage, size, tensors, call));
+  /** @param {string} name @param {Record<string, api.Input>} given @param {api.Control} control */
+  async run(name, given, control = {}) {
+    const stage = this.#artifact.stage(name);
+    const { size, inputs } = matchInputs(stage, given);
+    const tensors = await this.#call(control, (stages, call) => stages.run(stage, size, inputs, call));
+    /** @type {Record<string, Float32Array>} */
+    const outputs = {};
+    for (const [port, { data }] of tensors) outputs[port] = data;
+    return outputs;
   }
 
-  /** @param {string} stage */
-  async unload(stage) {
-    this.#artifact.stage(stage);
-    return this.#call({}, async (stages) => stages.unload((name) => name === stage));
+  /** @param {string} name */
+  async unload(name) {
+    const stage = this.#artifact.stage(name);
+    return this.#call({}, async (stages) => stages.unload((other) => other === stage));
   }
 
   dispose() {

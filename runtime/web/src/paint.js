@@ -1,102 +1,271 @@
-// From settings to a picture: encode the prompts and any starting picture, denoise, and decode.
+// The interpreter of recipes: from settings to a picture.
+//
+// A recipe is a list of actions on named tensors, which are called values. `recipe.js` picks the actions that a
+// request runs, and this module carries them out in order. For example, this action takes the value `a`, runs a
+// stage on it, and stores one of the stage's outputs as `b`:
+//
+//     { "do": "run", "stage": "net", "inputs": { "x": "a" }, "outputs": { "y": "b" } }
+//
+// An artifact's diffc.js lacks the modules that its own recipe does not use. The names that they export are
+// then undefined, which `checkLinked` looks for.
 
-/** @import { Artifact } from "./artifact.js" */
 /** @import { Settings, Size } from "../diffc.js" */
-/** @import { StageSize } from "./format.js" */
+/** @import { Action, PortOf, Run, Sample, StageSize, Tokenize } from "./format.js" */
 /** @import { Tensors } from "./inputs.js" */
+/** @import { Request } from "./recipe.js" */
 /** @import { Call, Stages } from "./stages.js" */
-import { INDEX_FILE, spellSize } from "./artifact.js";
-import { denoise } from "./denoise.js";
-import { damaged } from "./errors.js";
+/** @import { Table } from "./table/coefficients.js" */
+/** @import { Tensor } from "./tensors.js" */
+import { damagedRecipe, fail, refuse } from "./errors.js";
+import { inputWithBadIds, misfit } from "./inputs.js";
 import { Noise } from "./noise.js";
-import { decodePicture, toImageData, toPixels } from "./pictures.js";
-import { encodePrompts, tokenize } from "./prompt.js";
-import { checkRequest } from "./request.js";
-import { prepareStart } from "./start.js";
+import { decodePicture, maskTensor, pictureTensor, toPixels } from "./picture-input.js";
+import { tokenizeAll } from "./prompts.js";
+import { choosePictureSize, nearestSizes, readRequest, stagesToRun } from "./recipe.js";
+import { checkSteps, denoise, firstState } from "./sampling.js";
+import { buildFlowTable } from "./table/flow.js";
+import { buildTable } from "./table/table.js";
+import { affine, chain, join, slice, toImageData, zeros } from "./tensors.js";
 
-/**
- * One picture in the making.
- * @typedef {object} Job
- * @property {Stages} stages
- * @property {Call} call
- * @property {ReturnType<typeof checkRequest>} request
- * @property {Noise} noise
- * @property {Size} picture
- * @property {number[]} latent The shape of what is denoised, at batch 1.
- * @property {number} batch
- * @property {(stage: string, inputs: Tensors) => Promise<Tensors>} run
- */
-
-/**
- * A stage at a picture's size. The denoiser is at batch 2 if there is guidance to compute.
- * @param {Artifact} artifact @param {string} name @param {Size | undefined} picture @param {number} [guidance]
- */
-export function sizeFor(artifact, name, picture, guidance = 1) {
-  const single = artifact.size(name, picture);
-  if (name !== "unet" || guidance <= 1 || single.inputs.some((port) => port.name === "guidance_scale"))
-    return single;
-  /** @param {StageSize} size */
-  const isDouble = (size) =>
-    spellSize(size) === spellSize(single) &&
-    size.inputs.some(({ name, shape }) => name === "sample" && shape[0] === 2);
-  return artifact.stage(name).sizes.find(isDouble) ?? damaged(INDEX_FILE, "has no plan for guidance");
+/** Fails if a request needs a module that was left out of this diffc.js. @param {Request} request */
+export function checkLinked({ recipe, actions, given }) {
+  /** @param {unknown} linked @param {string} what */
+  const need = (linked, what) => {
+    if (linked) return;
+    fail(
+      "newer-format",
+      `This diffc.js came with another model, and lacks ${what}. Use this model's own diffc.js, or the npm package diffc.`,
+    );
+  };
+  for (const action of actions) {
+    if (action.do === "tokenize") need(tokenizeAll, "a tokenizer");
+    if (action.do === "noise") need(Noise, "samplers");
+  }
+  if (given.has("image") || given.has("mask")) need(decodePicture, "picture input");
+  if (recipe.sampling?.process.kind === "flow") need(buildFlowTable, "the sampler of flow models");
+  else if (recipe.sampling) need(buildTable, "the samplers of diffusion models");
 }
 
-/** The stages that a picture goes through. @param {Artifact} artifact @param {boolean} isEdit */
-export function paintingStages({ index: { sampling } }, isEdit) {
-  const encoders = sampling?.text?.encoders.map(({ stage }) => stage) ?? [];
-  return [
-    ...encoders,
-    ...(isEdit ? ["vae_encoder"] : []),
-    "unet",
-    ...(sampling?.latents ? ["vae_decoder"] : []),
-  ];
+/** The sampler's table, for a recipe that samples. @param {Request} request @param {Settings} settings */
+function tableFor({ recipe: { sampling }, numbers }, settings) {
+  if (!sampling) return undefined;
+  const { process } = sampling;
+  const { sampler, count, skipped } = checkSteps(sampling, settings, numbers.get("strength") ?? 1);
+  if (process.kind === "flow") return buildFlowTable(process, count, skipped);
+  const schedule = process.samplers[sampler];
+  if (typeof schedule === "string") refuse(schedule, { setting: "sampler" });
+  return buildTable(process, schedule, sampler, count, skipped);
 }
 
 /** @param {Stages} stages @param {Settings} settings @param {Call} call */
 export async function paint(stages, settings, call) {
   const { artifact } = stages;
-  const request = checkRequest(artifact.index, settings);
-  const { sampling, guidance } = request;
-  const own = settings.image && (await decodePicture(settings.image, "image"));
-  const hasOwn = artifact
-    .stage("unet")
-    .sizes.some((size) => spellSize(size) === `${own?.width}x${own?.height}`);
-  const size = sizeFor(artifact, "unet", settings.size ?? (hasOwn ? own : undefined), guidance);
-  const shape = size.outputs.find(({ name }) => name === "out_sample")?.shape;
-  if (!size.picture || shape?.length !== 4) damaged(INDEX_FILE, "samples something that is not a picture");
-  const picture = { width: size.picture[0], height: size.picture[1] };
-  const image = own && (await toPixels(own, picture));
-  const mask = settings.mask && (await toPixels(await decodePicture(settings.mask, "mask"), picture));
-  const ids = sampling.text && (await tokenize(artifact, sampling.text, settings, call.signal));
-  await stages.preload(
-    paintingStages(artifact, !!image).map((name) => [name, sizeFor(artifact, name, picture, guidance)]),
-    call,
-  );
+  const { recipe, cannot_paint = "it has no recipe" } = artifact.index;
+  if (!recipe) refuse(`This model cannot paint: ${cannot_paint}.`);
 
-  /** @type {Job} */
-  const job = {
-    stages,
-    call,
-    request,
-    picture,
-    noise: new Noise(request.seed),
-    latent: shape.with(0, 1),
-    batch: shape[0],
-    run: (name, inputs) => stages.run(name, artifact.size(name, picture), inputs, call),
-  };
-  const inputs = sampling.text && ids ? await encodePrompts(job, sampling.text, ids, job.batch) : {};
-  for (const { name, preset } of size.inputs) {
-    const values = name === "guidance_scale" && guidance !== undefined ? [guidance] : preset;
-    if (values) inputs[name] = Float32Array.from(values);
+  // Everything that can refuse the settings comes before any stage is loaded.
+  const request = readRequest(recipe, settings);
+  checkLinked(request);
+  const { seed = 0 } = settings;
+  if (typeof seed === "bigint" ? seed < 0 : !Number.isSafeInteger(seed) || seed < 0) {
+    refuse(`The seed is ${seed}. It must be a whole number, from 0 up.`, { setting: "seed" });
   }
-  const values = await denoise(job, size, await prepareStart(job, image, mask), inputs, settings.onStep);
-  if (!sampling.latents) return toImageData(values, picture);
+  const table = tableFor(request, settings);
+  const sources = new Map();
+  for (const name of ["image", "mask"]) {
+    if (request.given.has(name)) sources.set(name, await decodePicture(request.given.get(name), name));
+  }
+  const picture = choosePictureSize(recipe, settings.size, sources.get("image"));
+  const job = new Job(stages, call, request, picture, settings, table);
+  for (const [name, source] of sources) job.pixels.set(name, await toPixels(source, picture));
+  if (tokenizeAll) job.ids = await tokenizeAll(artifact, request, call.signal);
 
-  const { scale, shift } = sampling.latents;
-  const latent_sample = values.map((value, at) => {
-    const channel = Math.floor(at / (shape[2] * shape[3]));
-    return value / scale[channel % scale.length] + shift[channel % shift.length];
-  });
-  return toImageData((await job.run("vae_decoder", { latent_sample })).sample, picture);
+  await stages.preload(stagesToRun(artifact, request, picture), call);
+  for (const action of request.actions) {
+    if (action.do === "run") await job.run(action);
+    else if (action.do === "sample") job.values.set(action.into, await job.sample(action));
+    else job.values.set(action.into, job.compute(action));
+  }
+
+  const { shape, data } = job.value(recipe.picture);
+  if (shape.length !== 4 || shape[0] !== 1) damagedRecipe("does not give a picture");
+  return toImageData(data, { width: shape[3], height: shape[2] });
+}
+
+/** One picture in the making. */
+export class Job {
+  /** @type {Map<string, Tensor>} */
+  values = new Map();
+  /** The RGBA bytes of each picture and mask, at the size being painted. @type {Map<string, Uint8ClampedArray>} */
+  pixels = new Map();
+  /** The result of each action that tokenizes. @type {Map<Tokenize, Tensor>} */
+  ids = new Map();
+  /** @type {Noise | undefined} */
+  #noise;
+  #table;
+
+  /** @param {Stages} stages @param {Call} call @param {Request} request @param {Size} picture @param {Settings} settings @param {Table} [table] */
+  constructor(stages, call, request, picture, settings, table) {
+    this.stages = stages;
+    this.call = call;
+    this.request = request;
+    this.picture = picture;
+    this.settings = settings;
+    this.#table = table;
+  }
+
+  get table() {
+    return this.#table ?? damagedRecipe("samples, but does not say how");
+  }
+
+  /** The next standard normal values of the seed. @param {number} count */
+  draw(count) {
+    this.#noise ??= new Noise(this.settings.seed ?? 0);
+    return this.#noise.draw(count);
+  }
+
+  /** @param {string} name */
+  value(name) {
+    return this.values.get(name) ?? damagedRecipe(`reads the unknown value "${name}"`);
+  }
+
+  /** @param {string} control */
+  #pixelsOf(control) {
+    return this.pixels.get(control) ?? damagedRecipe(`reads "${control}", which is not a given picture`);
+  }
+
+  /** The value of an action that the host computes. @param {Exclude<Action, Run | Sample>} action @returns {Tensor} */
+  compute(action) {
+    switch (action.do) {
+      case "tokenize":
+        return /** @type {Tensor} */ (this.ids.get(action));
+      case "number": {
+        const number = this.request.numbers.get(action.control);
+        if (number === undefined) damagedRecipe(`reads "${action.control}", which has no number`);
+        return { shape: [1], data: Float32Array.of(number) };
+      }
+      case "pixels": {
+        const rgba = this.#pixelsOf(action.control);
+        const mask = action.hidden_by ? this.#pixelsOf(action.hidden_by) : undefined;
+        const { channels = 0 } = this.request.recipe.controls[action.control];
+        return pictureTensor(rgba, channels, this.picture, mask);
+      }
+      case "mask": {
+        const mask = this.#pixelsOf(action.control);
+        return maskTensor(mask, this.picture, this.#shapeOf(action.like));
+      }
+      case "noise": {
+        const { shape, data } = zeros(this.#shapeOf(action.like));
+        return { shape, data: this.draw(data.length) };
+      }
+      case "zeros":
+        return zeros(this.value(action.like).shape);
+      case "join": {
+        const parts = action.parts.map((name) => this.value(name));
+        return join(parts, action.axis);
+      }
+      case "slice":
+        return slice(this.value(action.of), action.axis, action.start, action.length);
+      case "chain":
+        return chain(this.value(action.of));
+      case "affine":
+        return affine(this.value(action.of), action.divisor, action.shift);
+      case "start": {
+        const { table } = this;
+        const original = action.original ? this.value(action.original) : undefined;
+        return firstState(table, this.value(action.noise), original);
+      }
+      default:
+        return damagedRecipe("has an unknown action");
+    }
+  }
+
+  /** A stage at exactly the size being painted. @param {string} name @param {boolean} isGuided */
+  #atPictureSize(name, isGuided) {
+    const stage = this.stages.artifact.recipeStage(name);
+    const spelled = `${this.picture.width},${this.picture.height}`;
+    for (const size of stage.sizes) {
+      if (!!size.guided === isGuided && `${size.picture ?? spelled}` === spelled) return { stage, size };
+    }
+    return damagedRecipe("needs a size that a stage lacks");
+  }
+
+  /** @param {PortOf} like */
+  #shapeOf({ stage, port }) {
+    const { size } = this.#atPictureSize(stage, false);
+    const found = [...size.outputs, ...size.inputs].find(({ name }) => name === port);
+    return found?.shape ?? damagedRecipe(`names the unknown port "${port}"`);
+  }
+
+  /** The value that each port is given. @param {Record<string, string>} names */
+  #inputs(names) {
+    /** @type {Tensors} */
+    const inputs = new Map();
+    for (const [port, name] of Object.entries(names)) inputs.set(port, this.value(name));
+    return inputs;
+  }
+
+  /** @param {Run} action */
+  async run(action) {
+    const stage = this.stages.artifact.recipeStage(action.stage);
+    const sizes = nearestSizes(stage, this.picture, this.request.isGuided);
+    const whole = this.#inputs(action.inputs);
+    const results = [];
+    for (const given of action.each_row ? splitRows(whole) : [whole]) {
+      const size = sizes.find((size) => !misfit(size, withPresets(size, given))) ?? sizes[0];
+      results.push(await this.stages.run(stage, size, checkedInputs(size, given), this.call));
+    }
+    for (const [port, name] of Object.entries(action.outputs)) {
+      const rows = results.map(
+        (outputs) => outputs.get(port) ?? damagedRecipe(`names the unknown port "${port}"`),
+      );
+      this.values.set(name, action.each_row ? join(rows, 0) : rows[0]);
+    }
+  }
+
+  /** @param {Sample} action */
+  sample(action) {
+    const { table } = this;
+    const { stage, size } = this.#atPictureSize(action.stage, this.request.isGuided);
+    const given = this.#inputs(action.inputs);
+    // The sampling loop fills these two ports.
+    for (const { name, shape } of size.inputs) {
+      if (name === action.ports.state || name === action.ports.time) given.set(name, zeros(shape));
+    }
+    return denoise(this, action, table, stage, size, checkedInputs(size, given));
+  }
+}
+
+/** The inputs of one run for each index of their axis 0. @param {Tensors} inputs */
+function splitRows(inputs) {
+  const [first] = inputs.values();
+  const count = first?.shape[0] ?? damagedRecipe("runs a stage on no rows");
+  const runs = [];
+  for (let row = 0; row < count; row++) {
+    /** @type {Tensors} */
+    const run = new Map();
+    for (const [port, tensor] of inputs) {
+      if (tensor.shape[0] !== count) damagedRecipe("runs a stage on uneven rows");
+      run.set(port, slice(tensor, 0, row, 1));
+    }
+    runs.push(run);
+  }
+  return runs;
+}
+
+/** @param {StageSize} size @param {Tensors} given */
+function withPresets(size, given) {
+  const inputs = new Map(given);
+  for (const { name, shape, preset } of size.inputs) {
+    if (preset && !inputs.has(name)) inputs.set(name, { shape, data: Float32Array.from(preset) });
+  }
+  return inputs;
+}
+
+/** The given inputs and the presets, which must fit the size. @param {StageSize} size @param {Tensors} given */
+function checkedInputs(size, given) {
+  const inputs = withPresets(size, given);
+  const tensor = misfit(size, inputs) ?? inputWithBadIds(size, inputs)?.name;
+  if (tensor) damagedRecipe(`does not fit the input "${tensor}"`, { tensor });
+  return inputs;
 }

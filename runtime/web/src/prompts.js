@@ -1,93 +1,85 @@
-// From prompts to the denoiser's context.
+// From the texts of a request to rows of ids.
 //
-// A long prompt is encoded in chunks, each between its own start and end token, and their states are
-// joined. The shorter of the two prompts gets empty chunks. The first chunk gives the pooled state.
+// A row is the frame's `before`, some ids, its `after`, and padding. With a length of 5, the ids 1 2 3 4 become
+// the rows `start 1 2 3 end` and `start 4 end pad pad`, or only the first if the frame cuts.
 
 /** @import { Artifact } from "./artifact.js" */
-/** @import { Settings } from "../diffc.js" */
-/** @import { Text, Tokenizer } from "./format.js" */
-/** @import { Tensors } from "./inputs.js" */
-/** @import { Job } from "./paint.js" */
-import { refuse } from "./errors.js";
-import { joined, list } from "./numbers.js";
+/** @import { Frame, Tokenize, Tokenizer } from "./format.js" */
+/** @import { Request } from "./recipe.js" */
+/** @import { Tensor } from "./tensors.js" */
+import { damagedRecipe, refuse } from "./errors.js";
+import { spellControl } from "./recipe.js";
+import { zeros } from "./tensors.js";
 import { createTokenizer } from "./tokenizer.js";
 
-/** No token has more characters than this, so longer text is refused without being tokenized. */
-const LONGEST_TOKEN = 64;
+/** Longer text is refused without being tokenized, as in the native runtime. */
+const MAX_PROMPT_BYTES = 1 << 20;
 
-/** @type {WeakMap<Tokenizer, (text: string) => number[]>} */
-const tokenizers = new WeakMap();
+/** Each table is fetched once for a model. @type {WeakMap<Tokenizer, (text: string) => number[]>} */
+const encoders = new WeakMap();
 
-/**
- * For each encoder, the ids of the negative prompt and of the prompt. `undefined` stands for zeros.
- * @param {Artifact} artifact @param {Text} text @param {Settings} settings @param {AbortSignal} signal
- */
-export async function tokenize(artifact, text, { prompt, negative }, signal) {
-  const prompts = {
-    "negative prompt": negative ?? (text.zero_negative ? undefined : ""),
-    prompt: prompt ?? "",
-  };
-  const all = [];
-  for (const { tokenizer } of text.encoders) {
-    const encode =
-      tokenizers.get(tokenizer) ?? createTokenizer(tokenizer, await artifact.table(tokenizer, signal));
-    tokenizers.set(tokenizer, encode);
-    all.push(
-      Object.entries(prompts).map(([which, words]) => {
-        if (words === undefined) return undefined;
-        if (typeof words !== "string") refuse(`The ${which} must be a string.`);
-        const ids =
-          words.replace(/\s/g, "").length > LONGEST_TOKEN * text.max_tokens ? undefined : encode(words);
-        if (ids && ids.length <= text.max_tokens) return ids;
-        return refuse(
-          `The ${which} is ${ids ? `${ids.length} tokens` : `${words.length} characters`} long, but the model takes ${text.max_tokens} tokens. Shorten it.`,
-        );
-      }),
-    );
+/** How many of a text's ids fit in one row. @param {Frame} frame */
+const roomIn = ({ length, before, after }) => length - before.length - after.length;
+
+/** The value of each of a request's actions that tokenizes. @param {Artifact} artifact @param {Request} request @param {AbortSignal} signal */
+export async function tokenizeAll(artifact, request, signal) {
+  /** @type {Map<Tokenize, number[]>} */
+  const allIds = new Map();
+  let rows = 1;
+  // Actions that do not run are checked too, so that a text which is too long is refused at any guidance.
+  for (const action of request.recipe.actions) {
+    if (action.do !== "tokenize") continue;
+    const ids = await tokenize(artifact, request, action, signal);
+    if (!request.actions.includes(action)) continue;
+    allIds.set(action, ids);
+    if (action.frame.overflow.kind === "rows")
+      rows = Math.max(rows, Math.ceil(ids.length / roomIn(action.frame)));
   }
-  return all;
+
+  /** @type {Map<Tokenize, Tensor>} */
+  const values = new Map();
+  for (const [action, ids] of allIds) {
+    values.set(action, inRows(ids, action.frame, action.frame.overflow.kind === "rows" ? rows : 1));
+  }
+  return values;
 }
 
-/**
- * The denoiser's inputs: of the prompt alone at batch 1, and of both prompts at batch 2.
- * @param {Job} job @param {Text} text @param {(number[] | undefined)[][]} all @param {number} batch
- */
-export async function encodePrompts(job, text, all, batch) {
-  const [length, room] = [text.chunk, text.chunk - 2];
-  const used = all.map((pair) => pair.slice(2 - batch));
-  const chunks = Math.ceil(Math.max(1, ...used.flat().map((ids) => ids?.length ?? 0)) / room);
-
-  /** @type {Tensors} */
-  const inputs = {};
-  /** Each token's state from each encoder. @type {Float32Array[][]} */
-  const rows = list(batch * chunks * length, () => []);
-  for (const [index, { stage, tokenizer }] of text.encoders.entries()) {
-    /** @type {(Tensors | undefined)[]} */
-    const runs = [];
-    for (const ids of used[index]) {
-      for (let chunk = 0; chunk < chunks; chunk++) {
-        const framed = [
-          tokenizer.start,
-          ...(ids ?? []).slice(chunk * room, (chunk + 1) * room),
-          tokenizer.end,
-        ];
-        const input_ids = Float32Array.from({ length }, (_, at) => framed[at] ?? tokenizer.pad);
-        runs.push(ids && (await job.run(stage, { input_ids })));
-      }
-    }
-    const last = /** @type {Tensors} */ (runs.at(-1));
-    /** @param {(Tensors | undefined)[]} runs @param {string} output */
-    const endToEnd = (runs, output) =>
-      joined(runs.map((run) => run?.[output] ?? new Float32Array(last[output].length)));
-    const states = endToEnd(runs, "hidden_states");
-    const width = states.length / rows.length;
-    for (const [at, row] of rows.entries()) row.push(states.subarray(at * width, (at + 1) * width));
-    if (last.text_embeds)
-      inputs.text_embeds = endToEnd(
-        runs.filter((_, at) => at % chunks === 0),
-        "text_embeds",
-      );
+/** A text's ids, without the frame. @param {Artifact} artifact @param {Request} request @param {Tokenize} action @param {AbortSignal} signal */
+async function tokenize(artifact, { recipe, given }, action, signal) {
+  const { control, frame } = action;
+  const tokenizer = recipe.tokenizers[action.tokenizer];
+  if (tokenizer?.kind !== "word_bpe" || !tokenizer.file || !Array.isArray(tokenizer.added)) {
+    damagedRecipe(`lacks the tokenizer "${action.tokenizer}"`);
   }
-  inputs.encoder_hidden_states = joined(rows.flat());
-  return inputs;
+  if (recipe.controls[control]?.kind !== "text" || roomIn(frame) < 1)
+    damagedRecipe("has no room for a prompt");
+  const encode =
+    encoders.get(tokenizer) ?? createTokenizer(tokenizer, await artifact.table(tokenizer, signal));
+  encoders.set(tokenizer, encode);
+
+  const text = given.get(control) ?? "";
+  if (frame.overflow.kind !== "rows") return encode(text);
+  const limit = frame.overflow.max_tokens;
+  /** @param {string} length @param {number} [needed] */
+  const refuseLength = (length, needed) => {
+    const message = `The ${spellControl(control)} is ${length} long, but the model takes ${limit} tokens. Shorten it.`;
+    refuse(message, { setting: control, limit, needed });
+  };
+  const bytes = new TextEncoder().encode(text).length;
+  if (bytes > MAX_PROMPT_BYTES) refuseLength(`${bytes} bytes`);
+  const ids = encode(text);
+  if (ids.length > limit) refuseLength(`${ids.length} tokens`, ids.length);
+  return ids;
+}
+
+/** @param {number[]} ids @param {Frame} frame @param {number} rows */
+function inRows(ids, frame, rows) {
+  const room = roomIn(frame);
+  const tensor = zeros([rows, frame.length]);
+  tensor.data.fill(frame.pad);
+  for (let row = 0; row < rows; row++) {
+    const piece = ids.slice(row * room, (row + 1) * room);
+    tensor.data.set([...frame.before, ...piece, ...frame.after], row * frame.length);
+  }
+  return tensor;
 }

@@ -1,60 +1,190 @@
-// A picture's settings, checked against the model before anything is loaded.
+// Reads a recipe: whether it is whole, which requests it takes, and which of its actions and stages they run.
+// Nothing here needs a device. docs/artifact.md specifies recipes.
 
-/** @import { Settings } from "../diffc.js" */
-/** @import { Index } from "./format.js" */
-import { refuse } from "./errors.js";
-import { buildTable } from "./table/table.js";
+/** @import { Artifact } from "./artifact.js" */
+/** @import { Settings, Size } from "../diffc.js" */
+/** @import { Action, Recipe, Stage, StageSize } from "./format.js" */
+import { damagedRecipe, refuse } from "./errors.js";
 
-/** diffusers' strength for image to image. With a mask it is 1. */
-const DEFAULT_STRENGTH = 0.8;
+/**
+ * A request that a recipe takes, before its texts and pictures are read.
+ * @typedef {object} Request
+ * @property {Recipe} recipe
+ * @property {Map<string, any>} given The controls that the request gives.
+ * @property {Map<string, number>} numbers The value of each number control that has one.
+ * @property {boolean} isGuided
+ * @property {Action[]} actions The actions that run.
+ */
 
-/** @param {string} name */
-const bareName = (name) =>
-  String(name)
-    .toLowerCase()
-    .replace(/^k|[\s_-]/g, "")
-    .replace("dpmpp", "dpm++")
-    .replace("ancestral", "a")
-    .replace("plms", "pndm");
+/** The kind of control that each setting can give. @type {Record<string, string>} */
+const KIND_OF_SETTING = {
+  prompt: "text",
+  negative: "text",
+  guidance: "number",
+  image: "picture",
+  mask: "mask",
+  strength: "number",
+};
 
-/** @param {Index} index @param {Settings} settings */
-export function checkRequest(index, { prompt, negative, image, mask, seed = 0, ...settings }) {
-  const sampling =
-    index.sampling ?? refuse(`This model cannot paint: ${index.cannot_paint ?? "it has no denoiser"}.`);
-  const { text, latents, samplers } = sampling;
-  if (!text && (prompt || negative || settings.guidance !== undefined))
-    refuse("This model takes no prompt, negative prompt or guidance.");
-  if (!latents && image) refuse("This model paints only from noise, and takes no image.");
-  if (!image && (mask || settings.strength !== undefined))
-    refuse("A mask and a strength edit a picture. Give that as the image.");
-  if (latents?.inpaints && !mask) refuse("This is an inpainting model, which needs an image and a mask.");
-  if (typeof seed === "bigint" ? seed < 0 : !Number.isSafeInteger(seed) || seed < 0)
-    refuse(`The seed is ${seed}. It must be a whole number, from 0 up.`);
-  const guidance = text ? (settings.guidance ?? text.default_guidance) : undefined;
-  if (text && !Number.isFinite(guidance)) refuse(`The guidance is ${guidance}. It must be a finite number.`);
+/** The fields that a recipe must have, as patterns for `hasFields`. */
+const RECIPE_FIELDS = { sizes: [[0]], controls: {}, tokenizers: {}, actions: [{ do: "" }], picture: "" };
+const SAMPLING_FIELDS = { default_sampler: "", default_steps: 0, guides: true, process: { kind: "" } };
+/** @type {Record<string, object>} */
+const FIELDS_BY_KIND = {
+  diffusion: { prediction: "", alphas_cumprod: [0], samplers: {} },
+  flow: { training_steps: 0, shift: 0 },
+  tokenize: {
+    control: "",
+    tokenizer: "",
+    frame: { before: [0], after: [0], pad: 0, length: 0, overflow: { kind: "" } },
+  },
+  number: { control: "" },
+  pixels: { control: "" },
+  mask: { control: "", like: {} },
+  noise: { like: {} },
+  zeros: {},
+  join: { parts: [""], axis: 0 },
+  slice: { axis: 0, start: 0, length: 0 },
+  chain: {},
+  affine: { divisor: [0], shift: [0] },
+  run: { inputs: {}, outputs: {} },
+  start: {},
+  sample: { ports: {}, inputs: {}, preview: { pixels_per_element: 0 } },
+};
 
-  const names = Object.keys(samplers);
-  const sampler = names.find(
-    (name) => bareName(name) === bareName(settings.sampler ?? sampling.default_sampler),
-  );
-  if (!sampler) refuse(`There is no sampler "${settings.sampler}". Choose one of: ${names.join(", ")}.`);
-  const schedule = samplers[sampler];
-  if (typeof schedule === "string") refuse(schedule);
+/** Whether a value has a pattern's type, in every field and item. @param {any} value @param {any} pattern @returns {boolean} */
+function hasFields(value, pattern) {
+  if (Array.isArray(pattern))
+    return Array.isArray(value) && value.every((item) => hasFields(item, pattern[0]));
+  if (value === null || value === undefined || typeof value !== typeof pattern) return false;
+  if (typeof pattern !== "object") return true;
+  return Object.keys(pattern).every((field) => hasFields(value[field], pattern[field]));
+}
 
-  const steps = settings.steps ?? sampling.default_steps;
-  const most = sampling.alphas_cumprod.length;
-  if (!(Number.isInteger(steps) && steps >= 1 && steps <= most))
-    refuse(`This model takes 1 to ${most} steps, not ${steps}.`);
-  const strength = settings.strength ?? (image && !mask ? DEFAULT_STRENGTH : 1);
-  if (!(strength > 0 && strength <= 1))
-    refuse(`The strength is ${strength}. It must be above 0, and at most 1.`);
-  const taken = Math.floor(steps * strength);
-  if (!taken) refuse(`A strength of ${strength} leaves none of ${steps} steps. Raise either.`);
-  return {
-    sampling,
-    seed,
-    guidance,
-    strength,
-    table: buildTable(sampling, schedule, sampler, steps, steps - taken),
+/** Fails on a recipe that lacks a field. Wrong names and shapes are found as it runs. @param {Recipe} recipe */
+export function checkRecipe(recipe) {
+  /** @param {unknown} value @param {unknown} pattern */
+  const check = (value, pattern) => hasFields(value, pattern) || damagedRecipe("is not whole");
+  check(recipe, RECIPE_FIELDS);
+  check(recipe.sizes[0], [0]);
+  for (const [name, control] of Object.entries(recipe.controls)) {
+    check(control, control?.kind === "number" ? { default: 0 } : {});
+    if (control.kind !== (KIND_OF_SETTING[name] ?? control.kind))
+      damagedRecipe(`mistakes the kind of "${name}"`);
+  }
+  for (const action of recipe.actions) {
+    check(action, FIELDS_BY_KIND[action.do]);
+    check([action.when ?? [], action.unless ?? []], [[""]]);
+    if (action.do === "sample") check(action.preview.colours ?? [], [[0]]);
+  }
+  if (recipe.sampling) {
+    check(recipe.sampling, SAMPLING_FIELDS);
+    check(recipe.sampling.process, FIELDS_BY_KIND[recipe.sampling.process.kind]);
+  }
+}
+
+/** A control as messages name it. @param {string} control */
+export const spellControl = (control) => (control === "negative" ? "negative prompt" : control);
+
+/** Refuses settings whose controls do not fit the recipe. @param {Recipe} recipe @param {Settings} settings */
+export function readRequest(recipe, settings) {
+  const given = new Map();
+  for (const [setting, value] of Object.entries(settings)) {
+    if (!Object.hasOwn(KIND_OF_SETTING, setting)) continue;
+    const kind = KIND_OF_SETTING[setting];
+    const isPicture = kind === "picture" || kind === "mask";
+    if (value === undefined || value === null || (isPicture && !value)) continue;
+
+    const name = spellControl(setting);
+    if (!recipe.controls[setting]) {
+      if (kind === "text" && !value) continue;
+      refuse(`This model takes no ${name}. Leave it out.`, { setting });
+    }
+    if (kind === "text" && typeof value !== "string") refuse(`The ${name} must be a string.`, { setting });
+    given.set(setting, value);
+  }
+
+  for (const [name, { needs, required }] of Object.entries(recipe.controls)) {
+    if (required && !given.has(name)) {
+      refuse(`This model cannot paint without the ${spellControl(name)}. Give one.`, { setting: name });
+    }
+    if (needs && given.has(name) && !given.has(needs)) {
+      refuse(`The ${name} has no meaning without the ${needs}. Give both.`, { setting: needs });
+    }
+  }
+  return settle(recipe, given);
+}
+
+/** The request that gives only the required controls and some others, without their values. @param {Recipe} recipe @param {string[]} others */
+export function defaultRequest(recipe, ...others) {
+  const given = new Map();
+  for (const [name, control] of Object.entries(recipe.controls)) {
+    if (control.required || others.includes(name)) given.set(name, undefined);
+  }
+  return settle(recipe, given);
+}
+
+/** Fills in the numbers' defaults, and picks the actions that run. @param {Recipe} recipe @param {Map<string, any>} given @returns {Request} */
+function settle(recipe, given) {
+  const numbers = new Map();
+  for (const [name, control] of Object.entries(recipe.controls)) {
+    if (control.kind !== "number" || (control.needs && !given.has(control.needs))) continue;
+    const otherDefault = Object.entries(control.default_with ?? {}).find(([other]) => given.has(other));
+    const value = given.get(name) ?? otherDefault?.[1] ?? control.default;
+    if (!Number.isFinite(value))
+      refuse(`The ${name} is ${value}. It must be a finite number.`, { setting: name });
+    numbers.set(name, value);
+  }
+  const isGuided = !!recipe.sampling?.guides && numbers.get("guidance") > 1;
+
+  /** @param {string} fact */
+  const holds = (fact) => {
+    if (fact === "guided") return isGuided;
+    if (fact === "full_strength") return (numbers.get("strength") ?? 1) === 1;
+    if (!KIND_OF_SETTING[fact] && !recipe.controls[fact])
+      damagedRecipe(`depends on the unknown fact "${fact}"`);
+    return given.has(fact);
   };
+  const actions = recipe.actions.filter(
+    ({ when = [], unless = [] }) => when.every(holds) && !unless.some(holds),
+  );
+  return { recipe, given, numbers, isGuided, actions };
+}
+
+/** @param {Recipe} recipe @returns {Size[]} */
+export const pictureSizes = (recipe) => recipe.sizes.map(([width, height]) => ({ width, height }));
+
+/** The size that is wanted, or else the image's own if the recipe has that, or else the first. @param {Recipe} recipe @param {Size} [wanted] @param {Size} [image] */
+export function choosePictureSize(recipe, wanted, image) {
+  const sizes = pictureSizes(recipe);
+  const preferred = wanted ?? image;
+  /** @param {Size} size */
+  const spell = ({ width, height }) => `${width}x${height}`;
+  const found = preferred && sizes.find((size) => spell(size) === spell(preferred));
+  if (wanted && !found) {
+    refuse(`The model has no size ${spell(wanted)}. It has: ${sizes.map(spell).join(", ")}.`, {
+      setting: "size",
+    });
+  }
+  return found ?? sizes[0];
+}
+
+/** A stage's sizes, with those for this picture first, and among them those for this guidance. @param {Stage} stage @param {Size} picture @param {boolean} isGuided */
+export function nearestSizes(stage, { width, height }, isGuided) {
+  /** @param {StageSize} size */
+  const distance = (size) =>
+    2 * Number(`${size.picture}` !== `${width},${height}`) + Number(!!size.guided !== isGuided);
+  return stage.sizes.toSorted((a, b) => distance(a) - distance(b));
+}
+
+/** Each stage that a request runs, in order, at its likeliest size. @param {Artifact} artifact @param {Request} request @param {Size} picture */
+export function stagesToRun(artifact, { actions, isGuided }, picture) {
+  /** @type {Map<Stage, StageSize>} */
+  const sizes = new Map();
+  for (const action of actions) {
+    if (action.do !== "run" && action.do !== "sample") continue;
+    const stage = artifact.recipeStage(action.stage);
+    sizes.set(stage, nearestSizes(stage, picture, isGuided)[0]);
+  }
+  return sizes;
 }

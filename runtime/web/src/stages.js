@@ -4,33 +4,29 @@
 /** @import { Progress } from "../diffc.js" */
 /** @import { Stage, StageSize, Variant } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
-/** @import { Tensors } from "./inputs.js" */
+/** @import { Inputs, Tensors } from "./inputs.js" */
 /** @import { Loading } from "./weights.js" */
-import { DiffcError, hasCode } from "./errors.js";
+import { stageField } from "./artifact.js";
+import { DiffcError, damaged, fail, hasCode } from "./errors.js";
 import { Executor, weightsOf } from "./executor.js";
 import { writeInputs } from "./inputs.js";
-import { sum } from "./numbers.js";
+import { elements } from "./numbers.js";
 import { createPipelines } from "./pipelines.js";
 import { together } from "./tasks.js";
 import { uploadWeights } from "./weights.js";
 
 /** @typedef {{ signal: AbortSignal, onProgress?: (progress: Progress) => void }} Call */
 
-/** @param {Artifact} artifact @param {string} stage */
-export const shardBytes = (artifact, stage) =>
-  sum(artifact.manifests[stage].shards.map(({ bytes }) => bytes));
-
-/** @param {string} stage @param {Float32Array} values */
-export function finite(stage, values) {
-  if (values.every(Number.isFinite)) return values;
-  throw new DiffcError(
-    "not-finite",
-    `The model's ${stage} gave a value that is not finite, so there is no result. Check its weights, or compile it with --precision f32.`,
-  );
+/** @param {Stage} stage @param {string} tensor @param {Float32Array} values */
+export function checkFinite(stage, tensor, values) {
+  if (values.every(Number.isFinite)) return;
+  const culprit = stage.internal ? "model" : `model's ${stage.name}`;
+  const message = `The ${culprit} gave a value that is not finite, so there is no result. Check its weights, or compile it with f32 precision.`;
+  fail("not-finite", message, stage.internal ? {} : { stage: stage.name, tensor });
 }
 
 export class Stages {
-  /** For the size last used. @type {Map<string, Executor>} */
+  /** For the size last used. @type {Map<Stage, Executor>} */
   #loaded = new Map();
   /** Set once the stages have not fitted together. */
   #isCramped = false;
@@ -40,44 +36,47 @@ export class Stages {
     this.gpu = gpu;
     this.artifact = artifact;
     this.isCached = isCached;
-    for (const { sizes } of artifact.index.stages) gpu.runnable(sizes[0]);
+    for (const stage of artifact.index.stages) gpu.runnable(stage, stage.sizes[0]);
   }
 
-  /** @param {(name: string) => boolean} isDropped */
+  /** @param {(stage: Stage) => boolean} isDropped */
   unload(isDropped) {
-    for (const [name, executor] of this.#loaded) {
-      if (!isDropped(name)) continue;
+    for (const [stage, executor] of this.#loaded) {
+      if (!isDropped(stage)) continue;
       executor.free();
-      this.#loaded.delete(name);
+      this.#loaded.delete(stage);
     }
   }
 
-  /** @param {string} name @param {StageSize} size */
-  #ready(name, size) {
-    const executor = this.#loaded.get(name);
+  /** @param {Stage} stage @param {StageSize} size */
+  #ready(stage, size) {
+    const executor = this.#loaded.get(stage);
     return executor && size.variants.includes(executor.variant) ? executor : undefined;
   }
 
-  /** Loads some stages, for as long as they fit together, under one total of bytes. @param {[string, StageSize][]} wanted @param {Call} call */
+  /** Loads some stages, for as long as they fit together, under one total of bytes. @param {Map<Stage, StageSize>} wanted @param {Call} call */
   async preload(wanted, call) {
-    const lacking = wanted.filter(([name, size]) => this.gpu.runnable(size) && !this.#ready(name, size));
-    const loading = this.#loading(
-      lacking.map(([name]) => name),
-      call,
-    );
-    for (const [name, size] of lacking) {
-      if (!this.#isCramped) await this.#fit(name, size, loading);
+    /** @type {Map<Stage, StageSize>} */
+    const lacking = new Map();
+    for (const [stage, size] of wanted) {
+      // A device that cannot run one of the stages is refused before any shard is fetched.
+      this.gpu.runnable(stage, size);
+      if (!this.#ready(stage, size)) lacking.set(stage, size);
+    }
+    const loading = this.#loading(lacking.keys(), call);
+    for (const [stage, size] of lacking) {
+      if (!this.#isCramped) await this.#fit(stage, size, loading);
     }
   }
 
-  /** @param {string} name @param {StageSize} size @param {Call} call */
-  async executor(name, size, call) {
-    return this.#ready(name, size) ?? this.#fit(name, size, this.#loading([name], call));
+  /** @param {Stage} stage @param {StageSize} size @param {Call} call */
+  async executor(stage, size, call) {
+    return this.#ready(stage, size) ?? this.#fit(stage, size, this.#loading([stage], call));
   }
 
-  /** Progress never goes back, though a shard may be fetched again. @param {string[]} names @param {Call} call @returns {Loading} */
-  #loading(names, { signal, onProgress }) {
-    const total = sum(names.map((name) => shardBytes(this.artifact, name)));
+  /** Progress never goes back, though a shard may be fetched again. @param {Iterable<Stage>} stages @param {Call} call @returns {Loading} */
+  #loading(stages, { signal, onProgress }) {
+    const total = this.artifact.shardBytes(stages);
     /** @type {Map<string, number>} */
     const seen = new Map();
     let loaded = 0;
@@ -97,17 +96,20 @@ export class Stages {
 
   /**
    * When the device runs out of memory, the other stages go first, and then the derived weights.
-   * @param {string} name @param {StageSize} size @param {Loading} loading @returns {Promise<Executor>}
+   * @param {Stage} stage @param {StageSize} size @param {Loading} loading @returns {Promise<Executor>}
    */
-  async #fit(name, size, loading) {
-    const variants = this.gpu.runnable(size);
+  async #fit(stage, size, loading) {
+    const variants = this.gpu.runnable(stage, size);
     const lean = variants.find((variant) => variant.name.endsWith("-lean"));
     for (let variant = variants[0]; ; ) {
-      if (this.#isCramped) this.unload((other) => other !== name);
+      if (this.#isCramped) this.unload((other) => other !== stage);
       try {
-        return await this.#load(this.artifact.stage(name), variant, loading);
+        return await this.#load(stage, variant, loading);
       } catch (error) {
-        if (!hasCode(error, "out-of-memory") || loading.signal.aborted) throw error;
+        // The reason of a signal is shared between calls, so it gets no stage.
+        if (loading.signal.aborted) throw error;
+        if (error instanceof DiffcError) Object.assign(error, stageField(stage));
+        if (!hasCode(error, "out-of-memory")) throw error;
         if (this.#loaded.size) this.#isCramped = true;
         else if (lean && variant !== lean) variant = lean;
         else throw error;
@@ -120,9 +122,9 @@ export class Stages {
     const { gpu, artifact } = this;
     const plan = await artifact.plan(variant, loading.signal);
     // Another size's buffers are freed before this one's are made, and its weights serve again.
-    const earlier = this.#loaded.get(stage.name);
+    const earlier = this.#loaded.get(stage);
     earlier?.freeBuffers();
-    this.#loaded.delete(stage.name);
+    this.#loaded.delete(stage);
     const executor = new Executor(gpu, variant, plan, earlier?.weights ?? new Map());
     try {
       const { weights } = executor;
@@ -145,19 +147,22 @@ export class Stages {
       executor.free();
       throw error;
     }
-    this.#loaded.set(stage.name, executor);
+    this.#loaded.set(stage, executor);
     return executor;
   }
 
-  /** Runs a stage once. @param {string} name @param {StageSize} size @param {Tensors} inputs @param {Call} call */
-  async run(name, size, inputs, call) {
-    const executor = await this.executor(name, size, call);
+  /** Runs a stage once. @param {Stage} stage @param {StageSize} size @param {Inputs} inputs @param {Call} call */
+  async run(stage, size, inputs, call) {
+    const executor = await this.executor(stage, size, call);
     writeInputs(executor, size, inputs);
     await executor.submit([...executor.programs.setup, ...executor.programs.step], call.signal);
     /** @type {Tensors} */
-    const outputs = {};
-    for (const port of size.outputs) {
-      outputs[port.name] = finite(name, await executor.read(executor.plan.outputs[port.name], call.signal));
+    const outputs = new Map();
+    for (const { name, shape } of size.outputs) {
+      const data = await executor.read(executor.plan.outputs[name], call.signal);
+      if (data.length !== elements(shape)) damaged(executor.variant.plan, "gives an output the wrong size");
+      checkFinite(stage, name, data);
+      outputs.set(name, { shape, data });
     }
     return outputs;
   }

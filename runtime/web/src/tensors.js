@@ -7,8 +7,18 @@ import { elements, joined, sum } from "./numbers.js";
 
 /** Row-major values. @typedef {{ shape: number[], data: Float32Array }} Tensor */
 
+/** No port has more elements. The bound keeps a damaged recipe from exhausting the host's memory. */
+const MOST_ELEMENTS = 2 ** 29;
+
+/** @param {number[]} shape */
+function checkShape(shape) {
+  const hasExtents = shape.every((extent) => Number.isInteger(extent) && extent >= 1);
+  if (!hasExtents || elements(shape) > MOST_ELEMENTS) damagedRecipe(`makes a value of shape [${shape}]`);
+  return shape;
+}
+
 /** @param {number[]} shape @returns {Tensor} */
-export const zeros = (shape) => ({ shape, data: new Float32Array(elements(shape)) });
+export const zeros = (shape) => ({ shape, data: new Float32Array(elements(checkShape(shape))) });
 
 /** @param {Tensor} tensor @param {number} axis */
 function checkAxis({ shape }, axis) {
@@ -34,20 +44,21 @@ export function join(parts, axis) {
     }
   }
   const extent = sum(parts.map(({ shape }) => shape[axis]));
-  return { shape: first.shape.with(axis, extent), data: joined(pieces) };
+  return { shape: checkShape(first.shape.with(axis, extent)), data: joined(pieces) };
 }
 
 /** A range of one axis. @param {Tensor} tensor @param {number} axis @param {number} start @param {number} length @returns {Tensor} */
 export function slice(tensor, axis, start, length) {
   checkAxis(tensor, axis);
   const { shape, data } = tensor;
-  if (!(start >= 0 && length >= 1 && start + length <= shape[axis])) damagedRecipe(`slices outside [${shape}]`);
+  if (!Number.isInteger(start) || start < 0 || start + length > shape[axis])
+    damagedRecipe(`slices outside [${shape}]`);
   const stride = elements(shape.slice(axis + 1));
   const pieces = [];
   for (let block = 0; block < data.length; block += shape[axis] * stride) {
     pieces.push(data.subarray(block + start * stride, block + (start + length) * stride));
   }
-  return { shape: shape.with(axis, length), data: joined(pieces) };
+  return { shape: checkShape(shape.with(axis, length)), data: joined(pieces) };
 }
 
 /** [rows, tokens, …] as [1, rows · tokens, …]. @param {Tensor} tensor @returns {Tensor} */
@@ -66,6 +77,7 @@ export function affine({ shape, data }, divisor, shift) {
   for (const { length } of [divisor, shift]) {
     if (length !== 1 && length !== channels) damagedRecipe(`scales [${shape}] by ${length} numbers`);
   }
+  if (divisor.includes(0)) damagedRecipe("divides by zero");
   const stride = elements(shape.slice(2));
   const result = data.map((value, at) => {
     const channel = Math.floor(at / stride);

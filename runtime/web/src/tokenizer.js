@@ -1,4 +1,4 @@
-// CLIP's tokenizer, as transformers runs it: added tokens, normalising, words, then merges.
+// The tokenizer of kind `word_bpe`, as transformers runs it: added tokens, normalising, words, then merges.
 
 /** @import { Tokenizer } from "./format.js" */
 
@@ -14,6 +14,39 @@ const normalize = (text) => Array.from(text.normalize("NFC"), (letter) => letter
 /** @param {number} left @param {number} right */
 const pairKey = (left, right) => left * 2 ** 24 + right;
 
+/** A binary heap of numbers, which gives the least first. */
+class Heap {
+  /** @type {number[]} */
+  #items = [];
+
+  /** @param {number} item */
+  push(item) {
+    const items = this.#items;
+    let at = items.length;
+    while (at > 0 && items[(at - 1) >> 1] > item) {
+      items[at] = items[(at - 1) >> 1];
+      at = (at - 1) >> 1;
+    }
+    items[at] = item;
+  }
+
+  pop() {
+    const items = this.#items;
+    const last = items.pop();
+    if (last === undefined || !items.length) return last;
+    const least = items[0];
+    let at = 0;
+    for (let child = 1; child < items.length; child = 2 * at + 1) {
+      if (items[child + 1] < items[child]) child++;
+      if (last <= items[child]) break;
+      items[at] = items[child];
+      at = child;
+    }
+    items[at] = last;
+    return least;
+  }
+}
+
 /**
  * A function from a text to its ids, without start, end or padding.
  * @param {Pick<Tokenizer, "added">} tokenizer @param {Uint32Array} table @returns {(text: string) => number[]}
@@ -23,21 +56,41 @@ export function createTokenizer({ added }, table) {
   const places = new Map();
   for (let at = SYMBOLS; at + 2 < table.length; at += 3) places.set(pairKey(table[at], table[at + 1]), at);
 
-  /** Merges pairs of a word's symbols, lowest rank first and then leftmost. @param {string} word */
+  /**
+   * Merges pairs of a word's symbols, lowest rank first and then leftmost. The symbols are a linked list and the
+   * pairs wait in a heap, so that a very long word does not freeze the page.
+   * @param {string} word
+   */
   const merge = (word) => {
     const bytes = new TextEncoder().encode(word);
-    const ids = Array.from(bytes, (byte, at) => table[byte + (at + 1 === bytes.length ? SYMBOLS / 2 : 0)]);
-    /** @param {number} at */
-    const rank = (at) => places.get(pairKey(ids[at], ids[at + 1])) ?? table.length;
-    const ranks = ids.map((_, at) => rank(at));
-    for (;;) {
-      let best = 0;
-      for (let at = 1; at < ranks.length; at++) if (ranks[at] < ranks[best]) best = at;
-      if (ranks[best] === table.length) return ids;
-      ids.splice(best, 2, table[ranks[best] + 2]);
-      ranks.splice(best, 2, rank(best));
-      if (best) ranks[best - 1] = rank(best - 1);
+    const count = bytes.length;
+    const ids = Array.from(bytes, (byte, at) => table[byte + (at + 1 === count ? SYMBOLS / 2 : 0)]);
+    const previous = ids.map((_, at) => at - 1);
+    const next = ids.map((_, at) => at + 1);
+    const pairs = new Heap();
+    /** @param {number} left */
+    const placeOfPair = (left) => places.get(pairKey(ids[left], ids[next[left]]));
+    /** @param {number} left */
+    const offer = (left) => {
+      const place = placeOfPair(left);
+      if (place) pairs.push(place * count + left);
+    };
+
+    for (let left = 0; left < count; left++) offer(left);
+    for (let pair = pairs.pop(); pair !== undefined; pair = pairs.pop()) {
+      const left = pair % count;
+      const place = (pair - left) / count;
+      // Another merge may have taken one of the pair's symbols since it was offered.
+      if (placeOfPair(left) !== place) continue;
+      const right = next[left];
+      ids[left] = table[place + 2];
+      ids[right] = Number.NaN;
+      next[left] = next[right];
+      previous[next[left]] = left;
+      offer(previous[left]);
+      offer(left);
     }
+    return ids.filter((id) => !Number.isNaN(id));
   };
 
   /**
@@ -45,8 +98,8 @@ export function createTokenizer({ added }, table) {
    * @param {boolean} normalized @param {(text: string) => number[]} between
    */
   const aroundAdded = (normalized, between) => {
-    const own = added.filter((token) => token.normalized === normalized && token.text);
-    const ids = new Map(own.map(({ text, id }) => [normalized ? normalize(text) : text, id]));
+    const tokens = added.filter((token) => token.normalized === normalized && token.text);
+    const ids = new Map(tokens.map(({ text, id }) => [normalized ? normalize(text) : text, id]));
     const escaped = [...ids.keys()]
       .sort((a, b) => b.length - a.length)
       .map((text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));

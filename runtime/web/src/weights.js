@@ -41,7 +41,7 @@ export async function uploadWeights(
   const sizes = new Map();
   for (const { weight, shard, offset, bytes, encoding } of pieces) {
     if (encoding !== "raw" || !(offset + bytes <= shards[shard]?.bytes))
-      damaged(pack, `has no place for "${weight}"`);
+      damaged(pack, `has no place for "${weight}"`, { tensor: weight });
     sizes.set(weight, (sizes.get(weight) ?? 0) + bytes);
   }
   await gpu.checked(pack, signal, () => {
@@ -53,9 +53,9 @@ export async function uploadWeights(
     shards.map(({ sha256 }) => sha256 ?? ""),
   );
   await inPool(shards, SHARDS_AT_ONCE, signal, async ({ file, bytes, sha256 }, index, signal) => {
-    const own = pieces.filter(({ shard }) => shard === index);
+    const inShard = pieces.filter(({ shard }) => shard === index);
     const path = pack.replace(/[^/]*$/, () => file ?? "");
-    if (!own.length) return onBytes(path, bytes);
+    if (!inShard.length) return onBytes(path, bytes);
     const data = await fetchShard(
       artifact.url(path),
       { bytes, sha256: sha256 ?? "" },
@@ -65,7 +65,7 @@ export async function uploadWeights(
     );
     for (let first = 0; first < bytes; first += UPLOAD_BYTES) {
       await gpu.checked(pack, signal, () => {
-        for (const { weight, offset, bytes, start } of own) {
+        for (const { weight, offset, bytes, start } of inShard) {
           const [from, to] = [Math.max(offset, first), Math.min(offset + bytes, first + UPLOAD_BYTES)];
           const buffer = weights.get(weight);
           if (buffer && from < to)

@@ -1,51 +1,25 @@
 // What each sampler's table is made from, and the timesteps that a run visits, rounded as NumPy rounds them.
 
-/** @import { Sampling, Schedule } from "../format.js" */
+/** @import { Diffusion, Schedule } from "../format.js" */
+/** @import { Coefficients, Level, Table, TableStep } from "./coefficients.js" */
 import { refuse } from "../errors.js";
 import { list, roundEven } from "../numbers.js";
-
-/** The planes that a sampler keeps between steps. */
-const HISTORY_PLANES = 5;
-const LARGEST_F32 = 3.4028234e38;
-
-/** A noisy sample is `signal · clean + noise · ε`. @typedef {{ signal: number, noise: number }} Level */
-
-/**
- * One step of any sampler. docs/artifact.md has the formula.
- * @typedef {ReturnType<typeof noCoefficients>} Coefficients
- * @typedef {{ timestep: number, level: Level, inputScale: number, drawsNoise: boolean, coefficients: Coefficients }} TableStep
- * @typedef {{ steps: TableStep[], firstDeviation: number }} Table
- */
+import { LARGEST_F32, noCoefficients } from "./coefficients.js";
 
 export const f32 = Math.fround;
-
-export const noCoefficients = () => ({
-  cleanFromSample: 0,
-  cleanFromPrediction: 0,
-  clip: LARGEST_F32,
-  sample: 0,
-  clean: 0,
-  prediction: 0,
-  noise: 0,
-  history: list(HISTORY_PLANES, () => ({ weight: 0, keep: 1, fromSample: 0, fromPrediction: 0 })),
-});
-
-/** Replaces a plane of history. @param {Coefficients} coefficients @param {number} plane @param {number} fromSample @param {number} fromPrediction */
-export const storePlane = ({ history }, plane, fromSample, fromPrediction) =>
-  Object.assign(history[plane], { keep: 0, fromSample, fromPrediction });
 
 /** @param {number} alpha @returns {Level} */
 export const levelAt = (alpha) => ({ signal: Math.sqrt(alpha), noise: Math.sqrt(1 - alpha) });
 
 export class Course {
-  /** `skipped` steps are left out at the start of an edit. @param {Sampling} sampling @param {Schedule} schedule @param {number} count @param {number} skipped */
-  constructor(sampling, schedule, count, skipped) {
+  /** `skipped` steps are left out at the start of an edit. @param {Diffusion} process @param {Schedule} schedule @param {number} count @param {number} skipped */
+  constructor(process, schedule, count, skipped) {
     this.schedule = schedule;
-    this.prediction = sampling.prediction;
+    this.prediction = process.prediction;
     this.count = count;
     this.skipped = skipped;
     /** ᾱ for each training timestep. Where differences of it lose digits, the arithmetic is diffusers' f32. */
-    this.alphas = sampling.alphas_cumprod.map(f32);
+    this.alphas = process.alphas_cumprod.map(f32);
     if (schedule.zero_snr) {
       const roots = this.alphas.map((alpha) => f32(Math.sqrt(alpha)));
       const [first, last] = [roots[0], roots[roots.length - 1]];
@@ -82,7 +56,7 @@ export class Course {
   /** Refuses to start at a timestep that has no ᾱ. @param {number} timestep */
   checkStart(timestep) {
     if (timestep >= this.alphas.length)
-      refuse(`${this.count} steps start past the model's last timestep. Take fewer.`);
+      refuse(`${this.count} steps start past the model's last timestep. Take fewer.`, { setting: "steps" });
   }
 
   /** ᾱ at a timestep, which may be before the first. @param {number} timestep */

@@ -51,7 +51,12 @@ export function ddim(course) {
 export function lcm(course) {
   const { alphas, count, schedule } = course;
   const distilled = Math.min(schedule.original_steps, alphas.length);
-  if (count > distilled) refuse(`lcm takes 1 to ${distilled} steps with this model, not ${count}.`);
+  if (count > distilled)
+    refuse(`lcm takes 1 to ${distilled} steps with this model, not ${count}.`, {
+      setting: "steps",
+      limit: distilled,
+      needed: count,
+    });
   const timesteps = list(
     count,
     (index) =>

@@ -2,10 +2,12 @@
 
 /** @import { Flow } from "../format.js" */
 /** @import { Table } from "./coefficients.js" */
+import { damagedRecipe } from "../errors.js";
 import { noCoefficients } from "./coefficients.js";
 
 /** `skipped` steps are left out at the start of an edit. @param {Flow} flow @param {number} count @param {number} skipped @returns {Table} */
 export function buildFlowTable({ shift, training_steps }, count, skipped) {
+  if (shift <= 0) damagedRecipe("has an impossible flow");
   /** @param {number} index */
   const noiseAt = (index) => {
     const unshifted = 1 - index / count;

@@ -1,9 +1,11 @@
 // PNDM: Adams-Bashforth steps over the last four predictions. It starts with three Runge-Kutta steps of
 // four runs each or, with `skip_prk_steps`, with one step of two runs.
 
-/** @import { Course, Table } from "./course.js" */
+/** @import { Table } from "./coefficients.js" */
+/** @import { Course } from "./course.js" */
 import { list } from "../numbers.js";
-import { levelAt, noCoefficients, storePlane } from "./course.js";
+import { noCoefficients, storePlane } from "./coefficients.js";
+import { levelAt } from "./course.js";
 
 /** History's first planes are a ring of past predictions. */
 const PAST = 3;

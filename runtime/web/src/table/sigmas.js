@@ -2,7 +2,8 @@
 
 /** @import { Course } from "./course.js" */
 import { list, roundEven } from "../numbers.js";
-import { f32, storePlane } from "./course.js";
+import { storePlane } from "./coefficients.js";
+import { f32 } from "./course.js";
 
 const KARRAS_RHO = 7;
 /** With `lower_order_final`, runs of fewer steps end with a first-order one. */
@@ -10,8 +11,8 @@ const SHORT_RUN = 15;
 
 /** σ at each training timestep. Zero terminal SNR would be an infinite one. @param {Course} course */
 const sigmaCurve = ({ alphas, schedule }) =>
-  alphas.map((own) => {
-    const alpha = own || (schedule.zero_snr ? 2 ** -24 : 0);
+  alphas.map((trained) => {
+    const alpha = trained || (schedule.zero_snr ? 2 ** -24 : 0);
     return f32(Math.sqrt(f32(f32(1 - alpha) / alpha)));
   });
 
@@ -25,7 +26,7 @@ function sigmaAt(curve, timestep) {
 function timestepAt(curve, sigma) {
   const low = Math.min(
     Math.max(
-      curve.findLastIndex((own) => own <= sigma),
+      curve.findLastIndex((trained) => trained <= sigma),
       0,
     ),
     curve.length - 2,

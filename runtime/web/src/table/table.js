@@ -1,9 +1,10 @@
-// Each sampler as a table: a timestep and a row of coefficients for every step.
+// Builds the table of any sampler of a diffusion.
 
-/** @import { Sampling, Schedule } from "../format.js" */
-/** @import { Table } from "./course.js" */
+/** @import { Diffusion, Schedule } from "../format.js" */
+/** @import { Table } from "./coefficients.js" */
 import { refuse } from "../errors.js";
-import { Course, levelAt } from "./course.js";
+import { tableRow } from "./coefficients.js";
+import { Course } from "./course.js";
 import { ddim, ddpm, lcm } from "./discrete.js";
 import { pndm } from "./pndm.js";
 import { dpmSolver, euler } from "./sigmas.js";
@@ -20,40 +21,17 @@ const SAMPLERS = {
   "dpm++2m-karras": dpmSolver,
 };
 
-/** A step's coefficients, as the sampler's kernel takes them. @param {Table} table @param {number} index @param {number} guidance */
-export function tableRow({ steps }, index, guidance) {
-  const c = steps[index].coefficients;
-  const { level, inputScale } = steps[index + 1] ?? { level: levelAt(1), inputScale: 1 };
-  const history = c.history.flatMap(({ weight, keep, fromSample, fromPrediction }) => [
-    weight,
-    keep,
-    fromSample,
-    fromPrediction,
-  ]);
-  return [
-    guidance,
-    c.cleanFromSample,
-    c.cleanFromPrediction,
-    c.clip,
-    c.sample,
-    c.clean,
-    c.prediction,
-    c.noise,
-    level.signal,
-    level.noise,
-    inputScale,
-    ...history,
-  ];
-}
-
-/** @param {Sampling} sampling @param {Schedule} schedule @param {string} sampler @param {number} count @param {number} skipped */
-export function buildTable(sampling, schedule, sampler, count, skipped) {
-  const build = SAMPLERS[sampler] ?? refuse(`This diffc.js has no sampler "${sampler}". Upgrade it.`);
-  const table = build(new Course(sampling, schedule, count, skipped));
+/** @param {Diffusion} process @param {Schedule} schedule @param {string} sampler @param {number} count @param {number} skipped */
+export function buildTable(process, schedule, sampler, count, skipped) {
+  const build =
+    SAMPLERS[sampler] ??
+    refuse(`This diffc.js has no sampler "${sampler}". Upgrade it.`, { setting: "sampler" });
+  const table = build(new Course(process, schedule, count, skipped));
   const broken = table.steps.find((_, index) => !tableRow(table, index, 1).every(Number.isFinite));
   if (broken)
     refuse(
       `${sampler} divides by zero at timestep ${broken.timestep} of this model's schedule. Take fewer steps.`,
+      { setting: "steps" },
     );
   return table;
 }
