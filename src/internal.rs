@@ -4,16 +4,19 @@ use std::path::Path;
 
 pub use crate::models::sharktank::Seeded;
 use crate::models::{self, Model};
-use crate::{Options, Result};
+use crate::{Error, Failure, Options};
 
 /// Reads a file as every command would, values included, and writes nothing.
-pub fn read_through(path: &Path) -> Result<()> {
+pub fn read_through(path: &Path) -> Result<(), Error> {
     const MOST_BYTES: u64 = 1 << 20;
     let model = Model::load(path, Options::default().request());
     if let Ok(file) = models::open_tensors(path) {
-        file.stored()
-            .filter(|&(.., bytes)| bytes <= MOST_BYTES)
-            .try_for_each(|(name, ..)| file.values(name).map(drop))?;
+        for (name, _, _, bytes) in file.stored() {
+            if bytes <= MOST_BYTES {
+                file.values(name).map_err(Failure::from)?;
+            }
+        }
     }
-    model.map(drop)
+    model?;
+    Ok(())
 }
