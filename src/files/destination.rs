@@ -42,7 +42,7 @@ impl Destination {
 
     fn examine(path: &Path, contents: Contents) -> Result<Self> {
         let refuse =
-            |problem: &str| Err(Failure::output(format!("{path:?} {problem}; give -o a new folder")));
+            |problem: &str| Err(Failure::output(format!("{path:?} {problem}; give the option `output` a new folder")));
         if let Err(error) = path.symlink_metadata() {
             if error.kind() != io::ErrorKind::NotFound {
                 return Err(error).writing(path);
@@ -208,7 +208,7 @@ impl Staging {
             let metadata = entry.metadata().reading(&old)?;
             let in_the_way = || {
                 Failure::output(format!(
-                    "{old:?} is in the way, and diffc did not write it; move it, or give -o a new folder"
+                    "{old:?} is in the way, and diffc did not write it; move it, or give the option `output` a new folder"
                 ))
             };
 
