@@ -68,7 +68,7 @@ pub trait Folder {
     fn write_file(&self, file: &str, contents: &[u8]) -> Result<(), Error>;
 
     /// Takes note of a file that was streamed into [`Self::path`].
-    fn record_file(&self, file: &str, sha256: &str);
+    fn record_file(&self, file: &str);
 }
 
 /// Writes a program's artifact. The platform must have [admitted](Platform::admit) the program.

@@ -162,12 +162,15 @@ impl Folder for Staging {
         if let Err(cause) = fs::write(self.folder.join(file), contents) {
             return Err(diffc_codegen::Error::Write { path: self.destination.path.join(file), cause });
         }
-        self.record_file(file, &written::sha256(contents));
+        self.record_file(file);
+        if self.destination.contents == Contents::CacheEntry {
+            self.list.borrow_mut().sha256.insert(file.into(), written::sha256(contents));
+        }
         Ok(())
     }
 
-    fn record_file(&self, file: &str, sha256: &str) {
-        self.list.borrow_mut().files.insert(file.into(), sha256.into());
+    fn record_file(&self, file: &str) {
+        self.list.borrow_mut().files.insert(file.into());
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which files of a folder diffc wrote, going by the lists and the marks that it left there.
 //!
-//! An artifact has a list of its files, with their hashes. The first release wrote none, and a list
+//! An artifact has a list of its files. The first release wrote none, and a list
 //! can be damaged, so the files can also be traced: the index names the plans and the manifests, and
 //! those name the shaders and the shards.
 
@@ -26,21 +26,20 @@ const LIST_FORMAT: &str = "diffc-files";
 pub(super) struct List {
     format: String,
     version: u32,
-    /// The SHA-256 of each file, by its path in the artifact.
-    pub(super) files: BTreeMap<String, String>,
+    /// Their paths in the artifact.
+    pub(super) files: BTreeSet<String>,
+    /// In the cache, the SHA-256 of each file. Shards have none here, since their manifests have theirs.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) sha256: BTreeMap<String, String>,
 }
 
 impl List {
     pub(super) fn new() -> Self {
-        Self { format: LIST_FORMAT.into(), version: 1, files: BTreeMap::new() }
+        Self { format: LIST_FORMAT.into(), version: 1, files: BTreeSet::new(), sha256: BTreeMap::new() }
     }
 
     fn read(folder: &Path) -> Option<Self> {
         read_json::<Self>(&folder.join(LIST_FILE)).filter(|list| list.format == LIST_FORMAT)
-    }
-
-    fn is_intact(&self, folder: &Path, file: &str) -> bool {
-        fs::read(folder.join(file)).is_ok_and(|bytes| self.files.get(file) == Some(&sha256(&bytes)))
     }
 }
 
@@ -97,13 +96,13 @@ impl Written {
 
 /// `None` unless the folder has the marks of an artifact, whole or damaged.
 pub(crate) fn in_artifact(folder: &Path) -> Option<Written> {
-    let index: Option<serde_json::Value> = read_json(&folder.join(INDEX_FILE));
-    if index.is_some_and(|index| index["format"].as_str().is_some_and(|format| format != ARTIFACT_FORMAT)) {
+    let index: serde_json::Value = read_json(&folder.join(INDEX_FILE)).unwrap_or_default();
+    if index["format"].as_str().is_some_and(|format| format != ARTIFACT_FORMAT) {
         return None;
     }
     let list = List::read(folder);
-    // The first release replaces an artifact and leaves its list, which then has another index's hash.
-    let is_listed = list.as_ref().is_some_and(|list| list.is_intact(folder, INDEX_FILE));
+    // The release of format 1 knows no list. Where it replaces a later artifact, it leaves that one's behind.
+    let is_listed = list.is_some() && index["version"] != 1;
     let mut written =
         if is_listed { Written { files: BTreeSet::new(), is_complete: true } } else { trace(folder) };
     let has_stages_and_runtime = !written.files.is_empty() && web::is_own_runtime(&folder.join(RUNTIME_FILE));
@@ -112,7 +111,7 @@ pub(crate) fn in_artifact(folder: &Path) -> Option<Written> {
     }
 
     if let Some(list) = list {
-        written.files.extend(list.files.into_keys().map(PathBuf::from));
+        written.files.extend(list.files.into_iter().map(PathBuf::from));
     }
     written.files.extend([INDEX_FILE, LIST_FILE, RUNTIME_FILE, PAGE_FILE].map(PathBuf::from));
     if !web::is_own_page(&folder.join(PAGE_FILE)) {
@@ -189,14 +188,15 @@ pub(super) fn in_trellis_pack(folder: &Path) -> Option<Written> {
     Some(Written { files, is_complete: true })
 }
 
-/// The first file of an artifact that is not as its list says. Shards are passed over, since they
-/// are large and the runtime checks them as it loads them.
-pub(crate) fn first_damaged(folder: &Path) -> Option<PathBuf> {
-    let Some(list) = List::read(folder) else { return Some(folder.join(LIST_FILE)) };
-    for (file, sha256) in &list.files {
-        let is_shard = file.contains(sha256.as_str());
-        if !is_shard && !list.is_intact(folder, file) {
-            return Some(folder.join(file));
+/// The first file of a cache entry that does not have its hash. The runtime checks the shards as it loads them.
+pub(crate) fn first_damaged(entry: &Path) -> Option<PathBuf> {
+    let Some(list) = List::read(entry).filter(|list| !list.sha256.is_empty()) else {
+        return Some(entry.join(LIST_FILE));
+    };
+    for (file, expected) in &list.sha256 {
+        let path = entry.join(file);
+        if !fs::read(&path).is_ok_and(|bytes| sha256(&bytes) == *expected) {
+            return Some(path);
         }
     }
     None

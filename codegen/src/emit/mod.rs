@@ -81,8 +81,8 @@ pub(crate) fn write_stage(
 
     let manifest = pack.write(&folder.path().join(name), name, stage.weights.as_deref())?;
     for shard in &manifest.shards {
-        if let (Some(file), Some(sha256)) = (&shard.file, &shard.sha256) {
-            folder.record_file(&format!("{name}/{file}"), sha256);
+        if let Some(file) = &shard.file {
+            folder.record_file(&format!("{name}/{file}"));
         }
     }
     let manifest_file = format!("{name}/manifest.json");

@@ -92,7 +92,7 @@ impl Folder for tempfile::TempDir {
         std::fs::write(&path, contents).writing(&path)
     }
 
-    fn record_file(&self, _: &str, _: &str) {}
+    fn record_file(&self, _: &str) {}
 }
 
 /// A graph, compiled under one tuning.
