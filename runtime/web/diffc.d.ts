@@ -126,6 +126,6 @@ export class DiffcError extends Error {
   readonly tensor?: string;
   /** The most that is allowed: tokens, steps, an id, a format's version, or the value of a device's limit. */
   readonly limit?: number;
-  /** How much the call needed, in the same unit. */
+  /** How much the call needed, in the same unit. For `out-of-memory`, it is about the bytes that the stage takes. */
   readonly needed?: number;
 }

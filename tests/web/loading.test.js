@@ -192,6 +192,8 @@ test("running out of memory is an error, after which loading works", async () =>
     };
   });
   assert.equal(await loadError(), "out-of-memory");
+  const { stage, needed } = await page.evaluate(() => load("tiny").catch((error) => ({ ...error })));
+  assert.ok(stage === "unet" && needed > shard.bytes, `${stage} needs ${needed}`);
   await page.evaluate("hasRoom = true");
   await paints();
 });

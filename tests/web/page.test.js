@@ -122,15 +122,16 @@ test("Stable Diffusion paints from a prompt, is cancelled, and repaints a mask, 
 test("an autoencoder takes a picture and gives its round trip", async () => {
   await compileSeeded("vae", { vae: cases.autoencoders["vae-like-sd"] }, "--precision=f32", "--size=32x32");
   const page = await open("vae");
-  await page.getByRole("button", { name: "Paint" }).click();
-  await page.locator("[role=alert][data-code=request]").getByText("image").waitFor();
-
   await page.locator("#file").setInputFiles(reference("real-ddpm-ddim.png"));
   await page.locator("#source").waitFor();
   assert.deepEqual(await controls(page), ["file"]);
   assert.ok(await page.locator("#mask").isHidden());
   await page.getByRole("button", { name: "Paint" }).click();
   assertClose(await saved(page), readPng(reference("vae-like-sd-round-trip.png")));
+
+  await page.getByRole("button", { name: "Remove the picture" }).click();
+  await page.getByRole("button", { name: "Paint" }).click();
+  await page.locator("[role=alert][data-code=request]").getByText("image").waitFor();
 });
 
 test("opened as a file, it says that it needs a server", async () => {

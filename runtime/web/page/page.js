@@ -11,12 +11,13 @@ const progress = element("progress", HTMLProgressElement);
 const picture = element("picture", HTMLCanvasElement);
 const sizeChoice = element("size", HTMLSelectElement);
 const samplerChoice = element("sampler", HTMLSelectElement);
-const [paintButton, cancelButton, saveButton] = ["paint", "cancel", "save"].map((id) =>
-  element(id, HTMLButtonElement),
-);
-const [negativeField, seedField, stepsField, guidanceField] = ["negative", "seed", "steps", "guidance"].map(
-  (id) => element(id, HTMLInputElement),
-);
+const paintButton = element("paint", HTMLButtonElement);
+const cancelButton = element("cancel", HTMLButtonElement);
+const saveButton = element("save", HTMLButtonElement);
+const negativeField = element("negative", HTMLInputElement);
+const seedField = element("seed", HTMLInputElement);
+const stepsField = element("steps", HTMLInputElement);
+const guidanceField = element("guidance", HTMLInputElement);
 const promptField = element("prompt", HTMLTextAreaElement);
 
 /** @param {number} bytes */

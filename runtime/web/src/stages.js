@@ -10,7 +10,7 @@ import { stageField } from "./artifact.js";
 import { DiffcError, damaged, fail, hasCode } from "./errors.js";
 import { Executor, weightsOf } from "./executor.js";
 import { writeInputs } from "./inputs.js";
-import { elements } from "./numbers.js";
+import { elements, sum } from "./numbers.js";
 import { createPipelines } from "./pipelines.js";
 import { together } from "./tasks.js";
 import { uploadWeights } from "./weights.js";
@@ -145,6 +145,9 @@ export class Stages {
       await executor.prepare(pipelines, loading.signal);
     } catch (error) {
       executor.free();
+      if (hasCode(error, "out-of-memory")) {
+        Object.assign(Object(error), { needed: sum(plan.buffers) + artifact.shardBytes([stage]) });
+      }
       throw error;
     }
     this.#loaded.set(stage, executor);
