@@ -1,18 +1,22 @@
-//! What the project's own fuzzers call. It is not part of the stable API.
+//! What the project's own tests and fuzzers call. It is not part of the stable API.
 
 use std::path::Path;
 
-use crate::models::Model;
-use crate::{Options, Result, source};
+pub use crate::models::sharktank::Seeded;
+use crate::models::{self, Model};
+use crate::{Error, Failure, Options};
 
 /// Reads a file as every command would, values included, and writes nothing.
-pub fn read_through(path: &Path) -> Result<()> {
+pub fn read_through(path: &Path) -> Result<(), Error> {
     const MOST_BYTES: u64 = 1 << 20;
-    let model = Model::load(path, &Options::default());
-    if let Ok(file) = source::open_tensors(path) {
-        file.stored()
-            .filter(|&(.., bytes)| bytes <= MOST_BYTES)
-            .try_for_each(|(name, ..)| file.values(name).map(drop))?;
+    let model = Model::load(path, Options::default().request());
+    if let Ok(file) = models::open_tensors(path) {
+        for (name, _, _, bytes) in file.stored() {
+            if bytes <= MOST_BYTES {
+                file.values(name).map_err(Failure::from)?;
+            }
+        }
     }
-    model.map(drop)
+    model?;
+    Ok(())
 }

@@ -9,16 +9,17 @@
 //!
 //! The `diffc-runtime` crate runs the result.
 
+#![allow(clippy::result_large_err, reason = "a failure ends a compile, so its size costs nothing")]
+
 mod build;
 #[doc(hidden)]
 pub mod cli;
+mod convert;
 mod dump;
-mod emit;
 mod error;
 mod files;
 #[doc(hidden)]
 pub mod internal;
-mod kernels;
 mod models;
 mod options;
 mod progress;
@@ -28,10 +29,11 @@ mod tune;
 
 use std::path::Path;
 
-use self::build::{Build, admit};
-use self::emit::Platform;
-pub use self::error::Error;
+use diffc_codegen::{Platform, Program};
+
+use self::build::Build;
 use self::error::Result;
+pub use self::error::{Error, Failure};
 use self::files::{Contents, Destination};
 use self::models::Model;
 pub use self::options::{Lora, Options, Precision, Prediction, Size, Target, Weights};
@@ -57,7 +59,16 @@ pub fn compile(
     output: impl AsRef<Path>,
     options: &Options,
 ) -> Result<Report, Error> {
-    Ok(compile_model(model.as_ref(), output.as_ref(), options, |_, _| Ok(()))?.report)
+    Ok(compile_with_details(model, output, options)?)
+}
+
+/// Does what [`compile`] does. Its error also tells which tensor, setting, part or limit is at fault.
+pub fn compile_with_details(
+    model: impl AsRef<Path>,
+    output: impl AsRef<Path>,
+    options: &Options,
+) -> Result<Report, Failure> {
+    Ok(compile_model(model.as_ref(), output.as_ref(), options, |_, _, _| Ok(()))?.report)
 }
 
 /// `tune` may change the platform, once the model is known.
@@ -65,14 +76,15 @@ fn compile_model(
     model: &Path,
     output: &Path,
     options: &Options,
-    tune: impl FnOnce(&Model, &mut Platform) -> Result<()>,
+    tune: impl FnOnce(&Model, &Program, &mut Platform) -> Result<()>,
 ) -> Result<Model> {
     let destination = Destination::new(output, Contents::Artifact)?;
-    let mut platform = Platform::new(options.target)?;
-    let model = Model::load(model, options)?;
-    admit(&model, &platform)?;
-    let build = Build::start(&model, destination, options)?;
-    tune(&model, &mut platform)?;
-    build.finish(&platform)?;
+    let mut platform = build::platform(options.target)?;
+    let model = Model::load(model, options.request())?;
+    let program = model.program();
+    platform.admit(&program)?;
+    let build = Build::start(&program, &model.inputs, destination, options.dump_ir.as_deref())?;
+    tune(&model, &program, &mut platform)?;
+    build.finish(&platform, options.codegen())?;
     Ok(model)
 }

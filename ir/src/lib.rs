@@ -17,7 +17,7 @@ mod types;
 mod verify;
 mod weight;
 
-pub use graph::{Graph, Node, Step, Value};
+pub use graph::{Graph, LENGTH_SUFFIX, Node, Step, Value};
 pub use infer::TypeError;
 pub use interpret::{InterpretError, interpret, timestep_frequencies};
 pub use op::{Op, Pointwise, Window};
@@ -26,4 +26,4 @@ pub use tensor::Tensor;
 pub use text::{ParseError, is_text_form, parse, print};
 pub use types::{DType, List, MAX_ELEMENTS, MAX_RANK, Type, strides};
 pub use verify::{MAX_OPERANDS, VerifyError, verify};
-pub use weight::{Weight, WeightError, Weights};
+pub use weight::{Weight, WeightError, Weights, nearest};

@@ -3,16 +3,16 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use diffc_codegen::Platform;
 use diffc_runtime::internal::{hex, is_pipeline_cache};
 use sha2::{Digest, Sha256};
 
 use super::output;
 use crate::build::Build;
-use crate::emit::Platform;
 use crate::error::IoContext;
 use crate::files::{Contents, Destination, remove_abandoned, written};
 use crate::models::Model;
-use crate::{Error, Options, Result};
+use crate::{Failure, Options, Result};
 
 const CACHE_VARIABLE: &str = "DIFFC_CACHE";
 pub(super) const PIPELINES: &str = "pipelines";
@@ -21,7 +21,7 @@ const KEY_BYTES: usize = 16;
 pub(super) fn root() -> Result<PathBuf> {
     let given = std::env::var_os(CACHE_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
     let root = given.or_else(|| Some(dirs::cache_dir()?.join("diffc")));
-    root.ok_or_else(|| Error::Output(format!("this user has no cache folder; set {CACHE_VARIABLE} to one")))
+    root.ok_or_else(|| Failure::output(format!("this user has no cache folder; set {CACHE_VARIABLE} to one")))
 }
 
 /// Print where the cache is
@@ -91,6 +91,8 @@ impl<'a> Entry<'a> {
             fs::create_dir_all(root).writing(root)?;
         }
         let destination = Destination::new(&self.folder, Contents::CacheEntry)?;
-        Build::start(self.model, destination, self.options)?.finish(&self.platform)
+        let program = self.model.program();
+        let build = Build::start(&program, &self.model.inputs, destination, self.options.dump_ir.as_deref())?;
+        build.finish(&self.platform, self.options.codegen())
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::output;
 use crate::files::{Contents, Destination, Inputs, Place};
-use crate::{Result, emit, source};
+use crate::{Result, convert, source};
 
 /// Write a model's tensors in another format, keeping their names, types and values
 ///
@@ -33,22 +33,22 @@ enum Format {
 
 pub(super) fn run(Arguments { model, to, output }: Arguments) -> Result<()> {
     let open = || {
-        let (checkpoint, files) = source::list_inputs(|| source::open_tensors(&model))?;
+        let (checkpoint, files) = source::list_inputs(|| crate::models::open_tensors(&model))?;
         checkpoint.notes.iter().for_each(|note| output::note(&format!("note: {note}")));
-        Ok::<_, crate::Error>((checkpoint, Inputs::of_files(&files)))
+        Ok::<_, crate::Failure>((checkpoint, Inputs::of_files(&files)))
     };
     match to {
         Format::TrellisWebgpuPack => {
             let destination = Destination::new(&output, Contents::TrellisPack)?;
             let (checkpoint, inputs) = open()?;
-            emit::to_trellis_pack(&checkpoint, destination.stage(&inputs)?)?;
+            convert::to_trellis_pack(&checkpoint, destination.stage(&inputs)?)?;
             output::print(&output.display().to_string())
         }
         Format::Safetensors => {
             let place = Place::new(&output)?;
             let (checkpoint, inputs) = open()?;
             let file = place.apart_from(&inputs)?;
-            file.write_with(|file| emit::to_safetensors(&checkpoint, file, &output))?;
+            file.write_with(|file| convert::to_safetensors(&checkpoint, file, &output))?;
             output::print_saved("", &file)
         }
     }

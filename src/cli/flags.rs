@@ -7,7 +7,7 @@ use clap::Args;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use diffc_passes::OPTIONAL_PASSES;
 
-use crate::{Error, Lora, Options, Precision, Prediction, Result, Size, Target, Weights};
+use crate::{Failure, Lora, Options, Precision, Prediction, Result, Size, Target, Weights};
 
 pub(super) const MODEL_HELP: &str = "A checkpoint, a diffusers folder, a Hugging Face name, a listing, a pack manifest, a description, or a graph in the IR's text form";
 
@@ -142,7 +142,7 @@ impl CompileFlags {
     pub(super) fn size(&self) -> Result<Option<Size>> {
         match self.sizes[..] {
             [] | [_] => Ok(self.sizes.first().copied()),
-            _ => Err(Error::Options("only a compile takes several sizes; give --size once".into())),
+            _ => Err(Failure::options("only a compile takes several sizes; give --size once")),
         }
     }
 
@@ -176,7 +176,7 @@ impl CompileFlags {
 /// Fails on the first of some flags that is given.
 pub(super) fn refuse_for_artifact(flags: &[(&str, bool)]) -> Result<()> {
     match flags.iter().find(|(_, is_given)| *is_given) {
-        Some((flag, _)) => Err(Error::Options(format!(
+        Some((flag, _)) => Err(Failure::options(format!(
             "{flag} cannot change an artifact that is already compiled; give it to `diffc compile`"
         ))),
         None => Ok(()),

@@ -10,11 +10,10 @@ use super::output;
 use super::paint::{Painting, PictureFlags};
 use super::tuning::TuningFlags;
 use super::{artifact, cache};
-use crate::build::admit;
-use crate::emit::Platform;
+use crate::build;
 use crate::files::{Inputs, OutputFile, Place, written};
 use crate::models::Model;
-use crate::{Error, Options, Result, Size, Target};
+use crate::{Error, Failure, Options, Result, Size, Target};
 
 /// Paint pictures with a model or an artifact
 ///
@@ -79,7 +78,7 @@ impl Arguments {
         } else {
             return Ok(());
         };
-        Err(Error::Options(format!("{:?} {problem}", self.model)))
+        Err(Failure::options(format!("{:?} {problem}", self.model)))
     }
 }
 
@@ -97,11 +96,11 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let picture_size =
         painting.image.as_ref().map(|image| Size { width: image.width(), height: image.height() });
     let options = Options { picture_size, ..arguments.flags.options(Target::Native) };
-    let model = Model::load(&arguments.model, &options)?;
+    let model = Model::load(&arguments.model, options.request())?;
     arguments.check_round_trip(model.recipe.as_ref())?;
     model.check(&painting.sizeless())?;
     if let Some(why) = model.lacks_weights() {
-        return Err(Error::Options(format!(
+        return Err(Failure::options(format!(
             "{:?} has no weights ({why}); give --weights or --random-weights",
             arguments.model
         )));
@@ -109,9 +108,10 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let inputs = model.inputs.iter().chain(arguments.picture.inputs()).chain(arguments.tuning.file());
     let files = files_at(places, &Inputs::of_files(inputs))?;
     output::note_report(&model.report);
-    let mut platform = Platform::new(options.target)?;
-    admit(&model, &platform)?;
-    arguments.tuning.apply(&model, &mut platform, &options)?;
+    let mut platform = build::platform(options.target)?;
+    let program = model.program();
+    platform.admit(&program)?;
+    arguments.tuning.apply(&model, &program, &mut platform, &options)?;
     let entry = cache::Entry::new(&model, platform, &options)?;
     let name = arguments.model.file_name().map(|name| name.to_string_lossy());
     let produce = || produce(&arguments, &painting, &files, &entry.folder, name.as_deref());
@@ -119,7 +119,9 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         let damaged = match written::first_damaged(&entry.folder) {
             Some(file) => file,
             None => match produce() {
-                Err(Error::Runtime(diffc_runtime::Error::Damaged { file, .. })) => file,
+                Err(Failure {
+                    error: Error::Runtime(diffc_runtime::Error::Damaged { file, .. }), ..
+                }) => file,
                 outcome => return outcome,
             },
         };

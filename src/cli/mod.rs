@@ -85,7 +85,7 @@ pub fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            output::note_error(&error);
+            output::note_error(&error.error);
             ExitCode::FAILURE
         }
     }

@@ -12,7 +12,7 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Li
 
 use super::output;
 use crate::error::IoContext;
-use crate::{Error, Result, Size};
+use crate::{Failure, Result, Size};
 
 /// Room for a photograph of 200 megapixels.
 const MAX_DECODED_BYTES: u64 = 1 << 30;
@@ -27,7 +27,7 @@ pub(super) fn read(path: &Path) -> Result<DynamicImage> {
     reader.limits(limits.clone());
 
     let refusal = |problem: &str, advice: &str| {
-        Error::Options(format!("{path:?} cannot be read as a picture: {problem}. {advice}"))
+        Failure::options(format!("{path:?} cannot be read as a picture: {problem}. {advice}"))
     };
     let damaged = |problem: &str| refusal(problem, "It is cut short or damaged; copy or save it again");
 
@@ -104,6 +104,6 @@ pub(super) fn encode(size: Size, pixels: &[u8], parameters: String) -> Result<Ve
         writer.write_image_data(pixels)?;
         writer.finish()
     };
-    write().map_err(|error| Error::Internal(format!("a picture could not be encoded: {error}")))?;
+    write().map_err(|error| Failure::internal(format!("a picture could not be encoded: {error}")))?;
     Ok(bytes)
 }

@@ -10,7 +10,7 @@ use super::{artifact, output};
 use crate::files::{Inputs, Place};
 use crate::models::{Layer, Model};
 use crate::quantize::{self, Decision};
-use crate::{Error, Precision, Result, Size, Target};
+use crate::{Failure, Precision, Result, Size, Target};
 
 /// Far from the seeds that people paint with, so that a comparison is on pictures that calibration did not see.
 const FIRST_SEED: u64 = 1 << 31;
@@ -99,27 +99,29 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let place = Place::new(&arguments.output)?;
     let options = arguments.flags.options(Target::Native);
     if !options.stages.is_empty() || options.sizes.len() > 1 || options.precision == Precision::Int8 {
-        return Err(Error::Options(
-            "`quantize` calibrates the whole model, in floats, at one size; leave out --stage, --precision int8 and any second --size".into(),
+        return Err(Failure::options(
+            "`quantize` calibrates the whole model, in floats, at one size; leave out --stage, --precision int8 and any second --size",
         ));
     }
     // What is written is the model's own, so the size and probes of calibration go into a copy.
-    let model = Model::load(&arguments.model, &crate::Options { sizes: Vec::new(), ..options.clone() })?;
+    let mut request = options.request();
+    request.choices.sizes.clear();
+    let model = Model::load(&arguments.model, request)?;
     let file = place.apart_from(&Inputs::of_files(&model.inputs))?;
     let denoiser = quantize::denoiser(&model)?;
     let layers = || Layer::all(&denoiser.instances[0].graph).map(|(_, layer)| layer.name);
     if let Some(part) = arguments.keep_float.iter().find(|&part| !layers().any(|layer| layer.contains(part)))
     {
-        return Err(Error::Options(format!(
+        return Err(Failure::options(format!(
             "no layer's name contains {part:?}; give --keep-float a part of one, such as \"conv1\""
         )));
     }
     output::note_report(&model.report);
 
-    let probed = Model::load(&arguments.model, &options)?;
-    let size = quantize::denoiser(&probed)?.instances[0].picture;
+    let probed = Model::load(&arguments.model, options.request())?;
+    let size = quantize::denoiser(&probed)?.sizes().first().copied();
     let Some((recipe, size)) = probed.recipe.as_ref().zip(size) else {
-        return Err(Error::Internal("a model that paints has no size".into()));
+        return Err(Failure::internal("a model that paints has no size"));
     };
     let pictures = arguments.pictures(recipe, size);
     let statistics =

@@ -1,0 +1,471 @@
+//! Links an artifact's `diffc.js` and `index.html` from the modules in `runtime/web/`.
+//!
+//! The linker follows imports from an entry module, and writes the modules into one scope, each after those
+//! that it imports. It leaves out the optional modules that the artifact's recipe does not need, and with them
+//! whatever only they import. Their exports are still declared, so that the runtime can tell what it lacks.
+//! For a model without a prompt, `import { tokenizeAll } from "./prompts.js";` thus becomes `let tokenizeAll;`.
+//!
+//! The runtime is then minified, so that it fits its budget of bytes. The page stays readable, since users edit
+//! it. Nothing here parses JavaScript, and the tests below check what is assumed of the source.
+//! Neither file holds any text from the model or its user.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use diffc_runtime::internal::Index;
+use diffc_runtime::internal::recipe::{Action, Process, Recipe};
+use diffc_runtime::internal::web::{MODULES, PAGE, STYLE};
+
+use crate::{Folder, Result};
+
+/// The browser runtime's file in an artifact.
+pub const RUNTIME_FILE: &str = "diffc.js";
+/// The page's file in an artifact.
+pub const PAGE_FILE: &str = "index.html";
+const PAGE_MARK: &str = r#"<meta name="generator" content="diffc">"#;
+const RUNTIME_MARK: &str = "// diffc ";
+const EXPORTS: [&str; 2] = ["DiffcError", "load"];
+
+const RUNTIME_ENTRY: &str = "src/model.js";
+const PAGE_ENTRY: &str = "page/page.js";
+
+const PROMPTS: &str = "src/prompts.js";
+const PICTURE_INPUT: &str = "src/picture-input.js";
+const NOISE: &str = "src/noise.js";
+const SAMPLING: &str = "src/sampling.js";
+const DIFFUSION_SAMPLERS: &str = "src/table/table.js";
+const FLOW_SAMPLER: &str = "src/table/flow.js";
+/// `checkLinked` in `paint.js` refuses a request that needs one of these where it was left out.
+const OPTIONAL_MODULES: [&str; 6] =
+    [PROMPTS, PICTURE_INPUT, NOISE, SAMPLING, DIFFUSION_SAMPLERS, FLOW_SAMPLER];
+
+/// Writes the runtime that the index needs, and the page.
+pub(super) fn write(folder: &dyn Folder, index: &Index) -> Result<()> {
+    let version = env!("CARGO_PKG_VERSION");
+    let heading = format!("{RUNTIME_MARK}{version}: the browser runtime, under the MIT licence.");
+    let needed = index.recipe.as_ref().map(needed_modules).unwrap_or_default();
+    let runtime = minify(&link(RUNTIME_ENTRY, &needed), &EXPORTS);
+    let exports = EXPORTS.join(", ");
+    folder.write_file(RUNTIME_FILE, format!("{heading}\n{runtime}\nexport {{ {exports} }};\n").as_bytes())?;
+
+    let script = format!("import {{ {exports} }} from \"./{RUNTIME_FILE}\";\n{}", link(PAGE_ENTRY, &[]));
+    let page = PAGE
+        .replace(r#"<link rel="stylesheet" href="page.css">"#, &format!("<style>\n{STYLE}</style>"))
+        .replace(r#" src="page.js">"#, &format!(">\n{script}"));
+    folder.write_file(PAGE_FILE, page.as_bytes())
+}
+
+/// Whether a page is diffc's, and not one that a user has made their own.
+pub fn is_own_page(path: &Path) -> bool {
+    std::fs::read_to_string(path).is_ok_and(|text| text.contains(PAGE_MARK))
+}
+
+/// Whether a script is diffc's browser runtime.
+pub fn is_own_runtime(path: &Path) -> bool {
+    std::fs::read_to_string(path).is_ok_and(|text| text.starts_with(RUNTIME_MARK))
+}
+
+/// The optional modules that some request to a recipe may use.
+fn needed_modules(recipe: &Recipe) -> Vec<&'static str> {
+    let mut needed = Vec::new();
+    if let Some(sampling) = &recipe.sampling {
+        let samplers = match sampling.process {
+            Process::Diffusion { .. } => DIFFUSION_SAMPLERS,
+            Process::Flow { .. } => FLOW_SAMPLER,
+        };
+        needed.extend([SAMPLING, NOISE, samplers]);
+    }
+    for conditional in &recipe.actions {
+        match conditional.action {
+            Action::Tokenize { .. } => needed.push(PROMPTS),
+            Action::Pixels { .. } | Action::Mask { .. } => needed.push(PICTURE_INPUT),
+            Action::Noise { .. } => needed.push(NOISE),
+            _ => {}
+        }
+    }
+    needed
+}
+
+/// The code of an entry module and of all that it imports, but for the optional modules that are not `needed`.
+fn link(entry: &str, needed: &[&str]) -> String {
+    let mut linker = Linker { needed, visited: Vec::new(), code: String::new() };
+    linker.add(entry);
+    linker.code
+}
+
+struct Linker<'a> {
+    needed: &'a [&'a str],
+    visited: Vec<String>,
+    code: String,
+}
+
+impl Linker<'_> {
+    /// Appends a module after its imports, which is the order in which a browser would run them.
+    fn add(&mut self, path: &str) {
+        // The page imports the runtime as a file of its own.
+        if path == RUNTIME_FILE || self.visited.iter().any(|visited| visited == path) {
+            return;
+        }
+        self.visited.push(path.into());
+        let module = Module::read(path);
+
+        if OPTIONAL_MODULES.contains(&path) && !self.needed.contains(&path) {
+            for line in &module.lines {
+                if let Some(name) = line.strip_prefix("export ").and_then(declared_name) {
+                    self.code += &format!("let {name};\n");
+                }
+            }
+            return;
+        }
+        for import in &module.imports {
+            self.add(import);
+        }
+        for line in &module.lines {
+            self.code += line.strip_prefix("export ").unwrap_or(line);
+            self.code.push('\n');
+        }
+    }
+}
+
+struct Module {
+    /// The path of each module that it imports.
+    imports: Vec<String>,
+    /// Its lines, but for imports, blank lines and comments on lines of their own.
+    lines: Vec<&'static str>,
+}
+
+impl Module {
+    fn read(path: &str) -> Self {
+        let mut module = Self { imports: Vec::new(), lines: Vec::new() };
+        let mut is_in_import = false;
+        let mut is_in_comment = false;
+        for line in source(path).lines() {
+            let text = line.trim_start();
+            if is_in_comment {
+                is_in_comment = !text.contains("*/");
+            } else if is_in_import || line.starts_with("import ") {
+                // Only the last line of an import has quotes, which hold the path.
+                let relative_path = line.split('"').nth(1);
+                is_in_import = relative_path.is_none();
+                if let Some(relative_path) = relative_path {
+                    module.imports.push(resolve(path, relative_path));
+                }
+            } else if text.starts_with("/*") && !text.contains("*/") {
+                is_in_comment = true;
+            } else if !is_blank_or_comment(text) {
+                module.lines.push(line);
+            }
+        }
+        module
+    }
+}
+
+fn source(path: &str) -> &'static str {
+    match MODULES.iter().find(|(listed, _)| *listed == path) {
+        Some((_, text)) => text,
+        // The modules are compiled in, so no input can cause this, and the tests link them all.
+        None => panic!("{path} is imported, but runtime/src/web.rs does not list it"),
+    }
+}
+
+/// The path of the module that `importer` calls `relative_path`.
+fn resolve(importer: &str, relative_path: &str) -> String {
+    let mut segments: Vec<&str> = importer.split('/').collect();
+    segments.pop();
+    for segment in relative_path.split('/') {
+        if segment == ".." {
+            segments.pop();
+        } else if segment != "." {
+            segments.push(segment);
+        }
+    }
+    segments.join("/")
+}
+
+fn is_blank_or_comment(text: &str) -> bool {
+    let is_one_block =
+        text.starts_with("/*") && text.split_once("*/").is_some_and(|(_, rest)| rest.is_empty());
+    text.is_empty() || text.starts_with("//") || is_one_block
+}
+
+/// The name that a line declares, if it starts with a declaration.
+fn declared_name(line: &str) -> Option<&str> {
+    for keyword in ["const ", "let ", "class ", "function ", "async function "] {
+        if let Some(rest) = line.strip_prefix(keyword) {
+            return rest.split([' ', '(', ';']).next();
+        }
+    }
+    None
+}
+
+/// Linked code without comments and layout, and with short top-level names, except for those that are `kept`.
+/// The formatter ends every statement with a semicolon, so no line break has a meaning.
+fn minify(code: &str, kept: &[&str]) -> String {
+    let tokens = tokenize(code);
+    let short_names = short_names(code, &tokens, kept);
+    let mut minified = String::new();
+    for (index, token) in tokens.iter().enumerate() {
+        let next = tokens.get(index + 1).map_or("", |next| next.text);
+        let text = match (token.text, next) {
+            (",", ")" | "]" | "}") | (";", "}") => continue,
+            ("const", _) => "let",
+            (text, _) => short_names.get(text).map_or(text, String::as_str),
+        };
+        let would_join_words = minified.ends_with(is_word) && text.starts_with(is_word);
+        let would_join_signs = minified.ends_with(['+', '-']) && text.starts_with(['+', '-']);
+        if would_join_words || would_join_signs {
+            minified.push(' ');
+        }
+        minified += text;
+    }
+    minified
+}
+
+/// A word, a sign, a string, a regular expression, or a piece of a template's text with its delimiters.
+struct Token<'a> {
+    text: &'a str,
+    /// The opening of each bracket that encloses it, where `$` stands for a template's `${`.
+    brackets: String,
+}
+
+fn is_word(character: char) -> bool {
+    character.is_alphanumeric() || "_$#".contains(character)
+}
+
+/// The tokens of some code, without its comments.
+fn tokenize(code: &str) -> Vec<Token<'_>> {
+    let mut tokens: Vec<Token<'_>> = Vec::new();
+    let mut brackets = String::new();
+    let mut rest = code.trim_start();
+    while let Some(first) = rest.chars().next() {
+        if rest.starts_with("//") || rest.starts_with("/*") {
+            let end = if rest.starts_with("//") { "\n" } else { "*/" };
+            rest = rest.split_once(end).map_or("", |(_, after)| after.trim_start());
+            continue;
+        }
+
+        let is_template_text = first == '`' || first == '}' && brackets.ends_with('$');
+        let previous = tokens.last().map_or("", |token| token.text);
+        let length = if is_template_text {
+            literal_length(rest, &["`", "${"])
+        } else if first == '"' || first == '\'' {
+            literal_length(rest, &[&rest[..1]])
+        } else if first == '/' && !ends_an_operand(previous) {
+            literal_length(rest, &["/"])
+        } else if is_word(first) {
+            rest.find(|character| !is_word(character)).unwrap_or(rest.len())
+        } else {
+            let long_sign = ["...", "++", "--"].into_iter().find(|sign| rest.starts_with(sign));
+            long_sign.map_or(first.len_utf8(), str::len)
+        };
+
+        let text = &rest[..length];
+        if ")]}".contains(first) {
+            brackets.pop();
+        }
+        tokens.push(Token { text, brackets: brackets.clone() });
+        if "([{".contains(first) {
+            brackets.push(first);
+        } else if is_template_text && text.ends_with("${") {
+            brackets.push('$');
+        }
+        rest = rest[length..].trim_start();
+    }
+    tokens
+}
+
+/// Whether a slash after this token divides. Otherwise it starts a regular expression.
+fn ends_an_operand(token: &str) -> bool {
+    let is_value = token.ends_with(is_word) && !["return", "case", "typeof"].contains(&token);
+    is_value || token.ends_with([')', ']', '"', '\'', '`']) || token == "++" || token == "--"
+}
+
+/// The length of the literal that starts the text, up to and with the first of `ends` that is not escaped.
+fn literal_length(text: &str, ends: &[&str]) -> usize {
+    let is_regular_expression = text.starts_with('/');
+    let mut is_in_class = false;
+    let mut characters = text.char_indices().skip(1);
+    while let Some((at, character)) = characters.next() {
+        if character == '\\' {
+            characters.next();
+        } else if is_regular_expression && (character == '[' || character == ']') {
+            is_in_class = character == '[';
+        } else if !is_in_class && let Some(end) = ends.iter().find(|end| text[at..].starts_with(**end)) {
+            return at + end.len();
+        }
+    }
+    text.len()
+}
+
+/// A short name for each top-level name that is never a property's too. A local variable of the same name is
+/// renamed with it, which changes nothing, since the code has no word that is one of the short names.
+fn short_names<'a>(code: &'a str, tokens: &[Token<'a>], kept: &[&str]) -> BTreeMap<&'a str, String> {
+    let mut taken = BTreeSet::from(["do", "if", "in"]);
+    let mut properties = BTreeSet::new();
+    for (index, token) in tokens.iter().enumerate() {
+        taken.insert(token.text);
+        if token.text.starts_with(is_word) && may_be_property(tokens, index) {
+            properties.insert(token.text);
+        }
+    }
+
+    let mut candidates = (0..).map(short_name).filter(|name| !taken.contains(name.as_str()));
+    let mut names = BTreeMap::new();
+    for name in code.lines().filter_map(declared_name) {
+        if !properties.contains(name) && !kept.contains(&name) {
+            names.extend(candidates.next().map(|short| (name, short)));
+        }
+    }
+    names
+}
+
+/// The names in order are `a` to `Z`, `aa` to `Za`, `ab`, and so on.
+fn short_name(index: usize) -> String {
+    const LETTERS: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+    let mut name = char::from(LETTERS[index % LETTERS.len()]).to_string();
+    if index >= LETTERS.len() {
+        name += &short_name(index / LETTERS.len() - 1);
+    }
+    name
+}
+
+/// Whether a word may be a member, a key, a field or a method. In doubt, it may.
+fn may_be_property(tokens: &[Token<'_>], index: usize) -> bool {
+    let text_at = |at: usize| tokens.get(at).map_or("", |token| token.text);
+    let previous = text_at(index.wrapping_sub(1));
+    let next = text_at(index + 1);
+    let brackets = &tokens[index].brackets;
+    if previous == "." {
+        return true;
+    }
+    if !brackets.ends_with('{') {
+        return false;
+    }
+    if next == "(" {
+        // A method's parameters are followed by its body, and a call's arguments never are.
+        let closing = (index + 2..tokens.len()).find(|&at| tokens[at].brackets == *brackets);
+        return closing.is_some_and(|at| text_at(at + 1) == "{");
+    }
+    ["{", "}", ",", ";", "static"].contains(&previous) && [":", ",", "}", "=", ";"].contains(&next)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The modules that an entry reaches when none is left out.
+    fn reached_from(entry: &str) -> Vec<String> {
+        let mut linker = Linker { needed: &OPTIONAL_MODULES, visited: Vec::new(), code: String::new() };
+        linker.add(entry);
+        linker.visited
+    }
+
+    #[test]
+    fn minifying_drops_layout_and_leaves_literals_alone() {
+        for (code, expected) in [
+            ("x = b - -c + d++ / 2; // gone\n", "x=b- -c+d++/2;"),
+            (r#"return f("a , \" b", /[/"] +/g , /* gone */ c,) ;"#, r#"return f("a , \" b",/[/"] +/g,c);"#),
+            ("x = `${a + `} ${b}`} of ${{ c: 1 }.c}` + y;", "x=`${a+`} ${b}`} of ${{c:1}.c}`+y;"),
+            ("if (x) {\n  const y = [1, 2,];\n}", "if(x){let y=[1,2]}"),
+        ] {
+            assert_eq!(minify(code, &[]), expected);
+        }
+    }
+
+    #[test]
+    fn a_top_level_name_is_shortened_unless_it_is_kept_or_a_property() {
+        let code = "const long = a;\nif (a) { long(...long, `long ${long}`); }";
+        assert_eq!(minify(code, &[]), "let b=a;if(a){b(...b,`long ${b}`)}");
+        assert!(minify(code, &["long"]).starts_with("let long="));
+        for usage in [
+            "x?.long",
+            "x = { long }",
+            "x = { a, long: 1 }",
+            "({ long = 1 } = x)",
+            "x = class { a; long; }",
+            "x = class { a() {} long = 1; }",
+            "x = class { async long({ a } = {}) {} }",
+        ] {
+            assert!(minify(&format!("const long = 1;\n{usage};"), &[]).starts_with("let long="), "{usage}");
+        }
+    }
+
+    /// A regular expression that is taken for a division, or the reverse, would upset these.
+    #[test]
+    fn every_module_has_balanced_brackets_and_tokens_within_lines() {
+        for (path, text) in MODULES {
+            let tokens = tokenize(text);
+            assert_eq!(tokens.last().unwrap().brackets, "", "{path}");
+            for token in tokens {
+                assert!(!token.text.contains('\n'), "{path} has a literal that spans lines: {}", token.text);
+            }
+        }
+    }
+
+    #[test]
+    fn the_listed_modules_are_those_that_are_imported() {
+        let mut reached = [reached_from(RUNTIME_ENTRY), reached_from(PAGE_ENTRY)].concat();
+        reached.sort();
+        let listed: Vec<&str> = MODULES.iter().map(|(path, _)| *path).collect();
+        assert_eq!(reached, listed);
+        for path in OPTIONAL_MODULES {
+            assert!(listed.contains(&path), "{path}");
+        }
+    }
+
+    #[test]
+    fn a_module_follows_its_imports() {
+        let code = link(RUNTIME_ENTRY, &OPTIONAL_MODULES);
+        let place = |text: &str| code.find(text).unwrap();
+        assert!(place("class DiffcError") < place("class Artifact"));
+        assert!(place("class Artifact") < place("class Model"));
+    }
+
+    #[test]
+    fn a_module_that_is_left_out_takes_its_imports_with_it() {
+        let code = link(RUNTIME_ENTRY, &[]);
+        assert!(code.contains("let tokenizeAll;\n"));
+        assert!(!code.contains("createTokenizer"));
+    }
+
+    #[test]
+    fn modules_that_share_a_scope_have_distinct_top_level_names() {
+        for entry in [RUNTIME_ENTRY, PAGE_ENTRY] {
+            let mut owners = BTreeMap::new();
+            for path in reached_from(entry) {
+                for line in Module::read(&path).lines {
+                    let Some(name) = declared_name(line.strip_prefix("export ").unwrap_or(line)) else {
+                        assert!(!line.starts_with("export "), "{path} must export by declaration: {line}");
+                        continue;
+                    };
+                    assert!(!name.starts_with(['[', '{']), "{path} must declare one name at a time: {line}");
+                    if let Some(other) = owners.insert(name, path.clone()) {
+                        panic!("{path} and {other} both declare {name}");
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn no_import_is_renamed() {
+        for (path, text) in MODULES {
+            for after_keyword in text.split("\nimport ").skip(1) {
+                let statement = after_keyword.split(';').next().unwrap();
+                let is_plain = statement.starts_with('{') && !statement.contains(" as ");
+                assert!(is_plain, "{path} must import names as they are: {statement}");
+            }
+        }
+    }
+
+    #[test]
+    fn no_code_follows_a_comment_of_several_lines() {
+        for (path, text) in MODULES {
+            for line in text.lines() {
+                if line.contains("*/") && !line.contains("/*") {
+                    assert!(line.trim_start().starts_with("*/") && line.ends_with("*/"), "{path}: {line}");
+                }
+            }
+        }
+    }
+}
