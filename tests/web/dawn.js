@@ -1,8 +1,4 @@
 // WebGPU in Node, through Dawn: Chromium's own implementation, on a faster adapter that has f16 and subgroups.
-//
-// A test paints any artifact on disk with that artifact's own diffc.js in one line:
-//
-//     assertClose(await paintFolder(writtenByRust("toy"), { prompt: "a kite" }), readPng(reference("toy.png")));
 
 import { copyFileSync, cpSync, mkdtempSync } from "node:fs";
 import { basename, join } from "node:path";

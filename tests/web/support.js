@@ -33,8 +33,6 @@ export const cases = readJson(reference("cases.json"));
 export const pipelines = readJson(reference("stable-diffusion/cases.json"));
 
 export const frozen = (path) => join(ROOT, "tests/released/format-1", path);
-/** A path in `CARGO_TARGET_TMPDIR`, where a Rust test can leave an artifact. Those tests run first. */
-export const writtenByRust = (path) => join(TARGET, "tmp", path);
 
 /** The settings of an entry of the frozen `pictures.json`, with its picture files read. */
 export function frozenSettings({ settings }) {
