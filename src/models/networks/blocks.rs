@@ -32,41 +32,31 @@ impl Builder {
     }
 
     pub(crate) fn input(&mut self, name: &str, shape: &[usize]) -> Built {
-        self.op(
-            name,
-            Op::Input { name: name.into(), shape: shape.to_vec(), fixed: false, optional: false },
-            &[],
-        )
+        let input = Op::Input { name: name.into(), shape: shape.to_vec(), fixed: false, optional: false };
+        self.op(name, input, &[])
     }
 
     /// An input that is the same at every sampling step.
     pub(crate) fn fixed_input(&mut self, name: &str, shape: &[usize]) -> Built {
-        self.op(
-            name,
-            Op::Input { name: name.into(), shape: shape.to_vec(), fixed: true, optional: false },
-            &[],
-        )
+        let input = Op::Input { name: name.into(), shape: shape.to_vec(), fixed: true, optional: false };
+        self.op(name, input, &[])
     }
 
     pub(crate) fn channels(&self, x: Value) -> usize {
         self.graph.shape(x)[1]
     }
 
-    /// An operation on `x` with the layer's weight, and its bias for each of the weight's rows.
-    pub(crate) fn layer(&mut self, name: &str, op: Op, x: Value, weight: &[usize]) -> Built {
-        let mut own = |kind: &str, shape: &[usize]| self.graph.add_weight(parameter(name, kind, shape));
-        let args = [x, own("weight", weight)?, own("bias", &weight[..1])?];
-        self.op(name, op, &args)
+    /// An operation on `x` with the layer's weight and bias. The bias has one value for each row of the weight.
+    pub(crate) fn layer(&mut self, name: &str, op: Op, x: Value, weight_shape: &[usize]) -> Built {
+        let weight = self.graph.add_weight(parameter(name, "weight", weight_shape))?;
+        let bias = self.graph.add_weight(parameter(name, "bias", &weight_shape[..1]))?;
+        self.op(name, op, &[x, weight, bias])
     }
 
     /// A convolution that keeps the picture's size.
     pub(crate) fn conv(&mut self, name: &str, x: Value, width: usize, side: usize) -> Built {
-        self.layer(
-            name,
-            Op::Conv2d { stride: 1, pad: [side as isize / 2; 4] },
-            x,
-            &[width, self.channels(x), side, side],
-        )
+        let conv = Op::Conv2d { stride: 1, pad: [side as isize / 2; 4] };
+        self.layer(name, conv, x, &[width, self.channels(x), side, side])
     }
 
     pub(crate) fn linear(&mut self, name: &str, x: Value, width: usize) -> Built {
@@ -91,31 +81,32 @@ impl Builder {
         self.pointwise(format!("{}.silu", self.graph[x].label), Pointwise::Silu, &[x])
     }
 
-    /// One number, or one for each channel, to broadcast over a picture.
+    /// A constant that broadcasts over a picture. It has one number, or one for each channel.
     pub(crate) fn constant(&mut self, values: &[f32]) -> Built {
         let fill = |&value: &f32| Weight::Fill { value, shape: vec![1; 4] };
-        self.graph.add_weight(if let [only] = values {
-            fill(only)
-        } else {
-            Weight::Concat(values.iter().map(fill).collect(), 1)
-        })
+        let weight = match values {
+            [only] => fill(only),
+            _ => Weight::Concat(values.iter().map(fill).collect(), 1),
+        };
+        self.graph.add_weight(weight)
     }
 
-    /// `x · factor + offset`
+    /// Computes `x · factor + offset`. A step that would change nothing is left out.
     pub(crate) fn affine(&mut self, mut x: Value, factor: f32, offset: f32) -> Built {
-        for (function, value, neutral) in [(Pointwise::Mul, factor, 1.0), (Pointwise::Add, offset, 0.0)] {
-            if value != neutral {
-                let constant = self
-                    .graph
-                    .add_weight(Weight::Fill { value, shape: vec![1; self.graph.shape(x).len()] })?;
-                x = self.pointwise(
-                    format!("{}.{}", self.graph[x].label, function.name()),
-                    function,
-                    &[x, constant],
-                )?;
-            }
+        if factor != 1.0 {
+            x = self.with_scalar(Pointwise::Mul, x, factor)?;
+        }
+        if offset != 0.0 {
+            x = self.with_scalar(Pointwise::Add, x, offset)?;
         }
         Ok(x)
+    }
+
+    fn with_scalar(&mut self, function: Pointwise, x: Value, value: f32) -> Built {
+        let shape = vec![1; self.graph.shape(x).len()];
+        let scalar = self.graph.add_weight(Weight::Fill { value, shape })?;
+        let label = format!("{}.{}", self.graph[x].label, function.name());
+        self.pointwise(label, function, &[x, scalar])
     }
 
     pub(crate) fn add(&mut self, label: impl Into<String>, a: Value, b: Value) -> Built {
@@ -129,7 +120,7 @@ impl Builder {
         self.linear(&format!("{name}.linear_2"), x, width)
     }
 
-    /// A picture as `[batch, pixels, channels]`.
+    /// Rearranges a picture as `[batch, pixels, channels]`.
     pub(crate) fn tokens(&mut self, name: &str, x: Value) -> Built {
         let shape = self.graph.shape(x);
         let flat = Op::Reshape { shape: vec![shape[0], shape[1], shape[2] * shape[3]] };
@@ -137,7 +128,7 @@ impl Builder {
         self.op(format!("{name}.tokens"), Op::Transpose { perm: vec![0, 2, 1] }, &[x])
     }
 
-    /// Tokens as a picture with the sides of `like`.
+    /// Rearranges tokens as a picture with the same sides as the picture `like`.
     pub(crate) fn picture(&mut self, name: &str, tokens: Value, like: Value) -> Built {
         let mut shape = self.graph.shape(like).to_vec();
         shape[1] = self.graph.shape(tokens)[2];
@@ -145,9 +136,10 @@ impl Builder {
         self.op(format!("{name}.picture"), Op::Reshape { shape }, &[x])
     }
 
-    /// Scaled dot-product attention on q, k, v and perhaps a count of keys.
+    /// Scaled dot-product attention. The operands are q, k and v, and optionally the number of keys that count.
     pub(crate) fn attend(&mut self, name: &str, operands: &[Value], heads: usize, causal: bool) -> Built {
-        let scale = ((self.graph.shape(operands[0])[2] / heads) as f64).powf(-0.5) as f32;
+        let head_width = self.graph.shape(operands[0])[2] / heads;
+        let scale = (head_width as f64).powf(-0.5) as f32;
         self.op(format!("{name}.mixed"), Op::Attention { heads, scale, causal }, operands)
     }
 
@@ -158,7 +150,7 @@ impl Builder {
         self.conv(&format!("{prefix}conv_out"), x, channels, 3)
     }
 
-    /// `ResnetBlock2D`, with any timestep's embedding added between its convolutions.
+    /// `ResnetBlock2D`. The timestep's embedding, if there is one, is added between the two convolutions.
     pub(crate) fn resnet(
         &mut self,
         name: &str,
@@ -192,7 +184,8 @@ impl Builder {
     /// Attention among a picture's pixels, with a norm before and a residual after. Channels that
     /// do not fill a last head are dropped, as diffusers drops them.
     pub(crate) fn spatial_attention(&mut self, name: &str, x: Value, head_width: usize, norm: Norm) -> Built {
-        let (channels, heads) = (self.channels(x), self.channels(x) / head_width);
+        let channels = self.channels(x);
+        let heads = channels / head_width;
         let h = self.group_norm(&format!("{name}.group_norm"), x, norm)?;
         let tokens = self.tokens(name, h)?;
         let mut project = |layer: &str| self.linear(&format!("{name}.{layer}"), tokens, heads * head_width);
@@ -206,23 +199,24 @@ impl Builder {
     /// `Downsample2D`. Without `symmetric` padding, zeros go below and to the right only.
     pub(crate) fn downsample(&mut self, name: &str, mut x: Value, symmetric: bool) -> Built {
         if !symmetric {
-            x = self.op(
-                format!("{name}.padded"),
-                Op::Pad { before: vec![0; 4], after: vec![0, 0, 1, 1] },
-                &[x],
-            )?;
+            let pad = Op::Pad { before: vec![0; 4], after: vec![0, 0, 1, 1] };
+            x = self.op(format!("{name}.padded"), pad, &[x])?;
         }
-        let (channels, op) = (self.channels(x), Op::Conv2d { stride: 2, pad: [symmetric.into(); 4] });
-        self.layer(&format!("{name}.conv"), op, x, &[channels, channels, 3, 3])
+        let channels = self.channels(x);
+        let conv = Op::Conv2d { stride: 2, pad: [symmetric.into(); 4] };
+        self.layer(&format!("{name}.conv"), conv, x, &[channels, channels, 3, 3])
     }
 
-    /// `Upsample2D`. The doubled picture is cropped to a `skip` that has an odd side.
+    /// `Upsample2D`. If the `skip` that it will be joined to has an odd side, the doubled picture is
+    /// cropped to match.
     pub(crate) fn upsample(&mut self, name: &str, x: Value, skip: Option<Value>) -> Built {
         let mut x = self.op(format!("{name}.doubled"), Op::Upsample { factors: vec![1, 1, 2, 2] }, &[x])?;
-        for axis in [2, 3] {
-            let len = self.graph.shape(skip.unwrap_or(x))[axis];
-            if len != self.graph.shape(x)[axis] {
-                x = self.op(format!("{name}.cropped"), Op::Slice { axis, start: 0, len }, &[x])?;
+        if let Some(skip) = skip {
+            for axis in [2, 3] {
+                let len = self.graph.shape(skip)[axis];
+                if len != self.graph.shape(x)[axis] {
+                    x = self.op(format!("{name}.cropped"), Op::Slice { axis, start: 0, len }, &[x])?;
+                }
             }
         }
         self.conv(&format!("{name}.conv"), x, self.channels(x), 3)

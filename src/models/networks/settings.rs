@@ -1,17 +1,17 @@
 //! What the architectures' configs have in common: their limits, and the settings that are guessed.
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::models::tensors::Tensors;
 use crate::source::{Config, Problem};
-use crate::{Result, Size};
+use crate::{Failure, Result, Size};
 
 pub(crate) const MAX_LEVELS: usize = 12;
 pub(crate) const MAX_LAYERS_PER_BLOCK: usize = 256;
 pub(crate) const MAX_CHANNELS: usize = 16_384;
 
-/// Of attention's heads in CLIP, SD 2 and SDXL.
+/// The width of one attention head in CLIP, SD 2 and SDXL.
 pub(crate) const HEAD_WIDTH: usize = 64;
 
 const SAMPLE_SIZE: &str = "sample_size";
@@ -29,23 +29,29 @@ pub(crate) fn sample_size(config: &mut Config) -> Result<Option<Size>> {
     }))
 }
 
-/// Makes the config state a size, in its own units.
+/// Sets the config's `sample_size`. `size` is in pixels, and the config counts in elements of the network's input.
 pub(crate) fn set_sample_size(config: &mut Config, size: Size, pixels_per_element: u32) {
-    let [height, width] = [size.height, size.width].map(|side| side / pixels_per_element);
+    let height = size.height / pixels_per_element;
+    let width = size.width / pixels_per_element;
     config.set(SAMPLE_SIZE, if width == height { width.into() } else { [height, width].into() });
 }
 
+/// Fails unless a setting's value is from 1 to `most`.
 pub(crate) fn within(key: &'static str, value: usize, most: usize) -> Result<(), Problem> {
     if (1..=most).contains(&value) {
         return Ok(());
     }
-    Err(Problem {
-        key,
-        words: format!("must be 1 to {most}, not {value}"),
-        limit: (value > most).then_some(most),
-    })
+    let limit = if value > most { Some(most) } else { None };
+    Err(Problem { key, words: format!("must be 1 to {most}, not {value}"), limit })
 }
 
+/// The error for a list of levels that is empty, too long, or not as long as another list.
+pub(crate) fn wrong_levels(config: &Config, key: &str, levels: usize, problem: &str) -> Failure {
+    let failure = config.invalid(problem).with_setting(key);
+    if levels > MAX_LEVELS { failure.with_limit(MAX_LEVELS as u64) } else { failure }
+}
+
+/// Fails unless a setting's number of groups divides a width.
 pub(crate) fn divides(key: &'static str, groups: usize, width: usize) -> Result<(), Problem> {
     if width.is_multiple_of(groups) {
         return Ok(());
@@ -53,22 +59,51 @@ pub(crate) fn divides(key: &'static str, groups: usize, width: usize) -> Result<
     Err(Problem { key, words: format!("is {groups}, which does not divide {width} channels"), limit: None })
 }
 
-/// A setting that shapes cannot tell: its key, the value taken, and whose value that is.
+/// A setting that is read off a file's names and shapes: its key and its value.
+pub(crate) type Seen = (&'static str, Value);
+
+/// A setting that shapes cannot tell: its key, the value that is assumed, and words that say where that
+/// comes from.
 pub(crate) type Guess = (&'static str, Value, &'static str);
 
 pub(crate) const CLASS_DEFAULT: &str = "the class's default";
 
-/// The config of a file that has none: what its shapes show, and guesses, each of which is said.
+/// Makes a config for a file that has none, from what its shapes show and from guesses. Each guess is added to
+/// the assumptions.
 pub(crate) fn inferred(
     tensors: &Tensors,
     seen: Vec<(&str, Value)>,
     guesses: Vec<Guess>,
     assumptions: &mut Vec<String>,
 ) -> Config {
-    assumptions.extend(guesses.iter().map(|(key, value, whose)| format!("{key} is {value}, {whose}")));
-    let settings = seen.into_iter().chain(guesses.into_iter().map(|(key, value, _)| (key, value)));
-    Config::new(
-        format!("the settings assumed for {:?}, which has no config.json beside it", tensors.file.path),
-        settings.map(|(key, value)| (key.into(), value)).collect(),
-    )
+    let mut settings = Map::new();
+    for (key, value) in seen {
+        settings.insert(key.into(), value);
+    }
+    for (key, value, source) in guesses {
+        assumptions.push(format!("{key} is {value}, {source}"));
+        settings.insert(key.into(), value);
+    }
+    let origin =
+        format!("the settings assumed for {:?}, which has no config.json beside it", tensors.file.path);
+    Config::new(origin, settings)
+}
+
+/// The width of each level of a UNet or an autoencoder. `blocks` is a path such as `down_blocks`.
+pub(crate) fn level_widths(tensors: &Tensors, blocks: &str, levels: usize) -> Result<Vec<usize>> {
+    let mut widths = Vec::new();
+    for level in 0..levels {
+        widths.push(tensors.extent(&format!("{blocks}.{level}.resnets.0.conv1.weight"), 0)?);
+    }
+    Ok(widths)
+}
+
+/// The class of each level's block. It is `plain`, with `Attn` before it where the block has attention.
+pub(crate) fn block_types(tensors: &Tensors, blocks: &str, levels: usize, plain: &str) -> Vec<String> {
+    let mut types = Vec::new();
+    for level in 0..levels {
+        let attends = tensors.has(&format!("{blocks}.{level}.attentions"));
+        types.push(if attends { format!("Attn{plain}") } else { plain.to_owned() });
+    }
+    types
 }

@@ -4,10 +4,12 @@ use diffc_ir::{Op, Pointwise, Value, Weight};
 
 use super::blocks::{Builder, Built, Norm, parameter};
 
-/// What cross-attention reads: a prompt's states, and how many of them count, unless all do.
+/// What cross-attention reads.
 #[derive(Clone, Copy)]
 pub(crate) struct Context {
+    /// The hidden states of the prompt's tokens.
     pub(crate) states: Value,
+    /// How many of the states count. If it is `None`, all of them do.
     pub(crate) length: Option<Value>,
 }
 
@@ -23,7 +25,8 @@ pub(crate) struct Transformer {
 
 impl Builder {
     fn width(&self, x: Value) -> usize {
-        self.graph.shape(x)[self.graph.shape(x).len() - 1]
+        let shape = self.graph.shape(x);
+        shape[shape.len() - 1]
     }
 
     pub(crate) fn layer_norm(&mut self, name: &str, x: Value, eps: f32) -> Built {
@@ -45,8 +48,11 @@ impl Builder {
         settings: Transformer,
     ) -> Built {
         let Transformer { heads, depth, groups, is_linear } = settings;
-        let (channels, inner) = (self.channels(x), self.channels(x) / heads * heads);
-        let (proj_in, proj_out) = (format!("{name}.proj_in"), format!("{name}.proj_out"));
+        let channels = self.channels(x);
+        // Channels that do not fill a last head are dropped, as diffusers drops them.
+        let inner = channels / heads * heads;
+        let proj_in = format!("{name}.proj_in");
+        let proj_out = format!("{name}.proj_out");
 
         let mut h = self.group_norm(&format!("{name}.norm"), x, Norm { groups, eps: 1e-6 })?;
         if is_linear {
@@ -73,37 +79,55 @@ impl Builder {
     fn transformer_block(&mut self, name: &str, mut x: Value, context: Context, heads: usize) -> Built {
         const EPS: f32 = 1e-5;
         let width = self.width(x);
-        for (number, context) in [(1, None), (2, Some(context))] {
-            let (h, name) =
-                (self.layer_norm(&format!("{name}.norm{number}"), x, EPS)?, format!("{name}.attn{number}"));
-            let mut project = |layer: &str, x: Value| self.projection(&format!("{name}.{layer}"), x, width);
-            let keys = context.map_or(h, |context| context.states);
-            let mut operands = vec![project("to_q", h)?, project("to_k", keys)?, project("to_v", keys)?];
-            operands.extend(context.and_then(|context| context.length));
-            let h = self.attend(&name, &operands, heads, false)?;
-            let h = self.linear(&format!("{name}.to_out.0"), h, width)?;
-            x = self.add(name, h, x)?;
-        }
+        let h = self.layer_norm(&format!("{name}.norm1"), x, EPS)?;
+        x = self.attention(&format!("{name}.attn1"), x, h, Context { states: h, length: None }, heads)?;
+
+        let h = self.layer_norm(&format!("{name}.norm2"), x, EPS)?;
+        x = self.attention(&format!("{name}.attn2"), x, h, context, heads)?;
+
         let h = self.layer_norm(&format!("{name}.norm3"), x, EPS)?;
         let h = self.geglu(&format!("{name}.ff.net.0.proj"), h, 4 * width)?;
         let h = self.linear(&format!("{name}.ff.net.2"), h, width)?;
         self.add(format!("{name}.ff"), h, x)
     }
 
-    /// The first half of a linear layer, times the GELU of its second. As two layers, both
-    /// functions can ride on them.
+    /// Attends from `queries` to `context`, and adds the result to `residual`.
+    fn attention(
+        &mut self,
+        name: &str,
+        residual: Value,
+        queries: Value,
+        context: Context,
+        heads: usize,
+    ) -> Built {
+        let width = self.width(residual);
+        let q = self.projection(&format!("{name}.to_q"), queries, width)?;
+        let k = self.projection(&format!("{name}.to_k"), context.states, width)?;
+        let v = self.projection(&format!("{name}.to_v"), context.states, width)?;
+        let mut operands = vec![q, k, v];
+        if let Some(length) = context.length {
+            operands.push(length);
+        }
+        let h = self.attend(name, &operands, heads, false)?;
+        let h = self.linear(&format!("{name}.to_out.0"), h, width)?;
+        self.add(name, h, residual)
+    }
+
+    /// Multiplies the first half of a linear layer's outputs by the GELU of the second half. The halves are built
+    /// as two layers, so that the GELU and the product can each be fused into one.
     fn geglu(&mut self, name: &str, x: Value, width: usize) -> Built {
-        let shape = [2 * width, self.width(x)];
-        let mut half = |role: &str, start: usize| {
-            let mut rows = |kind: &str, shape: &[usize]| {
-                let inner = Box::new(parameter(name, kind, shape));
-                self.graph.add_weight(Weight::Slice { inner, axis: 0, start, len: width })
-            };
-            let args = [x, rows("weight", &shape)?, rows("bias", &shape[..1])?];
-            self.op(format!("{name}.{role}"), Op::Linear, &args)
-        };
-        let (gate, value) = (half("gate", width)?, half("value", 0)?);
+        let gate = self.half_of_linear(name, "gate", x, width, width)?;
+        let value = self.half_of_linear(name, "value", x, 0, width)?;
         let gate = self.pointwise(format!("{name}.gelu"), Pointwise::Gelu, &[gate])?;
         self.pointwise(name, Pointwise::Mul, &[value, gate])
+    }
+
+    /// Computes the `len` outputs from `start` on, of a linear layer that has twice as many.
+    fn half_of_linear(&mut self, name: &str, role: &str, x: Value, start: usize, len: usize) -> Built {
+        let shape = [2 * len, self.width(x)];
+        let rows_of = |whole: Weight| Weight::Slice { inner: Box::new(whole), axis: 0, start, len };
+        let weight = self.graph.add_weight(rows_of(parameter(name, "weight", &shape)))?;
+        let bias = self.graph.add_weight(rows_of(parameter(name, "bias", &shape[..1])))?;
+        self.op(format!("{name}.{role}"), Op::Linear, &[x, weight, bias])
     }
 }

@@ -4,11 +4,11 @@ use super::latents::{Normalisation, Scaling};
 use super::{Autoencoder, Block, CLASS, FLUX2_CLASS, Half, Norm};
 use crate::Result;
 use crate::models::networks::settings::{
-    MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within,
+    MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within, wrong_levels,
 };
 use crate::source::{CLASS_KEY, Config, Problem};
 
-/// diffc's own key, for a model that is only an encoder or only a decoder.
+/// This key is diffc's own. It marks a model that is only an encoder or only a decoder.
 pub(super) const HALVES_KEY: &str = "halves";
 pub(super) const HALVES: [&str; 2] = ["encoder", "decoder"];
 
@@ -24,19 +24,9 @@ impl Autoencoder {
         // Activations are always f32, and only training reads the momentum.
         config.ignore(&["force_upcast", "batch_norm_momentum"]);
 
-        let (widths, layers, latent_channels) =
-            if is_flux2 { (vec![128, 256, 512, 512], 2, 32) } else { (vec![64], 1, 4) };
-        let widths: Vec<usize> = config.take("block_out_channels", widths)?;
-        let mut decoder_widths =
-            config.take("decoder_block_out_channels", None)?.unwrap_or_else(|| widths.clone());
-        decoder_widths.reverse();
-        if !(1..=MAX_LEVELS).contains(&widths.len()) || decoder_widths.len() != widths.len() {
-            return Err(config.invalid(&format!(
-                "\"block_out_channels\" and any \"decoder_block_out_channels\" must list the same 1 to {MAX_LEVELS} levels"
-            )));
-        }
-        let layers: usize = config.take("layers_per_block", layers)?;
-        let latent_channels = config.take("latent_channels", latent_channels)?;
+        let (widths, decoder_widths) = read_widths(&mut config, is_flux2)?;
+        let layers: usize = config.take("layers_per_block", if is_flux2 { 2 } else { 1 })?;
+        let latent_channels = config.take("latent_channels", if is_flux2 { 32 } else { 4 })?;
         let encoder = Half {
             blocks: blocks(&mut config, "down_block_types", DOWN_BLOCK, &widths)?,
             layers_per_block: layers,
@@ -47,11 +37,7 @@ impl Autoencoder {
             layers_per_block: layers.saturating_add(1),
             has_quant_conv: config.take("use_post_quant_conv", true)?,
         };
-        let halves = config.take(HALVES_KEY, HALVES.map(String::from).to_vec())?;
-        if halves.is_empty() || !halves.iter().all(|half| HALVES.contains(&half.as_str())) {
-            return Err(config.invalid(&format!("{HALVES_KEY:?} must list one or both of {HALVES:?}")));
-        }
-        let [has_encoder, has_decoder] = HALVES.map(|half| halves.contains(&half.into()));
+        let [has_encoder, has_decoder] = read_halves(&mut config)?;
 
         let autoencoder = Self {
             size: sample_size(&mut config)?,
@@ -70,9 +56,8 @@ impl Autoencoder {
             },
         };
         config.finish()?;
-        within("layers_per_block", layers, MAX_LAYERS_PER_BLOCK)
-            .and(autoencoder.check())
-            .map_err(|problem| config.refuse(problem))?;
+        within("layers_per_block", layers, MAX_LAYERS_PER_BLOCK).map_err(|problem| config.refuse(problem))?;
+        autoencoder.check().map_err(|problem| config.refuse(problem))?;
         Ok(autoencoder)
     }
 
@@ -80,50 +65,89 @@ impl Autoencoder {
         within("in_channels", self.in_channels, MAX_CHANNELS)?;
         within("out_channels", self.out_channels, MAX_CHANNELS)?;
         within("latent_channels", self.latent_channels, MAX_CHANNELS)?;
-        self.encoder.iter().chain(&self.decoder).flat_map(|half| &half.blocks).try_for_each(|block| {
-            within("block_out_channels", block.width, MAX_CHANNELS)?;
-            divides("norm_num_groups", self.norm.groups, block.width)
-        })
+        for half in [&self.encoder, &self.decoder].into_iter().flatten() {
+            for block in &half.blocks {
+                within("block_out_channels", block.width, MAX_CHANNELS)?;
+                divides("norm_num_groups", self.norm.groups, block.width)?;
+            }
+        }
+        Ok(())
     }
 }
 
-/// Without the key, every block is `plain`.
-fn blocks(config: &mut Config, key: &str, plain: &str, widths: &[usize]) -> Result<Vec<Block>> {
-    let (attending, kinds) =
-        (format!("Attn{plain}"), config.take(key, vec![plain.to_owned(); widths.len()])?);
-    if kinds.len() != widths.len() || kinds.iter().any(|kind| *kind != plain && *kind != attending) {
-        return Err(config.invalid(&format!(
-            "{key:?} is {kinds:?}, which diffc does not implement (expected {plain} or {attending} for each of {} levels)",
-            widths.len()
-        )));
+/// Reads the widths of the encoder's blocks and of the decoder's, each in the order that the blocks run.
+fn read_widths(config: &mut Config, is_flux2: bool) -> Result<(Vec<usize>, Vec<usize>)> {
+    const KEY: &str = "block_out_channels";
+    const DECODER_KEY: &str = "decoder_block_out_channels";
+    let default = if is_flux2 { vec![128, 256, 512, 512] } else { vec![64] };
+    let widths: Vec<usize> = config.take(KEY, default)?;
+    let mut decoder_widths = config.take(DECODER_KEY, None)?.unwrap_or_else(|| widths.clone());
+    decoder_widths.reverse();
+
+    let is_in_range = (1..=MAX_LEVELS).contains(&widths.len());
+    if !is_in_range || decoder_widths.len() != widths.len() {
+        let problem = format!("{KEY:?} and any {DECODER_KEY:?} must list the same 1 to {MAX_LEVELS} levels");
+        let key = if is_in_range { DECODER_KEY } else { KEY };
+        return Err(wrong_levels(config, key, widths.len(), &problem));
+    }
+    Ok((widths, decoder_widths))
+}
+
+/// Reads whether the model has an encoder, and whether it has a decoder.
+fn read_halves(config: &mut Config) -> Result<[bool; 2]> {
+    let halves = config.take(HALVES_KEY, HALVES.map(String::from).to_vec())?;
+    if halves.is_empty() || !halves.iter().all(|half| HALVES.contains(&half.as_str())) {
+        let words = format!("must list one or both of {HALVES:?}");
+        return Err(config.refuse(Problem { key: HALVES_KEY, words, limit: None }));
+    }
+    Ok(HALVES.map(|half| halves.contains(&half.into())))
+}
+
+/// Reads one half's blocks. If the config lacks the key, every block is of the class `plain`.
+fn blocks(config: &mut Config, key: &'static str, plain: &str, widths: &[usize]) -> Result<Vec<Block>> {
+    let levels = widths.len();
+    let attending = format!("Attn{plain}");
+    let kinds = config.take(key, vec![plain.to_owned(); levels])?;
+    if kinds.len() != levels || kinds.iter().any(|kind| *kind != plain && *kind != attending) {
+        let words = format!(
+            "is {kinds:?}, which diffc does not implement (expected {plain} or {attending} for each of {levels} levels)"
+        );
+        return Err(config.refuse(Problem { key, words, limit: None }));
     }
     Ok(widths.iter().zip(kinds).map(|(&width, kind)| Block { width, attends: kind == attending }).collect())
 }
 
 fn batch_norm(config: &mut Config) -> Result<Normalisation> {
-    match (config.take("patch_size", (2, 2))?, config.take("batch_norm_eps", 1e-4f32)?) {
-        ((rows, columns), _) if rows != columns || !(1..=MAX_PATCH).contains(&rows) => {
-            Err(config.invalid(&format!("\"patch_size\" must be square, and 1 to {MAX_PATCH} a side")))
-        }
-        ((patch, _), eps) => Ok(Normalisation::Batch { patch, eps }),
+    let (rows, columns): (usize, usize) = config.take("patch_size", (2, 2))?;
+    let eps = config.take("batch_norm_eps", 1e-4f32)?;
+    if rows != columns || !(1..=MAX_PATCH).contains(&rows) {
+        let words = format!("must be square, and 1 to {MAX_PATCH} a side");
+        let limit = if rows.max(columns) > MAX_PATCH { Some(MAX_PATCH) } else { None };
+        return Err(config.refuse(Problem { key: "patch_size", words, limit }));
     }
+    Ok(Normalisation::Batch { patch: rows, eps })
 }
 
-/// Pipelines use `latents_mean` and `latents_std` only together, and then no `shift_factor`.
+/// diffusers' pipelines use `latents_mean` and `latents_std` only together, and in place of `shift_factor`.
 fn affine(config: &mut Config, channels: usize) -> Result<Normalisation> {
-    let (scale, shift): (f32, Option<f32>) =
-        (config.take("scaling_factor", 0.18215)?, config.take("shift_factor", None)?);
-    let statistics: (Option<Vec<f32>>, Option<Vec<f32>>) =
-        (config.take("latents_mean", None)?, config.take("latents_std", None)?);
-    match statistics {
-        (None, None) => Ok(Normalisation::Affine(Scaling { shift: vec![shift.unwrap_or(0.0)], scale: vec![scale] })),
-        (Some(mean), Some(deviations))
-            if [mean.len(), deviations.len()] == [channels; 2] && !deviations.contains(&0.0) && shift.unwrap_or(0.0) == 0.0 =>
-        {
-            Ok(Normalisation::Affine(Scaling { shift: mean, scale: deviations.iter().map(|deviation| scale / deviation).collect() }))
-        }
-        _ => Err(config.invalid(&format!(
-            "\"latents_mean\" and a nonzero \"latents_std\" go together, with {channels} values each and no \"shift_factor\""
-        ))),
+    let scale: f32 = config.take("scaling_factor", 0.18215)?;
+    let shift: f32 = config.take("shift_factor", None)?.unwrap_or(0.0);
+    let means: Option<Vec<f32>> = config.take("latents_mean", None)?;
+    let deviations: Option<Vec<f32>> = config.take("latents_std", None)?;
+    if means.is_none() && deviations.is_none() {
+        return Ok(Normalisation::Affine(Scaling { shift: vec![shift], scale: vec![scale] }));
     }
+    if let Some(means) = means
+        && let Some(deviations) = deviations
+        && means.len() == channels
+        && deviations.len() == channels
+        && !deviations.contains(&0.0)
+        && shift == 0.0
+    {
+        let scales = deviations.iter().map(|deviation| scale / deviation).collect();
+        return Ok(Normalisation::Affine(Scaling { shift: means, scale: scales }));
+    }
+    Err(config.invalid(&format!(
+        "\"latents_mean\" and a nonzero \"latents_std\" go together, with {channels} values each and no \"shift_factor\""
+    )))
 }

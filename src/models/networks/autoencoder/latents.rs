@@ -1,14 +1,14 @@
-//! From an encoder's mean and log variance to the latents that a denoiser works on.
+//! Turns an encoder's mean and log variance into the latents that a denoiser works on.
 
 use diffc_ir::{Op, Pointwise, TypeError, Value, Weight};
 
 use super::{LATENTS, POSTERIOR_NOISE};
 use crate::models::networks::blocks::Builder;
 
-/// diffusers and LDM clamp the log variance to this before they use it.
+/// diffusers and LDM clamp the log variance to this range before they use it.
 const LOG_VARIANCE_RANGE: (f32, f32) = (-30.0, 20.0);
 
-/// A denoiser's latents are `(z − shift) · scale`. Each has one number, or one for each channel.
+/// A denoiser's latents are `(z − shift) · scale`. Each field has one number, or one for each channel.
 pub(crate) struct Scaling {
     pub(crate) shift: Vec<f32>,
     pub(crate) scale: Vec<f32>,
@@ -16,14 +16,15 @@ pub(crate) struct Scaling {
 
 pub(super) enum Normalisation {
     Affine(Scaling),
-    /// FLUX.2's: each square of `patch` elements a side becomes channels, then a batch norm's
-    /// running statistics apply.
+    /// FLUX.2 turns each square of `patch` elements a side into channels, and then applies a batch norm's
+    /// running statistics.
     Batch {
         patch: usize,
         eps: f32,
     },
 }
 
+/// Adds the output `latents`, which is a normalised sample of the distribution that `parameters` describe.
 pub(super) fn add_output(
     b: &mut Builder,
     parameters: Value,
@@ -32,18 +33,15 @@ pub(super) fn add_output(
     let mut z = draw(b, parameters)?;
     let (offset, factor) = match normalisation {
         Normalisation::Affine(Scaling { shift, scale }) => {
-            (b.constant(&shift.iter().map(|shift| -shift).collect::<Vec<_>>())?, b.constant(scale)?)
+            let negated: Vec<f32> = shift.iter().map(|shift| -shift).collect();
+            let offset = b.constant(&negated)?;
+            let factor = b.constant(scale)?;
+            (offset, factor)
         }
         &Normalisation::Batch { patch, eps } => {
             z = patchify(b, z, patch)?;
             let channels = b.graph.shape(z)[1];
-            let statistic = |name: &str| {
-                Weight::Source { name: name.into(), shape: vec![channels] }.reshape(&[1, channels, 1, 1])
-            };
-            let offset = b.graph.add_weight(Weight::Scale(Box::new(statistic("bn.running_mean")), -1.0))?;
-            let (variance, eps) = (b.graph.add_weight(statistic("bn.running_var"))?, b.constant(&[eps])?);
-            let variance = b.pointwise("bn.variance", Pointwise::Add, &[variance, eps])?;
-            (offset, b.pointwise("bn.factor", Pointwise::Rsqrt, &[variance])?)
+            batch_norm_terms(b, channels, eps)?
         }
     };
     z = b.pointwise("latents.centred", Pointwise::Add, &[z, offset])?;
@@ -52,17 +50,27 @@ pub(super) fn add_output(
     Ok(())
 }
 
-/// `mean + exp(log variance / 2) · noise`
+/// The offset and then the factor that a batch norm's running statistics apply to each channel.
+fn batch_norm_terms(b: &mut Builder, channels: usize, eps: f32) -> Result<(Value, Value), TypeError> {
+    let statistic = |name: &str| {
+        Weight::Source { name: name.into(), shape: vec![channels] }.reshape(&[1, channels, 1, 1])
+    };
+    let offset = b.graph.add_weight(Weight::Scale(Box::new(statistic("bn.running_mean")), -1.0))?;
+    let variance = b.graph.add_weight(statistic("bn.running_var"))?;
+    let eps = b.constant(&[eps])?;
+    let variance = b.pointwise("bn.variance", Pointwise::Add, &[variance, eps])?;
+    let factor = b.pointwise("bn.factor", Pointwise::Rsqrt, &[variance])?;
+    Ok((offset, factor))
+}
+
+/// Draws a sample as `mean + exp(log variance / 2) · noise`.
 fn draw(b: &mut Builder, parameters: Value) -> Result<Value, TypeError> {
     let len = b.graph.shape(parameters)[1] / 2;
     let mean = b.op("posterior.mean", Op::Slice { axis: 1, start: 0, len }, &[parameters])?;
     let mut x = b.op("posterior.log_variance", Op::Slice { axis: 1, start: len, len }, &[parameters])?;
     let shape = b.graph.shape(mean).to_vec();
-    let noise = b.op(
-        POSTERIOR_NOISE,
-        Op::Input { name: POSTERIOR_NOISE.into(), shape, fixed: false, optional: true },
-        &[],
-    )?;
+    let input = Op::Input { name: POSTERIOR_NOISE.into(), shape, fixed: false, optional: true };
+    let noise = b.op(POSTERIOR_NOISE, input, &[])?;
     for (function, value) in [
         (Pointwise::Max, LOG_VARIANCE_RANGE.0),
         (Pointwise::Min, LOG_VARIANCE_RANGE.1),
@@ -79,12 +87,12 @@ fn draw(b: &mut Builder, parameters: Value) -> Result<Value, TypeError> {
 /// Channel `c` at `(dy, dx)` in its patch becomes channel `(c · patch + dy) · patch + dx`.
 fn patchify(b: &mut Builder, z: Value, patch: usize) -> Result<Value, TypeError> {
     let shape = b.graph.shape(z);
-    let (batch, channels, rows, columns) = (shape[0], shape[1], shape[2] / patch, shape[3] / patch);
-    let z = b.op(
-        "patches.split",
-        Op::Reshape { shape: vec![batch, channels, rows, patch, columns, patch] },
-        &[z],
-    )?;
+    let batch = shape[0];
+    let channels = shape[1];
+    let rows = shape[2] / patch;
+    let columns = shape[3] / patch;
+    let split = Op::Reshape { shape: vec![batch, channels, rows, patch, columns, patch] };
+    let z = b.op("patches.split", split, &[z])?;
     let z = b.op("patches.gathered", Op::Transpose { perm: vec![0, 1, 3, 5, 2, 4] }, &[z])?;
     b.op("patches", Op::Reshape { shape: vec![batch, channels * patch * patch, rows, columns] }, &[z])
 }

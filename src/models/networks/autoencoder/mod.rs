@@ -56,10 +56,10 @@ pub(crate) struct Autoencoder {
 }
 
 struct Half {
-    /// In the order that they run.
+    /// The blocks are in the order that they run.
     blocks: Vec<Block>,
     layers_per_block: usize,
-    /// The 1×1 convolution on the half's latent side.
+    /// Whether the half has a 1×1 convolution next to the latents.
     has_quant_conv: bool,
 }
 
@@ -80,28 +80,35 @@ impl Sizing for Autoencoder {
         self.size
     }
 
-    /// Stable Diffusion's latents are 64 wide, and the deeper ones of later models 128.
+    /// Stable Diffusion's latents are 64 wide, and later models' latents, which have more channels, are 128.
     fn usual_side(&self) -> u32 {
-        (if self.latent_channels <= 4 { 64 } else { 128 }) << self.scalings
+        let latent_side = if self.latent_channels <= 4 { 64 } else { 128 };
+        latent_side << self.scalings
     }
 
     fn pixels_per_element(&self, channels: usize) -> Option<u32> {
-        let as_picture = (self.encoder.is_some() && channels == self.in_channels).then_some(1);
-        as_picture.or((channels == self.latent_channels).then_some(1 << self.scalings))
+        if self.encoder.is_some() && channels == self.in_channels {
+            Some(1)
+        } else if channels == self.latent_channels {
+            Some(1 << self.scalings)
+        } else {
+            None
+        }
     }
 }
 
 impl Autoencoder {
-    /// Reads the part `vae`. If it has no config, the family's `scaling_factor` is assumed, where that is given
-    /// with the words for whose it is.
+    /// Reads the part `vae`. `scaling_factor` is the family's usual factor, with words that say where it comes
+    /// from. It is assumed if the part has no config.
     pub(crate) fn read(
         parts: &mut Parts,
         scaling_factor: Option<(f64, &'static str)>,
         assumptions: &mut Vec<String>,
     ) -> Result<Self> {
         let tensors = parts.found.get(VAE).and_then(|found| found.files().next().cloned());
-        let config =
-            parts.config(VAE, assumptions, |tensors, made| infer::infer(tensors, scaling_factor, made))?;
+        let config = parts.config(VAE, assumptions, |tensors, assumptions| {
+            infer::infer(tensors, scaling_factor, assumptions)
+        })?;
         if let Some(tensors) = tensors {
             infer::keep_present_halves(config, &tensors);
         }
@@ -116,7 +123,7 @@ impl Autoencoder {
         self.decoder.is_some()
     }
 
-    /// How a denoiser's latents reach the decoder, unless they are patches.
+    /// How a denoiser's latents are scaled. It is `None` for FLUX.2, whose latents are normalised patches.
     pub(crate) fn scaling(&self) -> Option<&Scaling> {
         match &self.normalisation {
             Normalisation::Affine(scaling) => Some(scaling),
@@ -128,17 +135,13 @@ impl Autoencoder {
         let mut stages = Vec::new();
         if let Some(half) = &self.encoder {
             let modules = ["encoder", "quant_conv", "bn", "quantize"];
-            stages.push(Stage {
-                traits: TRAITS,
-                ..Stage::build(&modules, sizes, |size| self.encode(half, size))?
-            });
+            let stage = Stage::build(&modules, sizes, |size| self.encode(half, size))?;
+            stages.push(Stage { traits: TRAITS, ..stage });
         }
         if let Some(half) = &self.decoder {
             let modules = ["decoder", "post_quant_conv", "quantize"];
-            stages.push(Stage {
-                traits: TRAITS,
-                ..Stage::build(&modules, sizes, |size| self.decode(half, size))?
-            });
+            let stage = Stage::build(&modules, sizes, |size| self.decode(half, size))?;
+            stages.push(Stage { traits: TRAITS, ..stage });
         }
         Ok(stages)
     }

@@ -1,7 +1,7 @@
 //! Reads a `CLIPTextConfig`. A key that is absent has the class's default.
 //!
-//! transformers saves dozens of settings of other models with it, and reads none, so unknown keys
-//! are let through. The token ids in it are often wrong, and the tokenizer's are used.
+//! transformers saves dozens of other models' settings in this config and reads none of them, so unknown keys
+//! are allowed. The config's token ids are often wrong, so the tokenizer's ids are used.
 
 use diffc_ir::Pointwise;
 use serde::Deserialize;
@@ -13,7 +13,7 @@ use crate::models::networks::settings::{MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, divi
 use crate::models::tokenizer::Vocabulary;
 use crate::source::{Config, Problem};
 
-/// diffc's own keys, which say where the context is taken from.
+/// These two keys are diffc's own. They say after which layer the hidden states are taken.
 pub(crate) const SKIPPED_LAYERS: &str = "skipped_layers";
 const FINAL_NORM: &str = "context_layer_norm";
 
@@ -28,7 +28,8 @@ enum Activation {
 }
 
 impl Clip {
-    /// `config` gains the settings that come from the usage, so that a description has them.
+    /// The settings that come from `usage` are also written into `config`, so that the model's
+    /// description has them.
     pub(super) fn from_config(config: &mut Config, usage: Usage, vocabulary: Vocabulary) -> Result<Self> {
         let skipped_layers = config.peek(SKIPPED_LAYERS, usage.skipped_layers)?;
         let normalises_context = config.peek(FINAL_NORM, usage.normalises_context)?;

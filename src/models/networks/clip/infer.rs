@@ -8,8 +8,8 @@ use crate::models::networks::settings::{HEAD_WIDTH, inferred};
 use crate::models::tensors::Tensors;
 use crate::source::Config;
 
-/// diffusers keeps only the 23 of OpenCLIP-H's 24 layers that SD 2 runs, and so do files made from it.
-const ALREADY_CUT: usize = 23;
+/// SD 2 runs 23 of OpenCLIP-H's 24 layers. diffusers stores only those, and so do files converted from diffusers.
+const SD2_LAYERS: usize = 23;
 
 pub(crate) fn infer(tensors: &Tensors, usage: Usage, assumptions: &mut Vec<String>) -> Result<Config> {
     let width = tensors.extent("embeddings.token_embedding.weight", 1)?;
@@ -26,20 +26,19 @@ pub(crate) fn infer(tensors: &Tensors, usage: Usage, assumptions: &mut Vec<Strin
         seen.push(("projection_dim", json!(tensors.extent("text_projection.weight", 0)?)));
     }
 
-    let mut guesses = vec![
-        ("num_attention_heads", json!((width / HEAD_WIDTH).max(1)), "for CLIP's heads of 64"),
-        if usage.is_open_clip {
-            ("hidden_act", json!("gelu"), "OpenCLIP's")
-        } else {
-            ("hidden_act", json!("quick_gelu"), "CLIP-L's")
-        },
-    ];
+    let heads = (width / HEAD_WIDTH).max(1);
+    let mut guesses = vec![("num_attention_heads", json!(heads), "for CLIP's heads of 64")];
+    if usage.is_open_clip {
+        guesses.push(("hidden_act", json!("gelu"), "OpenCLIP's"));
+    } else {
+        guesses.push(("hidden_act", json!("quick_gelu"), "CLIP-L's"));
+    }
     if usage.lacks_last_layer {
-        guesses.push(if tensors.naming.scheme() == OPEN_CLIP && layers != ALREADY_CUT {
-            (SKIPPED_LAYERS, json!(1), "since SD 2 leaves out the last layer")
+        if tensors.naming.scheme() == OPEN_CLIP && layers != SD2_LAYERS {
+            guesses.push((SKIPPED_LAYERS, json!(1), "since SD 2 leaves out the last layer"));
         } else {
-            (SKIPPED_LAYERS, json!(0), "since the layer that SD 2 leaves out seems to be gone")
-        });
+            guesses.push((SKIPPED_LAYERS, json!(0), "since the layer that SD 2 leaves out seems to be gone"));
+        }
     }
     Ok(inferred(tensors, seen, guesses, assumptions))
 }

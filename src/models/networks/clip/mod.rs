@@ -38,9 +38,9 @@ pub(crate) struct Usage {
     pub(crate) stage: &'static str,
     /// Whether OpenCLIP trained it, and not OpenAI. That gives the activation and the padding that are assumed.
     pub(crate) is_open_clip: bool,
-    /// How many of the last layers the hidden states do not go through, unless the config says.
+    /// How many of the last layers the hidden states do not go through. The config may override it.
     pub(crate) skipped_layers: usize,
-    /// Whether the final norm follows them, unless the config says.
+    /// Whether the hidden states go through the final norm. The config may override it.
     pub(crate) normalises_context: bool,
     /// Whether diffusers stores it without its last layer. A file that still has that layer must skip it.
     pub(crate) lacks_last_layer: bool,
@@ -52,7 +52,7 @@ pub(crate) struct Clip {
     /// The name of its stage.
     pub(crate) name: &'static str,
     pub(crate) vocabulary: Vocabulary,
-    /// The rows of the token table.
+    /// The number of rows in the token table.
     pub(crate) ids: usize,
     positions: usize,
     pub(crate) width: usize,
@@ -61,7 +61,7 @@ pub(crate) struct Clip {
     layers: usize,
     activation: Pointwise,
     eps: f32,
-    /// The last layers, which the context does not go through.
+    /// How many of the last layers the hidden states do not go through.
     skipped_layers: usize,
     normalises_context: bool,
     pub(crate) pooled_width: Option<usize>,
@@ -73,8 +73,9 @@ impl Clip {
         let vocabulary =
             parts.vocabularies.entry(usage.stage).or_insert_with(|| Vocabulary::clip(usage.is_open_clip));
         let vocabulary = vocabulary.clone();
-        let config =
-            parts.config(usage.stage, assumptions, |tensors, made| infer::infer(tensors, usage, made))?;
+        let config = parts.config(usage.stage, assumptions, |tensors, assumptions| {
+            infer::infer(tensors, usage, assumptions)
+        })?;
         Self::from_config(config, usage, vocabulary).map_err(|failure| failure.with_part(usage.stage))
     }
 
@@ -94,23 +95,21 @@ impl Clip {
         ))
     }
 
-    /// The ids in one run.
+    /// How many ids the encoder reads in one run.
     pub(crate) fn length(&self) -> usize {
-        self.vocabulary.length.filter(|&length| length > 2).unwrap_or(usize::MAX).min(self.positions)
+        match self.vocabulary.length {
+            // A shorter length would leave no room between the start token and the end token.
+            Some(length) if length > 2 => length.min(self.positions),
+            _ => self.positions,
+        }
     }
 
     pub(crate) fn stage(&self) -> Result<Stage> {
-        let (mut b, width, length) = (Builder::new(self.name), self.width, self.length());
-        let ids = b.input(INPUT_IDS, &[1, length])?;
-        let table =
-            b.graph.add_weight(parameter("embeddings.token_embedding", "weight", &[self.ids, width]))?;
-        let tokens = b.op("embeddings.token_embedding", Op::Gather { first: 0 }, &[ids, table])?;
-        let inner = Box::new(parameter("embeddings.position_embedding", "weight", &[self.positions, width]));
-        let positions = Weight::Slice { inner, axis: 0, start: 0, len: length }.reshape(&[1, length, width]);
-        let positions = b.graph.add_weight(positions)?;
+        let mut b = Builder::new(self.name);
+        let ids = b.input(INPUT_IDS, &[1, self.length()])?;
 
-        // The input of each layer, then the last one's result.
-        let mut states = vec![b.add("embeddings", tokens, positions)?];
+        // `states[n]` is the result of the first `n` layers.
+        let mut states = vec![self.embed(&mut b, ids)?];
         let context_layers = self.layers - self.skipped_layers;
         let layers_run = if self.pooled_width.is_some() { self.layers } else { context_layers };
         for index in 0..layers_run {
@@ -126,14 +125,29 @@ impl Clip {
             b.graph.add_output(POOLED, pooled);
         }
 
-        // Skipped layers may go unread, but a layer past the config's last may not be there.
+        // A file may have unread tensors in the skipped layers. It must not have a layer after the config's last,
+        // so that layer is listed among the modules that are checked for leftovers.
         let modules = (0..layers_run).chain([self.layers]).map(|index| format!("encoder.layers.{index}"));
         Ok(Stage { lora_layers, ..Stage::new(vec![Instance::new(b.graph, None)], modules) })
     }
 
+    /// Adds each token's embedding to the embedding of its position.
+    fn embed(&self, b: &mut Builder, ids: Value) -> Built {
+        let table = parameter("embeddings.token_embedding", "weight", &[self.ids, self.width]);
+        let table = b.graph.add_weight(table)?;
+        let tokens = b.op("embeddings.token_embedding", Op::Gather { first: 0 }, &[ids, table])?;
+
+        let length = self.length();
+        let all_positions =
+            parameter("embeddings.position_embedding", "weight", &[self.positions, self.width]);
+        let positions = Weight::Slice { inner: Box::new(all_positions), axis: 0, start: 0, len: length };
+        let positions = b.graph.add_weight(positions.reshape(&[1, length, self.width]))?;
+        b.add("embeddings", tokens, positions)
+    }
+
     fn layer(&self, b: &mut Builder, name: &str, x: Value) -> Built {
-        let (h, attention) =
-            (b.layer_norm(&format!("{name}.layer_norm1"), x, self.eps)?, format!("{name}.self_attn"));
+        let h = b.layer_norm(&format!("{name}.layer_norm1"), x, self.eps)?;
+        let attention = format!("{name}.self_attn");
         let mut project = |layer: &str| b.linear(&format!("{attention}.{layer}"), h, self.width);
         let qkv = [project("q_proj")?, project("k_proj")?, project("v_proj")?];
         let h = b.attend(&attention, &qkv, self.heads, true)?;
@@ -147,11 +161,12 @@ impl Clip {
         b.add(name, h, x)
     }
 
-    /// The state of the first end token, which is the first id nearest to it. A table too small
-    /// for the tokenizer has the end token as its last.
+    /// Projects the state of the first end token. That token is found as the first id that is nearest to the end
+    /// token's id. If the token table is too small for the tokenizer, its last row stands for the end token.
     fn pool(&self, b: &mut Builder, ids: Value, states: Value, width: usize) -> Built {
         let end = (self.vocabulary.end as usize).min(self.ids - 1) as f32;
-        let (above, below) = (b.affine(ids, 1.0, -end)?, b.affine(ids, -1.0, end)?);
+        let above = b.affine(ids, 1.0, -end)?;
+        let below = b.affine(ids, -1.0, end)?;
         let nearness = b.pointwise("end.nearness", Pointwise::Min, &[above, below])?;
         let place = b.op("end", Op::ArgMax, &[nearness])?;
         let place = b.op("end.place", Op::Reshape { shape: vec![1] }, &[place])?;

@@ -28,7 +28,7 @@ const OPEN_CLIP_NAMES: Respellings = &[
     ("final_layer_norm", "ln_final"),
 ];
 
-/// What OpenCLIP stores as the rows of one `in_proj`, in their order.
+/// OpenCLIP stacks these layers, in this order, as the rows of one `in_proj`.
 const FUSED: [&str; 3] = ["q_proj.", "k_proj.", "v_proj."];
 
 pub(super) fn find(file: &Checkpoint) -> Result<Option<Box<dyn Naming>>> {
@@ -43,7 +43,8 @@ pub(crate) fn find_all(file: &Rc<Checkpoint>) -> Vec<Tensors> {
 fn namings(file: &Checkpoint) -> Vec<Box<dyn Naming>> {
     let has = |prefix: &str, start: &str| file.has_name_starting(&format!("{prefix}{start}"));
     let mut namings: Vec<Box<dyn Naming>> = Vec::new();
-    for before in file.live_names().filter_map(|name| name.strip_suffix(TOKEN_TABLE)) {
+    for name in file.live_names() {
+        let Some(before) = name.strip_suffix(TOKEN_TABLE) else { continue };
         if let Some(model) = before.strip_suffix("embeddings.")
             && has(model, "encoder.layers.")
         {
@@ -87,7 +88,7 @@ impl Naming for Transformers {
 #[derive(Debug)]
 struct OpenClip {
     prefix: String,
-    /// Otherwise the projection is a bare matrix, `[in, out]`.
+    /// Whether the projection is stored as a linear layer. If not, it is a bare matrix of shape `[in, out]`.
     projection_is_layer: bool,
 }
 
@@ -137,23 +138,27 @@ impl Naming for OpenClip {
 /// LoRAs name the layers as transformers does. They may also change layers that the stage does not run.
 pub(crate) fn lora_layers(stage: &Stage) -> Finder<'_> {
     let layers = Layers::of(stage, str::to_owned);
-    Box::new(move |name| {
-        let name = name.strip_prefix("text_model_").unwrap_or(name);
-        // diffusers' older files have the UNet's names for attention's projections.
-        let name = match name.rsplit_once("_to_") {
-            Some((attention, projection)) => format!("{attention}_{projection}_proj"),
-            None => name.into(),
-        };
-        let target = layers.find(&name);
-        if !matches!(target, Target::Unknown) {
-            return target;
-        }
-        let in_layer = name.strip_prefix("encoder_layers_").and_then(|rest| rest.split_once('_'));
-        let in_first_layer = in_layer.map(|(_, inside)| layers.find(&format!("encoder_layers_0_{inside}")));
-        if name == "text_projection" || matches!(in_first_layer, Some(Target::Layer(..))) {
+    Box::new(move |name| find_lora_layer(&layers, name))
+}
+
+fn find_lora_layer<'a>(layers: &Layers<'a>, name: &str) -> Target<'a> {
+    let name = name.strip_prefix("text_model_").unwrap_or(name);
+    // diffusers' older files have the UNet's names for attention's projections.
+    let name = match name.rsplit_once("_to_") {
+        Some((attention, projection)) => format!("{attention}_{projection}_proj"),
+        None => name.into(),
+    };
+    match layers.find(&name) {
+        Target::Unknown if name == "text_projection" || has_twin_in_first_layer(layers, &name) => {
             Target::NotRun
-        } else {
-            Target::Unknown
         }
-    })
+        target => target,
+    }
+}
+
+/// Whether the encoder's first layer has a matrix that is named like this one, apart from the layer's number.
+fn has_twin_in_first_layer(layers: &Layers<'_>, name: &str) -> bool {
+    let Some(numbered) = name.strip_prefix("encoder_layers_") else { return false };
+    let Some((_, inside)) = numbered.split_once('_') else { return false };
+    matches!(layers.find(&format!("encoder_layers_0_{inside}")), Target::Layer(..))
 }

@@ -7,16 +7,17 @@ use serde_json::{Value, json};
 use super::{AddedEmbedding, ConditionalUnet, Level, Middle, Norm, Setting};
 use crate::Result;
 use crate::models::networks::settings::{
-    MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within,
+    MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within, wrong_levels,
 };
 use crate::source::{CLASS_KEY, Config, Problem};
 
 const MAX_DEPTH: usize = 64;
-/// diffc's own key: `freq_shift` for the timestep alone. SDXL's time ids keep the config's.
+/// This key is diffc's own. It overrides `freq_shift` for the timestep, but not for SDXL's time ids.
 pub(crate) const TIMESTEP_SHIFT: &str = "timestep_freq_shift";
-pub(super) const DEPTHS: [&str; 2] = ["transformer_layers_per_block", "reverse_transformer_layers_per_block"];
+pub(super) const DOWN_DEPTHS: &str = "transformer_layers_per_block";
+pub(super) const UP_DEPTHS: &str = "reverse_transformer_layers_per_block";
 
-/// One value for all, or one for each.
+/// A setting that is either one value for all levels or layers, or a list with a value for each.
 #[derive(Clone, Deserialize)]
 #[serde(untagged, expecting = "expected one value, or a list of them")]
 enum Each<T> {
@@ -30,13 +31,14 @@ impl<T: Clone> Each<T> {
             Self::All(value) => Ok(vec![value; count]),
             Self::Listed(values) if values.len() == count => Ok(values),
             Self::Listed(values) => {
-                Err(config
-                    .invalid(&format!("{key:?} lists {} values where {count} are needed", values.len())))
+                let problem = format!("{key:?} lists {} values where {count} are needed", values.len());
+                Err(config.invalid(&problem).with_setting(key))
             }
         }
     }
 }
 
+/// Reads a setting that has a value for each of `count` levels.
 fn each<T: Clone + DeserializeOwned>(
     config: &mut Config,
     key: &str,
@@ -59,10 +61,12 @@ impl ConditionalUnet {
         let (levels, middle) = levels(&mut config)?;
         let contexts = each(&mut config, "cross_attention_dim", 1280, levels.len())?;
         if contexts.iter().any(|&width| width != contexts[0]) {
-            return Err(config.invalid("\"cross_attention_dim\" must be the same at every level"));
+            let words = "must be the same at every level".into();
+            return Err(config.refuse(Problem { key: "cross_attention_dim", words, limit: None }));
         }
         if each(&mut config, "only_cross_attention", false, levels.len())?.contains(&true) {
-            return Err(config.invalid("\"only_cross_attention\" is true, which diffc does not implement"));
+            let words = "is true, which diffc does not implement".into();
+            return Err(config.refuse(Problem { key: "only_cross_attention", words, limit: None }));
         }
         let unet = Self {
             size: sample_size(&mut config)?,
@@ -92,11 +96,15 @@ impl ConditionalUnet {
         within("out_channels", self.out_channels, MAX_CHANNELS)?;
         within("cross_attention_dim", self.context_width, MAX_CHANNELS)?;
         within("time_embedding_dim", self.time_width, 4 * MAX_CHANNELS)?;
-        self.levels.iter().try_for_each(|level| divides("norm_num_groups", self.norm.groups, level.width))
+        for level in &self.levels {
+            divides("norm_num_groups", self.norm.groups, level.width)?;
+        }
+        Ok(())
     }
 }
 
-/// Settings of which only the class's default is implemented, and those that have no effect.
+/// Refuses any value but the class's default for the settings where diffc implements no other. It also drops the
+/// settings that have no effect.
 fn refuse_variants(config: &mut Config) -> Result<()> {
     for key in [
         "class_embed_type",
@@ -127,21 +135,24 @@ fn refuse_variants(config: &mut Config) -> Result<()> {
     config.require("time_embedding_type", &["positional".into()])?;
     config.require("resnet_time_scale_shift", &["default".into()])?;
     config.require("attention_type", &["default".into()])?;
-    // Scores are always f32, only training drops out, and only another kind of embedding has heads.
+    // Attention's scores are always f32, and dropout acts only in training. The number of heads is for a kind of
+    // added embedding that diffc refuses.
     config.ignore(&[CLASS_KEY, "upcast_attention", "dropout", "addition_embed_type_num_heads"]);
     Ok(())
 }
 
 /// Whether each block of one side has transformers, in the order that the blocks run.
 fn attending(config: &mut Config, side: &str, default: [bool; 4], count: usize) -> Result<Vec<bool>> {
-    let (key, plain) = (format!("{}_block_types", side.to_lowercase()), format!("{side}Block2D"));
+    let key = format!("{}_block_types", side.to_lowercase());
+    let plain = format!("{side}Block2D");
     let cross = format!("CrossAttn{plain}");
-    let kinds: Vec<String> =
-        config.take(&key, default.map(|attends| if attends { &cross } else { &plain }.clone()).into())?;
+    let default_kinds = default.map(|attends| if attends { cross.clone() } else { plain.clone() });
+    let kinds: Vec<String> = config.take(&key, default_kinds.into())?;
     if kinds.len() != count || kinds.iter().any(|kind| *kind != plain && *kind != cross) {
-        return Err(config.invalid(&format!(
+        let problem = format!(
             "{key:?} is {kinds:?}, which diffc does not implement (expected {plain} or {cross} for each of {count} levels)"
-        )));
+        );
+        return Err(config.invalid(&problem).with_setting(key));
     }
     Ok(kinds.iter().map(|kind| *kind == cross).collect())
 }
@@ -150,63 +161,89 @@ fn levels(config: &mut Config) -> Result<(Vec<Level>, Middle)> {
     let widths: Vec<usize> = config.take("block_out_channels", vec![320, 640, 1280, 1280])?;
     let count = widths.len();
     if !(1..=MAX_LEVELS).contains(&count) {
-        return Err(config.invalid(&format!("\"block_out_channels\" must list 1 to {MAX_LEVELS} levels")));
+        let problem = format!("\"block_out_channels\" must list 1 to {MAX_LEVELS} levels");
+        return Err(wrong_levels(config, "block_out_channels", count, &problem));
     }
     let attends_down = attending(config, "Down", [true, true, true, false], count)?;
     let attends_up = attending(config, "Up", [false, true, true, true], count)?;
     let layers = each(config, "layers_per_block", 2, count)?;
-    // Despite its name, this is the number of heads.
+    // Despite its name, this setting is the number of heads.
     let heads = each(config, "attention_head_dim", 8, count)?;
-    // Read as one value for all, a list of numbers would be taken for one level's layers.
-    let mut by_level = |key| match config.peek(key, Value::Null)? {
-        Value::Array(_) => {
-            Each::Listed(config.take::<Vec<Each<usize>>>(key, vec![])?).spread(count, key, config).map(Some)
-        }
-        _ => Ok(config.take::<Option<usize>>(key, None)?.map(|depth| vec![Each::All(depth); count])),
-    };
-    let down = by_level(DEPTHS[0])?.unwrap_or_else(|| vec![Each::All(1); count]);
-    let up = by_level(DEPTHS[1])?.unwrap_or_else(|| down.iter().rev().cloned().collect());
-    let middle =
-        match (config.take("mid_block_type", Some(MiddleKind::UNetMidBlock2DCrossAttn))?, &down[count - 1]) {
-            (None, _) => Middle::None,
-            (Some(MiddleKind::UNetMidBlock2D), _) => Middle::Resnet,
-            (_, &Each::All(depth)) => Middle::Transformer { depth },
-            (_, Each::Listed(depths)) => Middle::Transformer { depth: depths.first().copied().unwrap_or(0) },
-        };
+    let down = depths_by_level(config, DOWN_DEPTHS, count)?.unwrap_or_else(|| vec![Each::All(1); count]);
+    let up =
+        depths_by_level(config, UP_DEPTHS, count)?.unwrap_or_else(|| down.iter().rev().cloned().collect());
+    let middle = middle(config, &down[count - 1])?;
 
-    let check = |key, value, most| within(key, value, most).map_err(|problem| config.refuse(problem));
-    let depths = |attends: bool, depths: &Each<usize>, layers: usize| {
-        let depths = if attends {
-            depths.clone().spread(layers, DEPTHS[0], config)?
-        } else {
-            return Ok(vec![0; layers]);
-        };
-        depths.iter().try_for_each(|&depth| check(DEPTHS[0], depth, MAX_DEPTH)).map(|()| depths)
-    };
-    if let Middle::Transformer { depth } = middle {
-        check(DEPTHS[0], depth, MAX_DEPTH)?;
-    }
-    let level = |index: usize| {
-        let mirror = count - 1 - index;
-        check("block_out_channels", widths[index], MAX_CHANNELS)?;
-        check("layers_per_block", layers[index], MAX_LAYERS_PER_BLOCK)?;
-        if attends_down[index]
-            || attends_up[mirror]
-            || mirror == 0 && matches!(middle, Middle::Transformer { .. })
-        {
-            check("attention_head_dim", heads[index], widths[index])?;
+    let mut levels = Vec::new();
+    for index in 0..count {
+        // The up blocks are listed in the order that they run, which starts at the last level.
+        let up_index = count - 1 - index;
+        check_range(config, "block_out_channels", widths[index], MAX_CHANNELS)?;
+        check_range(config, "layers_per_block", layers[index], MAX_LAYERS_PER_BLOCK)?;
+        let middle_attends = index == count - 1 && matches!(middle, Middle::Transformer { .. });
+        if attends_down[index] || attends_up[up_index] || middle_attends {
+            check_range(config, "attention_head_dim", heads[index], widths[index])?;
         }
-        Ok(Level {
+        levels.push(Level {
             width: widths[index],
             heads: heads[index],
-            down: depths(attends_down[index], &down[index], layers[index])?,
-            up: depths(attends_up[mirror], &up[mirror], layers[index] + 1)?,
-        })
-    };
-    Ok(((0..count).map(level).collect::<Result<_>>()?, middle))
+            down: depths_by_layer(config, attends_down[index], &down[index], layers[index])?,
+            up: depths_by_layer(config, attends_up[up_index], &up[up_index], layers[index] + 1)?,
+        });
+    }
+    Ok((levels, middle))
 }
 
-/// The config gives only the sum of the pooled state's width and the time ids'.
+fn check_range(config: &Config, key: &'static str, value: usize, most: usize) -> Result<()> {
+    within(key, value, most).map_err(|problem| config.refuse(problem))
+}
+
+/// Reads the transformers' depths at each level, if the config states them.
+fn depths_by_level(config: &mut Config, key: &str, count: usize) -> Result<Option<Vec<Each<usize>>>> {
+    // An outer list is always by level. `each` would take a list of numbers as one value for all levels.
+    if config.peek(key, Value::Null)?.is_array() {
+        let listed: Vec<Each<usize>> = config.take(key, vec![])?;
+        return Ok(Some(Each::Listed(listed).spread(count, key, config)?));
+    }
+    let depth: Option<usize> = config.take(key, None)?;
+    Ok(depth.map(|depth| vec![Each::All(depth); count]))
+}
+
+/// The depth of the transformer after each of a block's resnets. It is 0 in a block that does not attend.
+fn depths_by_layer(
+    config: &Config,
+    attends: bool,
+    stated: &Each<usize>,
+    layers: usize,
+) -> Result<Vec<usize>> {
+    if !attends {
+        return Ok(vec![0; layers]);
+    }
+    let depths = stated.clone().spread(layers, DOWN_DEPTHS, config)?;
+    for &depth in &depths {
+        check_range(config, DOWN_DEPTHS, depth, MAX_DEPTH)?;
+    }
+    Ok(depths)
+}
+
+/// Reads the middle block. Its transformer is as deep as the first one of the last level.
+fn middle(config: &mut Config, last_depths: &Each<usize>) -> Result<Middle> {
+    match config.take("mid_block_type", Some(MiddleKind::UNetMidBlock2DCrossAttn))? {
+        None => Ok(Middle::None),
+        Some(MiddleKind::UNetMidBlock2D) => Ok(Middle::Resnet),
+        Some(MiddleKind::UNetMidBlock2DCrossAttn) => {
+            let depth = match last_depths {
+                Each::All(depth) => *depth,
+                Each::Listed(depths) => depths.first().copied().unwrap_or(0),
+            };
+            check_range(config, DOWN_DEPTHS, depth, MAX_DEPTH)?;
+            Ok(Middle::Transformer { depth })
+        }
+    }
+}
+
+/// Reads SDXL's added embedding. The config states only the total width of the pooled text and the time ids, so
+/// the number of ids has to be worked out.
 fn added_embedding(
     config: &mut Config,
     levels: &[Level],
@@ -216,23 +253,36 @@ fn added_embedding(
     const TOTAL: &str = "projection_class_embeddings_input_dim";
     let is_present = !config.peek("addition_embed_type", Value::Null)?.is_null();
     config.require("addition_embed_type", &[Value::Null, "text_time".into()])?;
-    let (id_width, total): (Option<usize>, Option<usize>) =
-        (config.take("addition_time_embed_dim", None)?, config.take(TOTAL, None)?);
+    let id_width: Option<usize> = config.take("addition_time_embed_dim", None)?;
+    let total: Option<usize> = config.take(TOTAL, None)?;
     if !is_present {
         return Ok(None);
     }
-    let with = |ids: usize| {
-        let pooled_width = total?.checked_sub(id_width?.checked_mul(ids)?).filter(|&width| width > 0)?;
-        Some(AddedEmbedding { pooled_width, ids, id_width: id_width? })
-    };
-    // The refiner has one encoder, so its two states are as wide, and its last level does not attend.
-    let is_refiner = |added: &AddedEmbedding| match setting.pooled_width {
-        Some(width) => added.pooled_width == width,
-        None => added.pooled_width == context_width && levels[levels.len() - 1].down[0] == 0,
-    };
-    with(5).filter(is_refiner).or(with(6)).map(Some).ok_or_else(|| {
-        config.invalid(&format!(
-            "{TOTAL:?} must be the pooled text's width plus six times \"addition_time_embed_dim\""
-        ))
-    })
+
+    if let Some(refiner) = split_total(total, id_width, 5) {
+        let is_refiner = match setting.pooled_width {
+            Some(width) => refiner.pooled_width == width,
+            // The refiner has one text encoder, so its pooled text is as wide as its context. Its last level
+            // does not attend.
+            None => refiner.pooled_width == context_width && levels[levels.len() - 1].down[0] == 0,
+        };
+        if is_refiner {
+            return Ok(Some(refiner));
+        }
+    }
+    if let Some(base) = split_total(total, id_width, 6) {
+        return Ok(Some(base));
+    }
+    let words = "must be the pooled text's width plus six times \"addition_time_embed_dim\"".into();
+    Err(config.refuse(Problem { key: TOTAL, words, limit: None }))
+}
+
+/// Divides the total width between `ids` time ids and the pooled text, if that leaves the text any.
+fn split_total(total: Option<usize>, id_width: Option<usize>, ids: usize) -> Option<AddedEmbedding> {
+    let id_width = id_width?;
+    let pooled_width = total?.checked_sub(id_width.checked_mul(ids)?)?;
+    if pooled_width == 0 {
+        return None;
+    }
+    Some(AddedEmbedding { pooled_width, ids, id_width })
 }

@@ -32,11 +32,11 @@ pub(crate) const CONTEXT: &str = "encoder_hidden_states";
 pub(crate) const TEXT_EMBEDS: &str = "text_embeds";
 pub(crate) const GUIDANCE_SCALE: &str = "guidance_scale";
 const TIME_IDS: &str = "time_ids";
-/// The refiner's last time id, without the prompt and with it.
+/// The refiner's last time id is an aesthetic score. The first is for the prediction without the prompt.
 const AESTHETIC_SCORES: [f32; 2] = [2.5, 6.0];
 
 pub(crate) struct ConditionalUnet {
-    /// In latents.
+    /// The size that the config states, in latents.
     size: Option<Size>,
     pub(crate) in_channels: usize,
     pub(crate) out_channels: usize,
@@ -45,11 +45,11 @@ pub(crate) struct ConditionalUnet {
     cos_first: bool,
     frequency_shift: f32,
     timestep_shift: f32,
-    /// Of the embedding of the guidance, in a model that has learnt it.
+    /// The width of the guidance scale's embedding, in a model that has learnt guidance.
     guidance_width: Option<usize>,
     pub(crate) added: Option<AddedEmbedding>,
     pub(crate) context_width: usize,
-    /// From the full size down.
+    /// The levels are in order from the full size down.
     levels: Vec<Level>,
     middle: Middle,
     has_linear_projections: bool,
@@ -62,17 +62,17 @@ pub(crate) struct ConditionalUnet {
 pub(crate) struct Setting {
     pub(crate) pixels_per_latent: u32,
     pub(crate) usual_latent_side: u32,
-    /// The most tokens of context.
+    /// The most tokens that the context may have.
     pub(crate) tokens: usize,
-    /// Of the text encoder's pooled state, where there is one.
+    /// The width of the text encoder's pooled state, if there is one.
     pub(crate) pooled_width: Option<usize>,
 }
 
-/// SDXL's: the pooled text, and the picture's sizes.
+/// The embedding of the pooled text and the picture's sizes, which SDXL adds to the timestep's.
 #[derive(Clone, Copy)]
 pub(crate) struct AddedEmbedding {
     pub(crate) pooled_width: usize,
-    /// Six, or the refiner's five.
+    /// The number of time ids. SDXL has six, and its refiner has five.
     ids: usize,
     id_width: usize,
 }
@@ -80,7 +80,7 @@ pub(crate) struct AddedEmbedding {
 struct Level {
     width: usize,
     heads: usize,
-    /// The transformer's depth after each resnet, where 0 is none.
+    /// The depth of the transformer after each resnet. A depth of 0 means that there is no transformer.
     down: Vec<usize>,
     up: Vec<usize>,
 }
@@ -88,10 +88,28 @@ struct Level {
 enum Middle {
     None,
     Resnet,
-    /// Between two resnets.
+    /// A transformer between two resnets.
     Transformer {
         depth: usize,
     },
+}
+
+/// What every layer reads besides the picture.
+#[derive(Clone, Copy)]
+struct Conditioning {
+    time: Value,
+    context: Context,
+}
+
+/// A resnet, and the transformer after it.
+struct BlockLayer<'a> {
+    /// The block's path, such as `down_blocks.0`.
+    block: &'a str,
+    /// The layer's number in its block.
+    index: usize,
+    level: &'a Level,
+    /// The transformer's depth. A depth of 0 means that there is no transformer.
+    depth: usize,
 }
 
 impl Sizing for ConditionalUnet {
@@ -109,7 +127,7 @@ impl Sizing for ConditionalUnet {
     }
 
     fn pixels_per_element(&self, channels: usize) -> Option<u32> {
-        (channels == self.in_channels).then_some(self.factor())
+        if channels == self.in_channels { Some(self.factor()) } else { None }
     }
 
     fn pixels_per_stated_unit(&self) -> u32 {
@@ -123,7 +141,7 @@ impl ConditionalUnet {
         self.guidance_width.is_some()
     }
 
-    /// Each size at batch 1 and, where guidance takes a second prediction, at batch 2.
+    /// Builds each size at batch 1. If guidance takes a second prediction, it also builds each at batch 2.
     pub(crate) fn stage(&self, sizes: &[Size]) -> Result<Stage> {
         let largest_batch = if self.has_learnt_guidance() { 1 } else { 2 };
         let mut instances = Vec::new();
@@ -160,96 +178,147 @@ impl ConditionalUnet {
     pub(crate) fn predict(&self, b: &mut Builder, sample: Value, timestep: Value, context: Context) -> Built {
         let batch = b.graph.shape(sample)[0];
         let time = self.embed(b, timestep, batch)?;
-        // A resnet, and the transformer after it.
-        let layer = |b: &mut Builder, block: &str, index: usize, x: Value, level: &Level, depth: usize| {
-            let x = b.resnet(&format!("{block}.resnets.{index}"), x, Some(time), level.width, self.norm)?;
-            let (groups, is_linear) = (self.norm.groups, self.has_linear_projections);
-            let settings = Transformer { heads: level.heads, depth, groups, is_linear };
-            if depth == 0 {
-                Ok(x)
-            } else {
-                b.spatial_transformer(&format!("{block}.attentions.{index}"), x, context, settings)
-            }
-        };
+        let conditioning = Conditioning { time, context };
 
         let mut x = if self.center_input { b.affine(sample, 2.0, -1.0)? } else { sample };
         x = b.conv("conv_in", x, self.levels[0].width, 3)?;
-        let (mut skips, last) = (vec![x], self.levels.len() - 1);
+        let mut skips = vec![x];
+        x = self.down_blocks(b, x, conditioning, &mut skips)?;
+        x = self.middle_block(b, x, conditioning)?;
+        x = self.up_blocks(b, x, conditioning, skips)?;
+        b.head("", x, self.out_channels, self.norm)
+    }
+
+    /// Adds the way down. The result of each layer is also pushed to `skips`.
+    fn down_blocks(
+        &self,
+        b: &mut Builder,
+        mut x: Value,
+        conditioning: Conditioning,
+        skips: &mut Vec<Value>,
+    ) -> Built {
         for (number, level) in self.levels.iter().enumerate() {
             let block = format!("down_blocks.{number}");
             for (index, &depth) in level.down.iter().enumerate() {
-                x = layer(b, &block, index, x, level, depth)?;
+                x = self.layer(b, BlockLayer { block: &block, index, level, depth }, x, conditioning)?;
                 skips.push(x);
             }
-            if number < last {
+            if number + 1 < self.levels.len() {
                 x = b.downsample(&format!("{block}.downsamplers.0"), x, true)?;
                 skips.push(x);
             }
         }
+        Ok(x)
+    }
 
+    fn middle_block(&self, b: &mut Builder, mut x: Value, conditioning: Conditioning) -> Built {
+        let level = &self.levels[self.levels.len() - 1];
         let depths = match self.middle {
             Middle::None => vec![],
             Middle::Resnet => vec![0],
             Middle::Transformer { depth } => vec![depth, 0],
         };
         for (index, depth) in depths.into_iter().enumerate() {
-            x = layer(b, "mid_block", index, x, &self.levels[last], depth)?;
+            x = self.layer(b, BlockLayer { block: "mid_block", index, level, depth }, x, conditioning)?;
         }
+        Ok(x)
+    }
 
+    /// Adds the way up. Each layer is joined to one of the `skips`, starting with the last.
+    fn up_blocks(
+        &self,
+        b: &mut Builder,
+        mut x: Value,
+        conditioning: Conditioning,
+        mut skips: Vec<Value>,
+    ) -> Built {
         for (number, level) in self.levels.iter().rev().enumerate() {
-            let (block, own) = (format!("up_blocks.{number}"), skips.split_off(skips.len() - level.up.len()));
-            for (index, (&depth, &skip)) in level.up.iter().zip(own.iter().rev()).enumerate() {
+            let block = format!("up_blocks.{number}");
+            let block_skips = skips.split_off(skips.len() - level.up.len());
+            for (index, &skip) in block_skips.iter().rev().enumerate() {
+                let depth = level.up[index];
                 x = b.op(format!("{block}.joined.{index}"), Op::Concat { axis: 1 }, &[x, skip])?;
-                x = layer(b, &block, index, x, level, depth)?;
+                x = self.layer(b, BlockLayer { block: &block, index, level, depth }, x, conditioning)?;
             }
-            if number < last {
+            if number + 1 < self.levels.len() {
                 x = b.upsample(&format!("{block}.upsamplers.0"), x, skips.last().copied())?;
             }
         }
-
-        b.head("", x, self.out_channels, self.norm)
+        Ok(x)
     }
 
-    /// What every resnet adds: the timestep's embedding, with those of the guidance and of SDXL's inputs.
+    fn layer(&self, b: &mut Builder, layer: BlockLayer<'_>, x: Value, conditioning: Conditioning) -> Built {
+        let BlockLayer { block, index, level, depth } = layer;
+        let Conditioning { time, context } = conditioning;
+        let x = b.resnet(&format!("{block}.resnets.{index}"), x, Some(time), level.width, self.norm)?;
+        if depth == 0 {
+            return Ok(x);
+        }
+        let settings = Transformer {
+            heads: level.heads,
+            depth,
+            groups: self.norm.groups,
+            is_linear: self.has_linear_projections,
+        };
+        b.spatial_transformer(&format!("{block}.attentions.{index}"), x, context, settings)
+    }
+
+    /// Builds the embedding that every resnet adds. It is the timestep's, together with those of the guidance
+    /// scale and of SDXL's inputs if the model has them.
     fn embed(&self, b: &mut Builder, timestep: Value, batch: usize) -> Built {
-        let sinusoid = |width, shift| Op::TimestepEmbedding { width, cos_first: self.cos_first, shift };
-        let mut time = b.op("time_proj", sinusoid(self.levels[0].width, self.timestep_shift), &[timestep])?;
+        let mut time =
+            b.op("time_proj", self.sinusoid(self.levels[0].width, self.timestep_shift), &[timestep])?;
         if let Some(width) = self.guidance_width {
-            let guidance = b.fixed_input(GUIDANCE_SCALE, &[1])?;
-            let guidance = b.affine(guidance, 1000.0, -1000.0)?;
-            let guidance = b.op(
-                "guidance_proj",
-                Op::TimestepEmbedding { width, cos_first: false, shift: 1.0 },
-                &[guidance],
-            )?;
-            let guidance = b.projection("time_embedding.cond_proj", guidance, self.levels[0].width)?;
+            let guidance = self.embed_guidance(b, width)?;
             time = b.add("time_embedding.guided", time, guidance)?;
         }
         time = b.embedding_layers("time_embedding", time, self.time_width)?;
+        if let Some(added) = self.added {
+            let text_and_sizes = self.embed_text_and_sizes(b, added, batch)?;
+            time = b.add("embedding", time, text_and_sizes)?;
+        }
+        Ok(time)
+    }
 
-        let Some(AddedEmbedding { pooled_width, ids, id_width }) = self.added else { return Ok(time) };
-        let (pooled, x) =
-            (b.fixed_input(TEXT_EMBEDS, &[batch, pooled_width])?, b.fixed_input(TIME_IDS, &[batch, ids])?);
+    fn embed_guidance(&self, b: &mut Builder, width: usize) -> Built {
+        let scale = b.fixed_input(GUIDANCE_SCALE, &[1])?;
+        // diffusers embeds 1000 · (scale − 1).
+        let x = b.affine(scale, 1000.0, -1000.0)?;
+        let x = b.op("guidance_proj", Op::TimestepEmbedding { width, cos_first: false, shift: 1.0 }, &[x])?;
+        b.projection("time_embedding.cond_proj", x, self.levels[0].width)
+    }
+
+    fn embed_text_and_sizes(&self, b: &mut Builder, added: AddedEmbedding, batch: usize) -> Built {
+        let AddedEmbedding { pooled_width, ids, id_width } = added;
+        let pooled = b.fixed_input(TEXT_EMBEDS, &[batch, pooled_width])?;
+        let x = b.fixed_input(TIME_IDS, &[batch, ids])?;
         let x = b.op("time_ids.flat", Op::Reshape { shape: vec![batch * ids] }, &[x])?;
-        let x = b.op("add_time_proj", sinusoid(id_width, self.frequency_shift), &[x])?;
+        let x = b.op("add_time_proj", self.sinusoid(id_width, self.frequency_shift), &[x])?;
         let x = b.op("add_time_proj.joined", Op::Reshape { shape: vec![batch, ids * id_width] }, &[x])?;
         let x = b.op("add_embedding.joined", Op::Concat { axis: 1 }, &[pooled, x])?;
-        let x = b.embedding_layers("add_embedding", x, self.time_width)?;
-        b.add("embedding", time, x)
+        b.embedding_layers("add_embedding", x, self.time_width)
+    }
+
+    fn sinusoid(&self, width: usize, shift: f32) -> Op {
+        Op::TimestepEmbedding { width, cos_first: self.cos_first, shift }
     }
 }
 
 impl AddedEmbedding {
-    /// The original size, the crop's corner, then the target size or the aesthetic score.
+    /// The time ids of each item in a batch: the original size, the crop's corner, and then the target size or
+    /// the aesthetic score. The last item is the one with the prompt.
     fn time_ids(self, size: Size, batch: usize) -> Vec<f32> {
-        let (height, width) = (size.height as f32, size.width as f32);
-        let item = |&score: &f32| {
+        let height = size.height as f32;
+        let width = size.width as f32;
+        let mut ids = Vec::new();
+        for &score in &AESTHETIC_SCORES[2 - batch..] {
+            ids.extend([height, width, 0.0, 0.0]);
             if self.ids == 6 {
-                vec![height, width, 0.0, 0.0, height, width]
+                ids.extend([height, width]);
             } else {
-                vec![height, width, 0.0, 0.0, score]
+                ids.push(score);
             }
-        };
-        AESTHETIC_SCORES[2 - batch..].iter().flat_map(item).collect()
+        }
+        ids
     }
 }

@@ -1,7 +1,7 @@
 //! The names of a conditional UNet: diffusers' own, and those of LDM's and SGM's single files.
 //!
-//! The single files number layers straight through, so which is which level's follows from where the file has
-//! its downsamplers and upsamplers.
+//! The single files number their blocks straight through, without levels. A block's level therefore follows from
+//! where the file has its downsamplers and upsamplers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -41,12 +41,27 @@ const RESNET: Respellings = &[
     ("conv_shortcut", "skip_connection"),
 ];
 
+/// For each side of the UNet: diffusers' word for it, LDM's list of its blocks, and the first block's
+/// number there.
+const SIDES: [(&str, &str, usize); 2] = [("down", "input_blocks", 1), ("up", "output_blocks", 0)];
+
+/// Where one of LDM's blocks has a resampler: alone, after a resnet, or after a resnet and a transformer.
+const DOWNSAMPLER: &str = "0.op.";
+const UPSAMPLER_AFTER_RESNET: &str = "1.conv.";
+const UPSAMPLER_AFTER_TRANSFORMER: &str = "2.conv.";
+
 /// Whether a file has a UNet with transformers in its blocks.
 pub(crate) fn has_transformers(file: &Checkpoint) -> bool {
     const BLOCKS: [&str; 6] =
         ["down_blocks", "mid_block", "up_blocks", "input_blocks", "middle_block", "output_blocks"];
-    let mut places = file.names().filter_map(|name| name.split_once(".transformer_blocks."));
-    places.any(|(place, _)| place.split('.').any(|segment| BLOCKS.contains(&segment)))
+    for name in file.names() {
+        if let Some((place, _)) = name.split_once(".transformer_blocks.")
+            && place.split('.').any(|segment| BLOCKS.contains(&segment))
+        {
+            return true;
+        }
+    }
+    false
 }
 
 pub(super) fn find(file: &Checkpoint) -> Result<Option<Box<dyn Naming>>> {
@@ -84,70 +99,92 @@ impl Naming for LdmNaming {
 
 /// LoRAs name a UNet's layers as diffusers does, or as LDM does.
 pub(crate) fn lora_layers(stage: &Stage) -> Finder<'_> {
-    let layers = Layers::of(stage, spelling(stage.source_tensors().map(|(name, _)| name).collect()));
+    let names: BTreeSet<&str> = stage.source_tensors().map(|(name, _)| name).collect();
+    let blocks = ldm_blocks(&names);
+    let modules = modules(|start| blocks.iter().any(|block| block.starts_with(start)));
+    let layers = Layers::of(stage, |layer| path(&format!("{layer}."), &modules).trim_end_matches('.').into());
     Box::new(move |name| layers.find(name))
 }
 
-/// `has` says whether any name behind the UNet's prefix starts so. Paths end with a dot.
+/// Maps each of diffusers' modules to its path in an LDM file. All paths end with a dot.
+///
+/// `has` says whether any of the file's names, without the UNet's prefix, starts with the given text.
 fn modules(has: impl Fn(&str) -> bool) -> BTreeMap<String, String> {
-    let mut modules: BTreeMap<String, String> =
-        FIXED.iter().map(|(own, theirs)| (format!("{own}."), format!("{theirs}."))).collect();
-    for (side, blocks, first) in [("down", "input_blocks", 1), ("up", "output_blocks", 0)] {
-        let (mut level, mut layer) = (0, 0);
-        for block in (first..).map(|index| format!("{blocks}.{index}.")).take_while(|block| has(block)) {
-            let own = format!("{side}_blocks.{level}.");
-            let resampler =
-                ["0.op.", "1.conv.", "2.conv."].into_iter().find(|inside| has(&format!("{block}{inside}")));
-            if resampler != Some("0.op.") {
-                modules.insert(format!("{own}resnets.{layer}."), format!("{block}0."));
-                layer += 1;
-                if resampler != Some("1.conv.") {
-                    modules.insert(format!("{own}attentions.{}.", layer - 1), format!("{block}1."));
-                }
+    let mut modules = BTreeMap::new();
+    for (diffusers, ldm) in FIXED {
+        modules.insert(format!("{diffusers}."), format!("{ldm}."));
+    }
+    for (side, blocks, first) in SIDES {
+        let mut level = 0;
+        let mut layer = 0;
+        for index in first.. {
+            let ldm_block = format!("{blocks}.{index}.");
+            if !has(&ldm_block) {
+                break;
             }
+            let block = format!("{side}_blocks.{level}.");
+            let resampler = [DOWNSAMPLER, UPSAMPLER_AFTER_RESNET, UPSAMPLER_AFTER_TRANSFORMER]
+                .into_iter()
+                .find(|inside| has(&format!("{ldm_block}{inside}")));
+            if resampler != Some(DOWNSAMPLER) {
+                modules.insert(format!("{block}resnets.{layer}."), format!("{ldm_block}0."));
+                if resampler != Some(UPSAMPLER_AFTER_RESNET) {
+                    modules.insert(format!("{block}attentions.{layer}."), format!("{ldm_block}1."));
+                }
+                layer += 1;
+            }
+            // A resampler ends its level.
             if let Some(inside) = resampler {
-                modules.insert(format!("{own}{side}samplers.0.conv."), format!("{block}{inside}"));
-                (level, layer) = (level + 1, 0);
+                modules.insert(format!("{block}{side}samplers.0.conv."), format!("{ldm_block}{inside}"));
+                level += 1;
+                layer = 0;
             }
         }
     }
     modules
 }
 
-/// A module that the file has no place for gets a path that none of its names starts with.
+/// Respells one of diffusers' paths by the longest module that it starts with. A module that the file has no
+/// place for gets a path that none of the file's names starts with.
 fn path(path: &str, modules: &BTreeMap<String, String>) -> String {
-    let mut ends = path.rmatch_indices('.').map(|(at, _)| at + 1);
-    match ends.find_map(|end| Some((modules.get(&path[..end])?, &path[end..]))) {
-        Some((module, inside)) if path.contains(".resnets.") => {
-            format!("{module}{}", respell(inside, RESNET))
+    for (dot, _) in path.rmatch_indices('.') {
+        let (module, inside) = path.split_at(dot + 1);
+        let Some(ldm_module) = modules.get(module) else { continue };
+        if path.contains(".resnets.") {
+            return format!("{ldm_module}{}", respell(inside, RESNET));
         }
-        Some((module, inside)) => format!("{module}{inside}"),
-        None => path.into(),
+        return format!("{ldm_module}{inside}");
     }
+    path.into()
 }
 
-/// What LDM would call each layer of a UNet whose tensors have these names in diffusers.
-fn spelling(names: BTreeSet<&str>) -> impl Fn(&str) -> String {
-    let has = |start: String| names.range(&*start..).next().is_some_and(|name| name.starts_with(&start));
-    let mut theirs = Vec::new();
-    for (side, blocks, mut index) in [("down", "input_blocks", 1), ("up", "output_blocks", 0)] {
-        for own in (0..).map(|level| format!("{side}_blocks.{level}.")).take_while(|own| has(own.clone())) {
-            for _ in (0..).take_while(|layer| has(format!("{own}resnets.{layer}."))) {
-                theirs.push(format!("{blocks}.{index}."));
-                index += 1;
+/// The paths of the blocks and resamplers that an LDM file would have, for a UNet whose tensors have these names
+/// in diffusers.
+fn ldm_blocks(names: &BTreeSet<&str>) -> Vec<String> {
+    let has = |start: &str| names.range(start..).next().is_some_and(|name| name.starts_with(start));
+    let mut paths = Vec::new();
+    for (side, blocks, mut index) in SIDES {
+        for level in 0.. {
+            let block = format!("{side}_blocks.{level}.");
+            if !has(&block) {
+                break;
             }
-            if has(format!("{own}downsamplers.")) {
-                theirs.push(format!("{blocks}.{index}.0.op."));
+            let mut layer = 0;
+            while has(&format!("{block}resnets.{layer}.")) {
+                paths.push(format!("{blocks}.{index}."));
                 index += 1;
-            } else if has(format!("{own}upsamplers.")) {
-                theirs.push(format!(
-                    "{blocks}.{}.{}.conv.",
-                    index - 1,
-                    1 + usize::from(has(format!("{own}attentions.")))
-                ));
+                layer += 1;
+            }
+            if has(&format!("{block}downsamplers.")) {
+                paths.push(format!("{blocks}.{index}.{DOWNSAMPLER}"));
+                index += 1;
+            } else if has(&format!("{block}upsamplers.")) {
+                // An upsampler shares the block of the level's last resnet.
+                let attends = has(&format!("{block}attentions."));
+                let inside = if attends { UPSAMPLER_AFTER_TRANSFORMER } else { UPSAMPLER_AFTER_RESNET };
+                paths.push(format!("{blocks}.{}.{inside}", index - 1));
             }
         }
     }
-    let modules = modules(|start| theirs.iter().any(|name| name.starts_with(start)));
-    move |layer| path(&format!("{layer}."), &modules).trim_end_matches('.').into()
+    paths
 }

@@ -2,7 +2,7 @@
 
 use crate::models::naming::{Respellings, respell, segments};
 
-/// Parts of a network that diffusers has other names for.
+/// A name that starts with one of these is LDM's, since diffusers calls these modules otherwise.
 pub(super) const ROOTS: [&str; 5] = ["temb", "down", "mid", "up", "norm_out"];
 
 pub(super) const PROJECTIONS: Respellings =
@@ -11,7 +11,7 @@ pub(super) const PROJECTIONS: Respellings =
 pub(super) const NESTED_QUANT_CONVS: Respellings =
     &[("quant_conv", "encoder.quant_conv"), ("post_quant_conv", "decoder.post_quant_conv")];
 
-/// Longer paths come before their parts.
+/// A longer path must come before any shorter path that is part of it.
 const MODULES: Respellings = &[
     ("time_embedding.linear_1", "temb.dense.0"),
     ("time_embedding.linear_2", "temb.dense.1"),
@@ -32,10 +32,13 @@ const MODULES: Respellings = &[
     ("group_norm", "norm"),
 ];
 
+/// Respells one of diffusers' paths as LDM has it.
+///
 /// diffusers numbers up blocks in the order that they run, and LDM by level, from `top_level` down.
 pub(super) fn path(path: &str, top_level: usize) -> String {
     let mut segments: Vec<String> = path.split('.').map(Into::into).collect();
-    if let Some(number) = segments.iter_mut().skip_while(|segment| *segment != "up_blocks").nth(1)
+    if let Some(place) = segments.iter().position(|segment| segment == "up_blocks")
+        && let Some(number) = segments.get_mut(place + 1)
         && let Ok(index) = number.parse::<usize>()
     {
         // A block past the last keeps its number, which no block of the file has.
@@ -44,7 +47,8 @@ pub(super) fn path(path: &str, top_level: usize) -> String {
     respell(&segments.join("."), MODULES)
 }
 
-/// The number in a name that starts as `up.3.` does, or as TensorFlow's `up_3/`.
+/// The level's number in a name that starts like `up.3.`, or like TensorFlow's `up_3/`. `side` is `up` or `down`.
 pub(super) fn level(name: &str, side: &str) -> Option<usize> {
-    segments(name.strip_prefix(side)?.strip_prefix(['.', '_'])?).next()?.parse().ok()
+    let rest = name.strip_prefix(side)?.strip_prefix(['.', '_'])?;
+    segments(rest).next()?.parse().ok()
 }

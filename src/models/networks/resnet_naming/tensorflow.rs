@@ -2,11 +2,15 @@
 
 pub(super) const MOVING_AVERAGE: &str = "/ExponentialMovingAverage";
 
-/// What the variables to read end with. DDPM samples with the moving averages, where it kept them.
+/// The suffix of the variables that are read. DDPM samples with the moving averages, if the checkpoint has them.
 pub(super) fn suffix<'a>(names: impl Iterator<Item = &'a str>, takes_averages: bool) -> String {
-    let (mut average, mut output) = ("", "");
+    let mut average = "";
+    let mut output = "";
     for name in names.filter(|name| name.contains('/')) {
-        let variable = name.strip_suffix(":0").inspect(|_| output = ":0").unwrap_or(name);
+        if name.ends_with(":0") {
+            output = ":0";
+        }
+        let variable = name.strip_suffix(":0").unwrap_or(name);
         if takes_averages && variable.ends_with(MOVING_AVERAGE) {
             average = MOVING_AVERAGE;
         }
@@ -14,17 +18,22 @@ pub(super) fn suffix<'a>(names: impl Iterator<Item = &'a str>, takes_averages: b
     format!("{average}{output}")
 }
 
-/// `down.0.block.1.` as `down_0/block_1/`. A level without its number is left open: `down_`.
+/// Respells a path of LDM's: `down.0.block.1.` becomes `down_0/block_1/`, and `down.` alone becomes `down_`.
 pub(super) fn path(ldm: &str) -> String {
-    let scope = |segment: &str| match segment {
-        "dense" => segment.into(),
-        "down" | "up" | "block" | "attn" => format!("{segment}_"),
-        _ => format!("{segment}/"),
-    };
-    ldm.split_terminator('.').map(scope).collect()
+    let mut path = String::new();
+    for segment in ldm.split_terminator('.') {
+        let separator = match segment {
+            "dense" => "",
+            "down" | "up" | "block" | "attn" => "_",
+            _ => "/",
+        };
+        path.push_str(segment);
+        path.push_str(separator);
+    }
+    path
 }
 
-/// A layer's `weight` or `bias`.
+/// TensorFlow's name for a layer's `weight` or `bias`.
 pub(super) fn parameter<'a>(layer: &str, parameter: &'a str) -> &'a str {
     match (layer.contains("norm"), parameter) {
         (false, "weight") => "W",

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{CLASS, Level, Middle, Norm, Unet};
 use crate::Result;
 use crate::models::networks::settings::{
-    MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within,
+    MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within, wrong_levels,
 };
 use crate::source::{CLASS_KEY, Config, Problem};
 
@@ -46,13 +46,13 @@ impl Unet {
 
         let levels = levels(&mut config)?;
         let norm = Norm { groups: config.take("norm_num_groups", 32)?, eps: config.take("norm_eps", 1e-5)? };
-        let attention_norm =
-            Norm { groups: config.take("attn_norm_num_groups", None)?.unwrap_or(norm.groups), ..norm };
+        let attention_groups = config.take("attn_norm_num_groups", None)?.unwrap_or(norm.groups);
+        let attention_norm = Norm { groups: attention_groups, ..norm };
         let middle = Middle {
             attention: config.take("add_attention", true)?.then_some(attention_norm),
             scale: 1.0 / config.take("mid_block_scale_factor", 1.0f32)?,
         };
-        let symmetric_downsampling = config.clone().take("downsample_padding", 1)? == 1;
+        let symmetric_downsampling = config.peek("downsample_padding", 1)? == 1;
         config.require("downsample_padding", &[0.into(), 1.into()])?;
 
         let unet = Self {
@@ -83,9 +83,15 @@ impl Unet {
         for (index, level) in self.levels.iter().enumerate() {
             within("block_out_channels", level.width, MAX_CHANNELS)?;
             divides("norm_num_groups", self.norm.groups, level.width)?;
-            let middle_norm = middle_norm.filter(|_| index + 1 == self.levels.len());
-            middle_norm.map_or(Ok(()), |norm| divides("attn_norm_num_groups", norm.groups, level.width))?;
-            if level.attends_down || level.attends_up || middle_norm.is_some() {
+            let mut attends = level.attends_down || level.attends_up;
+            // The middle block is as wide as the last level.
+            if let Some(norm) = middle_norm
+                && index + 1 == self.levels.len()
+            {
+                divides("attn_norm_num_groups", norm.groups, level.width)?;
+                attends = true;
+            }
+            if attends {
                 within("attention_head_dim", self.head_width.unwrap_or(1), level.width)?;
             }
         }
@@ -106,18 +112,38 @@ fn levels(config: &mut Config) -> Result<Vec<Level>> {
     let down = config
         .take("down_block_types", vec![Down::Plain, Down::Attention, Down::Attention, Down::Attention])?;
     let up = config.take("up_block_types", vec![Up::Attention, Up::Attention, Up::Attention, Up::Plain])?;
-    if !(1..=MAX_LEVELS).contains(&widths.len()) || down.len() != widths.len() || up.len() != widths.len() {
-        return Err(config.invalid(&format!(
+    if let Some(key) = miscounted_key(widths.len(), down.len(), up.len()) {
+        let problem = format!(
             "\"block_out_channels\", \"down_block_types\" and \"up_block_types\" must list the same 1 to {MAX_LEVELS} levels, not {}, {} and {}",
             widths.len(),
             down.len(),
             up.len()
-        )));
+        );
+        return Err(wrong_levels(config, key, widths.len(), &problem));
     }
-    let level = |((width, down), up)| Level {
-        width,
-        attends_down: down == Down::Attention,
-        attends_up: up == Up::Attention,
-    };
-    Ok(widths.into_iter().zip(down).zip(up.into_iter().rev()).map(level).collect())
+
+    let mut levels = Vec::new();
+    for (index, &width) in widths.iter().enumerate() {
+        // The up blocks are listed in the order that they run, which starts at the last level.
+        let up_index = widths.len() - 1 - index;
+        levels.push(Level {
+            width,
+            attends_down: down[index] == Down::Attention,
+            attends_up: up[up_index] == Up::Attention,
+        });
+    }
+    Ok(levels)
+}
+
+/// The first of the three lists that has a wrong length, if any has.
+fn miscounted_key(widths: usize, down: usize, up: usize) -> Option<&'static str> {
+    if !(1..=MAX_LEVELS).contains(&widths) {
+        Some("block_out_channels")
+    } else if down != widths {
+        Some("down_block_types")
+    } else if up != widths {
+        Some("up_block_types")
+    } else {
+        None
+    }
 }

@@ -5,34 +5,28 @@ use serde_json::{Value, json};
 use super::CLASS;
 use crate::Result;
 use crate::models::naming::DIFFUSERS;
-use crate::models::networks::settings::{CLASS_DEFAULT, inferred};
+use crate::models::networks::settings::{CLASS_DEFAULT, block_types, inferred, level_widths};
 use crate::models::sharktank;
 use crate::models::tensors::Tensors;
 use crate::source::{CLASS_KEY, Config};
 
 pub(crate) fn infer(tensors: &Tensors, assumptions: &mut Vec<String>) -> Result<Config> {
     sharktank::check_uncut(tensors)?;
-    let levels = 0..tensors.count(|level| format!("down_blocks.{level}"));
-    let widths =
-        levels.clone().map(|level| tensors.extent(&format!("down_blocks.{level}.resnets.0.conv1.weight"), 0));
-    let blocks = |side: &str, kind: &str| -> Vec<String> {
-        let attends = |level| tensors.has(&format!("{side}_blocks.{level}.attentions"));
-        levels.clone().map(|level| format!("{}{kind}", if attends(level) { "Attn" } else { "" })).collect()
-    };
+    let levels = tensors.count(|level| format!("down_blocks.{level}"));
     let seen = vec![
         (CLASS_KEY, json!(CLASS)),
         ("in_channels", json!(tensors.extent("conv_in.weight", 1)?)),
         ("out_channels", json!(tensors.extent("conv_out.weight", 0)?)),
         ("time_embedding_dim", json!(tensors.extent("time_embedding.linear_1.weight", 0)?)),
-        ("block_out_channels", json!(widths.collect::<Result<Vec<_>>>()?)),
+        ("block_out_channels", json!(level_widths(tensors, "down_blocks", levels)?)),
         ("layers_per_block", json!(tensors.count(|layer| format!("down_blocks.0.resnets.{layer}")))),
-        ("down_block_types", json!(blocks("down", "DownBlock2D"))),
-        ("up_block_types", json!(blocks("up", "UpBlock2D"))),
+        ("down_block_types", json!(block_types(tensors, "down_blocks", levels, "DownBlock2D"))),
+        ("up_block_types", json!(block_types(tensors, "up_blocks", levels, "UpBlock2D"))),
         ("mid_block_type", json!(tensors.has("mid_block").then_some("UNetMidBlock2D"))),
         ("add_attention", json!(tensors.has("mid_block.attentions.0"))),
     ];
 
-    // Every other scheme is that of DDPM's own checkpoints, or of their early conversions.
+    // A file that does not have diffusers' names is one of DDPM's own checkpoints, or an early conversion of one.
     let is_ddpm = tensors.naming.scheme() != DIFFUSERS;
     let guess = |key, ddpm: Value, default: Value| {
         if is_ddpm { (key, ddpm, "DDPM's setting") } else { (key, default, CLASS_DEFAULT) }
