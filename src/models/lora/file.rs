@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use crate::source::Checkpoint;
 use crate::{Failure, Result};
 
-/// What follows a layer's name, for its down and its up matrix.
+/// What follows a layer's name in the names of its down matrix and of its up matrix.
 const SPELLINGS: [[&str; 2]; 5] = [
     [".lora_down.", ".lora_up."],
     [".lora_A.", ".lora_B."],
@@ -28,10 +28,11 @@ const OTHER_KINDS: [(&str, &str); 8] = [
     (".diff", "full-difference LyCORIS"),
 ];
 
-/// PEFT's ways to start a LoRA that take part of each weight away. Their tensors look like any other's.
+/// These values of PEFT's `init_lora_weights` change the base model's weights before training. The tensors of
+/// such a LoRA look like a plain one's, so only this setting tells them apart.
 const REWRITING_STARTS: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq", "lora_ga"];
 
-/// kohya's textual inversions, each before its word.
+/// The prefix of the textual inversions that kohya bundles with a LoRA. The embedding's word follows it.
 const EMBEDDINGS: &str = "bundle_emb.";
 
 /// The change to one layer is `scale` · up · down.
@@ -46,106 +47,144 @@ pub(super) fn refusal(file: &Checkpoint, problem: &str) -> Failure {
     Failure::options(format!("the LoRA {:?} {problem}", file.path)).with_setting("lora")
 }
 
-/// What a user should know of how a file is read.
+/// What a user should know about how a file is read. The text continues the note on the LoRA.
 pub(super) fn caveats(file: &Checkpoint, settings: &Map<String, Value>) -> String {
+    let mut caveats = String::new();
     let words: BTreeSet<&str> =
         file.names().filter_map(|name| name.strip_prefix(EMBEDDINGS)?.split('.').next()).collect();
-    let lacks_alpha = file.has_name_starting("base_model.model.")
-        && settings.is_empty()
-        && !file.names().any(|name| name.ends_with(".alpha"));
-    let caveats = [
-        (!words.is_empty())
-            .then(|| format!("; its bundled embeddings are not implemented, so {words:?} are plain words")),
-        lacks_alpha
-            .then(|| "; its alpha is taken to be its rank, since no adapter_config.json is beside it".into()),
-    ];
-    caveats.into_iter().flatten().collect()
-}
-
-/// A down matrix's layer, and the name of its up matrix. PEFT may put an adapter's name before `weight`.
-fn layer_and_up(down: &str) -> Option<(&str, String)> {
-    SPELLINGS.iter().find_map(|[own, up]| {
-        let (layer, adapter) = down.strip_suffix("weight")?.rsplit_once(own)?;
-        Some((layer, format!("{layer}{up}{adapter}weight")))
-    })
-}
-
-/// `settings` are PEFT's.
-pub(super) fn pairs(file: &Checkpoint, settings: &Map<String, Value>) -> Result<Vec<Pair>> {
-    let starts = settings.iter().filter(|(key, _)| key.ends_with("init_lora_weights"));
-    let rewrites = |start: &&str| REWRITING_STARTS.iter().any(|own| start.to_lowercase().starts_with(own));
-    if let Some(start) = starts.filter_map(|(_, start)| start.as_str()).find(rewrites) {
-        return Err(refusal(
-            file,
-            &format!(
-                "was trained on weights that {start:?} had rewritten; save it as a plain LoRA, with PEFT's path_initial_model_for_weight_conversion"
-            ),
-        ));
+    if !words.is_empty() {
+        caveats += &format!("; its bundled embeddings are not implemented, so {words:?} are plain words");
     }
+    let is_pefts = file.has_name_starting("base_model.model.");
+    if is_pefts && settings.is_empty() && !file.names().any(|name| name.ends_with(".alpha")) {
+        caveats += "; its alpha is taken to be its rank, since no adapter_config.json is beside it";
+    }
+    caveats
+}
+
+/// Reads the pair of matrices for each layer. `settings` are PEFT's. Any tensor that is left over is an error.
+pub(super) fn pairs(file: &Checkpoint, settings: &Map<String, Value>) -> Result<Vec<Pair>> {
+    refuse_rewriting_starts(file, settings)?;
     let mut unread: BTreeSet<&str> = file.live_names().filter(|name| !name.starts_with(EMBEDDINGS)).collect();
-    let (mut pairs, mut layers) = (Vec::new(), BTreeSet::new());
+    let mut pairs = Vec::new();
+    let mut layers = BTreeSet::new();
     for down in file.names() {
         let Some((layer, up)) = layer_and_up(down) else { continue };
-        let rank = file.shape(down).and_then(<[usize]>::first).map_or(0.0, |&rank| rank as f32);
         if !layers.insert(layer) {
-            return Err(refusal(
-                file,
-                &format!("holds several adapters for {layer:?}; save each in a file of its own"),
-            ));
+            let problem = format!("holds several adapters for {layer:?}; save each in a file of its own");
+            return Err(refusal(file, &problem));
         }
-        if !(unread.remove(&*up) && unread.remove(down)) {
-            return Err(refusal(file, &format!("lacks {up:?}, so it is not whole")));
+        if !unread.remove(up.as_str()) || !unread.remove(down) {
+            return Err(refusal(file, &format!("lacks {up:?}, so it is not whole")).with_tensor(up));
         }
-        let own_alpha = [format!("{layer}.alpha"), format!("{down}.alpha")]
-            .into_iter()
-            .find(|alpha| unread.remove(&**alpha));
-        let is_number =
-            |name: &str| file.shape(name).is_some_and(|shape| shape.iter().all(|&extent| extent == 1));
-        let scale = match own_alpha {
-            Some(alpha) if is_number(&alpha) => file.values(&alpha)?.first().map(|alpha| alpha / rank),
-            Some(_) => None,
+
+        let rank = match file.shape(down) {
+            Some(&[rank, ..]) => rank as f32,
+            _ => 0.0,
+        };
+        let scale = match take_alpha_name(&mut unread, layer, down) {
+            Some(name) => read_scalar(file, &name)?.map(|alpha| alpha / rank),
             None => stated_scale(settings, layer, rank),
         };
-        let scale = scale
-            .filter(|scale| scale.is_finite())
-            .ok_or_else(|| refusal(file, &format!("has no usable alpha for {layer:?}")))?;
+        let Some(scale) = scale.filter(|scale| scale.is_finite()) else {
+            return Err(refusal(file, &format!("has no usable alpha for {layer:?}")));
+        };
         pairs.push(Pair { layer: layer.into(), down: down.into(), up, scale });
     }
 
-    let kind = unread.iter().find_map(|name| {
-        Some((name, OTHER_KINDS.iter().find(|(part, _)| name.replace(".diffusion", "").contains(part))?.1))
-    });
-    match (kind, unread.first()) {
-        (Some((name, kind)), _) => Err(refusal(
-            file,
-            &format!("is a {kind} adapter (it has {name:?}), and only plain LoRA is implemented"),
-        )),
-        _ if pairs.is_empty() => {
-            Err(refusal(file, "has no pair of LoRA matrices, so it matches nothing; check that it is a LoRA"))
-        }
-        (_, Some(name)) => Err(refusal(
-            file,
-            &format!("has {name:?}, which is no part of a plain LoRA and would be left out"),
-        )),
-        _ => Ok(pairs),
+    refuse_other_kinds(file, &unread)?;
+    if pairs.is_empty() {
+        let problem = "has no pair of LoRA matrices, so it matches nothing; check that it is a LoRA";
+        return Err(refusal(file, problem));
     }
+    if let Some(&name) = unread.first() {
+        let problem = format!("has {name:?}, which is no part of a plain LoRA and would be left out");
+        return Err(refusal(file, &problem).with_tensor(name));
+    }
+    Ok(pairs)
 }
 
-/// By PEFT's settings. Without any, the matrices are already scaled. A pattern that is a regular
-/// expression gives none.
+fn refuse_rewriting_starts(file: &Checkpoint, settings: &Map<String, Value>) -> Result<()> {
+    for (key, value) in settings {
+        if key.ends_with("init_lora_weights")
+            && let Some(start) = value.as_str()
+            && REWRITING_STARTS.iter().any(|rewriting| start.to_lowercase().starts_with(rewriting))
+        {
+            let problem = format!(
+                "was trained on weights that {start:?} had rewritten; save it as a plain LoRA, with PEFT's path_initial_model_for_weight_conversion"
+            );
+            return Err(refusal(file, &problem));
+        }
+    }
+    Ok(())
+}
+
+/// Fails if any tensor that no pair has read belongs to another kind of adapter.
+fn refuse_other_kinds(file: &Checkpoint, unread: &BTreeSet<&str>) -> Result<()> {
+    for &name in unread {
+        // Without this, `.diffusion_model` would look like LyCORIS's `.diff`.
+        let searched = name.replace(".diffusion", "");
+        for (part, kind) in OTHER_KINDS {
+            if searched.contains(part) {
+                let problem =
+                    format!("is a {kind} adapter (it has {name:?}), and only plain LoRA is implemented");
+                return Err(refusal(file, &problem).with_tensor(name));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// If a tensor is a down matrix, this gives its layer and the name of its up matrix.
+fn layer_and_up(down: &str) -> Option<(&str, String)> {
+    let stem = down.strip_suffix("weight")?;
+    for [down_infix, up_infix] in SPELLINGS {
+        // PEFT may put an adapter's name before `weight`.
+        if let Some((layer, adapter)) = stem.rsplit_once(down_infix) {
+            return Some((layer, format!("{layer}{up_infix}{adapter}weight")));
+        }
+    }
+    None
+}
+
+/// Finds the tensor that holds a layer's alpha, if there is one, and marks it as read.
+fn take_alpha_name(unread: &mut BTreeSet<&str>, layer: &str, down: &str) -> Option<String> {
+    let names = [format!("{layer}.alpha"), format!("{down}.alpha")];
+    let name = names.into_iter().find(|name| unread.contains(name.as_str()))?;
+    unread.remove(name.as_str());
+    Some(name)
+}
+
+/// A tensor's value, if it has exactly one.
+fn read_scalar(file: &Checkpoint, name: &str) -> Result<Option<f32>> {
+    let is_scalar = file.shape(name).is_some_and(|shape| shape.iter().all(|&extent| extent == 1));
+    if !is_scalar {
+        return Ok(None);
+    }
+    Ok(file.values(name)?.first().copied())
+}
+
+/// A layer's scale by PEFT's settings. If they state no alpha, the matrices are already scaled. There is no scale
+/// if any pattern of layers is a regular expression, since diffc does not match those.
 fn stated_scale(settings: &Map<String, Value>, layer: &str, rank: f32) -> Option<f32> {
+    // diffusers puts the part's name before each key.
     let part = layer.split('.').next()?;
     let setting = |key: &str| settings.get(&format!("{part}.{key}")).or(settings.get(key));
-    let patterns = || setting("alpha_pattern").and_then(Value::as_object).into_iter().flatten();
-    if patterns().any(|(pattern, _)| pattern.contains(['*', '+', '?', '[', '(', '|', '^', '$', '\\'])) {
-        return None;
+
+    let mut alpha = setting("lora_alpha");
+    if let Some(Value::Object(patterns)) = setting("alpha_pattern") {
+        if patterns.keys().any(|pattern| pattern.contains(['*', '+', '?', '[', '(', '|', '^', '$', '\\'])) {
+            return None;
+        }
+        for (pattern, pattern_alpha) in patterns {
+            if format!(".{layer}").ends_with(&format!(".{pattern}")) {
+                alpha = Some(pattern_alpha);
+                break;
+            }
+        }
     }
-    let own = patterns()
-        .find(|(pattern, _)| format!(".{layer}").ends_with(&format!(".{pattern}")))
-        .map(|(_, alpha)| alpha);
-    let Some(alpha) = own.or(setting("lora_alpha")) else { return Some(1.0) };
-    Some(
-        alpha.as_f64()? as f32
-            / if setting("use_rslora") == Some(&Value::Bool(true)) { rank.sqrt() } else { rank },
-    )
+    let Some(alpha) = alpha else { return Some(1.0) };
+    let is_rank_stabilised = setting("use_rslora") == Some(&Value::Bool(true));
+    let divisor = if is_rank_stabilised { rank.sqrt() } else { rank };
+    Some(alpha.as_f64()? as f32 / divisor)
 }

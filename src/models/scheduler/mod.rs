@@ -86,8 +86,8 @@ const SAMPLERS_KEYS: &[&str] = &[
 ];
 
 /// The sampler that a config's class stands for, if diffc has it.
-fn own_sampler(class: &str, config: &Config) -> Result<Option<Sampler>> {
-    Ok(Some(match class {
+fn sampler_of_class(class: &str, config: &Config) -> Result<Option<Sampler>> {
+    let sampler = match class {
         "DDPMScheduler" | "DDPMParallelScheduler" => Sampler::Ddpm,
         "DDIMScheduler" | "DDIMParallelScheduler" => Sampler::Ddim,
         "PNDMScheduler" => Sampler::Pndm,
@@ -99,7 +99,8 @@ fn own_sampler(class: &str, config: &Config) -> Result<Option<Sampler>> {
         "DPMSolverMultistepScheduler" => Sampler::DpmPlusPlus2m,
         "LCMScheduler" => Sampler::Lcm,
         _ => return Ok(None),
-    }))
+    };
+    Ok(Some(sampler))
 }
 
 /// A scheduler config for a model that comes without one.
@@ -108,7 +109,7 @@ pub(super) fn assumed(mut settings: Value, predicts_v: bool) -> Config {
     Config::new("the default scheduler", settings.as_object().cloned().unwrap_or_default())
 }
 
-/// How a diffusion model samples, without guidance. The config is made to state any `prediction`.
+/// How a diffusion model samples, without guidance. If `prediction` is given, it is also written into the config.
 ///
 /// The default sampler is the config's own for latents, and DDIM for pixels. A setting that the default cannot
 /// follow fails the compile. A setting that only another sampler cannot follow is refused with that sampler.
@@ -118,34 +119,17 @@ pub(super) fn diffusion(
     sampled: Sampled,
     assumptions: &mut Vec<String>,
 ) -> Result<Sampling> {
-    let mut shared = config.clone();
-    shared.require(CLASS_KEY, &CLASSES.map(Value::from))?;
-    shared.require("thresholding", &[false.into()])?;
-    shared.ignore(&["dynamic_thresholding_ratio", "sample_max_value"]);
-    let stated = shared.take("prediction_type", format::Prediction::Epsilon)?;
-    let alphas_cumprod = betas::alphas_cumprod(&mut shared)?;
-    shared.ignore(SAMPLERS_KEYS);
-    shared.finish()?;
+    let (stated, alphas_cumprod) = read_shared_settings(config.clone())?;
 
     let class = config.peek(CLASS_KEY, String::new())?;
     let default = match sampled {
-        Sampled::Latents => own_sampler(&class, config)?,
+        Sampled::Latents => sampler_of_class(&class, config)?,
         Sampled::Pixels => Some(Sampler::Ddim),
     };
+    // The schedule is read here only so that a setting which the default sampler cannot follow is an error.
     schedule::read(config, default.unwrap_or(Sampler::Ddim))?;
 
-    // What the artifact records must not name a path of this machine.
-    let anonymous = config.called("the model's scheduler config");
-    let mut samplers = BTreeMap::new();
-    for sampler in SAMPLERS {
-        let offer = match schedule::read(&anonymous, sampler) {
-            Ok(schedule) => Offer::Schedule(schedule),
-            Err(failure) => {
-                Offer::Refusal(format!("{failure}. Choose another option `sampler` than {sampler}"))
-            }
-        };
-        samplers.insert(sampler.to_string(), offer);
-    }
+    let mut samplers = offers(config);
     if default.is_none() {
         let names = SAMPLERS.map(|sampler| sampler.to_string()).join(", ");
         let why = format!(
@@ -162,10 +146,43 @@ pub(super) fn diffusion(
     if let Some(chosen) = chosen {
         config.set("prediction_type", serde_json::json!(chosen));
     }
+    let default_sampler = match default {
+        Some(sampler) => sampler.to_string(),
+        None => class,
+    };
     Ok(Sampling {
-        default_sampler: default.map_or(class, |sampler| sampler.to_string()),
+        default_sampler,
         default_steps: DEFAULT_STEPS.min(alphas_cumprod.len() as u32),
         guides: false,
         process: Process::Diffusion { prediction: chosen.unwrap_or(stated), alphas_cumprod, samplers },
     })
+}
+
+/// Reads what every sampler shares, which is the prediction type and `alphas_cumprod`. It fails on an unknown key.
+fn read_shared_settings(mut config: Config) -> Result<(format::Prediction, Vec<f32>)> {
+    config.require(CLASS_KEY, &CLASSES.map(Value::from))?;
+    config.require("thresholding", &[false.into()])?;
+    config.ignore(&["dynamic_thresholding_ratio", "sample_max_value"]);
+    let prediction = config.take("prediction_type", format::Prediction::Epsilon)?;
+    let alphas_cumprod = betas::alphas_cumprod(&mut config)?;
+    config.ignore(SAMPLERS_KEYS);
+    config.finish()?;
+    Ok((prediction, alphas_cumprod))
+}
+
+/// Each sampler's schedule, or the reason why the sampler cannot follow the config.
+fn offers(config: &Config) -> BTreeMap<String, Offer> {
+    // A refusal is stored in the artifact, so it must not name the config's path.
+    let anonymous = config.called("the model's scheduler config");
+    let mut offers = BTreeMap::new();
+    for sampler in SAMPLERS {
+        let offer = match schedule::read(&anonymous, sampler) {
+            Ok(schedule) => Offer::Schedule(schedule),
+            Err(failure) => {
+                Offer::Refusal(format!("{failure}. Choose another option `sampler` than {sampler}"))
+            }
+        };
+        offers.insert(sampler.to_string(), offer);
+    }
+    offers
 }

@@ -1,10 +1,11 @@
-//! One sampler's settings. A key that the config lacks has that sampler's class's default, and a key
-//! that the class does not take has no effect.
+//! Reads one sampler's settings as its class in diffusers would. A key that the config lacks has the class's
+//! default, and a key that the class does not take has no effect.
 
 use diffc_runtime::Sampler;
 use diffc_runtime::internal::{Schedule, Sigmas, Solver, Spacing, Variance};
 use serde_json::Value;
 
+use super::betas::ZERO_SNR;
 use crate::Result;
 use crate::source::Config;
 
@@ -15,14 +16,15 @@ pub(super) fn flag(config: &Config, key: &str) -> Result<bool> {
 
 /// A word that must be one of `allowed`, of which the first is the default.
 fn word(config: &Config, key: &str, allowed: &[&str]) -> Result<String> {
-    config.clone().require(key, &allowed.iter().map(|&word| word.into()).collect::<Vec<_>>())?;
+    let values: Vec<Value> = allowed.iter().map(|&word| word.into()).collect();
+    config.clone().require(key, &values)?;
     config.peek(key, allowed[0].into())
 }
 
 fn positive(config: &Config, key: &str) -> Result<Option<f64>> {
     match config.peek::<Option<f64>>(key, None)? {
         Some(value) if value <= 0.0 || !(value as f32).is_finite() => {
-            Err(config.invalid(&format!("{key:?} must be positive")))
+            Err(config.invalid(&format!("{key:?} must be positive")).with_setting(key))
         }
         value => Ok(value),
     }
@@ -33,12 +35,16 @@ pub(super) fn read(config: &Config, sampler: Sampler) -> Result<Schedule> {
     let is_solver = matches!(sampler, DpmPlusPlus2m | DpmPlusPlus2mKarras);
     let works_in_sigmas = is_solver || matches!(sampler, Euler | EulerAncestral);
     let clips = matches!(sampler, Ddpm | Ddim | Lcm) && config.peek("clip_sample", sampler != Lcm)?;
+    let default_spacing = if works_in_sigmas { Spacing::Linspace } else { Spacing::Leading };
+    let spacing = config.peek("timestep_spacing", default_spacing)?;
+    let steps_offset = config.peek("steps_offset", 0)?;
+    let zero_snr = sampler != Pndm && flag(config, ZERO_SNR)?;
+    let clip_range = positive(config, "clip_sample_range")?.unwrap_or(1.0);
     let mut schedule = Schedule {
-        spacing: config
-            .peek("timestep_spacing", if works_in_sigmas { Spacing::Linspace } else { Spacing::Leading })?,
-        steps_offset: config.peek("steps_offset", 0)?,
-        zero_snr: sampler != Pndm && flag(config, "rescale_betas_zero_snr")?,
-        clip: clips.then_some(positive(config, "clip_sample_range")?.unwrap_or(1.0) as f32),
+        spacing,
+        steps_offset,
+        zero_snr,
+        clip: if clips { Some(clip_range as f32) } else { None },
         variance: config.peek::<Option<_>>("variance_type", None)?.unwrap_or(Variance::FixedSmall),
         set_alpha_to_one: config.peek("set_alpha_to_one", sampler != Pndm)?,
         skip_prk_steps: flag(config, "skip_prk_steps")?,
@@ -56,15 +62,15 @@ pub(super) fn read(config: &Config, sampler: Sampler) -> Result<Schedule> {
     }
     if sampler == Euler || is_solver {
         config.clone().require("use_beta_sigmas", &[false.into(), Value::Null])?;
-        // Lu's λ are evenly spaced in log σ too.
+        // Lu's schedule spaces λ evenly, which spaces log σ evenly, as the exponential schedule does.
         let is_lu = is_solver && flag(config, "use_lu_lambdas")?;
         if sampler == DpmPlusPlus2mKarras || flag(config, "use_karras_sigmas")? {
             schedule.sigmas = Sigmas::Karras;
         } else if is_lu || flag(config, "use_exponential_sigmas")? {
             schedule.sigmas = Sigmas::Exponential;
         }
-        (schedule.sigma_min, schedule.sigma_max) =
-            (positive(config, "sigma_min")?, positive(config, "sigma_max")?);
+        schedule.sigma_min = positive(config, "sigma_min")?;
+        schedule.sigma_max = positive(config, "sigma_max")?;
         schedule.ends_at_zero = word(config, "final_sigmas_type", &["zero", "sigma_min"])? == "zero";
         if is_solver {
             schedule.solver = solver(config, is_lu || schedule.sigmas == Sigmas::Karras)?;
@@ -73,7 +79,8 @@ pub(super) fn read(config: &Config, sampler: Sampler) -> Result<Schedule> {
     Ok(schedule)
 }
 
-/// diffusers reads the words of DEIS and UniPC as its own defaults.
+/// Reads DPM-Solver's settings. A config of DEIS or UniPC has other values for `solver_type` and
+/// `algorithm_type`, and diffusers replaces those with DPM-Solver's defaults.
 fn solver(config: &Config, rounds_timesteps: bool) -> Result<Solver> {
     let mut checked = config.clone();
     checked.require("solver_order", &[2.into(), 1.into()])?;

@@ -19,7 +19,7 @@ pub(crate) fn is_cut(tensors: &Tensors) -> bool {
     is_unet && tensors.file.module.last_listed.is_some() && !is_whole
 }
 
-/// Fails on a cut listing. It is for a listing that stops too early for its architecture to be read off it.
+/// Fails if the listing is cut. Callers use it where the architecture cannot be read off the part that is left.
 pub(crate) fn check_uncut(tensors: &Tensors) -> Result<()> {
     if !is_cut(tensors) {
         return Ok(());
@@ -32,20 +32,21 @@ pub(crate) fn check_uncut(tensors: &Tensors) -> Result<()> {
     )))
 }
 
-/// Whether the listing has all of a layer's tensors. They end with its bias, if it has one.
+/// Whether the listing has all of a layer's tensors. The bias is listed last, so the listing's last layer is
+/// known to be whole only if its bias is there.
 pub(super) fn is_whole(listing: &Tensors, layer: &str, form: &Form) -> bool {
     let module = listing.naming.tensor(&form.name(layer, ""));
     let is_last = listing.file.module.last_listed.as_ref().is_some_and(|last| last.starts_with(&module));
-    form.has_matrix() && (!is_last || form.has(BIAS) || form.has(BIAS_COUNTS) && form.has(BIAS_STEPS))
+    let has_bias = form.has(BIAS) || form.has(BIAS_COUNTS) && form.has(BIAS_STEPS);
+    form.has_matrix() && (!is_last || has_bias)
 }
 
-/// What a layer does, whichever block it is in. The way up mirrors the way down.
+/// Names what a layer does, whichever block it is in. The role is the last two words of the layer's path, and a
+/// layer of the way up has the role of its mirror image in the way down.
 fn role(layer: &str) -> String {
     let words: Vec<&str> = layer.split('.').filter(|segment| segment.parse::<usize>().is_err()).collect();
-    words[words.len().saturating_sub(2)..]
-        .join(".")
-        .replace("upsamplers", "downsamplers")
-        .replace("conv_out", "conv_in")
+    let last_two = words[words.len().saturating_sub(2)..].join(".");
+    last_two.replace("upsamplers", "downsamplers").replace("conv_out", "conv_in")
 }
 
 /// The forms of the listed layers, by role.
@@ -60,41 +61,65 @@ impl Peers {
         Self(forms)
     }
 
-    /// The one form that a layer's peers have, and that starts as the listing does.
+    /// The form of a layer that the listing lacks, wholly or in part. Exactly one form of its role must include
+    /// the tensors that are listed for it.
     pub(super) fn form(&self, listing: &Tensors, layer: &str) -> Result<Form> {
-        let (start, role) = (Form::of(listing, layer), role(layer));
+        let listed = Form::of(listing, layer);
+        let role = role(layer);
+        // The way down may have no shortcut, and then a resnet's first convolution stands for it.
         let peers = self.0.get(&role).or_else(|| self.0.get(&role.replace("conv_shortcut", "conv1")));
-        match peers.into_iter().flatten().filter(|form| form.continues(&start)).collect::<Vec<_>>()[..] {
-            [only] => Ok(only.clone()),
-            _ => Err(Failure::model(format!(
-                "{:?} is cut, and which tensors {layer:?} has is unknown, since the listed layers of its role do not agree on \
-                 that. Give the whole listing, or the values with the option `weights`",
-                listing.file.path
-            ))),
+        let candidates: Vec<&Form> =
+            peers.into_iter().flatten().filter(|form| form.continues(&listed)).collect();
+        if let [only] = candidates[..] {
+            return Ok(only.clone());
         }
+        Err(Failure::model(format!(
+            "{:?} is cut, and which tensors {layer:?} has is unknown, since the listed layers of its role do not agree on \
+             that. Give the whole listing, or the values with the option `weights`",
+            listing.file.path
+        )))
     }
 }
 
-/// The tensors that a cut listing lacks because of the cut. One that it lacks before that is a fault.
+/// The tensors that a cut listing lacks because of the cut. A tensor that is missing before the cut is not among
+/// them, so it is still reported as an error.
 pub(crate) fn past_the_cut(
     found: &Found,
     stages: &[Stage],
     assumptions: &mut Vec<String>,
 ) -> HashSet<String> {
-    let listing = found.tensors.as_deref().filter(|listing| is_cut(listing));
-    let Some((listing, last)) = listing.and_then(|own| Some((own, own.file.module.last_listed.as_ref()?)))
-    else {
-        return HashSet::new();
-    };
-    // Exporters differ on the order of a resnet's layers.
-    let module = last.rsplitn(if last.contains("resnets.") { 3 } else { 2 }, '.').last().unwrap_or(last);
-    let names = stages.iter().flat_map(Stage::source_tensors).map(|(name, _)| name);
-    let after = names.skip_while(|name| !listing.naming.tensor(name).starts_with(&format!("{module}.")));
-    let missing: HashSet<String> = after.filter(|name| !listing.has_tensor(name)).map(Into::into).collect();
-    let forms =
-        if found.values.is_some() { "the weights have it" } else { "the listed ones of its role are" };
-    assumptions.extend((!missing.is_empty()).then(|| {
-        format!("the listing stops after {last:?}, so {} tensors are inferred: each missing layer is stored as {forms}", missing.len())
-    }));
+    let mut missing = HashSet::new();
+    let Some(listing) = found.tensors.as_deref().filter(|listing| is_cut(listing)) else { return missing };
+    let Some(last) = &listing.file.module.last_listed else { return missing };
+
+    let cut_module = module_of_cut(last);
+    let mut has_reached_cut = false;
+    for (name, _) in stages.iter().flat_map(Stage::source_tensors) {
+        has_reached_cut |= listing.naming.tensor(name).starts_with(&cut_module);
+        if has_reached_cut && !listing.has_tensor(name) {
+            missing.insert(name.to_owned());
+        }
+    }
+    if !missing.is_empty() {
+        let count = missing.len();
+        let forms =
+            if found.values.is_some() { "the weights have it" } else { "the listed ones of its role are" };
+        assumptions.push(format!(
+            "the listing stops after {last:?}, so {count} tensors are inferred: each missing layer is stored as {forms}"
+        ));
+    }
     missing
+}
+
+/// The path, with a last dot, of the module that a listing was cut in. It is the layer of the last listed tensor.
+/// In a resnet it is the whole resnet, since exporters differ on the order of a resnet's layers.
+fn module_of_cut(last_listed: &str) -> String {
+    let segments_to_drop = if last_listed.contains("resnets.") { 2 } else { 1 };
+    let mut module = last_listed;
+    for _ in 0..segments_to_drop {
+        if let Some((parent, _)) = module.rsplit_once('.') {
+            module = parent;
+        }
+    }
+    format!("{module}.")
 }

@@ -16,12 +16,13 @@ pub(crate) const BIAS: &str = "bias";
 pub(crate) const BIAS_COUNTS: &str = "bias:qs";
 pub(crate) const BIAS_STEPS: &str = "bias:d";
 
-/// Projections that are grouped may share these with each other.
+/// These tensors act on a layer's input. The projections in one group may share them.
 const OF_INPUT: [&str; 3] = [PREMUL, SCALE, RSCALE];
 const OF_LAYER: [&str; 7] = [WEIGHT, BYTES, STEPS, ZERO_POINTS, BIAS, BIAS_COUNTS, BIAS_STEPS];
+/// The modules that sharktank may put between an attention and its projections.
 const GROUPS: [&str; 2] = ["to_qkv", "to_kv"];
 
-/// With any tensor of the first list, a layer needs all of the second.
+/// A layer that has any tensor of the first list must have every tensor of the second.
 const NEEDS: [(&[&str], &[&str]); 2] = [
     (&[SCALE, RSCALE, BYTES, STEPS, ZERO_POINTS], &[SCALE, RSCALE, BYTES, STEPS]),
     (&[BIAS_COUNTS, BIAS_STEPS], &[BIAS_COUNTS, BIAS_STEPS]),
@@ -50,18 +51,22 @@ pub(crate) fn matrix_shape(tensors: &Tensors, weight: &str) -> Option<Vec<usize>
     [WEIGHT, BYTES].into_iter().find_map(|kind| tensors.exact_shape(&form.name(layer, kind)))
 }
 
+/// The group that a file has an attention's projection in, if it has it in one.
 fn group(tensors: &Tensors, layer: &str) -> Option<&'static str> {
-    let (attention, projection) = layer.rsplit_once('.').filter(|(_, own)| own.starts_with("to_"))?;
+    let (attention, projection) = layer.rsplit_once('.')?;
+    if !projection.starts_with("to_") {
+        return None;
+    }
     GROUPS.into_iter().find(|group| tensors.has(&format!("{attention}.{group}.{projection}")))
 }
 
-/// It holds no layer's name, so layers that are stored alike have equal forms.
+/// How a layer is stored. A form holds no layer's name, so layers that are stored alike have equal forms.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Form {
     kinds: BTreeSet<&'static str>,
     /// The module between an attention and this projection of it.
     group: Option<&'static str>,
-    /// Whether the input's tensors are the group's.
+    /// Whether the tensors that act on the input belong to the group, and not to this projection.
     shares_input: bool,
 }
 
@@ -70,11 +75,11 @@ impl Form {
         let mut form = Self { group: group(tensors, layer), ..Self::default() };
         form.shares_input =
             form.group.is_some() && !OF_INPUT.iter().any(|kind| tensors.has_tensor(&form.name(layer, kind)));
-        form.kinds = OF_INPUT
-            .into_iter()
-            .chain(OF_LAYER)
-            .filter(|kind| tensors.has_tensor(&form.name(layer, kind)))
-            .collect();
+        for kind in OF_INPUT.into_iter().chain(OF_LAYER) {
+            if tensors.has_tensor(&form.name(layer, kind)) {
+                form.kinds.insert(kind);
+            }
+        }
         form
     }
 
@@ -86,37 +91,37 @@ impl Form {
         self.has(WEIGHT) || self.has(BYTES)
     }
 
-    /// Whether a listing of this form could be cut to leave the other.
+    /// Whether this form has every tensor of `start`, so that cutting its listing could leave `start`.
     pub(super) fn continues(&self, start: &Self) -> bool {
         self.kinds.is_superset(&start.kinds)
     }
 
     /// The name of one of a layer's tensors.
     pub(super) fn name(&self, layer: &str, kind: &str) -> String {
-        match self.group.zip(layer.rsplit_once('.')) {
-            Some((group, (attention, _))) if self.shares_input && OF_INPUT.contains(&kind) => {
-                format!("{attention}.{group}.{kind}")
+        if let Some(group) = self.group
+            && let Some((attention, projection)) = layer.rsplit_once('.')
+        {
+            if self.shares_input && OF_INPUT.contains(&kind) {
+                return format!("{attention}.{group}.{kind}");
             }
-            Some((group, (attention, projection))) => format!("{attention}.{group}.{projection}.{kind}"),
-            None => format!("{layer}.{kind}"),
+            return format!("{attention}.{group}.{projection}.{kind}");
         }
+        format!("{layer}.{kind}")
     }
 
-    /// Fails on a layer of a file that has only some of its quantiser's tensors.
-    pub(super) fn checked(self, tensors: &Tensors, layer: &str) -> Result<Self> {
-        let spell = |kind: &str| tensors.naming.tensor(&self.name(layer, kind));
-        for (any, all) in NEEDS {
-            if let Some((present, absent)) =
-                any.iter().find(|kind| self.has(kind)).zip(all.iter().find(|kind| !self.has(kind)))
-            {
-                return Err(Failure::weights(format!(
-                    "{:?} has {:?} but no {:?}, and a quantised layer needs both. Check that the file is whole",
-                    tensors.file.path,
-                    spell(present),
-                    spell(absent)
-                )));
-            }
+    /// Fails if a file has only some of the tensors of a layer's quantiser.
+    pub(super) fn check(&self, tensors: &Tensors, layer: &str) -> Result<()> {
+        for (any_of, all_of) in NEEDS {
+            let Some(present) = any_of.iter().find(|kind| self.has(kind)) else { continue };
+            let Some(absent) = all_of.iter().find(|kind| !self.has(kind)) else { continue };
+            let present = tensors.naming.tensor(&self.name(layer, present));
+            let absent = tensors.naming.tensor(&self.name(layer, absent));
+            let message = format!(
+                "{:?} has {present:?} but no {absent:?}, and a quantised layer needs both. Check that the file is whole",
+                tensors.file.path
+            );
+            return Err(Failure::weights(message).with_tensor(absent));
         }
-        Ok(self)
+        Ok(())
     }
 }

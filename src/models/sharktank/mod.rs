@@ -12,7 +12,7 @@ mod values;
 
 use std::collections::{BTreeMap, HashSet};
 
-use diffc_ir::{Graph, TypeError};
+use diffc_ir::{Graph, TypeError, Weights};
 use safetensors::Dtype;
 
 pub(crate) use self::cut::{check_uncut, is_cut, past_the_cut};
@@ -38,13 +38,19 @@ pub(super) fn is_in(found: &Found) -> bool {
 
 /// Rewrites the layers of a part's stages as its files store them.
 pub(super) fn respell(found: &Found, values: &Values, stages: &mut [Stage]) -> Result<()> {
-    if found.network.is_none() || !is_in(found) && !found.tensors.as_deref().is_some_and(is_cut) {
+    let has_cut_listing = found.tensors.as_deref().is_some_and(is_cut);
+    let needs_rewriting = found.network.is_some() && (is_in(found) || has_cut_listing);
+    if !needs_rewriting {
         return Ok(());
     }
-    found.files().try_for_each(|tensors| refuse_fp8_attention(tensors))?;
+    for tensors in found.files() {
+        refuse_fp8_attention(tensors)?;
+    }
     for stage in stages {
+        // Every instance of a stage has the same layers.
         let first = stage.instances[0].graph.clone();
-        let forms = forms(found, &Layer::all(&first).map(|(_, layer)| layer.name).collect::<Vec<_>>())?;
+        let layers: Vec<&str> = Layer::all(&first).map(|(_, layer)| layer.name).collect();
+        let forms = forms(found, &layers)?;
         for instance in &mut stage.instances {
             instance.graph = rewrite(&instance.graph, &forms, values)?;
         }
@@ -53,28 +59,32 @@ pub(super) fn respell(found: &Found, values: &Values, stages: &mut [Stage]) -> R
 }
 
 fn refuse_fp8_attention(tensors: &Tensors) -> Result<()> {
-    match tensors
-        .file
-        .names()
-        .find(|name| name.split(['.', ':']).any(|segment| FP8_ATTENTION.contains(&segment)))
-    {
-        Some(name) => Err(Failure::model(format!(
-            "{:?} has {name:?}, a quantiser for fp8 attention, which diffc does not implement; give an export with float attention",
-            tensors.file.path
-        ))),
-        None => Ok(()),
+    for name in tensors.file.names() {
+        if name.split(['.', ':']).any(|segment| FP8_ATTENTION.contains(&segment)) {
+            let message = format!(
+                "{:?} has {name:?}, a quantiser for fp8 attention, which diffc does not implement; give an export with float attention",
+                tensors.file.path
+            );
+            return Err(Failure::model(message).with_tensor(name));
+        }
     }
+    Ok(())
 }
 
-/// Each layer as the model's own file has it. Past a cut, it is as the weights or its peers are.
+/// Finds how each layer is stored. The model's own file decides. For a layer that a cut listing lacks, the file
+/// of values decides, or else the listed layers of the same role do.
 fn forms<'a>(found: &Found, layers: &[&'a str]) -> Result<BTreeMap<&'a str, Form>> {
     let mut forms = BTreeMap::new();
     for tensors in found.files() {
         let is_cut = is_cut(tensors);
         for &layer in layers {
+            if forms.contains_key(layer) {
+                continue;
+            }
             let form = Form::of(tensors, layer);
-            if !forms.contains_key(layer) && (!is_cut || cut::is_whole(tensors, layer, &form)) {
-                forms.insert(layer, form.checked(tensors, layer)?);
+            if !is_cut || cut::is_whole(tensors, layer, &form) {
+                form.check(tensors, layer)?;
+                forms.insert(layer, form);
             }
         }
     }
@@ -90,34 +100,40 @@ fn forms<'a>(found: &Found, layers: &[&'a str]) -> Result<BTreeMap<&'a str, Form
 }
 
 fn rewrite(old: &Graph, forms: &BTreeMap<&str, Form>, values: &Values) -> Result<Graph, TypeError> {
-    let replaced: HashSet<_> = Layer::all(old).flat_map(|(value, _)| &old[value].args[1..]).collect();
+    let float_weights: HashSet<_> = Layer::all(old).flat_map(|(value, _)| &old[value].args[1..]).collect();
     old.rewrite(|new, value, node| match Layer::of(old, value) {
         Some(layer) => {
             let form = &forms[layer.name];
-            let is_unsigned = matches!(values, Values::File(tensors) if {
-                let name = tensors.naming.tensor(&form.name(layer.name, BYTES));
-                tensors.file.dtype(&name, layer.shape.iter().product()) == Some(Dtype::U8)
-            });
+            let is_unsigned = has_unsigned_bytes(values, &layer, form);
             Expansion { layer, form, is_unsigned }.add(new, &node)
         }
-        // Only its layer reads this stand-in, and that adds weights of its own.
-        None if replaced.contains(&value) => Ok(value),
+        // A layer's float weights are not copied, since its expansion adds the weights that it needs. Nothing
+        // reads the value that is returned for them.
+        None if float_weights.contains(&value) => Ok(value),
         None => new.add(node),
     })
+}
+
+fn has_unsigned_bytes(values: &Values, layer: &Layer<'_>, form: &Form) -> bool {
+    let Values::File(tensors) = values else { return false };
+    let stored_name = tensors.naming.tensor(&form.name(layer.name, BYTES));
+    tensors.file.dtype(&stored_name, layer.shape.iter().product()) == Some(Dtype::U8)
 }
 
 /// Fails on a scale that is zero or not finite, before any matrix is read.
 pub(super) fn check_scales(stage: &Stage) -> Result<()> {
     let Values::File(tensors) = &stage.values else { return Ok(()) };
     for (name, shape) in stage.source_tensors().filter(|(name, _)| is_quantisers(name)) {
-        let values = diffc_ir::Weights::read(&**tensors, name, shape)?;
-        if [SCALE, RSCALE, STEPS, BIAS_STEPS].iter().any(|kind| name.ends_with(kind)) && values.contains(&0.0)
-        {
-            return Err(Failure::weights(format!(
-                "tensor {:?} of {:?} is a scale, and holds a zero, which would erase its layer's values; quantise the model again",
-                tensors.naming.tensor(name),
+        // Reading a tensor fails if any of its values is not finite.
+        let values = tensors.read(name, shape)?;
+        let is_scale = [SCALE, RSCALE, STEPS, BIAS_STEPS].iter().any(|kind| name.ends_with(kind));
+        if is_scale && values.contains(&0.0) {
+            let stored_name = tensors.naming.tensor(name);
+            let message = format!(
+                "tensor {stored_name:?} of {:?} is a scale, and holds a zero, which would erase its layer's values; quantise the model again",
                 tensors.file.path
-            )));
+            );
+            return Err(Failure::weights(message).with_tensor(stored_name));
         }
     }
     Ok(())

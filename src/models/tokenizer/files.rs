@@ -56,7 +56,7 @@ struct Settings {
     pad_token: Option<Special>,
     unk_token: Option<Special>,
     added_tokens_decoder: Option<BTreeMap<u32, Listed>>,
-    /// Unset, it is saved as 1e30.
+    /// transformers saves 1e30 here when the length is not set.
     model_max_length: Option<f64>,
 }
 
@@ -65,70 +65,82 @@ struct Files<'a> {
     subfolder: &'a str,
 }
 
+/// The tokens that are matched whole, before any text is split. Both maps are keyed by a token's text.
+#[derive(Default)]
+struct AddedTokens {
+    ids: BTreeMap<String, u32>,
+    normalized: HashMap<String, bool>,
+}
+
+impl AddedTokens {
+    fn into_list(self) -> Vec<AddedToken> {
+        let mut tokens = Vec::new();
+        for (text, id) in self.ids {
+            let normalized = self.normalized.get(&text).copied().unwrap_or(true);
+            tokens.push(AddedToken { text, id, normalized });
+        }
+        tokens
+    }
+}
+
 /// The vocabulary in a subfolder, if it has one.
 pub(crate) fn read(folder: &dyn Folder, subfolder: &str) -> Result<Option<Vocabulary>> {
     let files = Files { folder, subfolder };
-    let mut settings: Settings = files.json("tokenizer_config.json")?.unwrap_or_default();
-    let (mut ids, mut normalized) = (BTreeMap::new(), HashMap::new());
-    match settings.added_tokens_decoder.take() {
-        Some(listed) => listed.into_iter().for_each(|(id, token)| {
-            normalized.insert(token.content.clone(), token.normalized);
-            ids.insert(token.content, id);
-        }),
-        // In older folders these files have the last word. Only the first gives SD 2 its padding.
-        None => {
-            let map: Settings = files.json("special_tokens_map.json")?.unwrap_or_default();
-            settings.bos_token = map.bos_token.or(settings.bos_token);
-            settings.eos_token = map.eos_token.or(settings.eos_token);
-            settings.pad_token = map.pad_token.or(settings.pad_token);
-            settings.unk_token = map.unk_token.or(settings.unk_token);
-            ids = files.json("added_tokens.json")?.unwrap_or_default();
-        }
-    }
+    let (settings, mut added) = files.settings()?;
     let Some(Saved { model, added_tokens }) = files.encoding()? else { return Ok(None) };
-    for Listed { content, id, normalized: is_normalized } in added_tokens {
-        ids.extend(id.map(|id| (content.clone(), id)));
-        normalized.insert(content, is_normalized);
+    for token in added_tokens {
+        if let Some(id) = token.id {
+            added.ids.insert(token.content.clone(), id);
+        }
+        added.normalized.insert(token.content, token.normalized);
     }
 
-    let mut special = |token: Option<Special>, default: &str| {
-        let (text, is_normalized) = match token {
-            Some(Special::Token(token)) => (token.content, token.normalized),
-            Some(Special::Text(text)) => (text, false),
-            None => (default.into(), false),
-        };
-        let id = ids.get(&text).or(model.vocab.get(&text)).copied().ok_or_else(|| files.lacks(&text))?;
-        normalized.entry(text.clone()).or_insert(is_normalized);
-        ids.insert(text, id);
-        Ok::<_, Failure>(id)
-    };
-    let (start, end) = (special(settings.bos_token, START)?, special(settings.eos_token, END)?);
-    let (unknown, pad) = (special(settings.unk_token, END)?, special(settings.pad_token, END)?);
-    let added = |(text, id): (String, u32)| AddedToken {
-        normalized: *normalized.get(&text).unwrap_or(&true),
-        text,
-        id,
-    };
+    let start = files.add_special(settings.bos_token, START, &model, &mut added)?;
+    let end = files.add_special(settings.eos_token, END, &model, &mut added)?;
+    let unknown = files.add_special(settings.unk_token, END, &model, &mut added)?;
+    let pad = files.add_special(settings.pad_token, END, &model, &mut added)?;
     Ok(Some(Vocabulary {
         table: files.table(&model, unknown)?,
         start,
         end,
         pad,
-        added: ids.into_iter().map(added).collect(),
+        added: added.into_list(),
         length: settings.model_max_length.map(|length| length as usize),
     }))
 }
 
 impl Files<'_> {
     fn text(&self, name: &str) -> Result<Option<String>> {
-        self.folder.file(&format!("{}/{name}", self.subfolder))?.map(|path| read_text(&path)).transpose()
+        let Some(path) = self.folder.file(&format!("{}/{name}", self.subfolder))? else { return Ok(None) };
+        Ok(Some(read_text(&path)?))
     }
 
     fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        let parse = |text: String| {
-            serde_json::from_str(&text).map_err(|error| self.damaged(&format!("{name}: {error}")))
-        };
-        self.text(name)?.map(parse).transpose()
+        let Some(text) = self.text(name)? else { return Ok(None) };
+        let value = serde_json::from_str(&text).map_err(|error| self.damaged(&format!("{name}: {error}")))?;
+        Ok(Some(value))
+    }
+
+    /// Reads the tokenizer's settings, and the added tokens that are listed with them.
+    fn settings(&self) -> Result<(Settings, AddedTokens)> {
+        let mut settings: Settings = self.json("tokenizer_config.json")?.unwrap_or_default();
+        let mut added = AddedTokens::default();
+        if let Some(listed) = settings.added_tokens_decoder.take() {
+            for (id, token) in listed {
+                added.normalized.insert(token.content.clone(), token.normalized);
+                added.ids.insert(token.content, id);
+            }
+        } else {
+            // In an older folder, two more files override the config. SD 2's padding token is stated only in
+            // special_tokens_map.json.
+            let map: Settings = self.json("special_tokens_map.json")?.unwrap_or_default();
+            settings.bos_token = map.bos_token.or(settings.bos_token);
+            settings.eos_token = map.eos_token.or(settings.eos_token);
+            settings.pad_token = map.pad_token.or(settings.pad_token);
+            settings.unk_token = map.unk_token.or(settings.unk_token);
+            added.ids = self.json("added_tokens.json")?.unwrap_or_default();
+        }
+        Ok((settings, added))
     }
 
     fn encoding(&self) -> Result<Option<Saved>> {
@@ -137,25 +149,48 @@ impl Files<'_> {
         }
         match (self.json("vocab.json")?, self.text("merges.txt")?) {
             (None, None) => Ok(None),
-            (Some(vocab), Some(merges)) => {
-                let lines = merges
-                    .lines()
-                    .map(str::trim)
-                    .filter(|line| !line.is_empty() && !line.starts_with("#version"));
-                let merges = lines.map(|line| Merge::Line(line.into())).collect();
+            (Some(vocab), Some(text)) => {
+                let mut merges = Vec::new();
+                for line in text.lines().map(str::trim) {
+                    if !line.is_empty() && !line.starts_with("#version") {
+                        merges.push(Merge::Line(line.into()));
+                    }
+                }
                 Ok(Some(Saved { model: Encoding { vocab, merges }, added_tokens: Vec::new() }))
             }
             _ => Err(self.damaged("it has only one of vocab.json and merges.txt")),
         }
     }
 
-    fn table(&self, Encoding { vocab, merges }: &Encoding, unknown: u32) -> Result<Vec<u32>> {
+    /// Puts a special token among the added ones, and returns its id. `default` is its text if none is stated.
+    fn add_special(
+        &self,
+        token: Option<Special>,
+        default: &str,
+        encoding: &Encoding,
+        added: &mut AddedTokens,
+    ) -> Result<u32> {
+        let (text, is_normalized) = match token {
+            Some(Special::Token(token)) => (token.content, token.normalized),
+            Some(Special::Text(text)) => (text, false),
+            None => (default.into(), false),
+        };
+        let Some(&id) = added.ids.get(&text).or(encoding.vocab.get(&text)) else {
+            return Err(self.lacks(&text));
+        };
+        added.normalized.entry(text.clone()).or_insert(is_normalized);
+        added.ids.insert(text, id);
+        Ok(id)
+    }
+
+    /// Builds a [`Vocabulary`]'s table. A symbol that the vocabulary lacks gets the id `unknown`.
+    fn table(&self, encoding: &Encoding, unknown: u32) -> Result<Vec<u32>> {
+        let Encoding { vocab, merges } = encoding;
+        let symbol_id = |symbol: String| vocab.get(&symbol).copied().unwrap_or(unknown);
         let mut table = vec![unknown; SYMBOLS];
         for (byte, symbol) in bytes_by_id() {
-            for (first, suffix) in [(0, ""), (256, END_OF_WORD)] {
-                table[first + usize::from(byte)] =
-                    *vocab.get(&format!("{symbol}{suffix}")).unwrap_or(&unknown);
-            }
+            table[usize::from(byte)] = symbol_id(symbol.to_string());
+            table[256 + usize::from(byte)] = symbol_id(format!("{symbol}{END_OF_WORD}"));
         }
         for merge in merges {
             let (left, right) = match merge {

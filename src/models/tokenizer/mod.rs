@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 pub(super) use self::files::read;
 
-/// Pairs of little-endian u16 ids. Its credit and licence are beside it.
+/// CLIP's merges, as pairs of little-endian u16 ids. The file's credit and licence are beside it.
 const CLIP_MERGES: &[u8] = include_bytes!("clip-merges.bin");
 
 const START: &str = "<|startoftext|>";
@@ -17,7 +17,8 @@ const END: &str = "<|endoftext|>";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Vocabulary {
-    /// The ids of the symbols, then each merge's left part, right part and result.
+    /// The id of each byte, and of each byte at the end of a word. After those come three ids for each merge:
+    /// its left part, its right part and its result.
     table: Vec<u32>,
     start: u32,
     pub(crate) end: u32,
@@ -28,50 +29,66 @@ pub(crate) struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// OpenCLIP's encoders were trained with id 0 as padding, which is `!`.
+    /// CLIP's own vocabulary. OpenCLIP's encoders were trained with id 0 as padding, which is `!`.
     pub(crate) fn clip(pads_with_zero: bool) -> Self {
         let bytes = bytes_by_id();
         let mut table = vec![0; SYMBOLS];
         for (id, &(byte, _)) in (0..).zip(&bytes) {
-            (table[usize::from(byte)], table[256 + usize::from(byte)]) = (id, 256 + id);
+            table[usize::from(byte)] = id;
+            table[256 + usize::from(byte)] = 256 + id;
         }
         let pairs = CLIP_MERGES.as_chunks().0;
         for (result, &[a, b, c, d]) in (SYMBOLS as u32..).zip(pairs) {
-            table.extend([u16::from_le_bytes([a, b]).into(), u16::from_le_bytes([c, d]).into(), result]);
+            let left = u16::from_le_bytes([a, b]);
+            let right = u16::from_le_bytes([c, d]);
+            table.extend([left.into(), right.into(), result]);
         }
 
         let start = (SYMBOLS + pairs.len()) as u32;
+        let end = start + 1;
         let token = |text: &str, id| AddedToken { text: text.into(), id, normalized: true };
-        let (end, mut added) = (start + 1, vec![token(START, start), token(END, start + 1)]);
-        added.extend(pads_with_zero.then(|| token("!", 0)));
-        Self { table, start, end, pad: if pads_with_zero { 0 } else { end }, added, length: None }
+        let mut added = vec![token(START, start), token(END, end)];
+        let mut pad = end;
+        if pads_with_zero {
+            pad = 0;
+            added.push(token("!", pad));
+        }
+        Self { table, start, end, pad, added, length: None }
     }
 
-    /// Its entry in an artifact's index, and the contents of its `file` there.
+    /// The vocabulary's entry in an artifact's index, and the bytes of the `file` that the entry names.
     pub(crate) fn in_artifact(&self, file: &str) -> (Tokenizer, Vec<u8>) {
         let table: Vec<u8> = self.table.iter().flat_map(|id| id.to_le_bytes()).collect();
         let sha256 = hex(&Sha256::digest(&table));
-        (
-            Tokenizer { kind: TokenizerKind::WordBpe, file: file.into(), sha256, added: self.added.clone() },
-            table,
-        )
+        let tokenizer =
+            Tokenizer { kind: TokenizerKind::WordBpe, file: file.into(), sha256, added: self.added.clone() };
+        (tokenizer, table)
     }
 
-    /// A row of ids between the start token and the end token.
+    /// How a prompt's ids are laid out in a row: between the start token and the end token, and then padded.
     pub(crate) fn frame(&self, length: usize, overflow: Overflow) -> Frame {
         Frame { before: vec![self.start], after: vec![self.end], pad: self.pad, length, overflow }
     }
 
     pub(crate) fn largest_id(&self) -> u32 {
-        self.table.iter().copied().chain(self.added.iter().map(|token| token.id)).max().unwrap_or(0)
+        let added_ids = self.added.iter().map(|token| token.id);
+        self.table.iter().copied().chain(added_ids).max().unwrap_or(0)
     }
 }
 
 /// Each byte and the character that vocabularies spell it as, in the order of CLIP's ids.
 fn bytes_by_id() -> Vec<(u8, char)> {
-    let is_printable = |byte: &u8| matches!(byte, 33..=126 | 161..=172 | 174..);
-    let printable = (0..=u8::MAX).filter(is_printable).map(|byte| (byte, char::from(byte)));
-    printable.chain((0..=u8::MAX).filter(|byte| !is_printable(byte)).zip('\u{100}'..)).collect()
+    let (printable, others): (Vec<u8>, Vec<u8>) =
+        (0..=u8::MAX).partition(|byte| matches!(byte, 33..=126 | 161..=172 | 174..));
+    let mut bytes = Vec::new();
+    for byte in printable {
+        bytes.push((byte, char::from(byte)));
+    }
+    // The bytes that cannot be printed are spelled as the characters from U+0100 on.
+    for (byte, spelling) in others.into_iter().zip('\u{100}'..) {
+        bytes.push((byte, spelling));
+    }
+    bytes
 }
 
 #[cfg(test)]
