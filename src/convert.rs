@@ -1,4 +1,4 @@
-//! A checkpoint in another format, a tensor at a time, with its names, types and bytes unchanged.
+//! Writes a checkpoint in another format, a tensor at a time, with its names, types and bytes unchanged.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -17,7 +17,9 @@ use crate::source::trellis::{self, MANIFEST_FILE, REVISION_KEY, STAGE_KEY};
 
 /// Tensors go in the order of their names, which is the order of the published packs.
 pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, folder: Staging) -> Result<()> {
-    let (mut shards, mut ranges, mut tensors) = (Vec::new(), Vec::new(), BTreeMap::new());
+    let mut shards = Vec::new();
+    let mut ranges = Vec::new();
+    let mut tensors = BTreeMap::new();
     for (name, shape, dtype, bytes) in checkpoint.stored() {
         let mut data = ShardRange { shard: 0, offset: 0, bytes: 0 };
         if bytes > 0 {
@@ -25,10 +27,9 @@ pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, folder: Staging) -> Resul
             ranges.push(data);
         }
         let dtype = dtype.to_string().to_lowercase();
-        tensors.insert(
-            name,
-            PackedTensor { shape: shape.to_vec(), encoding: RAW_ENCODING.into(), dtype, data, part_of: None },
-        );
+        let tensor =
+            PackedTensor { shape: shape.to_vec(), encoding: RAW_ENCODING.into(), dtype, data, part_of: None };
+        tensors.insert(name, tensor);
     }
 
     let mut writer = ShardWriter::new(folder.path().into(), &mut shards, ranges);
@@ -37,28 +38,34 @@ pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, folder: Staging) -> Resul
     }
 
     let stem = checkpoint.path.file_stem().unwrap_or_default().to_string_lossy();
-    let stage = checkpoint.metadata.get(STAGE_KEY).map_or(&*stem, String::as_str);
+    let stage = match checkpoint.metadata.get(STAGE_KEY) {
+        Some(stage) => stage.as_str(),
+        None => &*stem,
+    };
     let mut manifest = json!({ "schema": trellis::SCHEMA, "version": trellis::VERSION, STAGE_KEY: stage });
     if let Some(revision) = checkpoint.metadata.get(REVISION_KEY) {
         manifest[REVISION_KEY] = revision.as_str().into();
     }
-    (manifest["shards"], manifest["tensors"]) = (json!(shards), json!(tensors));
+    manifest["shards"] = json!(shards);
+    manifest["tensors"] = json!(tensors);
     folder.write(MANIFEST_FILE, to_json_text(&manifest)?)?;
     folder.publish()
 }
 
 pub(crate) fn to_safetensors(checkpoint: &Checkpoint, file: &mut dyn Write, path: &Path) -> Result<()> {
-    // Wider types first keep every tensor aligned.
+    // Putting the wider types first keeps every tensor aligned.
     let mut tensors: Vec<_> = checkpoint.stored().collect();
     tensors.sort_by_key(|&(_, _, dtype, _)| std::cmp::Reverse(dtype.bitsize()));
     file.write_all(&safetensors_header(&checkpoint.metadata, tensors.iter().copied())).writing(path)?;
-    tensors
-        .iter()
-        .try_for_each(|(name, ..)| checkpoint.with_bytes(name, |bytes| file.write_all(bytes))?.writing(path))
+    for (name, ..) in tensors {
+        checkpoint.with_bytes(name, |bytes| file.write_all(bytes))?.writing(path)?;
+    }
+    Ok(())
 }
 
-/// What precedes tensors of these names, shapes, types and sizes, in this order. The `safetensors`
-/// crate's writer cannot report a tensor that fails to read.
+/// The header of a safetensors file whose tensors have these names, shapes, types and sizes, in this order.
+/// diffc writes the format itself, since the `safetensors` crate's writer cannot report a tensor that
+/// fails to read.
 pub(crate) fn safetensors_header<'a>(
     metadata: &BTreeMap<String, String>,
     tensors: impl Iterator<Item = (&'a str, &'a [usize], Dtype, u64)>,
@@ -69,13 +76,12 @@ pub(crate) fn safetensors_header<'a>(
     }
     let mut end = 0;
     for (name, shape, dtype, bytes) in tensors {
-        header.insert(
-            name.into(),
-            json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + bytes] }),
-        );
+        let entry = json!({ "dtype": dtype, "shape": shape, "data_offsets": [end, end + bytes] });
+        header.insert(name.into(), entry);
         end += bytes;
     }
     let mut header = Value::from(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
-    [&(header.len() as u64).to_le_bytes()[..], &header].concat()
+    let length = (header.len() as u64).to_le_bytes();
+    [&length[..], &header].concat()
 }

@@ -17,11 +17,11 @@ use crate::{Options, Result};
 /// One layer's activations, over every step of every picture.
 #[derive(Default)]
 pub(super) struct Activations {
-    /// For each input channel.
+    /// The largest magnitude in each input channel.
     pub(super) largest: Vec<f32>,
     /// Each input channel's mean square, summed over the runs.
     pub(super) power: Vec<f64>,
-    /// Likewise, and summed over the output channels.
+    /// Each output channel's mean square, summed over the runs and over the channels.
     pub(super) output_power: f64,
     pub(super) runs: usize,
 }
@@ -32,7 +32,8 @@ pub(crate) struct Statistics {
     layers: BTreeMap<String, Activations>,
 }
 
-/// Paints the pictures, from an artifact that lies in `scratch` meanwhile and that `open` puts on the device.
+/// Paints the pictures and measures the denoiser's layers. The model is compiled with probes into `scratch`, and
+/// `open` puts that artifact on the device.
 pub(crate) fn calibrate(
     mut model: Model,
     pictures: &[Settings],
@@ -40,7 +41,9 @@ pub(crate) fn calibrate(
     scratch: Scratch,
     open: impl FnOnce(&Path) -> Result<diffc_runtime::Model>,
 ) -> Result<Statistics> {
-    pictures.iter().try_for_each(|settings| model.check(settings))?;
+    for settings in pictures {
+        model.check(settings)?;
+    }
     let platform = build::platform(options.target)?;
     platform.admit(&model.program())?;
     let mut statistics = add_probes(&mut model)?;
@@ -69,11 +72,13 @@ fn add_probes(model: &mut Model) -> Result<Statistics> {
     let name = super::denoiser(model)?.name().to_owned();
     let denoisers = model.stages.iter_mut().filter(|stage| stage.name() == name);
     for instance in denoisers.flat_map(|stage| &mut stage.instances) {
+        // Every instance has the same layers, so the list from the last one serves for all.
         nodes.clear();
         let old = &instance.graph;
         instance.graph = old.rewrite(|new, value, node| {
             let Some(layer) = Layer::of(old, value) else { return new.add(node) };
-            let (input, output) = (node.args[0], new.add(node)?);
+            let input = node.args[0];
+            let output = new.add(node)?;
             for (side, value) in [("before", input), ("after", output)] {
                 let value = layer.channels_last(new, value)?;
                 let probe = new.add(Node::new(format!("{}.{side}", layer.name), Op::Magnitudes, [value]))?;
@@ -90,26 +95,39 @@ impl Statistics {
     /// Takes in one step's outputs.
     fn record(&mut self, outputs: &BTreeMap<String, Tensor>) {
         for (number, layer) in self.nodes.iter().enumerate() {
-            let halves = |side: &str| {
-                let data = outputs[&format!("{side}_{number}")].data();
-                data.split_at(data.len() / 2)
-            };
-            let own = self.layers.entry(layer.clone()).or_default();
-            own.output_power += halves("after").1.iter().map(|&power| f64::from(power)).sum::<f64>();
-            // A layer's second node reads what its first did.
-            if number > 0 && self.nodes[number - 1] == *layer {
-                continue;
+            let activations = self.layers.entry(layer.clone()).or_default();
+            let (_, output_power) = read_probe(&outputs[&format!("after_{number}")]);
+            activations.output_power += output_power.iter().map(|&power| f64::from(power)).sum::<f64>();
+            // A layer's second node has the same input as its first, so that input is counted once.
+            let is_second_node = number > 0 && self.nodes[number - 1] == *layer;
+            if !is_second_node {
+                activations.record_input(&outputs[&format!("before_{number}")]);
             }
-            let (largest, power) = halves("before");
-            own.largest.resize(largest.len(), 0.0);
-            own.power.resize(power.len(), 0.0);
-            own.largest.iter_mut().zip(largest).for_each(|(own, &seen)| *own = own.max(seen));
-            own.power.iter_mut().zip(power).for_each(|(own, &seen)| *own += f64::from(seen));
-            own.runs += 1;
         }
     }
 
     pub(super) fn of(&self, layer: &str) -> &Activations {
         &self.layers[layer]
     }
+}
+
+impl Activations {
+    fn record_input(&mut self, probe: &Tensor) {
+        let (largest, power) = read_probe(probe);
+        self.largest.resize(largest.len(), 0.0);
+        self.power.resize(power.len(), 0.0);
+        for (so_far, &seen) in self.largest.iter_mut().zip(largest) {
+            *so_far = so_far.max(seen);
+        }
+        for (sum, &seen) in self.power.iter_mut().zip(power) {
+            *sum += f64::from(seen);
+        }
+        self.runs += 1;
+    }
+}
+
+/// Splits a probe's output into each channel's largest magnitude and each channel's mean square.
+fn read_probe(probe: &Tensor) -> (&[f32], &[f32]) {
+    let data = probe.data();
+    data.split_at(data.len() / 2)
 }

@@ -1,6 +1,7 @@
 //! The quantised model as one safetensors file, written a tensor at a time.
 //!
-//! The denoiser has sharktank's spelling. Any other part is in floats, behind its name.
+//! The denoiser's tensors have sharktank's spelling. Every other part is stored in floats, and its tensors' names
+//! start with the part's name.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
@@ -12,16 +13,21 @@ use half::f16;
 use safetensors::Dtype;
 
 use super::Decision;
+use super::smooth::Quantizer;
 use crate::convert::safetensors_header;
 use crate::error::{Failure, IoContext, Result};
 use crate::models::sharktank::form::{BYTES, PREMUL, RSCALE, SCALE, STEPS, ZERO_POINTS};
 use crate::models::{Model, Stage};
 
+/// A tensor that will be written. Its bytes are made only when its turn comes.
 struct Planned<'a> {
     shape: Vec<usize>,
     dtype: Dtype,
     bytes: Box<dyn Fn() -> Result<Vec<u8>> + 'a>,
 }
+
+/// The file's tensors, by name.
+type Plan<'a> = BTreeMap<String, Planned<'a>>;
 
 pub(super) fn values(stage: &Stage) -> Result<Rc<dyn Weights>> {
     stage.values.weights().ok_or_else(|| Failure::internal(format!("stage `{}` has no values", stage.name())))
@@ -35,7 +41,7 @@ fn encode(values: &[f32], dtype: Dtype) -> Vec<u8> {
     }
 }
 
-/// With `narrow`, float matrices that fit f16 are stored so.
+/// Writes the model. With `narrow`, a float matrix whose values fit f16 is stored as f16.
 pub(crate) fn write(
     model: &Model,
     decisions: &[Decision],
@@ -43,49 +49,68 @@ pub(crate) fn write(
     file: &mut dyn Write,
     path: &Path,
 ) -> Result<()> {
-    let quantised = decisions.iter().filter(|decision| decision.float.is_none());
-    let quantizers: HashMap<&str, _> =
-        quantised.map(|decision| (decision.layer.as_str(), &decision.quantizer)).collect();
-    let mut planned: BTreeMap<String, Planned<'_>> = BTreeMap::new();
+    let mut tensors: Vec<_> = plan(model, decisions, narrow)?.into_iter().collect();
+    // Putting the wider types first keeps every tensor aligned.
+    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype.bitsize()));
+
+    let entries = tensors.iter().map(|(name, Planned { shape, dtype, .. })| {
+        let bytes = shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        (name.as_str(), shape.as_slice(), *dtype, bytes as u64)
+    });
+    file.write_all(&safetensors_header(&model.metadata(), entries)).writing(path)?;
+    for (_, tensor) in &tensors {
+        file.write_all(&(tensor.bytes)()?).writing(path)?;
+    }
+    Ok(())
+}
+
+fn plan<'a>(model: &'a Model, decisions: &'a [Decision], narrow: bool) -> Result<Plan<'a>> {
+    let mut quantizers = HashMap::new();
+    for decision in decisions.iter().filter(|decision| decision.float.is_none()) {
+        quantizers.insert(decision.layer.as_str(), &decision.quantizer);
+    }
+
     let denoiser = super::denoiser(model)?.name();
+    let mut plan = Plan::new();
     for stage in model.stages.iter().filter(|stage| !stage.is_internal) {
-        let prefix = if stage.name() == denoiser { String::new() } else { format!("{}.", stage.part) };
+        let is_denoiser = stage.name() == denoiser;
+        let prefix = if is_denoiser { String::new() } else { format!("{}.", stage.part) };
         for (name, shape) in stage.source_tensors() {
             let weights = values(stage)?;
-            let layer = name.strip_suffix(".weight").filter(|_| prefix.is_empty());
-            let Some((layer, &quantizer)) = layer.and_then(|layer| quantizers.get_key_value(layer)) else {
+            if is_denoiser
+                && let Some(layer) = name.strip_suffix(".weight")
+                && let Some(&quantizer) = quantizers.get(layer)
+            {
+                let bytes = Box::new(move || Ok(quantizer.bytes(&weights.read(name, shape)?)));
+                plan.insert(
+                    format!("{layer}.{BYTES}"),
+                    Planned { shape: shape.into(), dtype: Dtype::I8, bytes },
+                );
+                plan_quantizer(&mut plan, layer, shape, quantizer);
+            } else {
                 let is_half = narrow && shape.len() > 1 && weights.largest(name, shape)? <= f16::MAX.to_f32();
                 let dtype = if is_half { Dtype::F16 } else { Dtype::F32 };
                 let bytes = Box::new(move || Ok(encode(&weights.read(name, shape)?, dtype)));
-                planned.insert(format!("{prefix}{name}"), Planned { shape: shape.into(), dtype, bytes });
-                continue;
-            };
-
-            let bytes = Box::new(move || Ok(quantizer.bytes(&weights.read(name, shape)?)));
-            planned
-                .insert(format!("{layer}.{BYTES}"), Planned { shape: shape.into(), dtype: Dtype::I8, bytes });
-            let by_row = [&shape[..1], &vec![1; shape.len() - 1]].concat();
-            let by_channel = if shape.len() == 2 { vec![1, 1, shape[1]] } else { vec![1, shape[1], 1, 1] };
-            for (kind, shape, dtype, values) in [
-                (PREMUL, by_channel, Dtype::F32, quantizer.premul.clone()),
-                (SCALE, vec![], Dtype::F32, vec![quantizer.rscale.recip()]),
-                (RSCALE, vec![], Dtype::F32, vec![quantizer.rscale]),
-                (STEPS, by_row.clone(), Dtype::F32, quantizer.steps.clone()),
-                (ZERO_POINTS, by_row, Dtype::I8, quantizer.zero_points.clone()),
-            ] {
-                let bytes = Box::new(move || Ok(encode(&values, dtype)));
-                planned.insert(format!("{layer}.{kind}"), Planned { shape, dtype, bytes });
+                plan.insert(format!("{prefix}{name}"), Planned { shape: shape.into(), dtype, bytes });
             }
         }
     }
+    Ok(plan)
+}
 
-    // Wider types first keep every tensor aligned.
-    let mut tensors: Vec<_> = planned.into_iter().collect();
-    tensors.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype.bitsize()));
-    let entries = tensors.iter().map(|(name, Planned { shape, dtype, .. })| {
-        (name.as_str(), &shape[..], *dtype, (shape.iter().product::<usize>() * dtype.bitsize() / 8) as u64)
-    });
-    let metadata = model.metadata();
-    file.write_all(&safetensors_header(&metadata, entries)).writing(path)?;
-    tensors.iter().try_for_each(|(_, tensor)| file.write_all(&(tensor.bytes)()?).writing(path))
+/// Adds the scales and zero points of a layer whose matrix has the given shape.
+fn plan_quantizer(plan: &mut Plan<'_>, layer: &str, shape: &[usize], quantizer: &Quantizer) {
+    let mut by_row = vec![1; shape.len()];
+    by_row[0] = shape[0];
+    let by_channel = if shape.len() == 2 { vec![1, 1, shape[1]] } else { vec![1, shape[1], 1, 1] };
+    for (kind, shape, dtype, values) in [
+        (PREMUL, by_channel, Dtype::F32, quantizer.premul.clone()),
+        (SCALE, vec![], Dtype::F32, vec![quantizer.rscale.recip()]),
+        (RSCALE, vec![], Dtype::F32, vec![quantizer.rscale]),
+        (STEPS, by_row.clone(), Dtype::F32, quantizer.steps.clone()),
+        (ZERO_POINTS, by_row, Dtype::I8, quantizer.zero_points.clone()),
+    ] {
+        let bytes = Box::new(move || Ok(encode(&values, dtype)));
+        plan.insert(format!("{layer}.{kind}"), Planned { shape, dtype, bytes });
+    }
 }

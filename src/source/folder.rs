@@ -126,7 +126,22 @@ pub(crate) fn first(
 /// parts, other variants of the weights, and the shards of any index. A picture or an earlier output
 /// that lies among them is no input.
 pub(super) fn note_inputs(root: &Path) {
-    const STARTS: [&str; 6] = [
+    for entry in entries(root) {
+        for file in entries(&entry) {
+            note_if_input(&file);
+        }
+        note_if_input(&entry);
+    }
+}
+
+/// What a folder holds. It is empty for a file, and for a folder that cannot be read.
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    let Ok(entries) = folder.read_dir() else { return Vec::new() };
+    entries.flatten().map(|entry| entry.path()).collect()
+}
+
+fn note_if_input(file: &Path) {
+    const STEMS: [&str; 6] = [
         "diffusion_pytorch_model.",
         "pytorch_model.",
         "model.",
@@ -134,39 +149,39 @@ pub(super) fn note_inputs(root: &Path) {
         "adapter_model.",
         "merges.",
     ];
-    const ENDS: [&str; 6] =
+    const EXTENSIONS: [&str; 3] = [".safetensors", ".bin", ".txt"];
+    const JSON_ENDINGS: [&str; 6] =
         [CONFIG, PIPELINE_INDEX, "vocab.json", "tokenizer.json", "tokens.json", "tokens_map.json"];
-    let entries = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut files = Vec::new();
-    for entry in entries(root) {
-        files.extend(entries(&entry));
-        files.push(entry);
+
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let is_weights_or_merges = STEMS.iter().any(|stem| name.starts_with(stem))
+        && EXTENSIONS.iter().any(|extension| name.ends_with(extension));
+    if is_weights_or_merges || JSON_ENDINGS.iter().any(|ending| name.ends_with(ending)) {
+        note_input(file);
     }
-    for file in files {
-        let name = file.file_name().unwrap_or_default().to_string_lossy();
-        let is_weights_or_table = STARTS.iter().any(|start| name.starts_with(start))
-            && [".safetensors", ".bin", ".txt"].iter().any(|end| name.ends_with(end));
-        if is_weights_or_table || ENDS.iter().any(|end| name.ends_with(end)) {
-            note_input(&file);
-        }
-        if name.contains(".index.") && name.ends_with(".json") {
-            // Reading the index notes it too.
-            let shards = Config::read(&file)
-                .and_then(|index| index.peek(sharded::MAP_KEY, BTreeMap::<String, String>::new()));
-            for shard in shards.unwrap_or_default().values() {
-                note_input(&file.with_file_name(shard));
-            }
-        }
+    if name.contains(".index.") && name.ends_with(".json") {
+        note_shards(file);
     }
 }
 
-/// The main branch's files, where a folder is a model's in the hub's cache. Any other is itself.
+/// Notes the shards that an index lists. Reading the index notes the index itself.
+fn note_shards(path: &Path) {
+    let Ok(index) = Config::read(path) else { return };
+    let Ok(shards) = index.peek(sharded::MAP_KEY, BTreeMap::<String, String>::new()) else { return };
+    for shard in shards.values() {
+        note_input(&path.with_file_name(shard));
+    }
+}
+
+/// If a folder is a model's entry in the hub's cache, this gives the folder of its main branch's files. Any other
+/// folder is returned as it is.
 pub(super) fn snapshot(folder: &Path) -> PathBuf {
-    let commit = super::read_text(&folder.join("refs/main"))
-        .ok()
-        .filter(|commit| commit.trim().bytes().all(|byte| byte.is_ascii_hexdigit()));
-    commit
-        .map(|commit| folder.join("snapshots").join(commit.trim()))
-        .filter(|files| files.is_dir())
-        .unwrap_or_else(|| folder.into())
+    if let Ok(text) = super::read_text(&folder.join("refs/main")) {
+        let commit = text.trim();
+        let files = folder.join("snapshots").join(commit);
+        if commit.bytes().all(|byte| byte.is_ascii_hexdigit()) && files.is_dir() {
+            return files;
+        }
+    }
+    folder.into()
 }

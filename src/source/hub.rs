@@ -1,8 +1,7 @@
-//! Models by their Hugging Face name, through the cache that the hub's other clients use.
+//! Fetches models by their Hugging Face name, through the cache that the hub's other clients use.
 
 use std::cell::{Cell, RefCell};
-use std::error::Error as _;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
@@ -41,9 +40,7 @@ pub(super) fn open<T>(
     if cached.is_ok() && !cache.is_incomplete.get() {
         return cached;
     }
-    if std::env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
-    {
+    if is_offline() {
         let problem = format!(
             "{owner}/{name} is not a local path or in the cache, and HF_HUB_OFFLINE forbids a download; unset it"
         );
@@ -55,37 +52,86 @@ pub(super) fn open<T>(
         Err(failure) => failure,
     };
     match failure.error {
+        // A copy in the cache that may lack some files is better than none.
         Error::Download(_) if cached.is_ok() => cached,
         Error::Model(_) if online.found.borrow().is_empty() => Err(online.not_found()),
         Error::Model(_) => match online.blamed_by(&failure) {
+            Some(suspect) => read(&repository(false, Some(suspect))),
             None => Err(failure),
-            suspect => read(&repository(false, suspect)),
         },
         _ => Err(failure),
     }
 }
 
+fn is_offline() -> bool {
+    let value = std::env::var("HF_HUB_OFFLINE").unwrap_or_default();
+    ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str())
+}
+
 struct Repository {
     files: HFRepositorySync<RepoTypeModel>,
-    /// A branch, a tag or a commit. With none, `main`.
+    /// A branch, a tag or a commit. The default is `main`.
     revision: Option<String>,
     cached_only: bool,
     show_progress: bool,
     /// A file to fetch again, even if the cache has it.
     suspect: Option<String>,
-    /// Each file that has been found, and its place. The hub answers alike for a missing file and model.
+    /// The name and path of each file that has been found. The hub gives the same answer for a missing file as
+    /// for a missing model, so a model is known to be missing only if this stays empty.
     found: RefCell<Vec<(String, PathBuf)>>,
     is_incomplete: Cell<bool>,
 }
 
 impl Repository {
-    /// The small file that an error names. hf-hub stores whatever a download answers, a server's error too.
+    /// The small file that an error names, if there is one. It is worth fetching again, since hf-hub stores
+    /// whatever a download returns, even a server's error.
     fn blamed_by(&self, error: &Failure) -> Option<String> {
-        let is_blamed = |path: &PathBuf| {
-            error.to_string().contains(&format!("{path:?}"))
+        let message = error.to_string();
+        for (name, path) in self.found.borrow().iter() {
+            if message.contains(&format!("{path:?}"))
                 && path.metadata().is_ok_and(|file| file.len() < 1 << 20)
-        };
-        self.found.borrow().iter().find(|(_, path)| is_blamed(path)).map(|(name, _)| name.clone())
+            {
+                return Some(name.clone());
+            }
+        }
+        None
+    }
+
+    /// Records a file that was found. The first one shows where the model's folder is in the cache.
+    fn note_found(&self, name: &str, path: &Path) {
+        let depth = name.split('/').count();
+        if self.found.borrow().is_empty()
+            && let Some(root) = path.ancestors().nth(depth)
+        {
+            folder::note_inputs(root);
+        }
+        self.found.borrow_mut().push((name.into(), path.into()));
+    }
+
+    /// Words the error from downloading the file `name`.
+    fn download_failure(&self, name: &str, error: HFError) -> Failure {
+        let model = self.name();
+        match error {
+            HFError::Forbidden { .. } => Failure::download(format!(
+                "Hugging Face refuses access to {model}. If it is gated, accept its terms on its page, and set HF_TOKEN to that account's"
+            )),
+            HFError::RepoNotFound { .. }
+            | HFError::RevisionNotFound { .. }
+            | HFError::AuthRequired { .. } => self.not_found(),
+            HFError::Io(error) => Failure::download(format!(
+                "cannot store {name} of {model} in the Hugging Face cache: {error}. Free some space, or set HF_HOME"
+            )),
+            error => {
+                let mut cause: &dyn std::error::Error = &error;
+                while let Some(deeper) = cause.source() {
+                    cause = deeper;
+                }
+                Failure::download(format!(
+                    "{model} is not a local path, and cannot be downloaded from Hugging Face: {cause}. Check the network \
+                     connection, or give the model's folder instead"
+                ))
+            }
+        }
     }
 
     fn not_found(&self) -> Failure {
@@ -99,8 +145,11 @@ impl Repository {
 
 impl Folder for Repository {
     fn name(&self) -> String {
-        self.files.repo_path()
-            + &self.revision.as_ref().map(|revision| format!("@{revision}")).unwrap_or_default()
+        let path = self.files.repo_path();
+        match &self.revision {
+            Some(revision) => format!("{path}@{revision}"),
+            None => path,
+        }
     }
 
     fn is_local(&self) -> bool {
@@ -115,8 +164,8 @@ impl Folder for Repository {
         let bar = ProgressBar::hidden()
             .with_style(bar_style("{bytes}/{total_bytes}"))
             .with_message(format!("downloading {name}"));
-        let progress =
-            (self.show_progress && !self.cached_only).then(|| Progress::new(DownloadBar(bar.clone())));
+        let shows_bar = self.show_progress && !self.cached_only;
+        let progress = if shows_bar { Some(Progress::new(DownloadBar(bar.clone()))) } else { None };
         let outcome = self
             .files
             .download_file()
@@ -129,36 +178,11 @@ impl Folder for Repository {
         bar.finish_and_clear();
         match outcome {
             Ok(path) => {
-                let root = path.ancestors().nth(name.split('/').count());
-                if let Some(root) = root.filter(|_| self.found.borrow().is_empty()) {
-                    folder::note_inputs(root);
-                }
-                self.found.borrow_mut().push((name.into(), path.clone()));
+                self.note_found(name, &path);
                 Ok(Some(path))
             }
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            Err(HFError::Forbidden { .. }) => Err(Failure::download(format!(
-                "Hugging Face refuses access to {}. If it is gated, accept its terms on its page, and set HF_TOKEN to that account's",
-                self.name()
-            ))),
-            Err(
-                HFError::RepoNotFound { .. }
-                | HFError::RevisionNotFound { .. }
-                | HFError::AuthRequired { .. },
-            ) => Err(self.not_found()),
-            Err(HFError::Io(error)) => Err(Failure::download(format!(
-                "cannot store {name} of {} in the Hugging Face cache: {error}. Free some space, or set HF_HOME",
-                self.name()
-            ))),
-            Err(error) => {
-                let root = std::iter::successors(error.source(), |&cause| cause.source()).last();
-                Err(Failure::download(format!(
-                    "{} is not a local path, and cannot be downloaded from Hugging Face: {}. Check the network \
-                     connection, or give the model's folder instead",
-                    self.name(),
-                    root.map_or_else(|| error.to_string(), ToString::to_string)
-                )))
-            }
+            Err(error) => Err(self.download_failure(name, error)),
         }
     }
 }

@@ -16,45 +16,53 @@ struct Shards {
     places: Vec<(usize, Stored)>,
 }
 
-/// `beside` finds a file in the index's folder.
+/// Opens the checkpoint whose index is at `path`. `beside` finds a file in the index's folder.
 pub(super) fn open(path: &Path, beside: impl Fn(&str) -> Result<Option<PathBuf>>) -> Result<Checkpoint> {
     let mut index = Config::read(path)?;
-    let map: BTreeMap<String, String> = index.take(MAP_KEY, BTreeMap::new())?;
-    let mut files = BTreeMap::new();
-    for name in BTreeSet::from_iter(map.values()) {
+    let shard_by_tensor: BTreeMap<String, String> = index.take(MAP_KEY, BTreeMap::new())?;
+
+    // Each shard has a number, which is its place in the order of their names.
+    let mut shards = BTreeMap::new();
+    let shard_names: BTreeSet<&String> = shard_by_tensor.values().collect();
+    for (number, name) in shard_names.into_iter().enumerate() {
         if name.contains(['/', '\\', ':']) || name.starts_with("..") {
-            return Err(index.invalid(&format!("the shard {name:?} is outside the index's folder")));
+            let problem = format!("the shard {name:?} is outside the index's folder");
+            return Err(index.invalid(&problem).with_setting(MAP_KEY));
         }
-        let missing = || {
-            Failure::weights(format!(
+        let Some(shard_path) = beside(name)? else {
+            return Err(Failure::weights(format!(
                 "the shard {name:?} that {path:?} lists is missing; download it into that folder"
-            ))
+            )));
         };
-        files.insert(name, (files.len(), open_weights_file(&beside(name)?.ok_or_else(missing)?)?));
+        shards.insert(name, (number, open_weights_file(&shard_path)?));
     }
 
-    let (mut tensors, mut places) = (BTreeMap::new(), Vec::new());
-    for (name, shard) in &map {
-        let found =
-            files.get_mut(shard).and_then(|(number, file)| Some((*number, file.tensors.remove(name)?)));
-        let Some((number, Entry { shape, stored: Some(stored) })) = found else {
-            return Err(
-                index.invalid(&format!("{name:?} is not in the shard {shard:?}; download both again"))
-            );
-        };
-        tensors.insert(
-            name.clone(),
-            Entry {
-                shape,
-                stored: Some(Stored { part: places.len(), bytes: stored.bytes.clone(), ..stored }),
-            },
-        );
-        places.push((number, stored));
+    let mut tensors = BTreeMap::new();
+    let mut places = Vec::new();
+    for (name, shard_name) in &shard_by_tensor {
+        if let Some((number, shard)) = shards.get_mut(shard_name)
+            && let Some(Entry { shape, stored: Some(in_shard) }) = shard.tensors.remove(name)
+        {
+            let in_whole = Stored { part: places.len(), ..in_shard.clone() };
+            tensors.insert(name.clone(), Entry { shape, stored: Some(in_whole) });
+            places.push((*number, in_shard));
+        } else {
+            let problem = format!("{name:?} is not in the shard {shard_name:?}; download both again");
+            return Err(index.invalid(&problem).with_tensor(name));
+        }
     }
-    let metadata = files.values().flat_map(|(_, file)| file.metadata.clone()).collect();
-    let stores = files.into_values().filter_map(|(_, file)| file.store).collect();
-    Checkpoint { metadata, ..Checkpoint::new(path, tensors, Some(Box::new(Shards { stores, places }))) }
-        .within_limits()
+
+    let mut metadata = BTreeMap::new();
+    let mut stores = Vec::new();
+    for (_, shard) in shards.into_values() {
+        metadata.extend(shard.metadata);
+        if let Some(store) = shard.store {
+            stores.push(store);
+        }
+    }
+    let mut checkpoint = Checkpoint::new(path, tensors, Some(Box::new(Shards { stores, places })));
+    checkpoint.metadata = metadata;
+    checkpoint.within_limits()
 }
 
 impl Store for Shards {

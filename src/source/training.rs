@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use super::Checkpoint;
 
-/// The last segments of tensors that have no effect on a result. An input's scale serves only a
-/// product that is itself in fp8.
+/// A tensor whose name ends in one of these segments has no effect on a result. An input's scale matters only
+/// where the product itself is computed in fp8, which diffc never does.
 const INERT: [&str; 10] = [
     "num_batches_tracked",
     "position_ids",
@@ -19,17 +19,26 @@ const INERT: [&str; 10] = [
     "comfy_quant",
 ];
 
-/// What follows the first segments, where they are such as `model_ema` or `ema.ema_model`.
+/// If a name is a moving average's, this gives the name without its prefix, such as `model_ema.` or
+/// `ema.ema_model.`
 fn behind_average(name: &str) -> Option<&str> {
-    let (_, rest) = name.split_once('.').filter(|(first, _)| first.split('_').any(|word| word == "ema"))?;
-    behind_average(rest).or(Some(rest))
+    let (first, rest) = name.split_once('.')?;
+    if !first.split('_').any(|word| word == "ema") {
+        return None;
+    }
+    Some(behind_average(rest).unwrap_or(rest))
+}
+
+/// LDM leaves the dots out of the names of moving averages, so names are compared without them.
+fn without_dots(name: &str) -> String {
+    name.replace('.', "")
 }
 
 impl Checkpoint {
     /// Whether a tensor is known to have no effect.
     pub(crate) fn is_inert(&self, name: &str) -> bool {
         self.averages.contains(name)
-            // ema-pytorch's second copy of the plain weights.
+            // ema-pytorch saves a second copy of the plain weights.
             || name.starts_with("ema.online_model.") && self.has_name_starting("model.")
             || name.rsplit('.').next().is_some_and(|last| INERT.contains(&last))
             || self.shape(name).is_some_and(|shape| shape.contains(&0))
@@ -40,32 +49,52 @@ impl Checkpoint {
         self.names().filter(|name| !self.is_inert(name))
     }
 
-    /// Finds the moving averages beside the plain weights. With `wanted`, each takes its weight's place.
-    /// LDM leaves the dots out of their names.
+    /// Finds the moving averages beside the plain weights. If they are `wanted`, each takes its weight's place.
     pub(crate) fn choose_averages(&mut self, wanted: Option<bool>) {
-        let flat = |name: &str| name.replace('.', "");
-        let averages: HashMap<String, &str> =
-            self.names().filter_map(|name| Some((flat(behind_average(name)?), name))).collect();
-        let twin = |plain: &str| {
-            let average = [Some(plain), plain.split_once('.').map(|(_, rest)| rest)]
-                .into_iter()
-                .find_map(|name| averages.get(&flat(name?)))?;
-            (self.shape(average) == self.shape(plain)).then(|| [plain.to_owned(), (*average).to_owned()])
-        };
-        let pairs: Vec<[String; 2]> = self
-            .names()
-            .filter(|name| !averages.is_empty() && behind_average(name).is_none())
-            .filter_map(twin)
-            .collect();
-        match wanted {
-            None if !pairs.is_empty() => self.notes.push("the weights are the plain ones, as diffusers takes them; the option `ema` takes the file's moving averages".into()),
-            _ => self.wants_averages = wanted,
+        let pairs = self.weights_with_averages();
+        if wanted.is_none() && !pairs.is_empty() {
+            let note = "the weights are the plain ones, as diffusers takes them; the option `ema` takes the \
+                        file's moving averages";
+            self.notes.push(note.into());
+        } else {
+            self.wants_averages = wanted;
         }
-        for [plain, average] in pairs {
-            if wanted == Some(true) {
-                self.tensors.extend(self.tensors.get(&average).cloned().map(|entry| (plain, entry)));
+        for (plain, average) in pairs {
+            if wanted == Some(true)
+                && let Some(entry) = self.tensors.get(&average).cloned()
+            {
+                self.tensors.insert(plain, entry);
             }
             self.averages.insert(average);
         }
+    }
+
+    /// The name of each plain weight that has a moving average of the same shape, and the name of that average.
+    fn weights_with_averages(&self) -> Vec<(String, String)> {
+        let mut averages = HashMap::new();
+        for name in self.names() {
+            if let Some(rest) = behind_average(name) {
+                averages.insert(without_dots(rest), name);
+            }
+        }
+        let mut pairs = Vec::new();
+        if averages.is_empty() {
+            return pairs;
+        }
+        for plain in self.names().filter(|name| behind_average(name).is_none()) {
+            let mut average = averages.get(&without_dots(plain));
+            // The average's prefix may stand in place of the plain name's first segment, such as `model.`
+            if average.is_none()
+                && let Some((_, rest)) = plain.split_once('.')
+            {
+                average = averages.get(&without_dots(rest));
+            }
+            if let Some(&average) = average
+                && self.shape(average) == self.shape(plain)
+            {
+                pairs.push((plain.to_owned(), average.to_owned()));
+            }
+        }
+        pairs
     }
 }
