@@ -1,11 +1,11 @@
-//! Reading and writing views, four columns (a quad) at a time.
+//! Kernels read and write views through a [`Bound`], usually four columns (a quad) at a time.
 //!
-//! An aligned view is bound as `vec4f`s. Any other gets a function that gathers a quad, with zeros
-//! past the last column. Callers keep rows and quads in range: nothing relies on what a device
-//! does with an index outside a binding.
+//! A view is aligned if each of its quads is one `vec4` in memory, and it is then bound as an array of those.
+//! Any other view gets a function that gathers a quad, with zeros past the last column. Callers keep rows and
+//! quads in range, so nothing relies on what a device does with an index outside a binding.
 //!
-//! An i8 view is bound as words, each a quad. Bytes past its last column are zero. An f16 view is bound as
-//! words too, so it needs no feature. Only an aligned one can be written.
+//! An i8 view is bound as words, each of which is a quad. The bytes past its last column are zero. An f16
+//! view is bound as words too, so it needs no feature. An f16 view can be written only if it is aligned.
 
 use diffc_ir::{DType, List};
 
@@ -33,10 +33,11 @@ pub(super) struct Bound {
     view: View,
     /// How many of the view's leading axes the shader's `instance` variable selects.
     instance_axes: usize,
-    /// Elements per entry of the bound array.
+    /// How many elements are in one entry of the bound array: 1 or 4.
     width: usize,
+    /// The index of the view's first element in the binding.
     start: usize,
-    /// The columns of an i8 view that is read and written as floats. `view` is then its words.
+    /// If an i8 view is read and written as floats, this is its number of columns. `view` is then its words.
     packed: Option<usize>,
 }
 
@@ -46,7 +47,7 @@ impl Bound {
         Self::instanced(shader, name, view, 0, access)
     }
 
-    /// As [`Self::quads`], for the one matrix of a stack that `instance` selects.
+    /// Binds a stack of matrices as [`Self::quads`] binds one. The variable `instance` selects the matrix.
     pub(super) fn instanced(
         shader: &mut Shader,
         name: &str,
@@ -54,29 +55,31 @@ impl Bound {
         instance_axes: usize,
         access: Access,
     ) -> Self {
-        let is_bytes = view.dtype == DType::I8;
-        let width = if !is_bytes && is_aligned(view) { 4 } else { 1 };
+        if view.dtype == DType::I8 {
+            let words = Self::new(shader, name, view, instance_axes, access, 1);
+            return Self { packed: Some(view.columns()), ..words };
+        }
+        let width = if is_aligned(view) { 4 } else { 1 };
         let bound = Self::new(shader, name, view, instance_axes, access, width);
-        match access {
-            _ if is_bytes => return Self { packed: Some(view.columns()), ..bound },
-            _ if width == 4 && view.dtype == DType::F16 => {
-                shader.define(WIDEN);
-                if access == Access::ReadWrite {
-                    shader.define(NARROW);
-                }
+        if width == 1 {
+            match access {
+                Access::Read => bound.write_gather(shader, "vec4f"),
+                Access::ReadWrite => bound.write_scatter(shader),
             }
-            _ if width == 4 => {}
-            Access::Read => bound.write_gather(shader, "vec4f"),
-            Access::ReadWrite => bound.write_scatter(shader),
+        } else if view.dtype == DType::F16 {
+            shader.define(WIDEN);
+            if access == Access::ReadWrite {
+                shader.define(NARROW);
+            }
         }
         bound
     }
 
     /// Binds an i8 view for [`Self::quad`] to give four words at a time.
     fn word_quads(shader: &mut Shader, name: &str, view: &View) -> Self {
-        let bound =
-            Self::new(shader, name, view, 0, Access::Read, if is_aligned(&view.words()) { 4 } else { 1 });
-        if bound.width == 1 {
+        let width = if is_aligned(&view.words()) { 4 } else { 1 };
+        let bound = Self::new(shader, name, view, 0, Access::Read, width);
+        if width == 1 {
             bound.write_gather(shader, "vec4u");
         }
         bound
@@ -95,63 +98,67 @@ impl Bound {
         access: Access,
         width: usize,
     ) -> Self {
-        let stored: Vec<usize> =
-            view.axes().map(|(extent, stride)| if stride == 0 { 1 } else { extent }).collect();
-        let (view, types, prefix) = match view.dtype {
-            DType::I8 => (view.words(), ["array<u32>", "array<vec4u>"], "i8"),
-            DType::F16 => (view.clone(), ["array<u32>", "array<vec2u>"], "f16"),
-            DType::F32 => (view.clone(), ["array<f32>", "array<vec4f>"], ""),
+        // The heading gives a broadcast axis the extent 1, as it has in memory.
+        let mut stored = Vec::new();
+        for (extent, stride) in view.axes() {
+            stored.push(if stride == 0 { 1 } else { extent });
+        }
+        let prefix = match view.dtype {
+            DType::I8 => "i8",
+            DType::F16 => "f16",
+            DType::F32 => "",
         };
-        let start = shader.bind(name, types[width / 4], &view, access);
+        let ty = match (view.dtype, width) {
+            (DType::I8 | DType::F16, 1) => "array<u32>",
+            (DType::I8, _) => "array<vec4u>",
+            (DType::F16, _) => "array<vec2u>",
+            (DType::F32, 1) => "array<f32>",
+            (DType::F32, _) => "array<vec4f>",
+        };
+        let view = if view.dtype == DType::I8 { view.words() } else { view.clone() };
+        let start = shader.bind(name, ty, &view, access);
         shader.describe(&format!("{name}: {prefix}{}", List(&stored)));
         Self { name: name.into(), view, instance_axes, width, start, packed: None }
     }
 
-    /// An expression for one element. One of f32 can also be assigned to.
+    /// An expression for one element. If the view is f32, the expression can also be assigned to.
     pub(super) fn element(&self, row: &str, column: &str) -> String {
-        let (name, index) = (&self.name, self.index(row, column));
-        match (self.view.dtype, self.width) {
-            (DType::F16, 1) => {
-                format!("unpack2x16float({name}[{}])[{}]", quotient(&index, 2), remainder(&index, 2))
-            }
-            _ => format!("{name}[{index}]"),
+        let name = &self.name;
+        let index = self.index(row, column);
+        if self.view.dtype == DType::F16 && self.width == 1 {
+            format!("unpack2x16float({name}[{}])[{}]", quotient(&index, 2), remainder(&index, 2))
+        } else {
+            format!("{name}[{index}]")
         }
     }
 
     /// An expression for a quad.
     pub(super) fn quad(&self, row: &str, quad: &str) -> String {
-        match (self.packed, self.width) {
-            (Some(_), _) => format!("vec4f({})", unpacked(&self.element(row, quad))),
-            (_, 4) if self.view.dtype == DType::F16 => format!("widen({})", self.element(row, quad)),
-            (_, 4) => self.element(row, quad),
-            _ => format!("gather_{}({row}, {quad})", self.name),
+        if self.packed.is_some() {
+            format!("vec4f({})", unpacked(&self.element(row, quad)))
+        } else if self.width == 1 {
+            format!("gather_{}({row}, {quad})", self.name)
+        } else if self.view.dtype == DType::F16 {
+            format!("widen({})", self.element(row, quad))
+        } else {
+            self.element(row, quad)
         }
     }
 
     /// A statement that stores a quad.
     pub(super) fn store(&self, row: &str, quad: &str, value: &str) -> String {
-        match (self.packed, self.width) {
-            (Some(columns), _) => {
-                let inside = format!("{quad} * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u({})", size(columns));
-                let mask = if columns.is_multiple_of(4) {
-                    "vec4u(255u)".into()
-                } else {
-                    format!("select(vec4u(), vec4u(255u), {inside})")
-                };
-                let bytes = format!("bitcast<vec4u>(vec4i({value})) & {mask}");
-                format!(
-                    "{} = dot({bytes}, vec4u(0x1u, 0x100u, 0x10000u, 0x1000000u));",
-                    self.element(row, quad)
-                )
-            }
-            (_, 4) if self.view.dtype == DType::F16 => {
-                format!("{} = narrow({value});", self.element(row, quad))
-            }
-            (_, 4) => format!("{} = {value};", self.element(row, quad)),
-            _ => format!("scatter_{}({row}, {quad}, {value});", self.name),
+        if let Some(columns) = self.packed {
+            format!("{} = {};", self.element(row, quad), packed_word(value, quad, columns))
+        } else if self.width == 1 {
+            format!("scatter_{}({row}, {quad}, {value});", self.name)
+        } else if self.view.dtype == DType::F16 {
+            format!("{} = narrow({value});", self.element(row, quad))
+        } else {
+            format!("{} = {value};", self.element(row, quad))
         }
     }
 
+    /// An expression for an index into the bound array. If its entries are quads, `column` counts quads.
     fn index(&self, row: &str, column: &str) -> String {
         let axes: Vec<(usize, usize)> = self.view.axes().collect();
         let (instances, matrix) = axes.split_at(self.instance_axes);
@@ -170,8 +177,9 @@ impl Bound {
         }
     }
 
+    /// Writes `gather_{name}`, which reads a quad of the type `ty` one element at a time.
     fn write_gather(&self, shader: &mut Shader, ty: &str) {
-        let (name, columns) = (&self.name, self.view.columns());
+        let name = &self.name;
         let elements =
             ["x", "y", "z", "w"].map(|lane| self.element("row", &format!("inside.{lane}"))).join(", ");
         wgsl!(
@@ -183,16 +191,19 @@ impl Bound {
                 let values = {ty}({elements});
                 return select({ty}(), values, columns == inside);
             }}",
-            size(columns - 1)
+            size(self.view.columns() - 1)
         );
     }
 
+    /// Writes `scatter_{name}`, which stores a quad one element at a time.
     fn write_scatter(&self, shader: &mut Shader) {
-        let (name, columns) = (&self.name, self.view.columns());
+        let name = &self.name;
+        let columns = self.view.columns();
         wgsl!(shader, "\nfn scatter_{name}(row: u32, quad: u32, values: vec4f) {{");
         for (position, lane) in ["x", "y", "z", "w"].into_iter().enumerate().take(columns) {
             let column = format!("quad * 4u + {position}u");
             let store = format!("{} = values.{lane};", self.element("row", &column));
+            // A lane needs no check if even the last quad has it.
             if position <= (columns - 1) % 4 {
                 shader.lines(&store);
             } else {
@@ -205,10 +216,10 @@ impl Bound {
 
 /// Whether every quad of a view is one `vec4`.
 fn is_aligned(view: &View) -> bool {
-    let mut outer = view.axes().rev();
-    outer.next().is_some_and(|(columns, stride)| columns.is_multiple_of(4) && stride == 1)
-        && outer.all(|(extent, stride)| extent == 1 || stride.is_multiple_of(4))
-        && view.offset.is_multiple_of(4)
+    let mut axes = view.axes();
+    let Some((columns, column_stride)) = axes.next_back() else { return false };
+    let rows_are_aligned = axes.all(|(extent, stride)| extent == 1 || stride.is_multiple_of(4));
+    columns.is_multiple_of(4) && column_stride == 1 && rows_are_aligned && view.offset.is_multiple_of(4)
 }
 
 /// A word's signed bytes as a `vec4i`. `unpack4xI8` would need an extension.
@@ -216,45 +227,66 @@ pub(super) fn unpacked(word: &str) -> String {
     format!("(vec4i(bitcast<i32>({word})) << vec4u(24u, 16u, 8u, 0u)) >> vec4u(24u)")
 }
 
-/// The terms of the address of the `index`th element of some axes, in units of `width` elements.
-fn coordinates(index: &str, axes: &[(usize, usize)], width: usize) -> Vec<String> {
-    let runs = merged(axes.iter().copied());
-    let term = |(position, &(extent, stride)): (usize, &(usize, usize))| {
-        let inner: usize = runs[position + 1..].iter().map(|&(extent, _)| extent).product();
-        let outer = quotient(index, inner);
-        let coordinate = if position == 0 { outer } else { remainder(&outer, extent) };
-        (stride > 0).then(|| times(&coordinate, stride / width))
+/// The quad `value` as a word of four signed bytes. The bytes past the last of `columns` are zero.
+fn packed_word(value: &str, quad: &str, columns: usize) -> String {
+    let mask = if columns.is_multiple_of(4) {
+        "vec4u(255u)".into()
+    } else {
+        let inside = format!("{quad} * 4u + vec4u(0u, 1u, 2u, 3u) < vec4u({})", size(columns));
+        format!("select(vec4u(), vec4u(255u), {inside})")
     };
-    runs.iter().enumerate().filter_map(term).collect()
+    format!("dot(bitcast<vec4u>(vec4i({value})) & {mask}, vec4u(0x1u, 0x100u, 0x10000u, 0x1000000u))")
 }
 
-/// Binds views that have the same rows, and writes `load_input(row, quad)`, which reads them as if
-/// they were joined along their columns. Of i8 views it reads four words.
+/// The terms that add up to the address of element number `index` of some axes, each of which is an extent
+/// and a stride. The address is in units of `width` elements.
+fn coordinates(index: &str, axes: &[(usize, usize)], width: usize) -> Vec<String> {
+    let runs = merged(axes.iter().copied());
+    let mut terms = Vec::new();
+    for (position, &(extent, stride)) in runs.iter().enumerate() {
+        if stride == 0 {
+            continue;
+        }
+        let inner: usize = runs[position + 1..].iter().map(|&(extent, _)| extent).product();
+        let mut coordinate = quotient(index, inner);
+        // The index is in range, so the outermost coordinate is too.
+        if position > 0 {
+            coordinate = remainder(&coordinate, extent);
+        }
+        terms.push(times(&coordinate, stride / width));
+    }
+    terms
+}
+
+/// Binds views that have the same rows, and writes `load_input(row, quad)`, which reads them as if they were
+/// joined along their columns. If the views are i8, a column is a word, and the function gives four words.
 pub(super) fn write_joined_input(shader: &mut Shader, sources: &[View]) {
-    let name = |index: usize| if sources.len() == 1 { "input".into() } else { format!("input{index}") };
     let is_bytes = sources[0].dtype == DType::I8;
-    let (element, ty) = if is_bytes { ("u32", "vec4u") } else { ("f32", "vec4f") };
+    let element = if is_bytes { "u32" } else { "f32" };
+    let ty = if is_bytes { "vec4u" } else { "vec4f" };
     let columns = |source: &View| if is_bytes { source.quads() } else { source.columns() };
+    // If a quad can span two sources, they are read one column at a time.
     let by_quads = sources[..sources.len() - 1].iter().all(|source| columns(source).is_multiple_of(4));
-    let (position, unit) = if by_quads { ("quad", 4) } else { ("column", 1) };
+    let position = if by_quads { "quad" } else { "column" };
 
     let mut cases = Vec::new();
     let mut start = 0;
     for (index, source) in sources.iter().enumerate() {
+        let name = if sources.len() == 1 { "input".into() } else { format!("input{index}") };
         let within = if start == 0 { position.into() } else { format!("{position} - {}", size(start)) };
         let value = if by_quads && is_bytes {
-            Bound::word_quads(shader, &name(index), source).quad("row", &within)
+            Bound::word_quads(shader, &name, source).quad("row", &within)
         } else if by_quads {
-            Bound::quads(shader, &name(index), source, Access::Read).quad("row", &within)
+            Bound::quads(shader, &name, source, Access::Read).quad("row", &within)
         } else {
-            Bound::elements(shader, &name(index), source, Access::Read).element("row", &within)
+            Bound::elements(shader, &name, source, Access::Read).element("row", &within)
         };
-        start += columns(source).div_ceil(unit);
-        cases.push(if by_quads && index + 1 == sources.len() {
-            format!("return {value};")
+        start += if by_quads { columns(source).div_ceil(4) } else { columns(source) };
+        if by_quads && index + 1 == sources.len() {
+            cases.push(format!("return {value};"));
         } else {
-            format!("if {position} < {} {{ return {value}; }}", size(start))
-        });
+            cases.push(format!("if {position} < {} {{ return {value}; }}", size(start)));
+        }
     }
 
     let cases = cases.join("\n");

@@ -1,11 +1,11 @@
-//! Index expressions with constants, written without the operations that would do nothing. Each constant
-//! becomes a hole: an offset where it is added, and a size anywhere else.
+//! These functions build WGSL expressions from an index and a constant, and leave out operations that would
+//! do nothing. Each constant becomes a hole: an offset where it is added, and a size anywhere else.
 
 use super::template::{offset, size};
 
 pub(super) const ZERO: &str = "0u";
 
-/// `expression`, ready to be multiplied or divided.
+/// Puts a sum in brackets, so that it can be multiplied or divided.
 fn factor(expression: &str) -> String {
     if expression.contains(['+', '-']) { format!("({expression})") } else { expression.into() }
 }
@@ -49,7 +49,7 @@ pub(super) fn sum<'a>(terms: impl IntoIterator<Item = &'a str>) -> String {
     if terms.is_empty() { ZERO.into() } else { terms.join(" + ") }
 }
 
-/// `expression`, which is below `reach`, kept below `limit`.
+/// Keeps an expression below `limit`. The caller knows it to be below `reach`, which may be enough already.
 pub(super) fn clamped(expression: &str, reach: usize, limit: usize) -> String {
     if reach <= limit { expression.into() } else { format!("min({expression}, {})", size(limit - 1)) }
 }

@@ -1,4 +1,5 @@
-//! Estimated times, in a thread's multiply-adds of a quad.
+//! These estimates of time choose among algorithms and schedules. Their unit is the time that one thread
+//! takes to multiply and add a quad.
 
 use super::contraction::{Problem, Schedule, Sharing};
 
@@ -7,12 +8,13 @@ use super::contraction::{Problem, Schedule, Sharing};
 pub(crate) struct Costs {
     /// With fewer threads than this, part of the device idles.
     pub(super) saturation: usize,
-    /// A load or a store in a kernel that does little else.
+    /// The cost of loading or storing a quad, in a kernel that does little else.
     pub(super) moved_quad: f64,
-    /// Bringing weights from memory.
+    /// The cost of bringing a quad of weights from memory.
     pub(super) weight_quad: f64,
-    /// What a derived weight must save at each run to be worth its memory and its making.
+    /// The time that a quad of derived weights must save in each run, to be worth storing and making.
     pub(super) derived_quad: f64,
+    /// The cost of starting a dispatch.
     pub(super) dispatch: f64,
 }
 
@@ -34,12 +36,13 @@ impl Costs {
 fn four_terms(schedule: Schedule) -> usize {
     const STORAGE_LOAD: usize = 8;
     const WORKGROUP_LOAD: usize = 2;
-    /// Or a load of one address by every lane.
+    /// A load of one address by every lane costs as little as a broadcast.
     const BROADCAST: usize = 1;
     const MATRIX_UNITS_GAIN: usize = 4;
-    let (Schedule { rows, quads, .. }, threads) = (schedule, schedule.threads());
-    let (products, staging) =
-        (4 * rows * quads, STORAGE_LOAD * (schedule.tile_rows() + 4 * schedule.tile_quads()) / threads);
+    let Schedule { rows, quads, .. } = schedule;
+    let threads = schedule.threads();
+    let products = 4 * rows * quads;
+    let staging = STORAGE_LOAD * (schedule.tile_rows() + 4 * schedule.tile_quads()) / threads;
     match schedule.sharing {
         Sharing::None => products + STORAGE_LOAD * rows + BROADCAST * 4 * quads,
         Sharing::Subgroup => {

@@ -1,4 +1,5 @@
-//! The pointwise steps between a kernel's result and its store.
+//! An epilogue is the pointwise steps that a kernel applies to its result before it stores that result. A
+//! bias, an activation or a residual therefore needs no dispatch and no memory.
 
 use diffc_ir::{Pointwise, Step};
 
@@ -17,41 +18,55 @@ const GELU: &str = "
     }";
 
 #[derive(Default)]
-pub(super) struct Epilogue(Vec<(Pointwise, Option<View>)>);
+pub(super) struct Epilogue {
+    /// Each step's function, and its second operand if it has one.
+    steps: Vec<(Pointwise, Option<View>)>,
+}
 
 impl Epilogue {
     /// `operands` has a view for each step that has an operand.
     pub(super) fn new(steps: &[Step], operands: &[View]) -> Self {
         let mut operands = operands.iter().cloned();
-        Self(steps.iter().map(|step| (step.function, step.operand.and_then(|_| operands.next()))).collect())
+        let mut epilogue = Self::default();
+        for step in steps {
+            let operand = if step.operand.is_some() { operands.next() } else { None };
+            epilogue.steps.push((step.function, operand));
+        }
+        epilogue
     }
 
-    /// These steps, after another.
+    /// The same steps with another in front of them.
     pub(super) fn after(mut self, function: Pointwise, operand: Option<&View>) -> Self {
-        self.0.insert(0, (function, operand.cloned()));
+        self.steps.insert(0, (function, operand.cloned()));
         self
     }
 
-    /// The steps for a part of the result, which `part` takes from any view of the result's shape.
+    /// The steps for a part of a result whose shape is `whole`. `part` takes that part from any view of that
+    /// shape.
     pub(super) fn for_part(&self, whole: &[usize], part: impl Fn(&View) -> View) -> Self {
-        let step = |(function, operand): &(_, Option<View>)| {
-            (*function, operand.as_ref().map(|view| part(&view.broadcast(whole))))
-        };
-        Self(self.0.iter().map(step).collect())
+        let mut steps = Vec::new();
+        for (function, operand) in &self.steps {
+            let operand = operand.as_ref().map(|view| part(&view.broadcast(whole)));
+            steps.push((*function, operand));
+        }
+        Self { steps }
     }
 
-    /// What each step is called, by what it does to `output`.
+    /// A word for what each step does to `output`. Kernels and bindings are named after these.
     fn roles(&self, output: &View) -> Vec<&'static str> {
-        let role = |(function, operand): &(Pointwise, Option<View>)| match (function, operand) {
-            (Pointwise::Add, Some(View { memory: Memory::Weight(_), .. })) => "bias",
-            (Pointwise::Add, Some(operand)) if operand.shape == output.shape => "residual",
-            (Pointwise::Add, _) => "offset",
-            (Pointwise::Mul, _) => "factor",
-            (Pointwise::Min, _) => "at_most",
-            (Pointwise::Max, _) => "at_least",
-            _ => function.name(),
-        };
-        self.0.iter().map(role).collect()
+        let mut roles = Vec::new();
+        for (function, operand) in &self.steps {
+            roles.push(match (function, operand) {
+                (Pointwise::Add, Some(View { memory: Memory::Weight(_), .. })) => "bias",
+                (Pointwise::Add, Some(operand)) if operand.shape == output.shape => "residual",
+                (Pointwise::Add, _) => "offset",
+                (Pointwise::Mul, _) => "factor",
+                (Pointwise::Min, _) => "at_most",
+                (Pointwise::Max, _) => "at_least",
+                _ => function.name(),
+            });
+        }
+        roles
     }
 
     /// The steps as the end of a kernel's name: `_bias_silu`.
@@ -64,7 +79,7 @@ impl Epilogue {
         self.write_instanced(shader, output, 0);
     }
 
-    /// As [`Self::write`], for the one matrix of a stack that `instance` selects.
+    /// Does what [`Self::write`] does for a stack of matrices. The variable `instance` selects the matrix.
     pub(super) fn write_instanced(&self, shader: &mut Shader, output: &View, instance_axes: usize) {
         let bound = Bound::instanced(shader, "output", output, instance_axes, Access::ReadWrite);
         let mut statements = self.statements(shader, output, instance_axes, &bound);
@@ -81,7 +96,7 @@ impl Epilogue {
     }
 
     /// Binds the operands, and gives the statements that apply the steps to `value` at `row` and `quad`.
-    /// An operand that `output` overwrites is read through that one's binding, `bound`.
+    /// `bound` is the binding of `output`. An operand that `output` overwrites is read through that binding.
     pub(super) fn statements(
         &self,
         shader: &mut Shader,
@@ -90,40 +105,46 @@ impl Epilogue {
         bound: &Bound,
     ) -> Vec<String> {
         let roles = self.roles(output);
-        if self.0.iter().any(|&(function, _)| function == Pointwise::Gelu) {
+        if self.steps.iter().any(|&(function, _)| function == Pointwise::Gelu) {
             shader.lines(GELU);
         }
         let mut statements = Vec::new();
-        for (position, (function, operand)) in self.0.iter().enumerate() {
-            let earlier = roles[..position].iter().filter(|&&role| role == roles[position]).count();
-            let name =
-                if earlier == 0 { roles[position].into() } else { format!("{}{earlier}", roles[position]) };
+        for (position, (function, operand)) in self.steps.iter().enumerate() {
             let operand = match operand {
                 Some(view) if view.memory == output.memory => bound.quad("row", "quad"),
-                Some(view) => Bound::instanced(
-                    shader,
-                    &name,
-                    &view.broadcast(&output.shape),
-                    instance_axes,
-                    Access::Read,
-                )
-                .quad("row", "quad"),
+                Some(view) => {
+                    let name = binding_name(&roles, position);
+                    let view = view.broadcast(&output.shape);
+                    Bound::instanced(shader, &name, &view, instance_axes, Access::Read).quad("row", "quad")
+                }
                 None => String::new(),
             };
-            statements.push(match function {
-                Pointwise::Add => format!("value += {operand};"),
-                Pointwise::Mul => format!("value *= {operand};"),
-                Pointwise::Min => format!("value = min(value, {operand});"),
-                Pointwise::Max => format!("value = max(value, {operand});"),
-                Pointwise::Exp => "value = exp(value);".into(),
-                Pointwise::Rsqrt => "value = inverseSqrt(value);".into(),
-                // WGSL lets a device assume that nothing is infinite, so the exponent is bounded.
-                Pointwise::Silu => "value /= 1.0 + exp(min(-value, vec4f(80.0)));".into(),
-                Pointwise::QuickGelu => "value /= 1.0 + exp(min(-1.702 * value, vec4f(80.0)));".into(),
-                Pointwise::Gelu => "value = gelu(value);".into(),
-                Pointwise::Quantize => "value = clamp(round(value), vec4f(-128.0), vec4f(127.0));".into(),
-            });
+            statements.push(statement(*function, &operand));
         }
         statements
+    }
+}
+
+/// The name for the operand of one step. Steps with the same role get `bias`, `bias1`, `bias2` and so on.
+fn binding_name(roles: &[&str], position: usize) -> String {
+    let role = roles[position];
+    let earlier = roles[..position].iter().filter(|&&other| other == role).count();
+    if earlier == 0 { role.into() } else { format!("{role}{earlier}") }
+}
+
+/// The statement that applies a function to `value`. A function of one argument ignores `operand`.
+fn statement(function: Pointwise, operand: &str) -> String {
+    match function {
+        Pointwise::Add => format!("value += {operand};"),
+        Pointwise::Mul => format!("value *= {operand};"),
+        Pointwise::Min => format!("value = min(value, {operand});"),
+        Pointwise::Max => format!("value = max(value, {operand});"),
+        Pointwise::Exp => "value = exp(value);".into(),
+        Pointwise::Rsqrt => "value = inverseSqrt(value);".into(),
+        // WGSL lets a device assume that nothing is infinite, so the exponent is bounded.
+        Pointwise::Silu => "value /= 1.0 + exp(min(-value, vec4f(80.0)));".into(),
+        Pointwise::QuickGelu => "value /= 1.0 + exp(min(-1.702 * value, vec4f(80.0)));".into(),
+        Pointwise::Gelu => "value = gelu(value);".into(),
+        Pointwise::Quantize => "value = clamp(round(value), vec4f(-128.0), vec4f(127.0));".into(),
     }
 }

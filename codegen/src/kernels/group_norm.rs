@@ -1,4 +1,4 @@
-//! The three parts of group normalisation.
+//! Group normalisation takes three kernels.
 //!
 //! Many threads take each channel's mean and squared deviations over a chunk of pixels, reading
 //! neighbouring channels together. A workgroup per group merges those into a scale and a shift per
@@ -12,8 +12,11 @@ use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::template::{loop_bound, size};
 use super::view::View;
 
+/// The kernel that takes each channel's moments over each `chunk` pixels of the joined sources.
 pub(super) fn moments(sources: &[View], chunk: usize, output: &View) -> Launch {
-    let (batch, chunks, quads) = (output.shape[0], output.shape[1], output.quads());
+    let batch = output.shape[0];
+    let chunks = output.shape[1];
+    let quads = output.quads();
     let pixels = sources[0].rows() / batch;
     let chunk = chunk.min(pixels);
     let summary = format!(
@@ -54,19 +57,9 @@ pub(super) fn moments(sources: &[View], chunk: usize, output: &View) -> Launch {
     shader.finish()
 }
 
-/// `args` are the moments, then the layer's scale and shift.
-pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team: Team) -> Launch {
-    let (batch, chunks, width) = (output.shape[0], args[0].shape[1], output.columns() / groups);
-    let summary = format!(
-        "Group norm, 2 of 3: merges the moments of each of {groups} groups by Chan's formula, into a scale and a shift per channel."
-    );
-    let mut shader =
-        Shader::new(format!("norm_merge_{}", extents(&[batch, chunks, output.columns()])), &summary);
-    let moments = Bound::elements(&mut shader, "moments", &args[0], Access::Read);
-    let gamma = Bound::elements(&mut shader, "gamma", &args[1], Access::Read).element("0u", "channel");
-    let beta = Bound::elements(&mut shader, "beta", &args[2], Access::Read).element("0u", "channel");
-    let coefficients = Bound::elements(&mut shader, "coefficients", output, Access::ReadWrite);
-    let parts = chunks * width;
+/// Writes `load_moments`. A part of a group is one chunk of one of its `width` channels.
+fn write_load_moments(shader: &mut Shader, moments: &Bound, chunks: usize, width: usize) {
+    let fields = ["row", "row + 1u", "row + 2u"].map(|row| moments.element(row, "channel"));
     wgsl!(
         shader,
         "
@@ -77,10 +70,28 @@ pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team:
             let channel = first_channel + part % {width};
             return Moments({});
         }}",
-        ["row", "row + 1u", "row + 2u"].map(|row| moments.element(row, "channel")).join(", "),
+        fields.join(", "),
         chunks = size(chunks),
         width = size(width),
     );
+}
+
+/// The kernel that merges each group's moments. `args` are the moments, then the layer's scale and shift.
+pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team: Team) -> Launch {
+    let batch = output.shape[0];
+    let chunks = args[0].shape[1];
+    let width = output.columns() / groups;
+    let summary = format!(
+        "Group norm, 2 of 3: merges the moments of each of {groups} groups by Chan's formula, into a scale and a shift per channel."
+    );
+    let mut shader =
+        Shader::new(format!("norm_merge_{}", extents(&[batch, chunks, output.columns()])), &summary);
+    let moments = Bound::elements(&mut shader, "moments", &args[0], Access::Read);
+    let gamma = Bound::elements(&mut shader, "gamma", &args[1], Access::Read).element("0u", "channel");
+    let beta = Bound::elements(&mut shader, "beta", &args[2], Access::Read).element("0u", "channel");
+    let coefficients = Bound::elements(&mut shader, "coefficients", output, Access::ReadWrite);
+    write_load_moments(&mut shader, &moments, chunks, width);
+    let parts = chunks * width;
     let threads = team.threads;
     team.write(&mut shader, &[Reduction::Sum]);
     shader.workgroup_entry("index", batch * groups, threads);
@@ -115,13 +126,15 @@ pub(super) fn merge(args: &[View], groups: usize, eps: f32, output: &View, team:
         }}",
         coefficients.element("item * 2u", "channel"),
         coefficients.element("item * 2u + 1u", "channel"),
-groups = size(groups), width = size(width), parts = loop_bound(parts),
+        groups = size(groups),
+        width = size(width),
+        parts = loop_bound(parts),
     );
     shader.loop_turns += 2 * team.pass_turns(parts) + team.pass_turns(width);
     shader.finish()
 }
 
-/// `args` are the sources, then the coefficients.
+/// The kernel that applies the coefficients. `args` are the sources, then the coefficients.
 pub(super) fn apply(args: &[View], epilogue: &Epilogue, output: &View) -> Launch {
     let name = format!("norm_apply_{}{}", extents(&output.shape), epilogue.suffix(output));
     let mut shader = Shader::new(name, "Group norm, 3 of 3: applies each channel's scale and shift.");

@@ -1,5 +1,5 @@
-//! Layer normalisation: a workgroup for each row. Deviations are taken from the mean in a second
-//! pass, so a mean far from zero costs no accuracy.
+//! Layer normalisation has a workgroup for each row. It takes the deviations from the mean in a second pass,
+//! so a mean far from zero costs no accuracy.
 
 use super::access::Bound;
 use super::epilogue::Epilogue;
@@ -19,7 +19,8 @@ pub(super) fn layer_norm(args: &[View], eps: f32, epilogue: &Epilogue, output: &
     let threads = team.threads;
     team.write(&mut shader, &[Reduction::Sum]);
 
-    let (columns, quads) = (output.columns(), output.quads());
+    let columns = output.columns();
+    let quads = output.quads();
     let deviations = if columns.is_multiple_of(4) {
         format!("{input} - mean")
     } else {

@@ -1,4 +1,4 @@
-//! Kernels that deal in indices, which are whole numbers held as f32.
+//! These kernels read or write indices, which are whole numbers held as f32.
 
 use super::access::Bound;
 use super::arithmetic::{quotient, remainder};
@@ -7,9 +7,10 @@ use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::template::loop_bound;
 use super::view::View;
 
+/// The kernel that looks up each id in a table, whose first row is for the id `first`.
 pub(super) fn gather(ids: &View, table: &View, first: usize, epilogue: &Epilogue, output: &View) -> Launch {
-    let (last, name) =
-        (table.rows() - 1, format!("gather_{}{}", extents(&output.shape), epilogue.suffix(output)));
+    let name = format!("gather_{}{}", extents(&output.shape), epilogue.suffix(output));
+    let last = table.rows() - 1;
     let summary =
         format!("A table's row for each id from {first} to {}, and zeros for any other.", first + last);
     let mut shader = Shader::new(name, &summary);
@@ -30,7 +31,8 @@ pub(super) fn gather(ids: &View, table: &View, first: usize, epilogue: &Epilogue
 pub(super) fn argmax(input: &View, output: &View) -> Launch {
     let name = format!("argmax_{}", extents(&input.shape));
     let mut shader = Shader::new(name, "Where each row's largest element first occurs.");
-    let (columns, rows) = (input.columns(), input.rows());
+    let rows = input.rows();
+    let columns = input.columns();
     let input = Bound::elements(&mut shader, "input", input, Access::Read);
     let output = Bound::elements(&mut shader, "output", output, Access::ReadWrite).element("index", "0u");
     shader.thread_entry(rows);

@@ -1,4 +1,5 @@
-//! Each channel's largest magnitude and mean square, which calibration reads: a workgroup for each.
+//! This kernel measures each channel's largest magnitude and mean square, for calibration. It has a workgroup
+//! for each channel.
 
 use super::access::Bound;
 use super::reduce::{Reduction, Team};
@@ -7,7 +8,8 @@ use super::template::loop_bound;
 use super::view::View;
 
 pub(super) fn magnitudes(input: &View, output: &View, team: Team) -> Launch {
-    let (rows, columns) = (input.rows(), input.columns());
+    let rows = input.rows();
+    let columns = input.columns();
     let name = format!("magnitudes_{}", extents(&[rows, columns]));
     let mut shader = Shader::new(name, "Each channel's largest magnitude, and its mean square.");
     let value = Bound::elements(&mut shader, "input", input, Access::Read).element("row", "column");

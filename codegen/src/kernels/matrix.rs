@@ -1,4 +1,5 @@
-//! A contraction's matrix: its layout in the pack, and the loader that reads it.
+//! A contraction's matrix is stored in blocks. This module lays it out for the pack, and writes the WGSL that
+//! reads it.
 
 use diffc_ir::{DType, List, Tensor};
 
@@ -37,27 +38,37 @@ impl BlockedMatrix {
     }
 
     pub(crate) fn shape(&self) -> Vec<usize> {
-        let axes = [self.outputs.div_ceil(Self::BLOCK), self.taps * self.depth() * 4, Self::BLOCK];
-        axes.into_iter().chain((self.packing > 1).then_some(self.packing)).collect()
+        let mut shape = vec![self.outputs.div_ceil(Self::BLOCK), self.taps * self.depth() * 4, Self::BLOCK];
+        if self.packing > 1 {
+            shape.push(self.packing);
+        }
+        shape
     }
 
     /// The matrix's values, a block at a time.
     pub(crate) fn blocks<'a>(&'a self, matrix: &'a Tensor) -> impl Iterator<Item = Vec<f32>> + 'a {
-        let (line, terms) = (Self::BLOCK * self.packing, self.depth() * 4);
-        matrix.data.chunks(Self::BLOCK * self.taps * self.inputs).map(move |filters| {
-            let mut block = vec![0.0; self.taps * terms * line];
-            for (index, row) in filters.chunks(self.inputs).enumerate() {
-                let (output, tap) = (index / self.taps, index % self.taps);
-                for byte in 0..self.packing {
-                    let column =
-                        block[tap * terms * line + output * self.packing + byte..].iter_mut().step_by(line);
-                    column
-                        .zip(row.iter().skip(byte).step_by(self.packing))
-                        .for_each(|(slot, &value)| *slot = value);
+        matrix.data.chunks(Self::BLOCK * self.taps * self.inputs).map(|filters| self.block(filters))
+    }
+
+    /// Lays out the filters of at most 32 outputs as one block.
+    fn block(&self, filters: &[f32]) -> Vec<f32> {
+        // A line holds one term of every output.
+        let line = Self::BLOCK * self.packing;
+        let lines_per_tap = self.depth() * 4;
+        let mut block = vec![0.0; self.taps * lines_per_tap * line];
+        for (index, channels) in filters.chunks(self.inputs).enumerate() {
+            let output = index / self.taps;
+            let tap = index % self.taps;
+            for byte in 0..self.packing {
+                let first = tap * lines_per_tap * line + output * self.packing + byte;
+                let slots = block[first..].iter_mut().step_by(line);
+                let values = channels.iter().skip(byte).step_by(self.packing);
+                for (slot, &value) in slots.zip(values) {
+                    *slot = value;
                 }
             }
-            block
-        })
+        }
+        block
     }
 
     /// Binds the matrix, which `matrix` views under its unblocked shape, and writes `load_right`.
@@ -80,12 +91,8 @@ impl BlockedMatrix {
             (Arithmetic::Float, DType::I8) => ("u32", format!("vec4f({})", unpacked("stored"))),
             _ => (result, "stored".into()),
         };
-        shader.bind(
-            "weights",
-            &format!("array<{stored}>"),
-            &View::dense(matrix.memory, &blocked).stored_as(matrix.dtype),
-            Access::Read,
-        );
+        let view = View::dense(matrix.memory, &blocked).stored_as(matrix.dtype);
+        shader.bind("weights", &format!("array<{stored}>"), &view, Access::Read);
         shader.describe(&format!(
             "weights: {}{}, stored in blocks as {}",
             matrix.dtype,

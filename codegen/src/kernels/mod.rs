@@ -62,7 +62,8 @@ pub(crate) trait Queue {
     fn scratch(&mut self, shape: &[usize]) -> View;
     /// Adds a dispatch after all earlier ones.
     fn launch(&mut self, launch: Launch) -> Result<()>;
-    /// A view of a weight in another layout. The dispatch from `make` writes it once, when the stage is loaded.
+    /// A view of a weight in another layout. The dispatch from `make` writes it once, when the stage is
+    /// loaded.
     fn derive(
         &mut self,
         source: &View,
@@ -145,7 +146,8 @@ pub(crate) fn compute(
         Op::ArgMax => queue.launch(lookup::argmax(&args[0], output)),
         &(Op::Attention { heads, scale, .. } | Op::PartialAttention { heads, scale }) => {
             let causal = matches!(node.op, Op::Attention { causal: true, .. });
-            attention::attention(args, (heads, scale, causal), &epilogue, output, tuning, queue)
+            let attributes = attention::Attributes { heads, scale, causal };
+            attention::attention(args, attributes, &epilogue, output, tuning, queue)
         }
         &Op::TimestepEmbedding { cos_first, shift, .. } => {
             queue.launch(timestep::embedding(&args[0], cos_first, shift, output))

@@ -1,5 +1,5 @@
-//! The one kernel behind every sampler. Samplers differ only in the coefficients that the runtime
-//! gives it at each step.
+//! One kernel serves every sampler. Samplers differ only in the coefficients that the runtime gives it at
+//! each step.
 
 use diffc_runtime::internal::Coefficients;
 
@@ -26,10 +26,18 @@ pub(crate) struct SamplerViews {
     pub(crate) fault: View,
 }
 
+/// The kernel that takes one sampling step.
 pub(crate) fn sampler_update(views: &SamplerViews) -> Launch {
     let name = format!("sampler_update_{}", extents(&views.prediction.shape));
     let mut shader =
         Shader::new(name, "One sampling step: moves the sample on to the next timestep, in place.");
+    bind(&mut shader, views);
+    write_definitions(&mut shader);
+    write_entry(&mut shader, views);
+    shader.finish()
+}
+
+fn bind(shader: &mut Shader, views: &SamplerViews) {
     for (name, view, access) in [
         ("inputs", &views.input, Access::ReadWrite),
         ("predictions", &views.prediction, Access::Read),
@@ -38,13 +46,15 @@ pub(crate) fn sampler_update(views: &SamplerViews) -> Launch {
         ("history", &views.history, Access::ReadWrite),
         ("edit", &views.edit, Access::Read),
     ] {
-        Bound::elements(&mut shader, name, view, access);
+        Bound::elements(shader, name, view, access);
     }
     shader.bind("c", "Coefficients", &views.coefficients, Access::Read);
     shader.bind("fault", "atomic<u32>", &views.fault, Access::ReadWrite);
+}
 
+/// Writes the coefficients' types, and `predicted`, which reports a prediction that is not finite.
+fn write_definitions(shader: &mut Shader) {
     let fields = |names: &[&str]| names.iter().map(|name| format!("{name}: f32,\n")).collect::<String>();
-    let count = views.state.columns();
     let slots = Coefficients::SLOTS;
     wgsl!(
         shader,
@@ -65,6 +75,12 @@ pub(crate) fn sampler_update(views: &SamplerViews) -> Launch {
         fields(&Coefficients::SLOT_NAMES),
         fields(&Coefficients::NAMES),
     );
+}
+
+/// Writes the entry point, which has a thread for each element of the state.
+fn write_entry(shader: &mut Shader, views: &SamplerViews) {
+    let count = views.state.columns();
+    let slots = Coefficients::SLOTS;
     shader.thread_entry(count);
     shader.lines("let current = state[index];\nvar prediction = predicted(index);");
     if views.is_guided {
@@ -85,11 +101,13 @@ pub(crate) fn sampler_update(views: &SamplerViews) -> Launch {
         next = select(next, original, edit[index] > 0.5);
         state[index] = next;
         inputs[index] = c.input * next;",
-slots = loop_bound(slots), count = size(count), original = offset(count), first_noise = offset(2 * count),
+        slots = loop_bound(slots),
+        count = size(count),
+        original = offset(count),
+        first_noise = offset(2 * count),
     );
     if views.is_guided {
         wgsl!(shader, "inputs[{} + index] = c.input * next;", offset(views.input.strides[0]));
     }
     shader.loop_turns += slots + 1;
-    shader.finish()
 }

@@ -1,4 +1,4 @@
-//! The writer that all WGSL goes through. It indents the code, numbers the bindings, and records the holes
+//! All WGSL is written through a [`Shader`]. It indents the code, numbers the bindings, and records the holes
 //! that `template` describes.
 
 use diffc_runtime::internal::ALIGNMENT;
@@ -48,7 +48,7 @@ pub(crate) struct Launch {
     pub(crate) workgroups: [u32; 3],
     /// An upper bound on the loop tests that one thread makes, over all its loops.
     pub(crate) loop_turns: usize,
-    /// Counted for contractions only, beside which other kernels' arithmetic is small.
+    /// Only products count their arithmetic, since that of other kernels is small beside theirs.
     pub(crate) flops: u64,
 }
 
@@ -74,7 +74,7 @@ pub(super) struct Shader {
     directives: String,
     declarations: String,
     code: Template,
-    /// What [`Self::define`] has appended.
+    /// The functions that [`Self::define`] has appended.
     definitions: Vec<&'static str>,
     /// How many brackets are open at the end of the code.
     depth: usize,
@@ -104,7 +104,9 @@ impl Shader {
 
     /// Adds to the heading comment.
     pub(super) fn describe(&mut self, text: &str) {
-        self.heading.extend(text.lines().map(|line| format!("// {}\n", line.trim())));
+        for line in text.lines() {
+            self.heading += &format!("// {}\n", line.trim());
+        }
     }
 
     /// Enables an extension of WGSL.
@@ -123,13 +125,17 @@ impl Shader {
     /// Appends code, indented by the brackets that its lines open and close.
     pub(super) fn lines(&mut self, text: &str) {
         for line in text.split('\n').map(str::trim) {
-            self.depth -= usize::from(line.starts_with(['}', ')']));
+            if line.starts_with(['}', ')']) {
+                self.depth -= 1;
+            }
             if !line.is_empty() {
                 self.code.push(&"    ".repeat(self.depth));
             }
             self.code.push(line);
             self.code.push("\n");
-            self.depth += usize::from(line.ends_with(['{', '(']));
+            if line.ends_with(['{', '(']) {
+                self.depth += 1;
+            }
         }
     }
 
@@ -145,12 +151,10 @@ impl Shader {
         let mode = if access == Access::Read { "read" } else { "read_write" };
         let number = self.bindings.len();
         self.declarations += &format!("@group(0) @binding({number}) var<storage, {mode}> {name}: {ty};\n");
-        let (offset, bytes) =
-            ((first * element) as u64, ((view.end() - first) * element).next_multiple_of(4) as u64);
         self.bindings.push(Binding {
             memory: view.memory,
-            offset,
-            bytes,
+            offset: (first * element) as u64,
+            bytes: ((view.end() - first) * element).next_multiple_of(4) as u64,
             access,
             is_packed: ty == "array<u32>",
         });
@@ -163,12 +167,13 @@ impl Shader {
         self.entry(index, count, threads, THREAD);
     }
 
-    /// As [`Self::workgroup_entry`], where the workgroup is one subgroup and `thread` is the lane.
+    /// Opens an entry point like [`Self::workgroup_entry`], whose workgroup is one subgroup. `thread` is the
+    /// lane.
     pub(super) fn subgroup_entry(&mut self, index: &str, count: usize, lanes: usize) {
         self.entry(index, count, lanes, "@builtin(subgroup_invocation_id) thread: u32");
     }
 
-    /// As [`Self::workgroup_entry`], where `subgroup` is the number of a thread's subgroup.
+    /// Opens an entry point like [`Self::workgroup_entry`], where `subgroup` numbers a thread's subgroup.
     pub(super) fn subgroups_entry(&mut self, index: &str, count: usize, threads: usize) {
         self.entry(index, count, threads, &format!("{THREAD}, @builtin(subgroup_id) subgroup: u32"));
     }
@@ -198,7 +203,7 @@ impl Shader {
         wgsl!(self, "let row = {};\nlet quad = {};", quotient("index", quads), remainder("index", quads));
     }
 
-    /// Returns the workgroup's number.
+    /// Opens `main`, and returns an expression for the workgroup's number.
     fn open(&mut self, workgroups: usize, threads: usize, builtins: &str) -> String {
         let height = workgroups.div_ceil(GRID_WIDTH);
         let width = workgroups.div_ceil(height);

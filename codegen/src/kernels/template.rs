@@ -1,4 +1,4 @@
-//! A shader's text with typed holes where its whole numbers go, so that kernels which differ only in
+//! A template is a shader's text with typed holes where its whole numbers go. Kernels that differ only in
 //! those numbers can share a pipeline.
 //!
 //! A kernel declares a hole where it writes the number, with [`size`], [`offset`] or [`loop_bound`]:

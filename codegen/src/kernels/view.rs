@@ -1,5 +1,5 @@
-//! Strided views of device memory. Slices, heads, bands and broadcasts are all views, so kernels
-//! need no case for any of them.
+//! A view describes a tensor in device memory by its strides. Slices, heads, bands and broadcasts are all
+//! views, so kernels need no case for any of them.
 
 use diffc_ir::{DType, strides};
 
@@ -8,7 +8,7 @@ use diffc_ir::{DType, strides};
 pub(crate) enum Memory {
     Activation(usize),
     Weight(usize),
-    /// Made from a weight when the stage is loaded.
+    /// A weight that is made from one of the pack's when the stage is loaded.
     Derived(usize),
 }
 
@@ -41,8 +41,11 @@ impl View {
     pub(super) fn words(&self) -> Self {
         let mut view = Self { dtype: DType::F32, offset: self.offset / 4, ..self.clone() };
         let last = self.shape.len() - 1;
-        view.strides[..last].iter_mut().for_each(|stride| *stride /= 4);
-        (view.shape[last], view.strides[last]) = (self.quads(), 1);
+        for stride in &mut view.strides[..last] {
+            *stride /= 4;
+        }
+        view.shape[last] = self.quads();
+        view.strides[last] = 1;
         view
     }
 
@@ -65,7 +68,11 @@ impl View {
 
     /// One past the last element that the view reaches.
     pub(super) fn end(&self) -> usize {
-        self.offset + 1 + self.axes().map(|(extent, stride)| (extent - 1) * stride).sum::<usize>()
+        let mut last = self.offset;
+        for (extent, stride) in self.axes() {
+            last += (extent - 1) * stride;
+        }
+        last + 1
     }
 
     /// Each axis's extent and stride.
@@ -73,9 +80,14 @@ impl View {
         self.shape.iter().copied().zip(self.strides.iter().copied())
     }
 
+    /// Whether the view is row-major and without gaps, from the start of its memory.
     pub(crate) fn is_dense_from_start(&self) -> bool {
+        for ((extent, stride), dense_stride) in self.axes().zip(strides(&self.shape)) {
+            if extent != 1 && stride != dense_stride {
+                return false;
+            }
+        }
         self.offset == 0
-            && self.axes().zip(strides(&self.shape)).all(|((extent, own), dense)| extent == 1 || own == dense)
     }
 
     pub(crate) fn slice(&self, axis: usize, start: usize, len: usize) -> Self {
@@ -86,26 +98,40 @@ impl View {
     }
 
     pub(super) fn transpose(&self, perm: &[usize]) -> Self {
-        let (shape, strides) = perm.iter().map(|&axis| (self.shape[axis], self.strides[axis])).unzip();
+        let shape = perm.iter().map(|&axis| self.shape[axis]).collect();
+        let strides = perm.iter().map(|&axis| self.strides[axis]).collect();
         Self { shape, strides, ..self.clone() }
     }
 
+    /// The view stretched to a shape of the same rank. A stretched axis gets the stride 0.
     pub(super) fn broadcast(&self, shape: &[usize]) -> Self {
-        let strides =
-            self.axes().zip(shape).map(|((own, stride), &extent)| if own == extent { stride } else { 0 });
-        Self { shape: shape.to_vec(), strides: strides.collect(), ..self.clone() }
+        let mut strides = Vec::new();
+        for ((extent, stride), &wanted) in self.axes().zip(shape) {
+            strides.push(if extent == wanted { stride } else { 0 });
+        }
+        Self { shape: shape.to_vec(), strides, ..self.clone() }
     }
 
-    /// After each axis whose factor is above 1, an axis that repeats its elements that often.
+    /// Repeats each element along each axis. An axis whose factor is above 1 is followed by a new axis,
+    /// which has that factor as its extent and the stride 0.
     pub(super) fn repeat(&self, factors: &[usize]) -> Self {
-        let with_repeats = |(axis, &factor)| [Some(axis), (factor > 1).then_some((factor, 0))];
-        let (shape, strides) = self.axes().zip(factors).flat_map(with_repeats).flatten().unzip();
+        let mut shape = Vec::new();
+        let mut strides = Vec::new();
+        for ((extent, stride), &factor) in self.axes().zip(factors) {
+            shape.push(extent);
+            strides.push(stride);
+            if factor > 1 {
+                shape.push(factor);
+                strides.push(0);
+            }
+        }
         Self { shape, strides, ..self.clone() }
     }
 
     /// `[batch, tokens, channels]` as `[batch, heads, tokens, channels / heads]`.
     pub(super) fn split_heads(&self, heads: usize) -> Self {
-        let (shape, strides, width) = (&self.shape, &self.strides, self.columns() / heads);
+        let Self { shape, strides, .. } = self;
+        let width = self.columns() / heads;
         Self {
             shape: vec![shape[0], heads, shape[1], width],
             strides: vec![strides[0], width * strides[2], strides[1], strides[2]],
@@ -115,7 +141,7 @@ impl View {
 
     /// A picture `[N, 2H, 2W, C]` as its pixels of each parity: `[2, 2, N, H, W, C]`.
     pub(super) fn phases(&self) -> Self {
-        let (shape, strides) = (&self.shape, &self.strides);
+        let Self { shape, strides, .. } = self;
         Self {
             shape: vec![2, 2, shape[0], shape[1] / 2, shape[2] / 2, shape[3]],
             strides: vec![strides[1], strides[2], strides[0], 2 * strides[1], 2 * strides[2], strides[3]],
@@ -125,30 +151,43 @@ impl View {
 
     /// The same elements in another shape, if strides can describe them.
     pub(crate) fn reshape(&self, shape: &[usize]) -> Option<Self> {
-        // Bytes keep their columns, whose padding must not merge with the rows.
-        let kept = usize::from(self.dtype == DType::I8);
-        let mut runs = merged(self.axes().take(self.shape.len() - kept));
+        // The last axis of bytes stays as it is, because its padding must not merge with the rows.
+        let kept_axes = if self.dtype == DType::I8 { 1 } else { 0 };
+        let mut runs = merged(self.axes().take(self.shape.len() - kept_axes));
         let mut strides = vec![1; shape.len()];
-        for (axis, &extent) in
-            shape[..shape.len() - kept].iter().enumerate().rev().filter(|&(_, &extent)| extent > 1)
-        {
-            let (left, stride) = runs.pop().filter(|(left, _)| left.is_multiple_of(extent))?;
+        // From the innermost outwards, each new axis is cut from the innermost run that is left.
+        for axis in (0..shape.len() - kept_axes).rev() {
+            let extent = shape[axis];
+            if extent <= 1 {
+                continue;
+            }
+            let (run_extent, stride) = runs.pop()?;
+            if !run_extent.is_multiple_of(extent) {
+                return None;
+            }
             strides[axis] = stride;
-            if left > extent {
-                runs.push((left / extent, stride * extent));
+            if run_extent > extent {
+                runs.push((run_extent / extent, stride * extent));
             }
         }
         Some(Self { shape: shape.to_vec(), strides, ..self.clone() })
     }
 }
 
-/// The fewest axes that address the same elements in the same order.
+/// The fewest axes that address the same elements in the same order. Each axis is an extent and a stride.
 pub(super) fn merged(axes: impl Iterator<Item = (usize, usize)>) -> Vec<(usize, usize)> {
     let mut runs: Vec<(usize, usize)> = Vec::new();
-    for (extent, stride) in axes.filter(|&(extent, _)| extent > 1) {
-        match runs.last_mut() {
-            Some(outer) if outer.1 == extent * stride => *outer = (outer.0 * extent, stride),
-            _ => runs.push((extent, stride)),
+    for (extent, stride) in axes {
+        if extent <= 1 {
+            continue;
+        }
+        if let Some((outer_extent, outer_stride)) = runs.last_mut()
+            && *outer_stride == extent * stride
+        {
+            *outer_extent *= extent;
+            *outer_stride = stride;
+        } else {
+            runs.push((extent, stride));
         }
     }
     runs

@@ -1,11 +1,12 @@
-//! A band of queries at a time: scores, softmax in place, then the mix of values.
+//! Banded attention takes a band of queries at a time. It stores their scores, applies the softmax to those
+//! in place, and then mixes the values.
 //!
 //! Both products come from the contraction generator, so they get its schedules at any head width.
 //! Only one band's scores exist at once.
 
 use diffc_runtime::internal::AdapterKind;
 
-use super::{Attention, BAND_QUERIES, Mask, write_count};
+use super::{Attention, BAND_QUERIES, Mask, ranges, write_count};
 use crate::Result;
 use crate::kernels::access::Bound;
 use crate::kernels::arithmetic::clamped;
@@ -19,9 +20,12 @@ use crate::kernels::{Queue, Tuning, copy};
 
 impl Attention<'_> {
     pub(super) fn banded(mut self, tuning: &Tuning, queue: &mut dyn Queue) -> Result<()> {
-        let ([batch, heads, query_count], key_count) =
-            ([0, 1, 2].map(|axis| self.queries.shape[axis]), self.keys.shape[2]);
-        // A GPU's neighbouring threads load neighbouring keys, for each tile of queries anew.
+        let batch = self.queries.shape[0];
+        let heads = self.queries.shape[1];
+        let query_count = self.queries.shape[2];
+        let key_count = self.keys.shape[2];
+        // A GPU's neighbouring threads load neighbouring keys, and do so again for each tile of queries. With
+        // many queries, it pays to copy the keys so that neighbouring keys are neighbours in memory.
         if tuning.kind == AdapterKind::Hardware && query_count > BAND_QUERIES {
             let keys = self.keys.transpose(&[0, 1, 3, 2]);
             let turned = queue.scratch(&keys.shape);
@@ -34,28 +38,30 @@ impl Attention<'_> {
         // Rows are padded to whole quads, so that they are aligned whatever the number of keys.
         let scores = queue.scratch(&[batch, band_heads, band_queries, key_count.next_multiple_of(4)]);
 
-        for Self { queries, keys, values, output, logarithms, epilogue, mask, scale } in
-            self.bands(band_heads, band_queries)
-        {
-            let (scores, keys) = (
-                scores.slice(1, 0, queries.shape[1]).slice(2, 0, queries.shape[2]),
-                keys.transpose(&[0, 1, 3, 2]),
-            );
-            queue.launch(product(
-                Extent::Quads,
-                [&queries, &keys, &scores],
-                &Epilogue::default(),
-                mask,
-                tuning,
-            ))?;
-            queue.launch(softmax(&scores, key_count, scale, mask, logarithms.as_ref(), tuning.team()))?;
-            queue.launch(product(Extent::Depth, [&scores, &values, &output], &epilogue, mask, tuning))?;
+        for head_range in ranges(heads, band_heads) {
+            for query_range in ranges(query_count, band_queries) {
+                let band_scores = scores.slice(1, 0, head_range.len()).slice(2, 0, query_range.len());
+                self.band(&head_range, &query_range).queue_band(&band_scores, tuning, queue)?;
+            }
         }
         Ok(())
     }
+
+    /// Queues the three dispatches of one band. `scores` is scratch memory.
+    fn queue_band(&self, scores: &View, tuning: &Tuning, queue: &mut dyn Queue) -> Result<()> {
+        let Self { queries, values, output, epilogue, .. } = self;
+        let key_count = self.keys.shape[2];
+        let keys = self.keys.transpose(&[0, 1, 3, 2]);
+        let logarithms = self.logarithms.as_ref();
+        let no_steps = Epilogue::default();
+        queue.launch(product(Extent::Quads, [queries, &keys, scores], &no_steps, self.mask, tuning))?;
+        queue.launch(softmax(scores, key_count, self.scale, self.mask, logarithms, tuning.team()))?;
+        queue.launch(product(Extent::Depth, [scores, values, output], epilogue, self.mask, tuning))
+    }
 }
 
-/// A matrix product for each item and head. The keys run along one of its extents.
+/// The kernel for one of the two products, for each item and head. `keys` is the extent that the keys run
+/// along: the columns when it makes the scores, and the terms when it mixes the values.
 fn product(
     keys: Extent,
     [left, right, output]: [&View; 3],
@@ -77,7 +83,7 @@ fn product(
         taps: 1,
         depth: left.quads(),
         arithmetic: Arithmetic::Float,
-        counted: matches!(mask, Mask::Counted(_)).then_some(keys),
+        counted: if matches!(mask, Mask::Counted(_)) { Some(keys) } else { None },
     };
     let mut terms = Bound::instanced(&mut shader, left_name, left, 2, Access::Read).quad("place", "quad");
     let term = clamped("k", problem.depth * 4, right.shape[2]);
@@ -101,7 +107,8 @@ fn product(
     contraction::write(shader, problem, tuning.schedule(problem))
 }
 
-/// Scores that the mix reads, and that belong to no visible key, become zero.
+/// The kernel that applies the softmax to each row of scores, in place. The mix may read past the last
+/// visible key, so the scores there become zero.
 fn softmax(
     scores: &View,
     keys: usize,
@@ -115,18 +122,19 @@ fn softmax(
         Shader::new(name, &format!("Attention: softmax({scale:?} · scores) along each row, in place."));
     let score = Bound::elements(&mut shader, "scores", scores, Access::ReadWrite).element("row", "key");
     let logarithms = logarithms.map(|view| Bound::quads(&mut shader, "logarithms", view, Access::ReadWrite));
-    let width = loop_bound(scores.columns()).to_string();
-    let (visible, end) = match mask {
-        Mask::All => (size(keys).to_string(), width),
+    let visible = match mask {
+        Mask::All => size(keys).to_string(),
         Mask::Causal { first_query } => {
             let queries = size(scores.shape[2]);
-            (format!("min(row % {queries} + {}, {})", offset(first_query + 1), size(keys)), width)
+            format!("min(row % {queries} + {}, {})", offset(first_query + 1), size(keys))
         }
-        Mask::Counted(count) => {
-            write_count(&mut shader, count, keys);
-            ("counted_keys()".into(), "counted_quads() * 4u".into())
-        }
+        Mask::Counted(_) => "counted_keys()".into(),
     };
+    let mut end = loop_bound(scores.columns()).to_string();
+    if let Mask::Counted(count) = mask {
+        write_count(&mut shader, count, keys);
+        end = "counted_quads() * 4u".into();
+    }
     let threads = team.threads;
     team.write(&mut shader, &[Reduction::Max, Reduction::Sum]);
     shader.workgroup_entry("row", scores.rows(), threads);

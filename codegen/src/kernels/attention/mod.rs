@@ -1,7 +1,23 @@
-//! Attention, by one of two algorithms. Where the number of keys is an input, no work is done for the rest.
+//! These kernels compute attention, `softmax(scale · queries × keysᵀ) × values`, for each item and head.
+//!
+//! There are two algorithms. `tiled` is one kernel that never stores a score, and it suits narrow heads on a
+//! GPU. `banded` stores the scores of some queries at a time, and it takes every other case. Both work in
+//! bands, which are ranges of the heads and of the queries. For each band they queue these kernels:
+//!
+//! ```text
+//! tiled     attention            queries, keys, values -> output
+//!
+//! banded    attention_scores     queries, keys         -> scores
+//!           attention_softmax    scores                -> scores
+//!           attention_mix        scores, values        -> output
+//! ```
+//!
+//! If an input gives the number of keys, neither algorithm does any work for the keys after those.
 
 mod banded;
 mod tiled;
+
+use std::ops::Range;
 
 use super::access::Bound;
 use super::epilogue::Epilogue;
@@ -10,7 +26,7 @@ use super::view::View;
 use super::{Queue, Tuning};
 use crate::Result;
 
-/// Bands are multiples of this many queries, which puts each at an aligned offset and lets all
+/// A band has a multiple of this many queries. Every band then starts at an aligned offset, so all bands can
 /// share their shaders.
 const BAND_QUERIES: usize = 64;
 
@@ -18,12 +34,19 @@ const BAND_QUERIES: usize = 64;
 #[derive(Clone, Copy)]
 enum Mask<'a> {
     All,
-    /// As many as this view's one element says.
+    /// They see as many keys as this view's one element says.
     Counted(&'a View),
-    /// Those up to their own position, where the first query's is `first_query`.
+    /// Each query sees the keys up to its position. The band's first query is at `first_query`.
     Causal {
         first_query: usize,
     },
+}
+
+/// The attributes of an attention's node.
+pub(super) struct Attributes {
+    pub(super) heads: usize,
+    pub(super) scale: f32,
+    pub(super) causal: bool,
 }
 
 /// Some heads and queries of an attention. Views are `[batch, heads, tokens, channels of a head]`.
@@ -32,36 +55,41 @@ struct Attention<'a> {
     keys: View,
     values: View,
     output: View,
-    /// For partial attention: of each softmax's denominator.
+    /// Partial attention also stores the logarithm of each softmax's denominator, here.
     logarithms: Option<View>,
     epilogue: Epilogue,
     mask: Mask<'a>,
     scale: f32,
 }
 
-/// An `output` wider than the queries is that of partial attention.
+/// Queues the dispatches of one attention. `args` are the queries, the keys, the values, and perhaps the
+/// number of keys. For partial attention, `output` is wider than the queries by one quad for each head.
 pub(super) fn attention(
     args: &[View],
-    (heads, scale, causal): (usize, f32, bool),
+    Attributes { heads, scale, causal }: Attributes,
     epilogue: &Epilogue,
     output: &View,
     tuning: &Tuning,
     queue: &mut dyn Queue,
 ) -> Result<()> {
     let channels = args[0].columns();
+    let mut logarithms = None;
+    if output.columns() > channels {
+        logarithms = Some(output.slice(2, channels, 4 * heads).split_heads(heads));
+    }
+    let mask = match args.get(3) {
+        Some(count) => Mask::Counted(count),
+        None if causal => Mask::Causal { first_query: 0 },
+        None => Mask::All,
+    };
     let whole = Attention {
         queries: args[0].split_heads(heads),
         keys: args[1].split_heads(heads),
         values: args[2].split_heads(heads),
         output: output.slice(2, 0, channels).split_heads(heads),
-        logarithms: (output.columns() > channels)
-            .then(|| output.slice(2, channels, 4 * heads).split_heads(heads)),
+        logarithms,
         epilogue: epilogue.for_part(&args[0].shape, |view| view.split_heads(heads)),
-        mask: match args.get(3) {
-            Some(count) => Mask::Counted(count),
-            None if causal => Mask::Causal { first_query: 0 },
-            None => Mask::All,
-        },
+        mask,
         scale,
     };
     if channels / heads <= tuning.widest_tiled_head && whole.can_be_tiled() {
@@ -72,32 +100,30 @@ pub(super) fn attention(
 }
 
 impl Attention<'_> {
-    /// In parts of at most so many heads and queries.
-    fn bands(&self, heads: usize, queries: usize) -> impl Iterator<Item = Self> {
-        let ranges = |axis: usize, most: usize| {
-            let extent = self.queries.shape[axis];
-            (0..extent).step_by(most).map(move |first| (first, most.min(extent - first)))
+    /// The band that has these heads and these queries.
+    fn band(&self, heads: &Range<usize>, queries: &Range<usize>) -> Self {
+        let of_heads = |view: &View| view.slice(1, heads.start, heads.len());
+        let of_queries = |view: &View| of_heads(view).slice(2, queries.start, queries.len());
+        let mask = match self.mask {
+            Mask::Causal { .. } => Mask::Causal { first_query: queries.start },
+            other => other,
         };
-        let band = |(first_head, heads), (first_query, count)| {
-            let of_heads = |view: &View| view.slice(1, first_head, heads);
-            let part = |view: &View| of_heads(view).slice(2, first_query, count);
-            Self {
-                queries: part(&self.queries),
-                keys: of_heads(&self.keys),
-                values: of_heads(&self.values),
-                output: part(&self.output),
-                logarithms: self.logarithms.as_ref().map(part),
-                epilogue: self.epilogue.for_part(&self.output.shape, part),
-                mask: if let Mask::Causal { .. } = self.mask {
-                    Mask::Causal { first_query }
-                } else {
-                    self.mask
-                },
-                scale: self.scale,
-            }
-        };
-        ranges(1, heads).flat_map(move |heads| ranges(2, queries).map(move |queries| band(heads, queries)))
+        Self {
+            queries: of_queries(&self.queries),
+            keys: of_heads(&self.keys),
+            values: of_heads(&self.values),
+            output: of_queries(&self.output),
+            logarithms: self.logarithms.as_ref().map(of_queries),
+            epilogue: self.epilogue.for_part(&self.output.shape, of_queries),
+            mask,
+            scale: self.scale,
+        }
     }
+}
+
+/// Cuts `0..count` into ranges of length `most`, of which the last may be shorter.
+fn ranges(count: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count).step_by(most).map(move |first| first..count.min(first + most))
 }
 
 /// Writes `counted_keys()`, which is in range whatever the input holds, and `counted_quads()`.

@@ -1,14 +1,15 @@
-//! Schedules that load straight from storage, for software adapters. There a load costs many times
-//! a multiply-add, and workgroup memory is no faster than any other.
+//! These schedules load straight from storage, which suits software adapters. On those, a load costs many
+//! times as much as a multiply-add, and workgroup memory is no faster than any other memory.
 
-use super::{Sharing, Tile};
+use super::{Problem, Sharing, Tile};
 use crate::kernels::arithmetic::{clamped, plus, times};
 use crate::kernels::shader::{Shader, wgsl};
 use crate::kernels::template::loop_bound;
 
 pub(super) fn write(shader: &mut Shader, tile: Tile) {
     let Tile { problem, schedule } = tile;
-    let (taps, depth, lanes) = (problem.taps, problem.depth, schedule.threads());
+    let Problem { taps, depth, .. } = problem;
+    let lanes = schedule.threads();
     let [row_reach, quad_reach] = tile.reach();
 
     tile.open(shader);
@@ -38,28 +39,37 @@ pub(super) fn write(shader: &mut Shader, tile: Tile) {
         wgsl!(shader, "let a{row} = load_left(place{row}, quad);");
     }
 
-    let load = |term: usize, quad: &str, reach: usize| {
-        format!("load_right({}, {})", plus("k", term), clamped(quad, reach, problem.quads))
-    };
     if schedule.sharing == Sharing::Subgroup {
-        // With fewer quads than lanes, the spare lanes reach past the tile.
-        let reach = quad_reach + lanes.saturating_sub(schedule.quads);
-        for (round, term) in
-            (0..schedule.quads.div_ceil(lanes)).flat_map(|round| (0..4).map(move |term| (round, term)))
-        {
-            wgsl!(
-                shader,
-                "let held{round}_{term} = {};",
-                load(term, &plus("own_quad + thread", round * lanes), reach)
-            );
-        }
-        tile.accumulate(shader, |term, quad| {
-            format!("subgroupBroadcast(held{}_{term}, {}u)", quad / lanes, quad % lanes)
-        });
+        accumulate_by_broadcasts(shader, tile);
     } else {
-        tile.accumulate(shader, |term, quad| load(term, &plus("own_quad", quad), quad_reach));
+        tile.accumulate(shader, |term, quad| load_right(problem, term, &plus("own_quad", quad), quad_reach));
     }
     shader.lines("}\n}\n");
     shader.loop_turns += taps * (depth + 2) + 1;
     tile.store_in_loop(shader);
+}
+
+/// Adds four terms to every sum. Each lane loads different quads of weights, and broadcasts them to the
+/// others.
+fn accumulate_by_broadcasts(shader: &mut Shader, tile: Tile) {
+    let Tile { problem, schedule } = tile;
+    let lanes = schedule.threads();
+    let [_, quad_reach] = tile.reach();
+    // With fewer quads than lanes, the spare lanes reach past the tile.
+    let reach = quad_reach + lanes.saturating_sub(schedule.quads);
+    for round in 0..schedule.quads.div_ceil(lanes) {
+        let quad = plus("own_quad + thread", round * lanes);
+        for term in 0..4 {
+            wgsl!(shader, "let held{round}_{term} = {};", load_right(problem, term, &quad, reach));
+        }
+    }
+    tile.accumulate(shader, |term, quad| {
+        format!("subgroupBroadcast(held{}_{term}, {}u)", quad / lanes, quad % lanes)
+    });
+}
+
+/// A call that loads the weights of term `k + term`. `quad` is below `reach`, which may be past the last
+/// quad.
+fn load_right(problem: Problem, term: usize, quad: &str, reach: usize) -> String {
+    format!("load_right({}, {})", plus("k", term), clamped(quad, reach, problem.quads))
 }

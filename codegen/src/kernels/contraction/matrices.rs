@@ -1,7 +1,8 @@
-//! The schedule for wgpu's cooperative matrices, which run on a GPU's matrix units.
+//! This schedule uses wgpu's cooperative matrices, which run on a GPU's matrix units.
 //!
-//! Both operands are staged as f16, and sums are f32. Each of four subgroups holds 2×2 matrices of
-//! the tile. Their layout among its threads is hidden, so sums reach the epilogue through workgroup memory.
+//! Both operands are staged as f16, and sums are f32. Each of four subgroups holds 2×2 matrices of the tile.
+//! WGSL hides which thread holds which element of a matrix, so the sums reach the epilogue through workgroup
+//! memory.
 
 use super::Tile;
 use super::staged::{stage_all, write_fetches};
@@ -14,16 +15,39 @@ use crate::kernels::template::loop_bound;
 const STAGE: usize = 8;
 const TERMS: usize = 4 * STAGE;
 
+/// The row and the column of each of a subgroup's four matrices.
+const CORNERS: [(usize, usize); 4] = [(0, 0), (0, 1), (1, 0), (1, 1)];
+
+/// `side` is the side of one cooperative matrix.
 pub(super) fn write(shader: &mut Shader, tile: Tile, side: usize) {
-    let (width, threads) = (4 * side, tile.schedule.threads());
-    let matrix = |element: &str, role: &str| format!("coop_mat{side}x{side}<{element}, {role}>");
-    let scatter = |tile: &str| {
-        (0..4)
-            .map(|lane| format!("{tile}[{}] = value[{lane}]; ", plus("slot * 4u", lane)))
-            .collect::<String>()
-    };
     shader.enable("wgpu_cooperative_matrix");
-    [WIDEN, NARROW].iter().for_each(|function| shader.define(function));
+    write_staging_functions(shader, tile, side);
+
+    tile.open(shader);
+    wgsl!(shader, "let top = subgroup / 2u * {0}u;\nlet left = subgroup % 2u * {0}u;", 2 * side);
+    for (y, x) in CORNERS {
+        wgsl!(shader, "var sum{y}_{x} = {}();", matrix_type(side, "f32", "C"));
+    }
+    let stages = stage_all(shader, tile, STAGE);
+    for term in (0..TERMS).step_by(side) {
+        write_products(shader, side, term);
+    }
+    shader.lines("workgroupBarrier();\n}\n");
+    write_stores(shader, tile, side);
+
+    let result_quads = 4 * side * side;
+    shader.loop_turns += stages + result_quads / tile.schedule.threads() + 2;
+}
+
+fn matrix_type(side: usize, element: &str, role: &str) -> String {
+    format!("coop_mat{side}x{side}<{element}, {role}>")
+}
+
+/// Declares the workgroup's memory, and writes `stage_left` and `stage_right`, which fill it.
+fn write_staging_functions(shader: &mut Shader, tile: Tile, side: usize) {
+    let width = 4 * side;
+    shader.define(WIDEN);
+    shader.define(NARROW);
     write_fetches(shader, tile, STAGE);
     wgsl!(
         shader,
@@ -46,29 +70,40 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, side: usize) {
         scatter("left_tile"),
         scatter("right_tile"),
     );
+}
 
-    tile.open(shader);
-    let corners = [(0, 0), (0, 1), (1, 0), (1, 1)];
-    wgsl!(shader, "let top = subgroup / 2u * {0}u;\nlet left = subgroup % 2u * {0}u;", 2 * side);
-    corners.iter().for_each(|(y, x)| wgsl!(shader, "var sum{y}_{x} = {}();", matrix("f32", "C")));
-    let stages = stage_all(shader, tile, STAGE);
-    for term in (0..TERMS).step_by(side) {
-        shader.lines("{");
-        for i in 0..2 {
-            let (a, b) = (
-                plus(&format!("top * {TERMS}u"), i * side * TERMS + term),
-                plus("left", term * width + i * side),
-            );
-            wgsl!(shader, "let a{i} = coopLoadT<{}>(&left_tile[{a}], {TERMS}u);", matrix("f16", "A"));
-            wgsl!(shader, "let b{i} = coopLoadT<{}>(&right_tile[{b}], {width}u);", matrix("f16", "B"));
-        }
-        corners
-            .iter()
-            .for_each(|(y, x)| wgsl!(shader, "sum{y}_{x} = coopMultiplyAdd(a{y}, b{x}, sum{y}_{x});"));
-        shader.lines("}");
+/// Statements that store the quad `value` in four elements of an array.
+fn scatter(array: &str) -> String {
+    let mut statements = String::new();
+    for lane in 0..4 {
+        statements += &format!("{array}[{}] = value[{lane}]; ", plus("slot * 4u", lane));
     }
-    shader.lines("workgroupBarrier();\n}\n");
-    for (y, x) in corners {
+    statements
+}
+
+/// Adds `side` of the staged terms, from `term` on, to the subgroup's four matrices.
+fn write_products(shader: &mut Shader, side: usize, term: usize) {
+    let width = 4 * side;
+    let left_type = matrix_type(side, "f16", "A");
+    let right_type = matrix_type(side, "f16", "B");
+    shader.lines("{");
+    for i in 0..2 {
+        let left_start = plus(&format!("top * {TERMS}u"), i * side * TERMS + term);
+        let right_start = plus("left", term * width + i * side);
+        wgsl!(shader, "let a{i} = coopLoadT<{left_type}>(&left_tile[{left_start}], {TERMS}u);");
+        wgsl!(shader, "let b{i} = coopLoadT<{right_type}>(&right_tile[{right_start}], {width}u);");
+    }
+    for (y, x) in CORNERS {
+        wgsl!(shader, "sum{y}_{x} = coopMultiplyAdd(a{y}, b{x}, sum{y}_{x});");
+    }
+    shader.lines("}");
+}
+
+/// Moves the matrices to workgroup memory, from where the threads hand each quad to `finish`.
+fn write_stores(shader: &mut Shader, tile: Tile, side: usize) {
+    let width = 4 * side;
+    let threads = tile.schedule.threads();
+    for (y, x) in CORNERS {
         let place = plus(&format!("top * {width}u + left"), (y * width + x) * side);
         wgsl!(shader, "coopStoreT(sum{y}_{x}, &sums[{place}], {width}u);");
     }
@@ -84,5 +119,4 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, side: usize) {
         loop_bound(width * side),
         tile.finish("row", "quad", "vec4f(sums[at], sums[at + 1u], sums[at + 2u], sums[at + 3u])", "")
     );
-    shader.loop_turns += stages + width * side / threads + 2;
 }

@@ -1,15 +1,31 @@
-//! The one generator behind every matrix product: loaders × a schedule × an epilogue.
+//! This generator writes the entry point of every matrix product: of convolutions, linear layers and
+//! attention's two products.
 //!
-//! The caller writes four WGSL functions, and the schedule calls them only with arguments in range:
+//! A [`Problem`] gives the sizes of a product, and a [`Schedule`] divides it among threads. The generator
+//! does not know where the operands lie. The caller says that in four WGSL functions, which the entry point
+//! calls only with arguments in range. A quad is four consecutive elements of a row.
 //!
-//! - `locate(row, tap) -> u32`: whatever `load_left` needs to know of a row under a tap;
-//! - `load_left(place, quad) -> vec4f`: four consecutive terms of the sum, zero past its end;
-//! - `load_right(k, quad) -> vec4f`: four consecutive columns for term `k`, counted over all taps;
-//! - `finish(row, quad, sums)`: stores four consecutive columns.
+//! - `locate(row, tap) -> u32` gives the place of a row of the left operand. A tap is one position of a
+//!   convolution's window, and a plain product has one tap.
+//! - `load_left(place, quad) -> vec4f` gives four consecutive terms of the sum, with zeros past its end.
+//! - `load_right(k, quad) -> vec4f` gives four consecutive columns for term `k`, counted over all taps.
+//! - `finish(row, quad, sums)` stores four consecutive columns.
 //!
-//! With several instances, the variable `instance` says which product they are called for. A
-//! problem with a counted extent also needs `counted_quads() -> u32`, the same in every thread. One with
-//! integer [`Arithmetic`] loads `vec4u`s, and needs `load_zero_points(quad) -> vec4i`.
+//! A plain product is written like this:
+//!
+//! ```text
+//! let terms = left.quad("place", "quad");
+//! let columns = right.quad("k", "quad");
+//! wgsl!(shader, "fn locate(row: u32, tap: u32) -> u32 {{ return row; }}");
+//! wgsl!(shader, "fn load_left(place: u32, quad: u32) -> vec4f {{ return {terms}; }}");
+//! wgsl!(shader, "fn load_right(k: u32, quad: u32) -> vec4f {{ return {columns}; }}");
+//! epilogue.write(&mut shader, output);
+//! queue.launch(contraction::write(shader, problem, tuning.schedule(problem)))
+//! ```
+//!
+//! If the problem has several instances, the variable `instance` tells the functions which product they are
+//! called for. A problem with a counted [`Extent`] needs one more function, which that type names. With
+//! integer [`Arithmetic`], the loaders give `vec4u`s, and the caller adds `load_zero_points(quad) -> vec4i`.
 
 mod direct;
 mod matrices;
@@ -37,15 +53,11 @@ pub(super) fn write(mut shader: Shader, problem: Problem, schedule: Schedule) ->
         Sharing::Workgroup { depth } => staged::write(&mut shader, tile, depth),
         Sharing::Matrices { side } => matrices::write(&mut shader, tile, side),
     }
-    let Problem { instances, rows, quads, taps, depth, arithmetic, .. } = problem;
-    let flops = [2 * arithmetic.products(), instances, rows, 4 * quads, taps, 4 * depth]
-        .map(|factor| factor as u64)
-        .iter()
-        .product();
-    Launch { flops, ..shader.finish() }
+    Launch { flops: problem.flops(), ..shader.finish() }
 }
 
-/// The parts of an entry point that all schedules share.
+/// A tile is the part of the result that one workgroup computes. Its methods write the parts of an entry
+/// point that all schedules share.
 ///
 /// A thread's rows and quads are interleaved with its neighbours', so that neighbours touch
 /// neighbouring memory. Its sums are separate variables, which drivers keep in registers.
@@ -88,12 +100,14 @@ impl Tile {
         }
     }
 
+    /// Declares `sum{row}_{quad}` for each of the thread's quads, and for integers `row_sum{row}` too.
     fn declare_sums(self, shader: &mut Shader) {
         let Self { problem, schedule } = self;
         for row in 0..schedule.rows {
-            let sums: Vec<String> = (0..schedule.quads)
-                .map(|quad| format!("var sum{row}_{quad} = {}();", problem.arithmetic.sums()))
-                .collect();
+            let mut sums = Vec::new();
+            for quad in 0..schedule.quads {
+                sums.push(format!("var sum{row}_{quad} = {}();", problem.arithmetic.sums()));
+            }
             shader.lines(&sums.join(" "));
             if self.has_row_sums() {
                 wgsl!(shader, "var row_sum{row} = 0;");
@@ -101,11 +115,12 @@ impl Tile {
         }
     }
 
+    /// Whether each row's terms are summed too, which integer sums need to correct for the zero points.
     fn has_row_sums(self) -> bool {
         self.problem.arithmetic.is_integer()
     }
 
-    /// Where the loop over `quads` of terms ends.
+    /// The bound of the loop over the terms: `quads`, unless their number is known only at run time.
     fn end_of_terms(self, quads: usize) -> String {
         if matches!(self.problem.counted, Some(Extent::Depth | Extent::Rows)) {
             "depth".into()
@@ -123,8 +138,10 @@ impl Tile {
     /// Adds four terms to every sum. Row `r`'s terms are in `a{r}`, and `right` gives a term's
     /// values for one of the thread's quads.
     fn accumulate(self, shader: &mut Shader, right: impl Fn(usize, usize) -> String) {
-        for row in (0..self.schedule.rows).filter(|_| self.has_row_sums()) {
-            wgsl!(shader, "row_sum{row} += total(a{row});");
+        if self.has_row_sums() {
+            for row in 0..self.schedule.rows {
+                wgsl!(shader, "row_sum{row} += total(a{row});");
+            }
         }
         for quad in 0..self.schedule.quads {
             shader.lines("{");
@@ -141,40 +158,44 @@ impl Tile {
         }
     }
 
-    /// Hands one quad of sums to `finish`, if it lies inside the problem.
+    /// A statement that hands one quad of sums to `finish`, if the quad lies inside the problem.
     fn finish(self, row: &str, quad: &str, sums: &str, row_sum: &str) -> String {
         let sums = if self.has_row_sums() { &format!("corrected({sums}, {row_sum}, {quad})") } else { sums };
-        let [rows, quads] = self.reach();
-        let limits = [(row, rows, self.problem.rows), (quad, quads, self.problem.quads)];
-        let checks = limits.iter().filter(|(_, reach, limit)| reach > limit);
-        let checks: Vec<String> =
-            checks.map(|&(index, _, limit)| format!("{index} < {}", size(limit))).collect();
         let call = format!("finish({row}, {quad}, {sums});");
+
+        let [row_reach, quad_reach] = self.reach();
+        let mut checks = Vec::new();
+        if row_reach > self.problem.rows {
+            checks.push(format!("{row} < {}", size(self.problem.rows)));
+        }
+        if quad_reach > self.problem.quads {
+            checks.push(format!("{quad} < {}", size(self.problem.quads)));
+        }
         if checks.is_empty() { call } else { format!("if {} {{ {call} }}", checks.join(" && ")) }
     }
 
-    /// Stores every sum, given `own_row` and `own_quad` at the thread's first.
+    /// Stores every sum. The WGSL variables `own_row` and `own_quad` must be the thread's first row and quad.
     fn store_unrolled(self, shader: &mut Shader) {
         let Schedule { rows, quads, team: [down, across], .. } = self.schedule;
-        for (row, quad) in (0..rows).flat_map(|row| (0..quads).map(move |quad| (row, quad))) {
-            shader.lines(&self.finish(
-                &plus("own_row", row * down),
-                &plus("own_quad", quad * across),
-                &format!("sum{row}_{quad}"),
-                &format!("row_sum{row}"),
-            ));
+        for row in 0..rows {
+            for quad in 0..quads {
+                shader.lines(&self.finish(
+                    &plus("own_row", row * down),
+                    &plus("own_quad", quad * across),
+                    &format!("sum{row}_{quad}"),
+                    &format!("row_sum{row}"),
+                ));
+            }
         }
     }
 
-    /// As [`Self::store_unrolled`], with one copy of the epilogue. A software adapter expands every
-    /// load and store lane by lane, so the copies would be most of what it compiles. It does the same
-    /// to an array with a variable index, so each turn selects its sums.
+    /// Stores every sum as [`Self::store_unrolled`] does, but in a loop with one copy of the epilogue.
+    ///
+    /// A software adapter expands every load and store lane by lane, so many copies would be most of what it
+    /// compiles. It also expands an array that has a variable index, so the loop picks its sums with
+    /// `select`.
     fn store_in_loop(self, shader: &mut Shader) {
         let Schedule { rows, quads, team: [down, across], .. } = self.schedule;
-        let chosen = |index: &str, count: usize, name: &dyn Fn(usize) -> String| {
-            (1..count)
-                .fold(name(0), |others, own| format!("select({others}, {}, {index} == {own}u)", name(own)))
-        };
         wgsl!(
             shader,
             "for (var y = 0u; y < {}; y++) {{\nlet row = own_row + {};",
@@ -182,11 +203,11 @@ impl Tile {
             times("y", down)
         );
         if self.has_row_sums() {
-            wgsl!(shader, "let row_sum = {};", chosen("y", rows, &|row| format!("row_sum{row}")));
+            wgsl!(shader, "let row_sum = {};", selected("y", rows, |row| format!("row_sum{row}")));
         }
-        (0..quads).for_each(|quad| {
-            wgsl!(shader, "let sums{quad} = {};", chosen("y", rows, &|row| format!("sum{row}_{quad}")))
-        });
+        for quad in 0..quads {
+            wgsl!(shader, "let sums{quad} = {};", selected("y", rows, |row| format!("sum{row}_{quad}")));
+        }
         wgsl!(
             shader,
             "for (var x = 0u; x < {}; x++) {{
@@ -197,9 +218,19 @@ impl Tile {
             }}",
             loop_bound(quads),
             times("x", across),
-            chosen("x", quads, &|quad| format!("sums{quad}")),
+            selected("x", quads, |quad| format!("sums{quad}")),
             self.finish("row", "quad", "sums", "row_sum")
         );
         shader.loop_turns += rows * (quads + 2) + 1;
     }
+}
+
+/// An expression that picks one of `count` variables by the value of `index`, such as
+/// `select(sums0, sums1, x == 1u)`.
+fn selected(index: &str, count: usize, variable: impl Fn(usize) -> String) -> String {
+    let mut expression = variable(0);
+    for number in 1..count {
+        expression = format!("select({expression}, {}, {index} == {number}u)", variable(number));
+    }
+    expression
 }

@@ -1,4 +1,5 @@
-//! How a contraction is divided among threads. It is plain data, so that it can be tuned.
+//! A problem gives the sizes of a contraction, and a schedule divides it among threads. A schedule is plain
+//! data, so that the tuner can write it to a file.
 
 use std::fmt;
 
@@ -15,19 +16,33 @@ pub(crate) struct Problem {
     pub(crate) taps: usize,
     pub(crate) depth: usize,
     pub(crate) arithmetic: Arithmetic,
-    /// An extent of which only a part is needed, as known at run time: the first `counted_quads()`.
+    /// The extent of which only a part is needed, if there is one. The shader learns how much at run time.
     pub(crate) counted: Option<Extent>,
 }
 
+impl Problem {
+    /// The multiplications and additions of all instances.
+    pub(super) fn flops(self) -> u64 {
+        let results = self.instances as u64 * self.rows as u64 * 4 * self.quads as u64;
+        let terms = self.taps as u64 * 4 * self.depth as u64;
+        2 * results * terms * self.arithmetic.products() as u64
+    }
+}
+
+/// An extent that is cut short at run time. The caller writes the WGSL function that says where, and that
+/// function must give the same answer in every thread of a workgroup.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Extent {
+    /// Only the first `counted_quads()` quads of columns are needed.
     Quads,
-    /// Of a problem with one tap.
+    /// Only the first `counted_quads()` quads of terms are summed. The problem must have one tap.
     Depth,
-    /// Likewise. A tile for which `has_terms(first_row, rows)` is false sums nothing, and is still stored.
+    /// A tile for which `has_terms(first_row, rows)` is false sums nothing, but is still stored. The problem
+    /// must have one tap.
     Rows,
 }
 
+/// How a problem is divided among workgroups and their threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Schedule {
     /// The rows that one thread computes.
@@ -43,7 +58,7 @@ pub(crate) struct Schedule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Sharing {
-    /// Not at all. The team is one thread across, so all read the same weights at the same time.
+    /// They share nothing. The team is one thread across, so all threads read the same weights at once.
     None,
     /// The team is one subgroup, and one thread across. Each lane loads a different quad of weights
     /// and broadcasts it, so `quads` is at most the team's size or a multiple of it.
@@ -83,13 +98,15 @@ impl Schedule {
     }
 
     pub(crate) fn workgroups(self, problem: Problem) -> usize {
-        problem.instances * self.tiles(problem).iter().product::<usize>()
+        let [row_tiles, quad_tiles] = self.tiles(problem);
+        problem.instances * row_tiles * quad_tiles
     }
 }
 
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (rows, columns) = (self.rows, self.quads * 4);
+        let rows = self.rows;
+        let columns = self.quads * 4;
         write!(f, "Tiles of {}×{}, {rows}×{columns} per thread, ", self.tile_rows(), self.tile_quads() * 4)?;
         match self.sharing {
             Sharing::None => write!(f, "in registers."),

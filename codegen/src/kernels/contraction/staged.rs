@@ -1,5 +1,5 @@
-//! Schedules that stage both operands in workgroup memory, for hardware GPUs. Neighbouring threads
-//! load neighbouring quads, and each loaded value is used by a whole row or column of the team.
+//! These schedules stage both operands in workgroup memory, which suits a GPU. Neighbouring threads load
+//! neighbouring quads, and each loaded value is used by a whole row or column of the team.
 
 use super::Tile;
 use crate::kernels::arithmetic::{clamped, plus, quotient, remainder};
@@ -9,7 +9,8 @@ use crate::kernels::template::loop_bound;
 /// `stage` is how many quads of terms are staged at a time.
 pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
     let Tile { problem, schedule } = tile;
-    let ([down, across], tile_quads) = (schedule.team, schedule.tile_quads());
+    let [down, across] = schedule.team;
+    let tile_quads = schedule.tile_quads();
     // An odd distance between rows spreads them over the memory's banks.
     let pitch = stage | 1;
 
@@ -41,11 +42,8 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
     let stages = stage_all(shader, tile, stage);
     wgsl!(shader, "for (var term = 0u; term < {}; term++) {{", loop_bound(stage));
     for row in 0..schedule.rows {
-        wgsl!(
-            shader,
-            "let a{row} = left_tile[{}];",
-            plus(&format!("down * {pitch}u + term"), row * down * pitch)
-        );
+        let slot = plus(&format!("down * {pitch}u + term"), row * down * pitch);
+        wgsl!(shader, "let a{row} = left_tile[{slot}];");
     }
     wgsl!(shader, "let first = term * {}u + across;", 4 * tile_quads);
     tile.accumulate(shader, |term, quad| {
@@ -65,9 +63,15 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, stage: usize) {
 
 /// Writes `fetch_left` and `fetch_right`, which give a stage's quads in row-major order, by their `slot`.
 pub(super) fn write_fetches(shader: &mut Shader, tile: Tile, stage: usize) {
-    let (Tile { problem, schedule }, [row_reach, quad_reach]) = (tile, tile.reach());
-    let (depth, total) = (problem.depth, problem.taps * problem.depth);
-    let (staged, terms) = (total.next_multiple_of(stage), problem.arithmetic.terms());
+    let Tile { problem, schedule } = tile;
+    let [row_reach, quad_reach] = tile.reach();
+    let depth = problem.depth;
+    let terms = problem.arithmetic.terms();
+    let total = problem.taps * depth;
+    // The last stage may reach past the last term, and the left operand is zero there.
+    let staged = total.next_multiple_of(stage);
+    let left_value =
+        if staged == total { "value".into() } else { format!("select({terms}(), value, term == inside)") };
     wgsl!(
         shader,
         "
@@ -88,7 +92,7 @@ pub(super) fn write_fetches(shader: &mut Shader, tile: Tile, stage: usize) {
         clamped("row", row_reach, problem.rows),
         quotient("inside", depth),
         remainder("inside", depth),
-        if staged == total { "value".into() } else { format!("select({terms}(), value, term == inside)") },
+        left_value,
         problem.arithmetic.weights(),
         quotient("slot", schedule.tile_quads()),
         remainder("slot", schedule.tile_quads()),
@@ -101,22 +105,25 @@ pub(super) fn write_fetches(shader: &mut Shader, tile: Tile, stage: usize) {
 /// how many stages there are.
 pub(super) fn stage_all(shader: &mut Shader, tile: Tile, stage: usize) -> usize {
     let Tile { problem, schedule } = tile;
-    let (threads, total) = (schedule.threads(), problem.taps * problem.depth);
+    let threads = schedule.threads();
+    let total = problem.taps * problem.depth;
     wgsl!(
         shader,
         "\nfor (var first_term = 0u; first_term < {}; first_term += {stage}u) {{",
         tile.end_of_terms(total)
     );
-    let sides =
-        [("left", "first_row", schedule.tile_rows()), ("right", "first_quad", 4 * schedule.tile_quads())];
-    for (side, first, slots) in sides.map(|(side, first, extent)| (side, first, extent * stage)) {
+    let operands = [
+        ("left", "first_row", schedule.tile_rows() * stage),
+        ("right", "first_quad", 4 * schedule.tile_quads() * stage),
+    ];
+    for (side, first, slots) in operands {
         for start in (0..slots).step_by(threads) {
             let call = format!("stage_{side}({first}, first_term, {});", plus("thread", start));
-            shader.lines(&if start + threads > slots {
-                format!("if thread < {}u {{ {call} }}", slots - start)
+            if start + threads > slots {
+                wgsl!(shader, "if thread < {}u {{ {call} }}", slots - start);
             } else {
-                call
-            });
+                shader.lines(&call);
+            }
         }
     }
     shader.lines("workgroupBarrier();");

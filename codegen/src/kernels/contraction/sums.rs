@@ -1,4 +1,4 @@
-//! What a contraction multiplies and adds.
+//! A contraction's arithmetic says which types it multiplies, and how it adds the products.
 
 use crate::kernels::access::unpacked;
 use crate::kernels::shader::{Shader, wgsl};
@@ -6,12 +6,12 @@ use crate::kernels::shader::{Shader, wgsl};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Arithmetic {
     Float,
-    /// Weights stay `shader-f16`'s f16 until they are multiplied.
+    /// Weights are loaded as f16, which needs `shader-f16`. They become f32 just before they are multiplied.
     HalfWeights,
     /// A term is a word of four signed bytes, and sums are exact. Σ x·(w − zero point) is computed
     /// as Σ x·w − zero point · Σ x, so the inner loop sees only the bytes as they are stored.
     Integer {
-        /// Whether `dot4I8Packed` is there.
+        /// Whether the device has `dot4I8Packed`.
         packed_dot: bool,
     },
 }
@@ -31,6 +31,7 @@ impl Arithmetic {
         if self == Self::HalfWeights { "vec4h" } else { self.terms() }
     }
 
+    /// The type of four columns' sums.
     pub(super) fn sums(self) -> &'static str {
         if self.is_integer() { "vec4i" } else { "vec4f" }
     }

@@ -1,4 +1,5 @@
-//! Which algorithm and schedule compute a convolution: the candidates, and their estimated costs.
+//! Several algorithms and schedules can compute one convolution. This module lists them, and estimates the
+//! time of each.
 
 use std::fmt;
 
@@ -8,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use crate::kernels::Tuning;
 use crate::kernels::contraction::{Arithmetic, Problem, Schedule, Sharing};
 
-/// A derived weight is one binding, and WebGPU's default allows this.
+/// A derived weight must fit one binding, and this is WebGPU's default limit on a binding.
 const MAX_DERIVED_BYTES: usize = 128 << 20;
-/// Bands of Winograd's tiles are multiples of this, and so whole tiles of every schedule.
+/// A band has a multiple of this many of Winograd's tiles, so that it fills whole tiles of every schedule.
 const BAND_TILES: usize = 64;
-/// Fewer quads of terms than this are not worth a share of their own.
+/// A sum is not split into shares that have fewer quads of terms than this.
 const LEAST_SHARE: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +26,13 @@ pub(crate) enum Algorithm {
     Phases,
     /// Winograd's F(side × side, 3 × 3).
     Winograd { side: usize },
+}
+
+impl Algorithm {
+    /// Whether it multiplies by transformed weights, which are made when the stage is loaded.
+    fn derives_weights(self) -> bool {
+        !matches!(self, Self::Direct { .. })
+    }
 }
 
 /// One way to compute a contraction.
@@ -48,6 +56,7 @@ impl Choice {
 /// Everything about a contraction that its choice depends on.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Shape {
+    /// The outputs, the taps down and across, and the inputs.
     matrix: [usize; 4],
     dtype: DType,
     is_integer: bool,
@@ -79,11 +88,10 @@ impl Shape {
         window: Window,
         output: &[usize],
     ) -> Self {
-        let matrix = [0, 1, 2, 3].map(|axis| matrix[axis]);
+        let matrix = [matrix[0], matrix[1], matrix[2], matrix[3]];
+        // A linear layer treats all its rows alike, so only their number matters.
         let pixels = match *output {
-            [batch, height, width, _] if (matrix[1], matrix[2], window) != (1, 1, Window::default()) => {
-                [batch, height, width]
-            }
+            [batch, height, width, _] if !is_linear(&matrix, window) => [batch, height, width],
             _ => [1, 1, output[..output.len() - 1].iter().product()],
         };
         Self { matrix, dtype, is_integer, window, pixels }
@@ -91,8 +99,10 @@ impl Shape {
 
     /// A node's shape, if the node is a contraction.
     pub fn of(graph: &Graph, value: Value) -> Option<Self> {
-        let (node, is_integer) = (&graph[value], matches!(graph[value].op, Op::IntContract(_)));
-        let (window, matrix) = (node.op.window()?, graph.ty(*node.args.last()?));
+        let node = &graph[value];
+        let is_integer = matches!(node.op, Op::IntContract(_));
+        let window = node.op.window()?;
+        let matrix = graph.ty(*node.args.last()?);
         Some(Self::new(&matrix.shape, matrix.dtype, is_integer, window, graph.shape(value)))
     }
 
@@ -100,21 +110,28 @@ impl Shape {
         self.pixels.iter().product()
     }
 
+    /// How many of Winograd's tiles cover the result.
     fn tiles(&self, side: usize) -> usize {
-        self.pixels[0] * self.pixels[1].div_ceil(side) * self.pixels[2].div_ceil(side)
+        let [batch, height, width] = self.pixels;
+        batch * height.div_ceil(side) * width.div_ceil(side)
+    }
+
+    fn arithmetic(&self, algorithm: Algorithm, tuning: &Tuning) -> Arithmetic {
+        if self.is_integer {
+            Arithmetic::Integer { packed_dot: tuning.uses.packed_dot }
+        } else if !algorithm.derives_weights() && self.dtype == DType::F16 && tuning.uses.f16 {
+            Arithmetic::HalfWeights
+        } else {
+            Arithmetic::Float
+        }
     }
 
     /// The product that an algorithm computes. For Winograd it is that of one band of tiles.
     pub(super) fn problem(&self, algorithm: Algorithm, tuning: &Tuning) -> Problem {
         let [outputs, taps_y, taps_x, inputs] = self.matrix;
-        let arithmetic = match algorithm {
-            _ if self.is_integer => Arithmetic::Integer { packed_dot: tuning.uses.packed_dot },
-            Algorithm::Direct { .. } if self.dtype == DType::F16 && tuning.uses.f16 => {
-                Arithmetic::HalfWeights
-            }
-            _ => Arithmetic::Float,
-        };
-        let (quads, depth) = (outputs.div_ceil(4), inputs.div_ceil(4 * arithmetic.products()));
+        let arithmetic = self.arithmetic(algorithm, tuning);
+        let quads = outputs.div_ceil(4);
+        let depth = inputs.div_ceil(4 * arithmetic.products());
         let whole = Problem {
             instances: 1,
             rows: self.rows(),
@@ -128,78 +145,122 @@ impl Shape {
             Algorithm::Direct { shares } => Problem { instances: shares, depth: depth / shares, ..whole },
             Algorithm::Phases => Problem { instances: 4, rows: whole.rows / 4, taps: 4, ..whole },
             Algorithm::Winograd { side } => {
-                let (instances, tiles) = ((side + 2).pow(2), self.tiles(side));
-                let most =
-                    (tuning.band_bytes / (instances * 16 * (depth + quads)) / BAND_TILES).max(1) * BAND_TILES;
-                let rows = tiles.div_ceil(tiles.div_ceil(most)).next_multiple_of(BAND_TILES).min(tiles);
-                Problem { instances, rows, taps: 1, ..whole }
+                let points = (side + 2).pow(2);
+                // A tile's points are stored both before and after the product, at 16 bytes a quad.
+                let tile_bytes = points * 16 * (depth + quads);
+                let rows = tiles_in_band(self.tiles(side), tuning.band_bytes / tile_bytes);
+                Problem { instances: points, rows, taps: 1, ..whole }
             }
         }
     }
 
+    /// The algorithms that can compute this shape.
     fn algorithms(&self, tuning: &Tuning) -> Vec<Algorithm> {
-        let whole = self.problem(Algorithm::Direct { shares: 1 }, tuning);
-        // Shares are added as floats, so an exact integer sum is never shared. Only a result that is too
-        // small to fill the device gains from shares.
-        let can_share = |&shares: &usize| {
-            let is_long =
-                whole.depth.is_multiple_of(shares) && whole.taps * whole.depth / shares >= LEAST_SHARE;
-            shares == 1
-                || is_long && !self.is_integer && 16 * shares * whole.rows * whole.quads <= tuning.band_bytes
-        };
-        let direct =
-            [1, 2, 4, 5, 8, 10, 16].into_iter().filter(can_share).map(|shares| Algorithm::Direct { shares });
+        let mut algorithms = vec![Algorithm::Direct { shares: 1 }];
+        for shares in [2, 4, 5, 8, 10, 16] {
+            if self.can_share(shares, tuning) {
+                algorithms.push(Algorithm::Direct { shares });
+            }
+        }
 
+        let is_plain_3x3 = self.matrix[1..3] == [3, 3] && self.window.stride == 1;
         // Transformed weights are f32, which would undo the memory that int8 weights were chosen to save.
-        let is_plain = self.matrix[1..3] == [3, 3] && self.window.stride == 1 && self.dtype != DType::I8;
-        let doubles = self.window == Window { upsample: 2, pad: [1; 4], stride: 1 };
-        let derived = [Algorithm::Winograd { side: 2 }, Algorithm::Winograd { side: 4 }]
-            .into_iter()
-            .chain(doubles.then_some(Algorithm::Phases));
-        let fits = |&algorithm: &Algorithm| self.weight_bytes(algorithm, tuning) <= MAX_DERIVED_BYTES;
-        direct.chain(derived.filter(|_| is_plain && tuning.derives).filter(fits)).collect()
+        if !is_plain_3x3 || self.dtype == DType::I8 || !tuning.derives {
+            return algorithms;
+        }
+        let mut deriving = vec![Algorithm::Winograd { side: 2 }, Algorithm::Winograd { side: 4 }];
+        if self.window == (Window { upsample: 2, pad: [1; 4], stride: 1 }) {
+            deriving.push(Algorithm::Phases);
+        }
+        for algorithm in deriving {
+            if self.weight_bytes(algorithm, tuning) <= MAX_DERIVED_BYTES {
+                algorithms.push(algorithm);
+            }
+        }
+        algorithms
     }
 
+    /// Whether the direct sum may be split into this many shares.
+    fn can_share(&self, shares: usize, tuning: &Tuning) -> bool {
+        // Shares are added as floats, so an exact integer sum is never shared.
+        if self.is_integer {
+            return false;
+        }
+        let whole = self.problem(Algorithm::Direct { shares: 1 }, tuning);
+        let is_long = whole.depth.is_multiple_of(shares) && whole.taps * whole.depth / shares >= LEAST_SHARE;
+        // Only a result that is too small to fill the device gains from shares.
+        is_long && 16 * shares * whole.rows * whole.quads <= tuning.band_bytes
+    }
+
+    /// The size of the weights that an algorithm's product reads.
     fn weight_bytes(&self, algorithm: Algorithm, tuning: &Tuning) -> usize {
         let Problem { instances, quads, taps, depth, arithmetic, .. } = self.problem(algorithm, tuning);
-        let bytes = if let Algorithm::Direct { .. } = algorithm { self.dtype.bytes() } else { 4 };
-        instances * quads.next_multiple_of(8) * taps * depth * 16 * arithmetic.products() * bytes
+        let element_bytes = if algorithm.derives_weights() { 4 } else { self.dtype.bytes() };
+        instances * quads.next_multiple_of(8) * taps * depth * 16 * arithmetic.products() * element_bytes
     }
 
-    /// The estimated time, in a thread's multiply-adds of a quad.
+    /// The estimated time. Its unit is the time of one thread's multiply-add of a quad.
     pub fn cost(&self, Choice { algorithm, schedule }: Choice, tuning: &Tuning) -> f64 {
         let problem = self.problem(algorithm, tuning);
-        let (bands, dispatches, moved) = match algorithm {
-            Algorithm::Direct { shares: 1 } | Algorithm::Phases => (1.0, 1.0, 0),
-            Algorithm::Direct { shares } => (1.0, 2.0, 2 * shares * problem.rows * problem.quads),
-            // The transforms read and write every point of every tile, on both sides of the product.
-            Algorithm::Winograd { side } => (
-                self.tiles(side) as f64 / problem.rows as f64,
-                3.0,
-                2 * problem.instances * problem.rows * (problem.depth + problem.quads),
-            ),
-        };
-        let (costs, weight_quads) = (&tuning.costs, self.weight_bytes(algorithm, tuning) as f64 / 16.0);
+        let mut bands = 1.0;
+        let mut dispatches = 1.0;
+        let mut moved_quads = 0;
+        match algorithm {
+            Algorithm::Direct { shares: 1 } | Algorithm::Phases => {}
+            Algorithm::Direct { shares } => {
+                // The product writes every share, and a second dispatch reads them all.
+                dispatches = 2.0;
+                moved_quads = 2 * shares * problem.rows * problem.quads;
+            }
+            Algorithm::Winograd { side } => {
+                bands = self.tiles(side) as f64 / problem.rows as f64;
+                dispatches = 3.0;
+                // Every point of every tile is written and read, on both sides of the product.
+                moved_quads = 2 * problem.instances * problem.rows * (problem.depth + problem.quads);
+            }
+        }
+
+        let costs = &tuning.costs;
+        let weight_quads = self.weight_bytes(algorithm, tuning) as f64 / 16.0;
         let band = costs.product(problem, schedule)
-            + moved as f64 * costs.moved_quad
+            + moved_quads as f64 * costs.moved_quad
             + weight_quads * costs.weight_quad;
-        let derived =
-            if let Algorithm::Direct { .. } = algorithm { 0.0 } else { weight_quads * costs.derived_quad };
+        let derived = if algorithm.derives_weights() { weight_quads * costs.derived_quad } else { 0.0 };
         bands * (band + dispatches * costs.dispatch) + derived
     }
 
     /// Every choice. The first is the default: the cheapest whose schedule is not one of the tuning's
     /// alternatives. The others follow in order of estimated time.
     pub fn candidates(&self, tuning: &Tuning) -> Vec<Choice> {
-        let with_schedules = |algorithm| {
-            let schedules =
-                tuning.schedules(self.problem(algorithm, tuning)).chain(tuning.alternatives.iter().copied());
-            schedules.map(move |schedule| Choice { algorithm, schedule })
-        };
-        let mut choices: Vec<Choice> = self.algorithms(tuning).into_iter().flat_map(with_schedules).collect();
+        let mut choices = Vec::new();
+        for algorithm in self.algorithms(tuning) {
+            for schedule in tuning.schedules(self.problem(algorithm, tuning)) {
+                choices.push(Choice { algorithm, schedule });
+            }
+            for &schedule in &tuning.alternatives {
+                choices.push(Choice { algorithm, schedule });
+            }
+        }
         choices.sort_by_cached_key(|&choice| self.cost(choice, tuning) as u64);
-        let usual = choices.iter().position(|choice| !tuning.alternatives.contains(&choice.schedule));
-        choices[..=usual.unwrap_or(0)].rotate_right(1);
+
+        let default = choices.iter().position(|choice| !tuning.alternatives.contains(&choice.schedule));
+        if let Some(index) = default {
+            let choice = choices.remove(index);
+            choices.insert(0, choice);
+        }
         choices
     }
+}
+
+/// Whether a matrix `[outputs, taps down, taps across, inputs]` under this window is a linear layer.
+pub(super) fn is_linear(matrix: &[usize], window: Window) -> bool {
+    matrix[1] == 1 && matrix[2] == 1 && window == Window::default()
+}
+
+/// How many of Winograd's tiles go in one band, if the scratch memory has room for `room` of them. The bands
+/// are as few as possible, and of nearly equal size.
+fn tiles_in_band(tiles: usize, room: usize) -> usize {
+    let most = (room / BAND_TILES).max(1) * BAND_TILES;
+    let bands = tiles.div_ceil(most);
+    tiles.div_ceil(bands).next_multiple_of(BAND_TILES).min(tiles)
 }

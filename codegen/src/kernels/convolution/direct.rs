@@ -1,9 +1,10 @@
-//! Each output pixel is a row. The loader only addresses: upsampling, padding, the stride and
-//! concatenation all come down to which pixel a tap reads.
+//! The direct algorithm makes each output pixel a row of one product. Upsampling, padding, the stride and
+//! concatenation need no copy of the input, because they only change which pixel a tap reads.
 
 use diffc_ir::{List, Window};
 
 use super::Convolution;
+use super::choice::is_linear;
 use crate::Result;
 use crate::kernels::Queue;
 use crate::kernels::access::{Bound, write_joined_input};
@@ -16,84 +17,27 @@ use crate::kernels::template::size;
 use crate::kernels::view::View;
 
 impl Convolution<'_> {
-    /// Each of the problem's instances sums a share of the input channels.
+    /// Queues the product. If the problem has several instances, each sums a share of the input channels,
+    /// and a second dispatch adds up the shares.
     pub(super) fn directly(
         &self,
         mut problem: Problem,
         schedule: Schedule,
         queue: &mut dyn Queue,
     ) -> Result<()> {
-        let (matrix, window, shares) = (self.matrix(), self.window, problem.instances);
-        let (taps_y, taps_x, zero_points) =
-            (matrix.shape[1], matrix.shape[2], self.weights.split_last().and_then(|(_, rest)| rest.first()));
-        let is_linear = (taps_y, taps_x, window) == (1, 1, Window::default());
-        let (kind, summary) = if is_linear {
-            ("linear".into(), "A linear layer.".into())
-        } else {
-            describe(taps_y, taps_x, window)
-        };
-        let name = match zero_points {
-            Some(_) => self.name(&format!("int_{kind}"), &self.epilogue),
-            None if shares > 1 => self.name(&format!("{kind}_shares"), &Epilogue::default()),
-            None => self.name(&kind, &self.epilogue),
-        };
-        let mut shader = Shader::new(name, &summary);
-
+        let shares = problem.instances;
+        let mut shader = self.direct_shader(shares);
         write_joined_input(&mut shader, self.sources);
-        if is_linear {
-            shader.lines("\nfn locate(row: u32, tap: u32) -> u32 { return row; }");
-        } else {
-            let [top, left] = [0, 1].map(|side| window.pad[side]);
-            let first = |pixel: String, before| (times(&pixel, window.stride), before);
-            write_locate(
-                &mut shader,
-                &self.sources[0].shape,
-                &self.output.shape,
-                taps_x,
-                window.upsample,
-                |y, x| [first(y, top), first(x, left)],
-            );
-        }
-        if let (Some(length), [source], true) = (self.length, self.sources, is_linear)
+        self.write_direct_locate(&mut shader);
+        if is_linear(&self.matrix().shape, self.window)
+            && let Some(length) = self.length
+            && let [source] = self.sources
             && let [batch, tokens, _] = source.shape[..]
         {
-            let length = Bound::elements(&mut shader, "length", length, Access::Read).element("0u", "0u");
-            wgsl!(
-                shader,
-                "
-                fn has_terms(first_row: u32, rows: u32) -> bool {{
-                    let token = first_row % {tokens};
-                    return f32(token) < {length} || (token + rows > {tokens} && first_row < {});
-                }}",
-                size((batch - 1) * tokens),
-                tokens = size(tokens),
-            );
+            write_has_terms(&mut shader, length, batch, tokens);
             problem.counted = Some(Extent::Rows);
         }
-        // A share's terms are a range of each tap's.
-        let share_quads = size(problem.depth);
-        let share_terms = size(4 * problem.depth);
-        let quad = if shares == 1 { "quad".into() } else { format!("instance * {share_quads} + quad") };
-        let term = match (shares, problem.taps) {
-            (1, _) => "k".into(),
-            (_, 1) => format!("instance * {share_terms} + k"),
-            _ => format!(
-                "(k / {share_terms} * {} + instance) * {share_terms} + k % {share_terms}",
-                size(shares)
-            ),
-        };
-        let terms = problem.arithmetic.terms();
-        write_left(&mut shader, terms, &quad, window.pad.iter().any(|&amount| amount > 0));
-        BlockedMatrix::new(&matrix.shape, zero_points.is_some()).write_loader(
-            &mut shader,
-            matrix,
-            &term,
-            problem.arithmetic,
-        );
-        if let Some(view) = zero_points {
-            let quad = Bound::quads(&mut shader, "zero_points", view, Access::Read).quad("0u", "quad");
-            wgsl!(shader, "\nfn load_zero_points(quad: u32) -> vec4i {{ return vec4i({quad}); }}");
-        }
+        self.write_direct_loaders(&mut shader, problem);
 
         if shares == 1 {
             self.epilogue.write(&mut shader, self.output);
@@ -105,23 +49,104 @@ impl Convolution<'_> {
         queue.launch(self.add_shares(&partial))
     }
 
+    /// An empty shader with the product's name and summary.
+    fn direct_shader(&self, shares: usize) -> Shader {
+        let (kind, summary) = describe(&self.matrix().shape, self.window);
+        let name = if self.zero_points().is_some() {
+            self.name(&format!("int_{kind}"), &self.epilogue)
+        } else if shares > 1 {
+            self.name(&format!("{kind}_shares"), &Epilogue::default())
+        } else {
+            self.name(&kind, &self.epilogue)
+        };
+        Shader::new(name, &summary)
+    }
+
+    fn write_direct_locate(&self, shader: &mut Shader) {
+        let matrix = &self.matrix().shape;
+        if is_linear(matrix, self.window) {
+            shader.lines("\nfn locate(row: u32, tap: u32) -> u32 { return row; }");
+            return;
+        }
+        let Window { upsample, pad: [top, left, ..], stride } = self.window;
+        let [y, x] = pixel_of_row(&self.output.shape);
+        let first_tap = FirstTap { y: times(&y, stride), x: times(&x, stride), top, left };
+        write_locate(shader, &self.sources[0].shape, &self.output.shape, matrix[2], upsample, &first_tap);
+    }
+
+    /// Writes `load_left` and `load_right`, and for integer sums `load_zero_points`.
+    fn write_direct_loaders(&self, shader: &mut Shader, problem: Problem) {
+        let is_padded = self.window.pad.iter().any(|&amount| amount > 0);
+        write_left(shader, problem.arithmetic.terms(), &input_quad(problem), is_padded);
+
+        let matrix = self.matrix();
+        let blocked = BlockedMatrix::new(&matrix.shape, self.zero_points().is_some());
+        blocked.write_loader(shader, matrix, &matrix_term(problem), problem.arithmetic);
+        if let Some(view) = self.zero_points() {
+            let quad = Bound::quads(shader, "zero_points", view, Access::Read).quad("0u", "quad");
+            wgsl!(shader, "\nfn load_zero_points(quad: u32) -> vec4i {{ return vec4i({quad}); }}");
+        }
+    }
+
+    /// The kernel that adds up `partial`, which is `[shares, rows, columns]`, and applies the epilogue.
     fn add_shares(&self, partial: &View) -> Launch {
         let name = format!("add_shares_{}{}", extents(&self.output.shape), self.epilogue.suffix(self.output));
         let mut shader = Shader::new(name, "Adds up the shares of a sum.");
-        let (shares, rows) = (partial.shape[0], partial.shape[1]);
+        let shares = partial.shape[0];
+        let rows = partial.shape[1];
         let partial = Bound::quads(&mut shader, "shares", partial, Access::Read);
         self.epilogue.write(&mut shader, self.output);
         shader.quad_entry(self.output);
         shader.lines("var sums = vec4f();");
-        (0..shares)
-            .for_each(|share| wgsl!(shader, "sums += {};", partial.quad(&plus("row", share * rows), "quad")));
+        for share in 0..shares {
+            wgsl!(shader, "sums += {};", partial.quad(&plus("row", share * rows), "quad"));
+        }
         shader.lines("finish(row, quad, sums);");
         shader.finish()
     }
 }
 
+/// The input's quad for the `quad` of one share.
+fn input_quad(problem: Problem) -> String {
+    if problem.instances == 1 { "quad".into() } else { format!("instance * {} + quad", size(problem.depth)) }
+}
+
+/// The matrix's term for the term `k` of one share. A share has one range of the channels under each tap.
+fn matrix_term(problem: Problem) -> String {
+    let shares = size(problem.instances);
+    let share_terms = size(4 * problem.depth);
+    if problem.instances == 1 {
+        "k".into()
+    } else if problem.taps == 1 {
+        format!("instance * {share_terms} + k")
+    } else {
+        format!("(k / {share_terms} * {shares} + instance) * {share_terms} + k % {share_terms}")
+    }
+}
+
+/// Writes `has_terms`, which tells whether any row of a tile is a token that was given. That is so if the
+/// tile starts before the length, or if it reaches into the next item of the batch.
+fn write_has_terms(shader: &mut Shader, length: &View, batch: usize, tokens: usize) {
+    let length = Bound::elements(shader, "length", length, Access::Read).element("0u", "0u");
+    wgsl!(
+        shader,
+        "
+        fn has_terms(first_row: u32, rows: u32) -> bool {{
+            let token = first_row % {tokens};
+            return f32(token) < {length} || (token + rows > {tokens} && first_row < {});
+        }}",
+        size((batch - 1) * tokens),
+        tokens = size(tokens),
+    );
+}
+
 /// The start of the kernel's name, and its summary.
-fn describe(taps_y: usize, taps_x: usize, window: Window) -> (String, String) {
+fn describe(matrix: &[usize], window: Window) -> (String, String) {
+    if is_linear(matrix, window) {
+        return ("linear".into(), "A linear layer.".into());
+    }
+    let taps_y = matrix[1];
+    let taps_x = matrix[2];
     let Window { upsample, pad, stride } = window;
     let mut name = format!("conv{taps_y}x{taps_x}");
     let mut summary =
@@ -137,13 +162,15 @@ fn describe(taps_y: usize, taps_x: usize, window: Window) -> (String, String) {
     (name, summary + ".")
 }
 
-/// Writes `load_left` over `load_input`. `quad` is the input's quad for the problem's.
+/// Writes `load_left`, which calls `load_input`. `terms` is its type, and `quad` is an expression for the
+/// input's quad.
 pub(super) fn write_left(shader: &mut Shader, terms: &str, quad: &str, is_padded: bool) {
     if !is_padded {
-        return wgsl!(
+        wgsl!(
             shader,
             "\nfn load_left(place: u32, quad: u32) -> {terms} {{ return load_input(place, {quad}); }}"
         );
+        return;
     }
     wgsl!(
         shader,
@@ -155,18 +182,35 @@ pub(super) fn write_left(shader: &mut Shader, terms: &str, quad: &str, is_padded
     );
 }
 
-/// `corner` gives the upsampled input's coordinates under the first tap of an output pixel's, each
-/// as an expression and what to subtract from it.
+/// Expressions for the coordinates of the output pixel that `row` stands for, as `[y, x]`.
+pub(super) fn pixel_of_row(output: &[usize]) -> [String; 2] {
+    let height = output[1];
+    let width = output[2];
+    [remainder(&quotient("row", width), height), remainder("row", width)]
+}
+
+/// Where the first tap of `row` lies in the upsampled input, after that input has been padded.
+pub(super) struct FirstTap {
+    pub(super) y: String,
+    pub(super) x: String,
+    /// The padding above the input.
+    pub(super) top: isize,
+    /// The padding to the left of the input.
+    pub(super) left: isize,
+}
+
+/// Writes `locate`, which gives the input pixel under a tap, or `PADDING`. `input` and `output` are shapes.
 pub(super) fn write_locate(
     shader: &mut Shader,
     input: &[usize],
     output: &[usize],
     taps_x: usize,
     upsample: usize,
-    corner: impl Fn(String, String) -> [(String, isize); 2],
+    first_tap: &FirstTap,
 ) {
-    let (height, width, out_height, out_width) = (input[1], input[2], output[1], output[2]);
-    let [top, left] = corner(remainder(&quotient("row", out_width), out_height), remainder("row", out_width));
+    let height = input[1];
+    let width = input[2];
+    let output_pixels = output[1] * output[2];
     wgsl!(
         shader,
         "
@@ -179,9 +223,9 @@ pub(super) fn write_locate(
             let x = {};
             return select(PADDING, (item * {height} + {}) * {width} + {}, y < {} && x < {});
         }}",
-        quotient("row", out_height * out_width),
-        minus(&sum([top.0.as_str(), &quotient("tap", taps_x)]), top.1),
-        minus(&sum([left.0.as_str(), &remainder("tap", taps_x)]), left.1),
+        quotient("row", output_pixels),
+        minus(&sum([first_tap.y.as_str(), &quotient("tap", taps_x)]), first_tap.top),
+        minus(&sum([first_tap.x.as_str(), &remainder("tap", taps_x)]), first_tap.left),
         quotient("y", upsample),
         quotient("x", upsample),
         size(height * upsample),

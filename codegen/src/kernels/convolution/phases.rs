@@ -1,8 +1,10 @@
-//! Upsampling by 2, then a 3×3 convolution. Under each of the four positions of an output pixel in
-//! its 2×2 block, the nine taps fall on only four input pixels, so their weights are added up first.
+//! This algorithm computes upsampling by 2 and then a 3×3 convolution, without upsampling anything.
+//!
+//! An output pixel's phase is its position in its 2×2 block. In each phase, the nine taps fall on only four
+//! pixels of the small input. So their weights are added up beforehand, and each phase is a 2×2 convolution.
 
 use super::Convolution;
-use super::direct::{write_left, write_locate};
+use super::direct::{FirstTap, pixel_of_row, write_left, write_locate};
 use super::transform::{Matrix, write_derived_loader};
 use crate::Result;
 use crate::kernels::Queue;
@@ -11,7 +13,7 @@ use crate::kernels::contraction::{self, Problem, Schedule};
 use crate::kernels::shader::Shader;
 use crate::kernels::view::View;
 
-/// The two taps of an even pixel, then those of an odd one.
+/// Along one axis, this makes the two taps of an even pixel and the two of an odd pixel from the three taps.
 const TAPS: Matrix = &[&[1.0, 0.0, 0.0], &[0.0, 1.0, 1.0], &[1.0, 1.0, 0.0], &[0.0, 0.0, 1.0]];
 
 impl Convolution<'_> {
@@ -21,20 +23,26 @@ impl Convolution<'_> {
         schedule: Schedule,
         queue: &mut dyn Queue,
     ) -> Result<()> {
-        let (derived, small) = (self.derive("phases", TAPS, 2, queue)?, &self.sources[0].shape);
+        let derived = self.derive("phases", TAPS, 2, queue)?;
         let summary = "Upsampling by 2 and a 3×3 convolution, as four 2×2 convolutions of the small picture.";
         let mut shader = Shader::new(self.name("conv2x2_phases", &self.epilogue), summary);
         write_joined_input(&mut shader, self.sources);
-        write_locate(&mut shader, small, small, 2, 1, |y, x| {
-            [(format!("{y} + instance / 2u"), 1), (format!("{x} + instance % 2u"), 1)]
-        });
+
+        // Each instance is one phase. The taps of an odd pixel start one input pixel later.
+        let small = &self.sources[0].shape;
+        let [y, x] = pixel_of_row(small);
+        let first_tap = FirstTap {
+            y: format!("{y} + instance / 2u"),
+            x: format!("{x} + instance % 2u"),
+            top: 1,
+            left: 1,
+        };
+        write_locate(&mut shader, small, small, 2, 1, &first_tap);
         write_left(&mut shader, "vec4f", "quad", true);
         write_derived_loader(&mut shader, &derived);
-        self.epilogue.for_part(&self.output.shape, View::phases).write_instanced(
-            &mut shader,
-            &self.output.phases(),
-            2,
-        );
+
+        let epilogue = self.epilogue.for_part(&self.output.shape, View::phases);
+        epilogue.write_instanced(&mut shader, &self.output.phases(), 2);
         queue.launch(contraction::write(shader, problem, schedule))
     }
 }

@@ -1,4 +1,5 @@
-//! Separable linear maps of a small square of quads, which Winograd's three transforms are.
+//! A transform multiplies each row of a small square of quads by a matrix, and then each column. Winograd's
+//! algorithm transforms its input, weights and products so, and the algorithm of phases its weights.
 
 use super::Convolution;
 use crate::Result;
@@ -14,16 +15,10 @@ pub(super) type Matrix = &'static [&'static [f32]];
 
 /// Writes `transform(line)`, which applies the matrix to one line.
 pub(super) fn write_function(shader: &mut Shader, matrix: Matrix) {
-    let row = |factors: &&[f32]| {
-        let term =
-            |(index, factor): (usize, &f32)| match (if *factor < 0.0 { "-" } else { "+" }, factor.abs()) {
-                (_, 0.0) => String::new(),
-                (sign, 1.0) => format!(" {sign} v[{index}]"),
-                (sign, size) => format!(" {sign} {size:?} * v[{index}]"),
-            };
-        factors.iter().enumerate().map(term).collect::<String>().trim_start_matches([' ', '+']).to_owned()
-            + ","
-    };
+    let mut results = Vec::new();
+    for factors in matrix {
+        results.push(weighted_sum(factors) + ",");
+    }
     wgsl!(
         shader,
         "
@@ -34,48 +29,77 @@ pub(super) fn write_function(shader: &mut Shader, matrix: Matrix) {
         }}",
         matrix[0].len(),
         matrix.len(),
-        matrix.iter().map(row).collect::<Vec<_>>().join("\n")
+        results.join("\n")
     );
 }
 
-/// Transforms the rows of a square, then its columns. `load` gives input (`y`, x), and `store` takes
-/// result (y, `x`); the quoted coordinates are variables.
+/// The sum of the line `v` with these factors, such as `4.0 * v[0] - 5.0 * v[2] + v[4]`.
+fn weighted_sum(factors: &[f32]) -> String {
+    let mut sum = String::new();
+    for (index, &factor) in factors.iter().enumerate() {
+        let sign = if factor < 0.0 { "-" } else { "+" };
+        let magnitude = factor.abs();
+        if magnitude == 1.0 {
+            sum += &format!(" {sign} v[{index}]");
+        } else if magnitude != 0.0 {
+            sum += &format!(" {sign} {magnitude:?} * v[{index}]");
+        }
+    }
+    sum.trim_start_matches([' ', '+']).to_owned()
+}
+
+/// Writes two loops, which transform the rows of a square and then its columns.
 ///
-/// The loops shift the square through fixed places. Nothing is indexed by a variable, so it stays in
-/// registers, and a software adapter compiles only one line's loads and stores.
+/// `load(x)` is an expression for the input in column `x` of the row that the WGSL variable `y` counts.
+/// `store(y, value)` is a statement that stores the result in row `y` of the column that the variable `x`
+/// counts.
+///
+/// Each turn shifts the square along by one line, so that nothing is indexed by a variable. The square
+/// therefore stays in registers, and a software adapter compiles the loads and stores of only one line.
 pub(super) fn write_loops(
     shader: &mut Shader,
     matrix: Matrix,
     load: impl Fn(usize) -> String,
     store: impl Fn(usize, &str) -> String,
 ) {
-    let (inputs, results) = (matrix[0].len(), matrix.len());
-    let list =
-        |count: usize, item: &dyn Fn(usize) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-    (0..inputs).for_each(|y| wgsl!(shader, "var line{y}: array<vec4f, {results}>;"));
+    let inputs = matrix[0].len();
+    let results = matrix.len();
+    for y in 0..inputs {
+        wgsl!(shader, "var line{y}: array<vec4f, {results}>;");
+    }
+
     wgsl!(shader, "for (var y = 0u; y < {}; y++) {{", loop_bound(inputs));
-    (1..inputs).for_each(|y| wgsl!(shader, "line{} = line{y};", y - 1));
-    wgsl!(shader, "line{} = transform(array({}));\n}}", inputs - 1, list(inputs, &load));
+    for y in 1..inputs {
+        wgsl!(shader, "line{} = line{y};", y - 1);
+    }
+    wgsl!(shader, "line{} = transform(array({}));\n}}", inputs - 1, list(inputs, load));
+
     wgsl!(
         shader,
         "for (var x = 0u; x < {}; x++) {{\nlet column = transform(array({}));",
         loop_bound(results),
-        list(inputs, &|y| format!("line{y}[0]"))
+        list(inputs, |y| format!("line{y}[0]"))
     );
-    (0..results).for_each(|y| shader.lines(&store(y, &format!("column[{y}]"))));
+    for y in 0..results {
+        shader.lines(&store(y, &format!("column[{y}]")));
+    }
     for y in 0..inputs {
-        wgsl!(
-            shader,
-            "line{y} = array({});",
-            list(results, &|x| format!("line{y}[{}]", (x + 1).min(results - 1)))
-        );
+        let shifted = list(results, |x| format!("line{y}[{}]", (x + 1).min(results - 1)));
+        wgsl!(shader, "line{y} = array({shifted});");
     }
     shader.lines("}");
     shader.loop_turns += inputs + results + 2;
 }
 
+/// `count` expressions with commas between them.
+fn list(count: usize, item: impl Fn(usize) -> String) -> String {
+    let items: Vec<String> = (0..count).map(item).collect();
+    items.join(", ")
+}
+
 impl Convolution<'_> {
-    /// The 3×3 matrix with its taps transformed, as a stack of blocked matrices of `taps` × `taps` each.
+    /// A view of the 3×3 weights after `transform`. It is a stack of blocked matrices, one for each instance
+    /// of the product, and each has `taps` × `taps` taps. `layout` names it in the plan.
     pub(super) fn derive(
         &self,
         layout: &str,
@@ -123,7 +147,7 @@ fn weights_kernel(matrix: &View, layout: &str, transform: Matrix, taps: usize, d
     shader.finish()
 }
 
-/// Writes `load_right` for the matrix of such a stack that `instance` selects.
+/// Writes `load_right` for derived weights. The variable `instance` selects one matrix of the stack.
 pub(super) fn write_derived_loader(shader: &mut Shader, derived: &View) {
     let blocks = size(derived.shape[1]);
     let terms = size(derived.shape[2]);

@@ -1,7 +1,11 @@
-//! Winograd's 3×3 convolution, after Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
+//! This is Winograd's 3×3 convolution, after Lavin and Gray, "Fast Algorithms for Convolutional Neural
+//! Networks".
 //!
-//! A tile of 4×4 results takes 36 products of channels, where the direct sum takes 144, and one of 2×2
-//! takes 16 for 36. Tiles go through in bands, which bounds the memory for their transforms.
+//! The result is cut into square tiles. One kernel transforms the input under each tile into points, a second
+//! multiplies each point by a matrix of transformed weights, and a third turns the products into results.
+//! A tile of 4×4 results has 36 points, where the direct sum takes 144 products of channels. A tile of 2×2
+//! has 16 points, where the direct sum takes 36. The tiles go through in bands, which bounds the memory for
+//! their points.
 
 use std::ops::Range;
 
@@ -23,14 +27,14 @@ struct Transforms {
     output: Matrix,
 }
 
-/// At the points 0, 1, −1 and ∞.
+/// The transforms for tiles of 2×2. They interpolate at 0, 1, −1 and ∞.
 const TWO: Transforms = Transforms {
     input: &[&[1.0, 0.0, -1.0, 0.0], &[0.0, 1.0, 1.0, 0.0], &[0.0, -1.0, 1.0, 0.0], &[0.0, 1.0, 0.0, -1.0]],
     weights: &[&[1.0, 0.0, 0.0], &[0.5, 0.5, 0.5], &[0.5, -0.5, 0.5], &[0.0, 0.0, 1.0]],
     output: &[&[1.0, 1.0, 1.0, 0.0], &[0.0, 1.0, -1.0, -1.0]],
 };
 
-/// At the points 0, 1, −1, 2, −2 and ∞.
+/// The transforms for tiles of 4×4. They interpolate at 0, 1, −1, 2, −2 and ∞.
 const FOUR: Transforms = Transforms {
     input: &[
         &[4.0, 0.0, -5.0, 0.0, 1.0, 0.0],
@@ -56,15 +60,17 @@ const FOUR: Transforms = Transforms {
     ],
 };
 
-/// Some of the tiles, and their points on one side of the product: `[points, tiles, channels]`.
+/// The tiles that go through the three kernels together.
 struct Band<'a> {
+    /// The side of a tile of results.
     side: usize,
     tiles: &'a Range<usize>,
+    /// The tiles' points, either before or after the product, as `[points, tiles, channels]`.
     points: &'a View,
 }
 
 impl Convolution<'_> {
-    /// `problem` is the product of a whole band.
+    /// Queues three dispatches for each band. `problem` is the product of a full band.
     pub(super) fn by_winograd(
         &self,
         side: usize,
@@ -78,14 +84,11 @@ impl Convolution<'_> {
         let count = self.output.shape[0] * down * across;
         for first in (0..count).step_by(problem.rows) {
             let tiles = &(first..count.min(first + problem.rows));
-            let [before, after] = [problem.depth, problem.quads]
-                .map(|quads| queue.scratch(&[problem.instances, tiles.len(), 4 * quads]));
+            let before = queue.scratch(&[problem.instances, tiles.len(), 4 * problem.depth]);
+            let after = queue.scratch(&[problem.instances, tiles.len(), 4 * problem.quads]);
+            let band_problem = Problem { rows: tiles.len(), ..problem };
             queue.launch(self.transform_input(transforms.input, Band { side, tiles, points: &before }))?;
-            queue.launch(product(
-                [&before, &derived, &after],
-                Problem { rows: tiles.len(), ..problem },
-                schedule,
-            ))?;
+            queue.launch(product(&before, &derived, &after, band_problem, schedule))?;
             queue.launch(self.transform_output(transforms.output, Band { side, tiles, points: &after }))?;
         }
         Ok(())
@@ -93,11 +96,11 @@ impl Convolution<'_> {
 
     /// The tiles down and across one picture.
     fn tiles(&self, side: usize) -> [usize; 2] {
-        [1, 2].map(|axis| self.output.shape[axis].div_ceil(side))
+        [self.output.shape[1].div_ceil(side), self.output.shape[2].div_ceil(side)]
     }
 
-    /// Opens an entry point with a thread for each tile (`row`) and `quad`, whose results start at
-    /// `top` and `left` of picture `item`.
+    /// Opens an entry point with a thread for each `row` and `quad`, where a row is a tile of the band. The
+    /// tile's results start at `top` and `left` of the picture `item`.
     fn open(&self, shader: &mut Shader, Band { side, tiles, points }: &Band<'_>) {
         let [down, across] = self.tiles(*side);
         shader.quad_entry(&points.slice(0, 0, 1));
@@ -114,46 +117,28 @@ impl Convolution<'_> {
         );
     }
 
+    /// The kernel that makes a band's points from the input. It applies the norm, if there is one.
     fn transform_input(&self, matrix: Matrix, band: Band<'_>) -> Launch {
-        let steps = self
-            .norm
-            .as_ref()
-            .map(|(_, steps)| format!("_norm{}", steps.suffix(band.points)))
-            .unwrap_or_default();
-        let name = format!("winograd{}_input_{}{steps}", band.side, extents(&band.points.shape[1..]));
+        let mut name = format!("winograd{}_input_{}", band.side, extents(&band.points.shape[1..]));
+        if let Some((_, steps)) = &self.norm {
+            name += &format!("_norm{}", steps.suffix(band.points));
+        }
         let mut shader =
             Shader::new(name, "Winograd's convolution, 1 of 3: transforms each tile of the input.");
         write_joined_input(&mut shader, self.sources);
-        let norm = self.norm.as_ref().map(|(coefficients, steps)| {
-            let bound = Bound::quads(&mut shader, "coefficients", coefficients, Access::Read);
-            (steps.statements(&mut shader, coefficients, 0, &bound), bound)
-        });
+        let mut coefficients = None;
+        let mut norm_steps = None;
+        if let Some((view, steps)) = &self.norm {
+            let bound = Bound::quads(&mut shader, "coefficients", view, Access::Read);
+            norm_steps = Some(steps.statements(&mut shader, view, 0, &bound));
+            coefficients = Some(bound);
+        }
         let points = Bound::quads(&mut shader, "points", band.points, Access::ReadWrite);
-        let (height, width, upsample) =
-            (self.sources[0].shape[1], self.sources[0].shape[2], self.window.upsample);
-        wgsl!(
-            shader,
-            "
-            // Coordinates before an edge wrap around.
-            fn pixel(item: u32, y: u32, x: u32, quad: u32{}) -> vec4f {{
-                let inside = y < {} && x < {};
-                var value = load_input(select(0u, (item * {height} + {}) * {width} + {}, inside), quad);{}
-                return select(vec4f(), value, inside);
-            }}",
-            if norm.is_some() { ", scale: vec4f, shift: vec4f" } else { "" },
-            size(height * upsample),
-            size(width * upsample),
-            quotient("y", upsample),
-            quotient("x", upsample),
-            norm.as_ref()
-                .map(|(steps, _)| format!("\nvalue = fma(value, scale, shift);\n{}", steps.join("\n")))
-                .unwrap_or_default(),
-            height = size(height),
-            width = size(width),
-        );
+        self.write_pixel(&mut shader, norm_steps.as_deref());
         write_function(&mut shader, matrix);
+
         self.open(&mut shader, &band);
-        if let Some((_, coefficients)) = &norm {
+        if let Some(coefficients) = &coefficients {
             wgsl!(
                 shader,
                 "let scale = {};\nlet shift = {};",
@@ -167,25 +152,50 @@ impl Convolution<'_> {
             minus("top", self.window.pad[0]),
             minus("left", self.window.pad[1])
         );
-        let rest = if norm.is_some() { ", scale, shift" } else { "" };
+        let norm_arguments = if self.norm.is_some() { ", scale, shift" } else { "" };
+        let load = |x: usize| format!("pixel(item, first_y + y, first_x + {x}u, quad{norm_arguments})");
         let store = |y: usize, value: &str| {
-            points.store(
-                &format!("({}u + x) * {} + row", y * matrix.len(), size(band.tiles.len())),
-                "quad",
-                value,
-            )
+            let row = format!("({}u + x) * {} + row", y * matrix.len(), size(band.tiles.len()));
+            points.store(&row, "quad", value)
         };
-        write_loops(
-            &mut shader,
-            matrix,
-            |x| format!("pixel(item, first_y + y, first_x + {x}u, quad{rest})"),
-            store,
-        );
+        write_loops(&mut shader, matrix, load, store);
         shader.finish()
     }
 
+    /// Writes `pixel`, which reads the upsampled input and gives zeros outside it. With `norm_steps`, it also
+    /// takes a norm's scale and shift, and applies them and then those statements.
+    fn write_pixel(&self, shader: &mut Shader, norm_steps: Option<&[String]>) {
+        let height = self.sources[0].shape[1];
+        let width = self.sources[0].shape[2];
+        let upsample = self.window.upsample;
+        let mut norm_parameters = "";
+        let mut norm = String::new();
+        if let Some(steps) = norm_steps {
+            norm_parameters = ", scale: vec4f, shift: vec4f";
+            norm = format!("\nvalue = fma(value, scale, shift);\n{}", steps.join("\n"));
+        }
+        wgsl!(
+            shader,
+            "
+            // Coordinates before an edge wrap around.
+            fn pixel(item: u32, y: u32, x: u32, quad: u32{norm_parameters}) -> vec4f {{
+                let inside = y < {} && x < {};
+                var value = load_input(select(0u, (item * {height} + {}) * {width} + {}, inside), quad);{norm}
+                return select(vec4f(), value, inside);
+            }}",
+            size(height * upsample),
+            size(width * upsample),
+            quotient("y", upsample),
+            quotient("x", upsample),
+            height = size(height),
+            width = size(width),
+        );
+    }
+
+    /// The kernel that makes a band's results from its products, and applies the epilogue.
     fn transform_output(&self, matrix: Matrix, band: Band<'_>) -> Launch {
-        let (output, side) = (self.output, band.side);
+        let output = self.output;
+        let side = band.side;
         let name = format!(
             "winograd{side}_output_{}{}",
             extents(&band.points.shape[1..]),
@@ -199,12 +209,13 @@ impl Convolution<'_> {
         self.open(&mut shader, &band);
         let height = size(output.shape[1]);
         let width = size(output.shape[2]);
+        // The last tiles of a ragged picture reach past its edges.
+        let is_ragged = !height.value.is_multiple_of(side) || !width.value.is_multiple_of(side);
         let load = |x: usize| {
             points.quad(&format!("(y * {}u + {x}u) * {} + row", side + 2, size(band.tiles.len())), "quad")
         };
         let store = |y: usize, value: &str| {
             let call = format!("finish((item * {height} + top + {y}u) * {width} + left + x, quad, {value});");
-            let is_ragged = !height.value.is_multiple_of(side) || !width.value.is_multiple_of(side);
             if is_ragged {
                 format!("if top + {y}u < {height} && left + x < {width} {{ {call} }}")
             } else {
@@ -216,7 +227,8 @@ impl Convolution<'_> {
     }
 }
 
-fn product([before, weights, after]: [&View; 3], problem: Problem, schedule: Schedule) -> Launch {
+/// The kernel that multiplies the points `before` by the transformed weights, into `after`.
+fn product(before: &View, weights: &View, after: &View, problem: Problem, schedule: Schedule) -> Launch {
     let name = format!("winograd_product_{}_to_{}", before.columns(), extents(&after.shape));
     let mut shader =
         Shader::new(name, "Winograd's convolution, 2 of 3: a matrix product for each point of a tile.");
