@@ -1,4 +1,5 @@
-//! JSON for people to read: one line for each dispatch, tensor or short record.
+//! An artifact's JSON is laid out for people to read, with one line for each dispatch, tensor or short
+//! record.
 
 use serde::Serialize;
 use serde_json::Value;
@@ -10,27 +11,40 @@ const LINE_WIDTH: usize = 100;
 /// A document as indented JSON, in which each short value stays on one line.
 pub fn to_json_text(document: &impl Serialize) -> Result<String, Error> {
     // Going through text keeps each f32 at its shortest spelling.
-    let value = serde_json::to_string(document).and_then(|text| serde_json::from_str(&text));
-    let value: Value = value.map_err(|error| Error::Internal(format!("a document is not JSON: {error}")))?;
+    let not_json = |error| Error::Internal(format!("a document is not JSON: {error}"));
+    let text = serde_json::to_string(document).map_err(not_json)?;
+    let value: Value = serde_json::from_str(&text).map_err(not_json)?;
     Ok(spell(&value, 0) + "\n")
 }
 
+/// The text of a value that lies inside `depth` others.
 fn spell(value: &Value, depth: usize) -> String {
     let compact = value.to_string();
-    let is_record = ["bindings", "data"].iter().any(|key| value.get(key).is_some()) && depth > 1;
-    let (open, close, items): (_, _, Vec<String>) = match value {
-        _ if is_record || compact.len() + 2 * depth <= LINE_WIDTH => return compact,
+    // A dispatch has `bindings`, and a tensor has `data`.
+    let is_record = depth > 1 && (value.get("bindings").is_some() || value.get("data").is_some());
+    if is_record || compact.len() + 2 * depth <= LINE_WIDTH {
+        return compact;
+    }
+    let mut lines = Vec::new();
+    match value {
         Value::Array(items) if !items.iter().all(Value::is_number) => {
-            ('[', ']', items.iter().map(|item| spell(item, depth + 1)).collect())
+            for item in items {
+                lines.push(spell(item, depth + 1));
+            }
+            bracketed('[', &lines, ']', depth)
         }
         Value::Object(fields) => {
-            let field = |(key, item): (&String, _)| {
-                format!("{}: {}", Value::from(key.as_str()), spell(item, depth + 1))
-            };
-            ('{', '}', fields.iter().map(field).collect())
+            for (key, item) in fields {
+                lines.push(format!("{}: {}", Value::from(key.as_str()), spell(item, depth + 1)));
+            }
+            bracketed('{', &lines, '}', depth)
         }
-        _ => return compact,
-    };
+        _ => compact,
+    }
+}
+
+/// Puts indented lines between two brackets, with commas between the lines.
+fn bracketed(open: char, lines: &[String], close: char, depth: usize) -> String {
     let indent = "  ".repeat(depth);
-    format!("{open}\n{indent}  {}\n{indent}{close}", items.join(&format!(",\n{indent}  ")))
+    format!("{open}\n{indent}  {}\n{indent}{close}", lines.join(&format!(",\n{indent}  ")))
 }

@@ -1,9 +1,13 @@
-//! The memory plan: allocations that are never alive together share bytes.
+//! The memory plan lets allocations share bytes if they are never alive together.
 //!
-//! WebGPU forbids a dispatch to read and write one buffer, even at different offsets, so a single
-//! arena will not do. Allocations are placed largest first, each at the lowest free offset of the
-//! first buffer that holds nothing which a dispatch uses beside it. A buffer is as large as its
-//! first tenant.
+//! WebGPU forbids a dispatch to read and write one buffer, even at different offsets, so a single arena will
+//! not do. Two allocations are kept in different buffers if a dispatch binds both and writes either.
+//! Allocations are placed largest first, each at the lowest free offset of the first buffer that can take it.
+//! If none can, it gets a new buffer of exactly its size. So a chain of layers needs only two buffers:
+//!
+//! ```text
+//! b = f(a)    c = g(b)    d = h(c)        buffer 0: a, then c        buffer 1: b, then d
+//! ```
 
 use diffc_runtime::internal::ALIGNMENT;
 
@@ -11,9 +15,9 @@ use crate::kernels::{Access, Binding, Memory};
 
 pub(super) struct Allocation {
     pub(super) bytes: u64,
-    /// Alive from before the first dispatch until after the last.
+    /// If the host writes it, it is alive from before the first dispatch until after the last.
     pub(super) host_writes: bool,
-    /// Alive until after the last dispatch.
+    /// If the host reads it, it is alive until after the last dispatch.
     pub(super) host_reads: bool,
 }
 
@@ -31,16 +35,40 @@ pub(super) struct Placement {
 }
 
 impl Placement {
-    /// Whether a dispatch would bind a buffer that it writes a second time. wgpu does not catch
-    /// every such case, but browsers do.
+    /// Whether a dispatch would write a buffer that it binds twice. wgpu does not catch every such case, but
+    /// browsers do.
     pub(super) fn aliases(&self, bindings: &[Binding]) -> bool {
-        let buffers = || activations(bindings).map(|(index, access)| (self.places[index].buffer, access));
-        let mut written = buffers().filter(|&(_, access)| access == Access::ReadWrite);
-        written.any(|(buffer, _)| buffers().filter(|&(other, _)| other == buffer).count() > 1)
+        for (index, access) in activations(bindings) {
+            if access == Access::ReadWrite {
+                let buffer = self.places[index].buffer;
+                let in_buffer =
+                    activations(bindings).filter(|&(other, _)| self.places[other].buffer == buffer);
+                if in_buffer.count() > 1 {
+                    return true;
+                }
+            }
+        }
+        false
     }
 }
 
-/// `dispatches` gives each one's bindings, in order. Those from `first_step` on run repeatedly.
+/// The bytes of a buffer that an allocation takes. Spans sort by their buffer, and then by their start.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Span {
+    buffer: usize,
+    start: u64,
+    end: u64,
+}
+
+/// The first and the last dispatch during which an allocation must keep its contents.
+#[derive(Clone, Copy)]
+struct Lifetime {
+    first: usize,
+    last: usize,
+}
+
+/// Places every allocation. `dispatches` has the bindings of each dispatch, in order. The dispatches from
+/// `first_step` on run repeatedly.
 pub(super) fn place(allocations: &[Allocation], dispatches: &[&[Binding]], first_step: usize) -> Placement {
     let overlapping = overlapping(&lifetimes(allocations, dispatches, first_step));
     let apart = kept_apart(allocations.len(), dispatches);
@@ -50,40 +78,52 @@ pub(super) fn place(allocations: &[Allocation], dispatches: &[&[Binding]], first
     let mut buffers: Vec<u64> = Vec::new();
     let mut places: Vec<Option<Place>> = vec![None; allocations.len()];
     for index in by_size {
-        let bytes = allocations[index].bytes;
-        let barred: Vec<usize> =
-            apart[index].iter().filter_map(|&other| Some(places[other]?.buffer)).collect();
-        let mut taken: Vec<(usize, u64, u64)> = overlapping[index]
-            .iter()
-            .filter_map(|&other| {
-                places[other]
-                    .map(|place| (place.buffer, place.offset, place.offset + allocations[other].bytes))
-            })
-            .collect();
+        let mut barred = Vec::new();
+        for &other in &apart[index] {
+            if let Some(place) = places[other] {
+                barred.push(place.buffer);
+            }
+        }
+        let mut taken = Vec::new();
+        for &other in &overlapping[index] {
+            if let Some(Place { buffer, offset }) = places[other] {
+                taken.push(Span { buffer, start: offset, end: offset + allocations[other].bytes });
+            }
+        }
         taken.sort_unstable();
 
-        let fit = |buffer: usize| {
-            let mut offset = 0;
-            let tenants = taken[taken.partition_point(|range| range.0 < buffer)..]
-                .iter()
-                .take_while(|range| range.0 == buffer);
-            for &(_, start, end) in tenants {
-                if offset + bytes <= start {
-                    break;
-                }
-                offset = offset.max(end.next_multiple_of(ALIGNMENT));
-            }
-            (offset + bytes <= buffers[buffer]).then_some(Place { buffer, offset })
-        };
-        let found = (0..buffers.len()).filter(|buffer| !barred.contains(buffer)).find_map(fit);
-        places[index] = found.or_else(|| {
+        let bytes = allocations[index].bytes;
+        places[index] = first_fit(bytes, &buffers, &barred, &taken);
+        if places[index].is_none() {
+            places[index] = Some(Place { buffer: buffers.len(), offset: 0 });
             buffers.push(bytes);
-            Some(Place { buffer: buffers.len() - 1, offset: 0 })
-        });
+        }
     }
     Placement { buffers, places: places.into_iter().flatten().collect() }
 }
 
+/// The first place with room for `bytes`, outside the `barred` buffers and the sorted `taken` spans.
+fn first_fit(bytes: u64, buffers: &[u64], barred: &[usize], taken: &[Span]) -> Option<Place> {
+    for (buffer, &buffer_bytes) in buffers.iter().enumerate() {
+        if barred.contains(&buffer) {
+            continue;
+        }
+        let first_span = taken.partition_point(|span| span.buffer < buffer);
+        let mut offset = 0;
+        for span in &taken[first_span..] {
+            if span.buffer != buffer || offset + bytes <= span.start {
+                break;
+            }
+            offset = offset.max(span.end.next_multiple_of(ALIGNMENT));
+        }
+        if offset + bytes <= buffer_bytes {
+            return Some(Place { buffer, offset });
+        }
+    }
+    None
+}
+
+/// The allocations that a dispatch binds, and how it uses each.
 fn activations(bindings: &[Binding]) -> impl Iterator<Item = (usize, Access)> {
     bindings.iter().filter_map(|binding| match binding.memory {
         Memory::Activation(index) => Some((index, binding.access)),
@@ -91,40 +131,37 @@ fn activations(bindings: &[Binding]) -> impl Iterator<Item = (usize, Access)> {
     })
 }
 
-/// The first and last dispatch during which each allocation must keep its contents.
-fn lifetimes(
-    allocations: &[Allocation],
-    dispatches: &[&[Binding]],
-    first_step: usize,
-) -> Vec<(usize, usize)> {
+fn lifetimes(allocations: &[Allocation], dispatches: &[&[Binding]], first_step: usize) -> Vec<Lifetime> {
     let end = dispatches.len();
-    let mut lifetimes = vec![(end, 0); allocations.len()];
+    let mut lifetimes = vec![Lifetime { first: end, last: 0 }; allocations.len()];
     for (time, bindings) in dispatches.iter().enumerate() {
         for (index, _) in activations(bindings) {
-            lifetimes[index] = (lifetimes[index].0.min(time), time);
+            let lifetime = &mut lifetimes[index];
+            lifetime.first = lifetime.first.min(time);
+            lifetime.last = time;
         }
     }
-    for (allocation, (first, last)) in allocations.iter().zip(&mut lifetimes) {
+    for (allocation, lifetime) in allocations.iter().zip(&mut lifetimes) {
         // What the setup leaves for the step is read again by every later step.
-        let is_reread = *first < first_step && *last >= first_step;
+        let is_reread = lifetime.first < first_step && lifetime.last >= first_step;
         if allocation.host_writes {
-            *first = 0;
+            lifetime.first = 0;
         }
         if allocation.host_writes || allocation.host_reads || is_reread {
-            *last = end;
+            lifetime.last = end;
         }
     }
     lifetimes
 }
 
 /// For each allocation, the others that are alive at some time with it.
-fn overlapping(lifetimes: &[(usize, usize)]) -> Vec<Vec<usize>> {
+fn overlapping(lifetimes: &[Lifetime]) -> Vec<Vec<usize>> {
     let mut by_birth: Vec<usize> = (0..lifetimes.len()).collect();
-    by_birth.sort_by_key(|&index| lifetimes[index].0);
+    by_birth.sort_by_key(|&index| lifetimes[index].first);
     let mut overlapping = vec![Vec::new(); lifetimes.len()];
     let mut alive: Vec<usize> = Vec::new();
     for index in by_birth {
-        alive.retain(|&other| lifetimes[other].1 >= lifetimes[index].0);
+        alive.retain(|&other| lifetimes[other].last >= lifetimes[index].first);
         for &other in &alive {
             overlapping[other].push(index);
         }
@@ -134,14 +171,16 @@ fn overlapping(lifetimes: &[(usize, usize)]) -> Vec<Vec<usize>> {
     overlapping
 }
 
-/// For each allocation, those that a dispatch binds beside it while writing one of the two.
+/// For each allocation, those that may not share its buffer, because a dispatch binds both and writes either.
 fn kept_apart(count: usize, dispatches: &[&[Binding]]) -> Vec<Vec<usize>> {
     let mut apart = vec![Vec::new(); count];
     for bindings in dispatches {
         for (index, access) in activations(bindings) {
-            let others =
-                activations(bindings).filter(|&(_, other)| [access, other].contains(&Access::ReadWrite));
-            apart[index].extend(others.map(|(other, _)| other));
+            for (other, other_access) in activations(bindings) {
+                if access == Access::ReadWrite || other_access == Access::ReadWrite {
+                    apart[index].push(other);
+                }
+            }
         }
     }
     apart

@@ -1,4 +1,4 @@
-//! From optimised graphs to an artifact's files.
+//! This module turns optimised graphs into an artifact's files.
 //!
 //! Each stage gets a folder. `lower` makes a plan for each of its instances and variants, and meanwhile
 //! collects the shaders and the weights that those plans use. A stage `net` at one size gives:

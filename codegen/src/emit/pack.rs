@@ -1,4 +1,4 @@
-//! The pack: every weight that a stage's plans bind, in hashed shards.
+//! A stage's pack holds every weight that its plans bind, in shards that are named by their hashes.
 //!
 //! Weights are evaluated one at a time and streamed out, so memory does not grow with the model.
 
@@ -18,9 +18,9 @@ use crate::kernels::BlockedMatrix;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Layout {
-    /// Row-major.
+    /// The elements are in row-major order.
     Dense,
-    /// A contraction's matrix: see [`BlockedMatrix`].
+    /// The weight is a contraction's matrix, in the layout of [`BlockedMatrix`].
     Blocked { in_words: bool },
 }
 
@@ -28,7 +28,7 @@ struct Entry {
     name: String,
     weight: Weight,
     layout: Layout,
-    /// As it is stored.
+    /// The weight's type in the pack, which has the layout's shape.
     ty: Type,
 }
 
@@ -40,31 +40,41 @@ pub(super) struct Pack {
 }
 
 impl Pack {
-    /// The weight's number. Sizes and variants that ask for the same weight share it.
+    /// Adds a weight unless it is there already, and returns its number. So all sizes and variants share it.
     pub(super) fn add(&mut self, weight: &Weight, ty: &Type, layout: Layout) -> usize {
-        *self.by_expression.entry((weight.to_string(), layout)).or_insert_with(|| {
-            let stem = match weight.sources()[..] {
-                [] => "constant".to_owned(),
-                [(only, _)] => only.to_owned(),
-                [(first, _), ref rest @ ..] => format!("{first}+{}", rest.len()),
-            };
-            // `#` is kept for the parts of a weight that is larger than a shard.
-            let mut name = stem.replace('#', "_");
-            while !self.names.insert(name.clone()) {
-                name = format!("{name}~{}", self.entries.len());
-            }
-            let shape = match layout {
-                Layout::Dense => ty.shape.clone(),
-                Layout::Blocked { in_words } => BlockedMatrix::new(&ty.shape, in_words).shape(),
-            };
-            self.entries.push(Entry {
-                name,
-                weight: weight.clone(),
-                layout,
-                ty: Type { dtype: ty.dtype, shape },
-            });
-            self.entries.len() - 1
-        })
+        let key = (weight.to_string(), layout);
+        if let Some(&index) = self.by_expression.get(&key) {
+            return index;
+        }
+        let name = self.new_name(weight);
+        let shape = match layout {
+            Layout::Dense => ty.shape.clone(),
+            Layout::Blocked { in_words } => BlockedMatrix::new(&ty.shape, in_words).shape(),
+        };
+        let index = self.entries.len();
+        self.entries.push(Entry {
+            name,
+            weight: weight.clone(),
+            layout,
+            ty: Type { dtype: ty.dtype, shape },
+        });
+        self.by_expression.insert(key, index);
+        index
+    }
+
+    /// Reserves a name for the next entry, after the tensors that the weight is made from.
+    fn new_name(&mut self, weight: &Weight) -> String {
+        let stem = match weight.sources()[..] {
+            [] => "constant".to_owned(),
+            [(only, _)] => only.to_owned(),
+            [(first, _), ref rest @ ..] => format!("{first}+{}", rest.len()),
+        };
+        // `#` is kept for the parts of a weight that is larger than a shard.
+        let mut name = stem.replace('#', "_");
+        while !self.names.insert(name.clone()) {
+            name = format!("{name}~{}", self.entries.len());
+        }
+        name
     }
 
     pub(super) fn name(&self, index: usize) -> &str {
@@ -85,17 +95,26 @@ impl Pack {
     ) -> Result<Manifest> {
         let (mut manifest, ranges) = self.arrange(stage);
         let is_constant = self.entries.iter().all(|entry| entry.weight.sources().is_empty());
-        let Some(weights) = weights.or(is_constant.then_some(&NoSources)) else { return Ok(manifest) };
+        let weights = match weights {
+            Some(weights) => weights,
+            None if is_constant => &NoSources,
+            None => return Ok(manifest),
+        };
 
         let mut writer = ShardWriter::new(folder.into(), &mut manifest.shards, ranges);
         for entry in &self.entries {
             let tensor = entry.weight.evaluate(weights)?;
-            let mut write = |values: &[f32]| writer.write(&encode(entry, values)?);
             match entry.layout {
-                Layout::Dense => tensor.data.chunks(1 << 16).try_for_each(write)?,
-                Layout::Blocked { in_words } => BlockedMatrix::new(&tensor.shape, in_words)
-                    .blocks(&tensor)
-                    .try_for_each(|block| write(&block))?,
+                Layout::Dense => {
+                    for values in tensor.data.chunks(1 << 16) {
+                        writer.write(&encode(entry, values)?)?;
+                    }
+                }
+                Layout::Blocked { in_words } => {
+                    for block in BlockedMatrix::new(&tensor.shape, in_words).blocks(&tensor) {
+                        writer.write(&encode(entry, &block)?)?;
+                    }
+                }
             }
         }
         Ok(manifest)
@@ -103,57 +122,68 @@ impl Pack {
 
     /// The manifest without hashes, and every tensor's range in the order that they are written.
     fn arrange(&self, stage: &str) -> (Manifest, Vec<ShardRange>) {
-        let (mut shards, mut tensors, mut ranges) = (Vec::new(), BTreeMap::new(), Vec::new());
+        let mut shards = Vec::new();
+        let mut tensors = BTreeMap::new();
+        let mut ranges = Vec::new();
         for (index, Entry { name, ty, .. }) in self.entries.iter().enumerate() {
             let parts = parts(&ty.shape, self.bytes(index));
+            let is_split = parts.len() > 1;
             let mut offset_in_weight = 0;
-            for (number, (shape, bytes)) in parts.iter().cloned().enumerate() {
+            for (number, (shape, bytes)) in parts.into_iter().enumerate() {
                 let data = append(&mut shards, bytes);
                 ranges.push(data);
 
-                let part_of =
-                    (parts.len() > 1).then(|| Part { weight: name.clone(), offset: offset_in_weight });
-                let key = if part_of.is_some() { format!("{name}#{number}") } else { name.clone() };
-                tensors.insert(
-                    key,
-                    PackedTensor {
-                        shape,
-                        encoding: RAW_ENCODING.into(),
-                        dtype: ty.dtype.to_string(),
-                        data,
-                        part_of,
-                    },
-                );
+                let mut key = name.clone();
+                let mut part_of = None;
+                if is_split {
+                    key = format!("{name}#{number}");
+                    part_of = Some(Part { weight: name.clone(), offset: offset_in_weight });
+                }
+                let encoding = RAW_ENCODING.into();
+                let dtype = ty.dtype.to_string();
+                tensors.insert(key, PackedTensor { shape, encoding, dtype, data, part_of });
                 offset_in_weight += bytes;
             }
         }
-        (
-            Manifest {
-                schema: PACK_SCHEMA.into(),
-                version: PACK_VERSION,
-                stage: stage.into(),
-                shards,
-                tensors,
-            },
-            ranges,
-        )
+        let manifest = Manifest {
+            schema: PACK_SCHEMA.into(),
+            version: PACK_VERSION,
+            stage: stage.into(),
+            shards,
+            tensors,
+        };
+        (manifest, ranges)
     }
 }
 
-/// A tensor as ranges of rows that each fit a shard, with their shapes and sizes. Where one row is
+/// Cuts a tensor into ranges of rows that each fit a shard, and gives their shapes and sizes. If one row is
 /// too large, the two outer axes count as one.
 fn parts(shape: &[usize], bytes: u64) -> Vec<(Vec<usize>, u64)> {
     let row_bytes = bytes / shape[0] as u64;
     if row_bytes > MAX_SHARD_BYTES {
-        return parts(&[&[shape[0] * shape[1]], &shape[2..]].concat(), bytes);
+        let mut merged = shape[1..].to_vec();
+        merged[0] *= shape[0];
+        return parts(&merged, bytes);
     }
-    let most = (MAX_SHARD_BYTES / row_bytes) as usize;
-    let rows = (0..shape[0]).step_by(most).map(|first| most.min(shape[0] - first));
-    rows.map(|rows| ([&[rows], &shape[1..]].concat(), rows as u64 * row_bytes)).collect()
+    let most_rows = (MAX_SHARD_BYTES / row_bytes) as usize;
+    let mut parts = Vec::new();
+    for first in (0..shape[0]).step_by(most_rows) {
+        let rows = most_rows.min(shape[0] - first);
+        let mut part_shape = shape.to_vec();
+        part_shape[0] = rows;
+        parts.push((part_shape, rows as u64 * row_bytes));
+    }
+    parts
 }
 
+/// Some of an entry's values, as the bytes that the pack stores.
 fn encode(entry: &Entry, values: &[f32]) -> Result<Vec<u8>> {
-    if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
+    // The loop has no early exit, so that the compiler can vectorise it.
+    let mut all_finite = true;
+    for value in values {
+        all_finite &= value.is_finite();
+    }
+    if !all_finite {
         return Err(Error::Overflow { weight: entry.name.clone(), dtype: entry.ty.dtype });
     }
     Ok(match entry.ty.dtype {
@@ -167,7 +197,7 @@ fn encode(entry: &Entry, values: &[f32]) -> Result<Vec<u8>> {
     })
 }
 
-/// For a pack of constants alone.
+/// Stands in for the weights when a pack has only constants, which read no tensor.
 struct NoSources;
 
 impl Weights for NoSources {

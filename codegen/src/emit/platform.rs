@@ -1,4 +1,4 @@
-//! What a target means for a compile: the variants to make, and the limits that they must keep.
+//! A platform says which variants a compile makes, and which limits those must keep.
 //!
 //! The portable platform keeps to WebGPU's default limits, and has variants for GPUs and for software
 //! adapters, such as `hardware-subgroups-f16`, `hardware` and `software`. A native platform has the limits

@@ -1,4 +1,4 @@
-//! A stage's inputs and outputs, as the artifact's index describes them.
+//! A port is one of a stage's inputs or outputs, as the artifact's index describes it.
 
 use diffc_ir::{Graph, Op, Value};
 use diffc_runtime::internal::Port;
@@ -14,26 +14,38 @@ pub(super) fn outputs(graph: &Graph) -> Vec<Port> {
     graph.outputs().map(|(name, value)| port(graph, name, value)).collect()
 }
 
-/// An input that holds another's length is the runtime's to fill, so it is no port.
+/// The inputs that a caller gives. The runtime fills an input that holds another's length, so that is left
+/// out.
 pub(super) fn inputs(Instance { graph, presets, .. }: &Instance) -> Vec<Port> {
-    let input = |(name, value): (&str, Value)| Port {
-        optional: matches!(graph[value].op, Op::Input { optional: true, .. }),
-        length: graph.length_of(value).map(|(name, _)| name.into()),
-        ids_below: ids_below(graph, value),
-        preset: presets.get(name).cloned(),
-        ..port(graph, name, value)
-    };
-    let mut ports: Vec<Port> = graph.inputs().map(input).collect();
-    let lengths: Vec<String> = ports.iter().filter_map(|port| port.length.clone()).collect();
-    ports.retain(|port| !lengths.contains(&port.name));
+    let mut ports = Vec::new();
+    let mut lengths = Vec::new();
+    for (name, value) in graph.inputs() {
+        let mut input = port(graph, name, value);
+        input.optional = matches!(graph[value].op, Op::Input { optional: true, .. });
+        input.ids_below = ids_below(graph, value);
+        input.preset = presets.get(name).cloned();
+        if let Some((length, _)) = graph.length_of(value) {
+            input.length = Some(length.into());
+            lengths.push(length);
+        }
+        ports.push(input);
+    }
+    ports.retain(|port| !lengths.contains(&port.name.as_str()));
     ports
 }
 
-/// Where the tables that an input indexes end. The kernel would give zeros for an id past them.
+/// If an input holds ids for some tables, this is the first id past all of them. The kernel would silently
+/// give zeros for such an id, so the runtime refuses it.
 fn ids_below(graph: &Graph, input: Value) -> Option<u32> {
-    let ends = graph.values().filter_map(|value| match (&graph[value].op, &graph[value].args[..]) {
-        (&Op::Gather { first }, &[ids, table]) if ids == input => Some(first + graph.shape(table)[0]),
-        _ => None,
-    });
-    ends.max().map(|end| end as u32)
+    let mut ends = Vec::new();
+    for value in graph.values() {
+        if let Op::Gather { first } = graph[value].op
+            && let [ids, table] = graph[value].args[..]
+            && ids == input
+        {
+            ends.push(first + graph.shape(table)[0]);
+        }
+    }
+    let end = ends.into_iter().max()?;
+    Some(end as u32)
 }

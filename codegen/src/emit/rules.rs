@@ -1,4 +1,5 @@
-//! Holds a plan to the device's rules, since drivers do not all check them, and records what it needs.
+//! Drivers do not all check a device's limits, so the compiler checks each plan against them. It also records
+//! how much of each limit the plan needs, which lets a loader pick a variant that its device can run.
 
 use std::collections::BTreeMap;
 
@@ -28,20 +29,17 @@ impl<'a> Rules<'a> {
         Self { graph, platform, needs }
     }
 
-    /// Records a need of the labelled work, and fails if the target cannot meet it.
+    /// Records that the work named `label` needs this amount of a limit. Fails if the target offers less.
     pub(super) fn require(&mut self, label: &str, limit: &'static str, amount: u64) -> Result<()> {
         let offered = self.platform.offered.limit(limit);
-        self.platform.check(
-            self.graph,
-            Limit::Device { name: limit, work: label.into() },
-            amount,
-            offered,
-        )?;
+        let device_limit = Limit::Device { name: limit, work: label.into() };
+        self.platform.check(self.graph, device_limit, amount, offered)?;
         let needed = self.needs.limits.entry(limit.into()).or_default();
         *needed = amount.max(*needed);
         Ok(())
     }
 
+    /// Checks one dispatch's bindings, workgroups and loops, and records what it needs.
     pub(super) fn admit(&mut self, label: &str, launch: &Launch, pack: &Pack) -> Result<()> {
         for binding in &launch.bindings {
             self.require(label, MAX_BINDING_SIZE, binding.bytes)?;
@@ -50,7 +48,8 @@ impl<'a> Rules<'a> {
             }
         }
         self.require(label, MAX_BINDINGS, launch.bindings.len() as u64)?;
-        self.require(label, MAX_WORKGROUPS, launch.workgroups.into_iter().max().unwrap_or(1).into())?;
+        let [x, y, z] = launch.workgroups;
+        self.require(label, MAX_WORKGROUPS, x.max(y).max(z).into())?;
         let turns = launch.loop_turns as u64;
         self.platform.check(self.graph, Limit::LoopTurns(label.into()), turns, LOOP_BUDGET as u64)
     }

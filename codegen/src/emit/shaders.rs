@@ -1,5 +1,5 @@
-//! A stage's shader files. Equal text is one file, named for the first variant that has it, and naga
-//! validates each.
+//! This module collects a stage's shader files, and has naga validate each. Shaders with equal text share one
+//! file, which is named after the first variant that has it.
 
 use std::collections::HashMap;
 
@@ -22,8 +22,9 @@ pub(super) struct Shader {
 
 pub(super) struct Shaders {
     stage: String,
-    /// By their text.
+    /// Every shader so far, by its text.
     shaders: HashMap<String, Shader>,
+    /// How many different shaders have asked for each name.
     name_uses: HashMap<String, usize>,
 }
 
@@ -32,36 +33,56 @@ impl Shaders {
         Self { stage: stage.into(), shaders: HashMap::new(), name_uses: HashMap::new() }
     }
 
+    /// Validates a shader and gives it a file, unless one with the same text is there already.
     pub(super) fn add(&mut self, text: &Text, tuning: &Tuning) -> Result<Shader> {
         if let Some(shader) = self.shaders.get(&text.source) {
             return Ok(shader.clone());
         }
-        let name = format!("{}.{}", &text.name[..text.name.len().min(MAX_NAME_BYTES)], tuning.name());
+        let file = self.new_file(&text.name, tuning);
+        let module = validate(&text.source, tuning)
+            .map_err(|problem| Error::Internal(format!("naga rejects {file}:\n{problem}")))?;
+        let shader =
+            Shader { file, invocations: invocations(&module), workgroup_bytes: workgroup_bytes(&module) };
+        self.shaders.insert(text.source.clone(), shader.clone());
+        Ok(shader)
+    }
+
+    /// A path that no other shader has. The second shader with one name gets `.2` before its extension.
+    fn new_file(&mut self, name: &str, tuning: &Tuning) -> String {
+        let name = format!("{}.{}", &name[..name.len().min(MAX_NAME_BYTES)], tuning.name());
         let uses = self.name_uses.entry(name.clone()).or_default();
         *uses += 1;
         let number = if *uses == 1 { String::new() } else { format!(".{uses}") };
-        let file = format!("{}/{name}{number}.wgsl", self.stage);
-
-        let module = validate(&text.source, tuning)
-            .map_err(|problem| Error::Internal(format!("naga rejects {file}:\n{problem}")))?;
-        let in_workgroup = module
-            .global_variables
-            .iter()
-            .filter(|(_, variable)| variable.space == naga::AddressSpace::WorkGroup);
-        // WebGPU counts each variable as a multiple of 16 bytes.
-        let sizes = in_workgroup
-            .map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()).next_multiple_of(16));
-        let invocations =
-            module.entry_points.iter().flat_map(|entry| entry.workgroup_size).map(u64::from).product();
-        let shader = Shader { file, invocations, workgroup_bytes: sizes.map(u64::from).sum() };
-        self.shaders.insert(text.source.clone(), shader.clone());
-        Ok(shader)
+        format!("{}/{name}{number}.wgsl", self.stage)
     }
 
     /// Each file's path in the artifact, and its text.
     pub(super) fn files(&self) -> impl Iterator<Item = (&str, &str)> {
         self.shaders.iter().map(|(source, shader)| (shader.file.as_str(), source.as_str()))
     }
+}
+
+/// The threads in a workgroup of a shader, which has one entry point.
+fn invocations(module: &naga::Module) -> u64 {
+    let mut threads = 1;
+    for entry in &module.entry_points {
+        for extent in entry.workgroup_size {
+            threads *= u64::from(extent);
+        }
+    }
+    threads
+}
+
+fn workgroup_bytes(module: &naga::Module) -> u64 {
+    let mut total = 0;
+    for (_, variable) in module.global_variables.iter() {
+        if variable.space == naga::AddressSpace::WorkGroup {
+            let bytes = module.types[variable.ty].inner.size(module.to_ctx());
+            // WebGPU counts each variable as a multiple of 16 bytes.
+            total += u64::from(bytes.next_multiple_of(16));
+        }
+    }
+    total
 }
 
 /// Allows only what the tuning declares, so a portable shader cannot use a feature by accident.

@@ -1,4 +1,5 @@
-//! Places tensors in shards, and writes the shards' files, hashing them as they grow.
+//! A pack's tensors are stored in files of a limited size, which are called shards. [`append`] gives each
+//! tensor its place, and a [`ShardWriter`] then writes the files and hashes them as they grow.
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
@@ -9,24 +10,26 @@ use sha2::{Digest, Sha256};
 
 use crate::error::{Error, IoContext, Result};
 
-/// Places a tensor after the last, in a new shard if it would take that one past its limit.
+/// Places a tensor after the one before it. It starts a new shard if the last shard has no room for it.
 pub fn append(shards: &mut Vec<Shard>, bytes: u64) -> ShardRange {
-    let end = shards.last().map(|shard| shard.bytes.next_multiple_of(ALIGNMENT));
-    let offset = end.filter(|offset| offset + bytes <= MAX_SHARD_BYTES).unwrap_or_else(|| {
-        shards.push(Shard { file: None, bytes: 0, sha256: None });
-        0
-    });
-    let shard = shards.len() - 1;
-    shards[shard].bytes = offset + bytes;
-    ShardRange { shard, offset, bytes }
+    if let Some(last) = shards.last_mut() {
+        let offset = last.bytes.next_multiple_of(ALIGNMENT);
+        if offset + bytes <= MAX_SHARD_BYTES {
+            last.bytes = offset + bytes;
+            return ShardRange { shard: shards.len() - 1, offset, bytes };
+        }
+    }
+    shards.push(Shard { file: None, bytes, sha256: None });
+    ShardRange { shard: shards.len() - 1, offset: 0, bytes }
 }
 
-/// Deals a stream of bytes into the arranged ranges, and names each shard once it is full.
+/// Writes a stream of bytes into the tensors' ranges, and names each shard by its hash once the shard is
+/// full.
 pub struct ShardWriter<'a> {
     folder: PathBuf,
     shards: &'a mut [Shard],
     ranges: std::vec::IntoIter<ShardRange>,
-    /// What the current range still lacks.
+    /// How many bytes the current range still lacks.
     left: u64,
     open: Option<OpenShard>,
 }
@@ -62,7 +65,8 @@ impl<'a> ShardWriter<'a> {
             };
             let (now, later) = bytes.split_at(bytes.len().min(self.left as usize));
             shard.append(now)?;
-            (bytes, self.left) = (later, self.left - now.len() as u64);
+            self.left -= now.len() as u64;
+            bytes = later;
             if shard.written == self.shards[shard.number].bytes {
                 self.close(shard)?;
             } else {
@@ -72,11 +76,11 @@ impl<'a> ShardWriter<'a> {
         Ok(())
     }
 
+    /// Moves on to the next range, and pads the shard up to its start. If no shard is `open`, it opens one.
     fn start_range(&mut self, open: Option<OpenShard>) -> Result<OpenShard> {
-        let range = self
-            .ranges
-            .next()
-            .ok_or_else(|| Error::Internal("a weight is larger than its place in the pack".into()))?;
+        let Some(range) = self.ranges.next() else {
+            return Err(Error::Internal("a weight is larger than its place in the pack".into()));
+        };
         let mut shard = match open {
             Some(shard) => shard,
             None => {
@@ -85,7 +89,8 @@ impl<'a> ShardWriter<'a> {
                 OpenShard { number: range.shard, path, file, hasher: Sha256::new(), written: 0 }
             }
         };
-        shard.append(&[0; ALIGNMENT as usize][..(range.offset - shard.written) as usize])?;
+        let padding = (range.offset - shard.written) as usize;
+        shard.append(&[0; ALIGNMENT as usize][..padding])?;
         self.left = range.bytes;
         Ok(shard)
     }
@@ -97,7 +102,8 @@ impl<'a> ShardWriter<'a> {
         let sha256 = hex(&hasher.finalize());
         let name = format!("stage-{number:03}-{sha256}.bin");
         fs::rename(&path, self.folder.join(&name)).writing(&path)?;
-        (self.shards[number].file, self.shards[number].sha256) = (Some(name), Some(sha256));
+        self.shards[number].file = Some(name);
+        self.shards[number].sha256 = Some(sha256);
         Ok(())
     }
 }

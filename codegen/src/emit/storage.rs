@@ -1,75 +1,123 @@
-//! How each value of a graph is kept: not at all, as f16, or over another that is no longer needed.
+//! This module decides how each value of a graph is stored. Most values get new memory of their type, but
+//! three kinds take less:
+//!
+//! - A norm is not stored at all, if the convolution after it applies the norm as it reads.
+//! - A large activation is stored as f16, if none of its readers needs more precision.
+//! - A contraction's result overwrites an operand of its epilogue, such as a residual, that nothing reads
+//!   later.
 
 use std::collections::{HashMap, HashSet};
 
-use diffc_ir::{DType, Graph, Op, Pointwise, Value};
+use diffc_ir::{DType, Graph, Node, Op, Pointwise, Value};
 
 use crate::kernels::{self, Tuning};
 
 pub(super) struct Storing {
-    /// Norms that their one reader applies as it loads.
+    /// The norms that their one reader applies as it loads.
     pub(super) absorbed: HashSet<Value>,
+    /// The values that are stored as f16.
     halves: HashSet<Value>,
-    /// For a contraction, an operand of its epilogue that nothing reads after it.
+    /// For each contraction that may overwrite an operand of its epilogue, that operand.
     pub(super) overwrites: HashMap<Value, Value>,
 }
 
 impl Storing {
-    /// Only where the graph `narrows` is any activation f16.
+    /// No activation is stored as f16 unless `narrows` is true.
     pub(super) fn of(graph: &Graph, tuning: &Tuning, narrows: bool) -> Self {
-        let absorbed =
-            graph.values().filter_map(|value| kernels::absorbed_source(graph, value, tuning)).collect();
-        let mut storing = Self { absorbed, halves: HashSet::new(), overwrites: HashMap::new() };
+        let mut storing =
+            Self { absorbed: HashSet::new(), halves: HashSet::new(), overwrites: HashMap::new() };
+        for value in graph.values() {
+            if let Some(norm) = kernels::absorbed_source(graph, value, tuning) {
+                storing.absorbed.insert(norm);
+            }
+        }
         let holders = holders(graph);
         if narrows {
             storing.halves = halves(graph, &holders, tuning.least_narrowed_bytes);
         }
-        storing.overwrites = storing.overwrites(graph, &holders);
+
+        let order = storing.run_order(graph);
+        let last_readers = storing.last_readers(graph, &holders, &order);
+        for value in order {
+            if let Some(operand) = storing.operand_to_overwrite(graph, value, &holders, &last_readers) {
+                storing.overwrites.insert(value, operand);
+            }
+        }
         storing
     }
 
+    /// The type that a value is stored as.
     pub(super) fn dtype(&self, graph: &Graph, value: Value) -> DType {
         if self.halves.contains(&value) { DType::F16 } else { graph.ty(value).dtype }
     }
 
-    /// What a node's kernel reads, with repeats.
+    /// The values that a node's kernel reads. One that is read twice is listed twice.
     fn reads(&self, graph: &Graph, value: Value) -> Vec<Value> {
-        let through = |operand: Value| match self.absorbed.contains(&operand) {
-            true => graph[operand].operands().collect(),
-            false => vec![operand],
-        };
-        graph[value].operands().flat_map(through).collect()
+        let mut reads = Vec::new();
+        for operand in graph[value].operands() {
+            if self.absorbed.contains(&operand) {
+                reads.extend(graph[operand].operands());
+            } else {
+                reads.push(operand);
+            }
+        }
+        reads
     }
 
-    /// An epilogue's thread reads each element of an operand just before it stores that of the result.
-    fn overwrites(&self, graph: &Graph, holders: &[Value]) -> HashMap<Value, Value> {
-        // What is hoisted runs first, and what the step reads of it is read again by the next step.
+    /// The values in the order that they are computed. The hoisted ones come first.
+    fn run_order(&self, graph: &Graph) -> Vec<Value> {
         let mut order: Vec<Value> = graph.values().filter(|value| !self.absorbed.contains(value)).collect();
         order.sort_by_key(|&value| !graph[value].hoisted);
-        let mut last_reader = HashMap::new();
-        for &value in &order {
-            last_reader.extend(self.reads(graph, value).iter().map(|read| (holders[read.index()], value)));
-        }
-        graph.outputs().for_each(|(_, value)| _ = last_reader.remove(&holders[value.index()]));
+        order
+    }
 
-        let spent = |value: Value| {
-            let (node, reads, shape) = (&graph[value], self.reads(graph, value), graph.shape(value));
-            let is_spent = |&operand: &Value| {
-                let holder = holders[operand.index()];
-                let is_alike = graph.shape(operand) == shape
-                    && elements(graph, holder) == elements(graph, value)
-                    && self.dtype(graph, holder) == self.dtype(graph, value);
-                is_alike
-                    && !matches!(graph[holder].op, Op::Input { .. } | Op::Weight(_))
-                    && graph[holder].hoisted == node.hoisted
-                    && last_reader.get(&holder) == Some(&value)
-                    && reads.iter().filter(|read| holders[read.index()] == holder).count() == 1
-            };
-            let operand = node.epilogue.iter().filter_map(|step| step.operand).find(is_spent)?;
-            (node.op.window().is_some() && shape[shape.len() - 1].is_multiple_of(4))
-                .then_some((value, operand))
-        };
-        order.into_iter().filter_map(spent).collect()
+    /// The last node that reads each holder. The host reads the outputs after every node, so they have none.
+    fn last_readers(&self, graph: &Graph, holders: &[Value], order: &[Value]) -> HashMap<Value, Value> {
+        let mut last_readers = HashMap::new();
+        for &value in order {
+            for read in self.reads(graph, value) {
+                last_readers.insert(holders[read.index()], value);
+            }
+        }
+        for (_, output) in graph.outputs() {
+            last_readers.remove(&holders[output.index()]);
+        }
+        last_readers
+    }
+
+    /// The first operand of a contraction's epilogue whose memory can take the contraction's result.
+    ///
+    /// That is safe because a thread reads each element of the operand just before it stores the same element
+    /// of the result.
+    fn operand_to_overwrite(
+        &self,
+        graph: &Graph,
+        value: Value,
+        holders: &[Value],
+        last_readers: &HashMap<Value, Value>,
+    ) -> Option<Value> {
+        let node = &graph[value];
+        let is_contraction = node.op.window().is_some();
+        if !is_contraction || !has_whole_quads(graph, value) {
+            return None;
+        }
+        let reads = self.reads(graph, value);
+        for step in &node.epilogue {
+            let Some(operand) = step.operand else { continue };
+            let holder = holders[operand.index()];
+            let fits = graph.shape(operand) == graph.shape(value)
+                && elements(graph, holder) == elements(graph, value)
+                && self.dtype(graph, holder) == self.dtype(graph, value);
+            // Each run of the plan's step reads the inputs, the weights and the hoisted values again.
+            let is_read_again = matches!(graph[holder].op, Op::Input { .. } | Op::Weight(_))
+                || graph[holder].hoisted != node.hoisted
+                || last_readers.get(&holder) != Some(&value);
+            let times_read = reads.iter().filter(|read| holders[read.index()] == holder).count();
+            if fits && !is_read_again && times_read == 1 {
+                return Some(operand);
+            }
+        }
+        None
     }
 }
 
@@ -77,11 +125,18 @@ fn elements(graph: &Graph, value: Value) -> usize {
     graph.shape(value).iter().product()
 }
 
-/// For each value, the one whose memory it may be a view of.
+fn has_whole_quads(graph: &Graph, value: Value) -> bool {
+    graph.shape(value).last().is_some_and(|columns| columns.is_multiple_of(4))
+}
+
+/// Each value's holder, which is the value whose memory it may be a view of. Most values hold themselves.
 fn holders(graph: &Graph) -> Vec<Value> {
     let mut holders: Vec<Value> = graph.values().collect();
-    for value in graph.values().filter(|&value| is_view(&graph[value].op)) {
-        holders[value.index()] = holders[graph[value].args[0].index()];
+    for value in graph.values() {
+        let node = &graph[value];
+        if is_view(&node.op) {
+            holders[value.index()] = holders[node.args[0].index()];
+        }
     }
     holders
 }
@@ -90,28 +145,53 @@ fn is_view(op: &Op) -> bool {
     matches!(op, Op::Slice { .. } | Op::Reshape { .. })
 }
 
-/// The large values that are only ever multiplied by f16's own precision: what float layers read, gates,
-/// and a prompt's keys and values. Residuals, queries and what norms measure stay f32.
+/// The values to store as f16. They take at least `least_bytes` as f32, and are only ever used as factors of
+/// products: the inputs of float layers, gates, and a prompt's keys and values. Residuals, queries, the
+/// inputs of norms and the graph's outputs stay f32.
 fn halves(graph: &Graph, holders: &[Value], least_bytes: usize) -> HashSet<Value> {
-    let is_candidate = |&value: &Value| {
-        matches!(graph[value].op, Op::Contract(_) | Op::LayerNorm { .. } | Op::ApplyNorm)
+    let mut halves = HashSet::new();
+    for value in graph.values() {
+        let can_store_f16 = matches!(graph[value].op, Op::Contract(_) | Op::LayerNorm { .. } | Op::ApplyNorm)
             && graph.ty(value).dtype == DType::F32
-            && graph.shape(value).last().is_some_and(|columns| columns.is_multiple_of(4))
-            && 4 * elements(graph, value) >= least_bytes
-    };
-    let mut halves: HashSet<Value> = graph.values().filter(is_candidate).collect();
-    for node in graph.values().map(|value| &graph[value]).filter(|node| !is_view(&node.op)) {
-        let needs_f32 = |&(position, &arg): &(usize, &Value)| match node.op {
-            Op::Contract(_) => false,
-            Op::Attention { .. } => position == 0 || node.hoisted || !graph[arg].hoisted,
-            _ => true,
-        };
-        let args = node.args.iter().enumerate().filter(needs_f32).map(|(_, &arg)| arg);
-        let steps = node.epilogue.iter().filter(|step| step.function != Pointwise::Mul);
-        for operand in args.chain(steps.filter_map(|step| step.operand)) {
-            halves.remove(&holders[operand.index()]);
+            && has_whole_quads(graph, value);
+        if can_store_f16 && 4 * elements(graph, value) >= least_bytes {
+            halves.insert(value);
         }
     }
-    graph.outputs().for_each(|(_, value)| _ = halves.remove(&holders[value.index()]));
+    for value in graph.values() {
+        let node = &graph[value];
+        if !is_view(&node.op) {
+            for operand in f32_operands(graph, node) {
+                halves.remove(&holders[operand.index()]);
+            }
+        }
+    }
+    for (_, output) in graph.outputs() {
+        halves.remove(&holders[output.index()]);
+    }
     halves
+}
+
+/// The operands that a node needs at full precision.
+fn f32_operands(graph: &Graph, node: &Node) -> Vec<Value> {
+    let mut operands = Vec::new();
+    for (position, &arg) in node.args.iter().enumerate() {
+        let accepts_f16 = match node.op {
+            Op::Contract(_) => true,
+            // A prompt's keys and values are those that were hoisted out of the step which reads them.
+            Op::Attention { .. } => position > 0 && !node.hoisted && graph[arg].hoisted,
+            _ => false,
+        };
+        if !accepts_f16 {
+            operands.push(arg);
+        }
+    }
+    for step in &node.epilogue {
+        if let Some(operand) = step.operand
+            && step.function != Pointwise::Mul
+        {
+            operands.push(operand);
+        }
+    }
+    operands
 }
