@@ -7,11 +7,9 @@
 //! For example, `"latents": { "scale": [0.18215], "shift": [0], "inpaints": false }` becomes an `affine`
 //! action and a run of `vae_decoder` after sampling, and the actions of image to image before it.
 
-#![allow(missing_docs, reason = "`docs/artifact.md` describes every field")]
-
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::format::recipe::{
     self, Action, Conditional, Control, ControlKind, FULL_STRENGTH, Frame, GUIDED, IMAGE, MASK, NEGATIVE,
@@ -19,30 +17,30 @@ use crate::format::recipe::{
 };
 use crate::format::{self, ARTIFACT_VERSION, AddedToken, MAX_SIDE, Offer, Prediction, Stage, StageSize};
 
-/// It lies in the folder of the text encoder that it serves.
+/// A tokenizer's table. It lies in the folder of the text encoder that it serves.
 pub const TOKENIZER_FILE: &str = "tokenizer.bin";
 
 /// The stage that sampling runs, and its ports.
-pub const DENOISER: &str = "unet";
-pub const SAMPLE: &str = "sample";
-pub const TIMESTEP: &str = "timestep";
-pub const PREDICTION: &str = "out_sample";
-pub const CONTEXT: &str = "encoder_hidden_states";
+const DENOISER: &str = "unet";
+const SAMPLE: &str = "sample";
+const TIMESTEP: &str = "timestep";
+const PREDICTION: &str = "out_sample";
+const CONTEXT: &str = "encoder_hidden_states";
 /// An input of a denoiser that has learnt guidance, and so needs no second prediction.
-pub const GUIDANCE: &str = "guidance_scale";
+const GUIDANCE: &str = "guidance_scale";
 
 /// A text encoder's ports. The denoiser takes the pooled one under the same name.
-pub const INPUT_IDS: &str = "input_ids";
-pub const HIDDEN_STATES: &str = "hidden_states";
-pub const POOLED: &str = "text_embeds";
+const INPUT_IDS: &str = "input_ids";
+const HIDDEN_STATES: &str = "hidden_states";
+const POOLED: &str = "text_embeds";
 
 /// An autoencoder's stages, and the ports that join them.
-pub const ENCODER: &str = "vae_encoder";
-pub const DECODER: &str = "vae_decoder";
-pub const LATENT_PARAMETERS: &str = "latent_parameters";
-pub const LATENT_SAMPLE: &str = "latent_sample";
-pub const POSTERIOR_NOISE: &str = "noise";
-pub const LATENTS: &str = "latents";
+const ENCODER: &str = "vae_encoder";
+const DECODER: &str = "vae_decoder";
+const LATENT_PARAMETERS: &str = "latent_parameters";
+const LATENT_SAMPLE: &str = "latent_sample";
+const POSTERIOR_NOISE: &str = "noise";
+const LATENTS: &str = "latents";
 
 /// SDXL and its refiner have this encoder, and no other model of format 1 does.
 const SDXL_ENCODER: &str = "text_encoder_2";
@@ -64,58 +62,58 @@ const DEFAULT_STRENGTH: f64 = 0.8;
 /// No latent has this many channels. The bound keeps a damaged shape from making a huge recipe.
 const MOST_CHANNELS: usize = 4096;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Index {
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Index {
     /// The fields that both formats have. The recipe is absent, and no size is marked as guided.
     #[serde(flatten)]
-    pub shared: format::Index,
+    shared: format::Index,
     /// It is absent where the stages cannot sample.
-    pub sampling: Option<Sampling>,
+    sampling: Option<Sampling>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Sampling {
+#[derive(Clone, Debug, Deserialize)]
+struct Sampling {
     /// A key of `samplers`.
-    pub default_sampler: String,
-    pub default_steps: u32,
-    pub prediction: Prediction,
+    default_sampler: String,
+    default_steps: u32,
+    prediction: Prediction,
     /// ᾱ for each training timestep, before any rescaling to zero terminal SNR.
-    pub alphas_cumprod: Vec<f32>,
-    pub samplers: BTreeMap<String, Offer>,
+    alphas_cumprod: Vec<f32>,
+    samplers: BTreeMap<String, Offer>,
     /// It is absent for a model that takes no prompt.
-    pub text: Option<Text>,
+    text: Option<Text>,
     /// It is absent for a model that denoises pixels.
-    pub latents: Option<Latents>,
+    latents: Option<Latents>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Text {
+#[derive(Clone, Debug, Deserialize)]
+struct Text {
     /// Their hidden states are joined along the channels, in this order.
-    pub encoders: Vec<TextEncoder>,
+    encoders: Vec<TextEncoder>,
     /// The ids in one run of an encoder, the start and end tokens among them.
-    pub chunk: usize,
+    chunk: usize,
     /// The longest prompt, without such tokens.
-    pub max_tokens: usize,
-    pub default_guidance: f32,
+    max_tokens: usize,
+    default_guidance: f32,
     /// Whether an absent negative prompt is zeros, or the empty prompt.
-    pub zero_negative: bool,
+    zero_negative: bool,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TextEncoder {
-    pub stage: String,
-    pub tokenizer: Tokenizer,
+#[derive(Clone, Debug, Deserialize)]
+struct TextEncoder {
+    stage: String,
+    tokenizer: Tokenizer,
 }
 
 /// CLIP's byte-pair encoding, which is [`TokenizerKind::WordBpe`], with the ids that frame a chunk.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Tokenizer {
-    pub file: String,
-    pub sha256: String,
-    pub start: u32,
-    pub end: u32,
-    pub pad: u32,
-    pub added: Vec<AddedToken>,
+#[derive(Clone, Debug, Deserialize)]
+struct Tokenizer {
+    file: String,
+    sha256: String,
+    start: u32,
+    end: u32,
+    pad: u32,
+    added: Vec<AddedToken>,
 }
 
 impl From<&Tokenizer> for recipe::Tokenizer {
@@ -129,20 +127,20 @@ impl From<&Tokenizer> for recipe::Tokenizer {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Latents {
+#[derive(Clone, Debug, Deserialize)]
+struct Latents {
     /// The decoder takes `latent / scale + shift`. Each has one number, or one for each channel.
-    pub scale: Vec<f32>,
-    pub shift: Vec<f32>,
+    scale: Vec<f32>,
+    shift: Vec<f32>,
     /// Whether the denoiser's sample goes on with a mask, and the latents of the masked picture.
-    pub inpaints: bool,
+    inpaints: bool,
 }
 
 /// The index of format 2 that paints what this one painted.
 ///
 /// It cannot fail, since the stages of a damaged index may still run. Such an index gets a recipe that the
 /// interpreter refuses.
-pub fn upgrade(old: Index) -> format::Index {
+pub(crate) fn upgrade(old: Index) -> format::Index {
     let mut index = old.shared;
     index.version = ARTIFACT_VERSION;
     for stage in &mut index.stages {

@@ -53,15 +53,12 @@ pub mod internal {
     pub use crate::artifact::Artifact;
     pub use crate::format::*;
     pub use crate::gpu::Gpu;
+    pub use crate::legacy::TOKENIZER_FILE;
     pub use crate::peaks::Peaks;
     pub use crate::pipelines::is_pipeline_cache;
     pub use crate::sampling::{Coefficients, SAMPLERS, check_settings};
     pub use crate::tokenizer::Encoder;
     pub use crate::tools::Tools;
-    /// Format 1, and its translation into format 2.
-    pub mod legacy {
-        pub use crate::legacy::*;
-    }
     /// The browser runtime's source.
     pub mod web {
         pub use crate::web::*;

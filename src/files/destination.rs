@@ -41,8 +41,9 @@ impl Destination {
     }
 
     fn examine(path: &Path, contents: Contents) -> Result<Self> {
-        let refuse =
-            |problem: &str| Err(Failure::output(format!("{path:?} {problem}; give the option `output` a new folder")));
+        let refuse = |problem: &str| {
+            Err(Failure::output(format!("{path:?} {problem}; give the option `output` a new folder")))
+        };
         if let Err(error) = path.symlink_metadata() {
             if error.kind() != io::ErrorKind::NotFound {
                 return Err(error).writing(path);

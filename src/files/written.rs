@@ -9,7 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use diffc_codegen::web::{self, PAGE_FILE, RUNTIME_FILE};
-use diffc_runtime::internal::legacy::TOKENIZER_FILE;
+use diffc_runtime::internal::TOKENIZER_FILE;
 use diffc_runtime::internal::{ARTIFACT_FORMAT, Artifact, INDEX_FILE, Manifest, PACK_SCHEMA, Plan, hex};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -17,6 +17,11 @@ test("a family with a transformer, three encoders and a flow schedule paints PyT
     assert.deepEqual(Object.keys(model.info.stages), stages);
     assert.deepEqual(model.info.samplers, ["euler"]);
 
+    await assert.rejects(model.generate({ prompt: "a ".repeat(1 << 20) }), {
+      code: "request",
+      setting: "prompt",
+    });
+
     for (const [name, settings] of Object.entries(pictures)) {
       const previews = [];
       const onStep = ({ preview }) => previews.push([preview.width, preview.height]);

@@ -12,6 +12,7 @@
 mod json;
 mod lower;
 mod memory;
+mod minify;
 mod pack;
 mod platform;
 mod ports;

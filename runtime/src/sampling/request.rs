@@ -360,9 +360,11 @@ fn tokenize<'a>(
         }
 
         let text = settings.text(control).unwrap_or_default();
-        if let Overflow::Rows { max_tokens } = frame.overflow
-            && text.len() > MAX_PROMPT_BYTES
-        {
+        if text.len() > MAX_PROMPT_BYTES {
+            let max_tokens = match frame.overflow {
+                Overflow::Rows { max_tokens } => max_tokens,
+                Overflow::Cut => room(frame),
+            };
             return Err(too_long(control, format!("{} bytes", text.len()), max_tokens));
         }
         let key = (control.as_str(), name.as_str());

@@ -58,8 +58,8 @@ async function tokenize(artifact, { recipe, given }, action, signal) {
   encoders.set(tokenizer, encode);
 
   const text = given.get(control) ?? "";
-  if (frame.overflow.kind !== "rows") return encode(text);
-  const limit = frame.overflow.max_tokens;
+  const { overflow } = frame;
+  const limit = overflow.kind === "rows" ? overflow.max_tokens : roomIn(frame);
   /** @param {string} length @param {number} [needed] */
   const refuseLength = (length, needed) => {
     const message = `The ${spellControl(control)} is ${length} long, but the model takes ${limit} tokens. Shorten it.`;
@@ -68,7 +68,7 @@ async function tokenize(artifact, { recipe, given }, action, signal) {
   const bytes = new TextEncoder().encode(text).length;
   if (bytes > MAX_PROMPT_BYTES) refuseLength(`${bytes} bytes`);
   const ids = encode(text);
-  if (ids.length > limit) refuseLength(`${ids.length} tokens`, ids.length);
+  if (overflow.kind === "rows" && ids.length > limit) refuseLength(`${ids.length} tokens`, ids.length);
   return ids;
 }
 
