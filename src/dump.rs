@@ -7,7 +7,7 @@ use diffc_codegen::{Instance, Program};
 use diffc_ir::Graph;
 
 use crate::error::{Failure, IoContext, Result};
-use crate::files::{Destination, Inputs, Place};
+use crate::files::{Destination, Inputs, Place, Scratch};
 
 #[derive(Default)]
 pub(crate) struct IrDump {
@@ -39,6 +39,8 @@ impl IrDump {
             )));
         }
         fs::create_dir_all(folder).writing(folder)?;
+        // Only a real write shows that the folder can be written to.
+        Scratch::inside(folder)?;
         let inputs = Inputs::of_files(inputs);
         let stems: Vec<String> = program.stages.iter().flat_map(|stage| &stage.instances).map(stem).collect();
         for entry in folder.read_dir().reading(folder)?.flatten() {

@@ -2,9 +2,10 @@
 //! so a failure or a kill at any moment leaves what was there before.
 
 use std::cell::RefCell;
-use std::fs::{self, Metadata};
+use std::fs::{self, File, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use diffc_codegen::web::PAGE_FILE;
 use diffc_codegen::{Folder, to_json_text};
@@ -37,6 +38,9 @@ impl Destination {
         remove_abandoned(destination.beside());
         // Only a real write shows every reason why a folder cannot be written to.
         destination.workspace()?;
+        if destination.path.exists() {
+            destination.check_subfolder(Path::new(""))?;
+        }
         Ok(destination)
     }
 
@@ -68,10 +72,12 @@ impl Destination {
             }
         };
         if replaced.is_none() && real.read_dir().reading(path)?.next().is_some() {
-            return refuse(&format!("is not empty and is not {kind}, so diffc will not replace it"));
+            return refuse(&format!(
+                "is not empty and is not {kind}, or is too damaged to tell, so diffc will not replace it"
+            ));
         }
         let current = std::env::current_dir().and_then(|current| current.canonicalize());
-        if current.is_ok_and(|current| current.starts_with(&real)) || is_mount_point(&real) {
+        if current.is_ok_and(|current| current.starts_with(&real)) || access::is_mount_point(&real) {
             return refuse(
                 "cannot be swapped for another, since it is a mount point or holds the current folder",
             );
@@ -86,6 +92,36 @@ impl Destination {
             }
         }
         Ok(Self { path: real, contents, replaced })
+    }
+
+    /// Fails on whatever in the old folder could not be carried over into the new one.
+    fn check_subfolder(&self, subfolder: &Path) -> Result<()> {
+        let folder = self.path.join(subfolder);
+        let entries = match folder.read_dir() {
+            // Another run may be replacing the folder just now.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            entries => entries.reading(&folder)?,
+        };
+        for entry in entries.flatten() {
+            let Ok(kind) = entry.file_type() else { continue };
+            let relative = subfolder.join(entry.file_name());
+            if kind.is_dir() && access::is_mount_point(&entry.path()) {
+                return Err(Failure::output(format!(
+                    "{:?} is a mount point, so the folder that holds it cannot be swapped for another; give the \
+                     option `output` a new folder",
+                    entry.path()
+                )));
+            }
+            if kind.is_dir() {
+                self.check_subfolder(&relative)?;
+            } else if kind.is_symlink()
+                && !self.replaced.files.contains(&relative)
+                && self.replaced.has_files_in(&relative)
+            {
+                return Err(in_the_way(&entry.path()));
+            }
+        }
+        Ok(())
     }
 
     /// The nearest folder above that exists. It is on the right file system, and a failure creates no other.
@@ -127,18 +163,6 @@ fn resolved(path: &Path) -> PathBuf {
         }
     }
     path
-}
-
-#[cfg(unix)]
-fn is_mount_point(folder: &Path) -> bool {
-    let device =
-        |path: &Path| path.metadata().ok().map(|metadata| std::os::unix::fs::MetadataExt::dev(&metadata));
-    folder.parent().is_none_or(|parent| device(parent) != device(folder))
-}
-
-#[cfg(not(unix))]
-fn is_mount_point(folder: &Path) -> bool {
-    folder.parent().is_none()
 }
 
 /// A folder being written. Dropping it leaves nothing behind.
@@ -195,10 +219,11 @@ impl Staging {
         if self.workspace.publish(path).is_ok() {
             return Ok(());
         }
+        let _turn = path.parent().and_then(take_turn);
         // The work took time, in which the folder may have changed, or become someone else's.
         let replaced = Destination::examine(path, *contents)?.replaced;
         self.carry_over(Path::new(""), &replaced)?;
-        self.workspace.swap(path).writing(path)
+        self.workspace.swap(path, |old| rescue(old, path, Path::new(""), &replaced)).writing(path)
     }
 
     /// Brings into the new folder every file of the old that diffc did not write, and every mode.
@@ -210,15 +235,10 @@ impl Staging {
             let old = entry.path();
             let new = self.folder.join(&relative);
             let metadata = entry.metadata().reading(&old)?;
-            let in_the_way = || {
-                Failure::output(format!(
-                    "{old:?} is in the way, and diffc did not write it; move it, or give the option `output` a new folder"
-                ))
-            };
 
             if metadata.is_dir() {
                 if new.is_file() {
-                    return Err(in_the_way());
+                    return Err(in_the_way(&old));
                 }
                 if !new.exists() {
                     fs::create_dir(&new).writing(&old)?;
@@ -240,10 +260,49 @@ impl Staging {
                 link(&old, &metadata, &new).reading(&old)?;
             } else if replaced.is_complete || new.is_dir() {
                 // Where the list is damaged, a file with the very name that diffc gives it is diffc's.
-                return Err(in_the_way());
+                return Err(in_the_way(&old));
             }
         }
         Ok(())
+    }
+}
+
+fn in_the_way(path: &Path) -> Failure {
+    Failure::output(format!(
+        "{path:?} is in the way, and diffc did not write it; move it, or give the option `output` a new folder"
+    ))
+}
+
+/// Locks a folder, so that runs which replace something in it do so one after another. Another program may
+/// hold such a lock for good, so after a while the run goes on without it.
+fn take_turn(folder: &Path) -> Option<File> {
+    const ATTEMPTS: usize = 500;
+    let lock = File::open(folder).ok()?;
+    for _ in 0..ATTEMPTS {
+        match lock.try_lock() {
+            Err(fs::TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+            _ => break,
+        }
+    }
+    Some(lock)
+}
+
+/// Moves over the files that were saved in the old folder after the others had been carried over, and before
+/// the swap. A file that cannot be moved out of its folder cannot be deleted from it either.
+fn rescue(old_root: &Path, new_root: &Path, subfolder: &Path, replaced: &Written) {
+    for entry in old_root.join(subfolder).read_dir().into_iter().flatten().flatten() {
+        let relative = subfolder.join(entry.file_name());
+        let new = new_root.join(&relative);
+        let Ok(metadata) = entry.metadata() else { continue };
+        if metadata.is_dir() {
+            rescue(old_root, new_root, &relative, replaced);
+        } else if metadata.is_file() && !replaced.files.contains(&relative) {
+            let is_newer = |carried: Metadata| metadata.modified().ok() > carried.modified().ok();
+            if new.symlink_metadata().map_or(true, is_newer) {
+                let _ = fs::create_dir_all(new_root.join(subfolder));
+                let _ = fs::rename(entry.path(), new);
+            }
+        }
     }
 }
 

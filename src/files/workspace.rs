@@ -62,19 +62,23 @@ impl Workspace {
         fs::rename(self.work(), place)
     }
 
-    /// Swaps the work with a folder: in one step where the system can, and else in two.
-    pub(super) fn swap(&self, place: &Path) -> io::Result<()> {
+    /// Swaps the work with a folder: in one step where the system can, and else in two. `inspect` is then shown
+    /// where the old folder is, before an interrupt can remove that.
+    pub(super) fn swap(&self, place: &Path, inspect: impl FnOnce(&Path)) -> io::Result<()> {
         let _uninterrupted = live();
         #[cfg(any(target_os = "linux", target_os = "macos"))]
         {
             use rustix::fs::{CWD, RenameFlags, renameat_with};
             if renameat_with(CWD, self.work(), CWD, place, RenameFlags::EXCHANGE).is_ok() {
+                inspect(&self.work());
                 return Ok(());
             }
         }
         let aside = self.path.join(OLD);
         fs::rename(place, &aside)?;
-        fs::rename(self.work(), place).inspect_err(|_| drop(fs::rename(&aside, place)))
+        fs::rename(self.work(), place).inspect_err(|_| drop(fs::rename(&aside, place)))?;
+        inspect(&aside);
+        Ok(())
     }
 }
 
@@ -109,16 +113,11 @@ fn remove(workspace: &Path) {
     if workspace.join(OLD).exists() && workspace.join(NEW).exists() {
         return;
     }
-    // The mark goes last, so that a kill meanwhile leaves a folder that the next run knows.
-    for name in [NEW, OLD] {
-        let work = workspace.join(name);
-        if fs::remove_file(&work).is_err() && fs::remove_dir_all(&work).is_err() {
-            // The user's read-only folders come here with the artifact that they were in.
-            access::unlock_folders(&work);
-            let _ = fs::remove_dir_all(&work);
-        }
+    // The mark goes last, so that a kill or a failure leaves a folder that the next run knows.
+    let is_emptied = [NEW, OLD].map(|name| access::remove_tree(&workspace.join(name))) == [true; 2];
+    if is_emptied {
+        access::remove_tree(workspace);
     }
-    let _ = fs::remove_dir_all(workspace);
 }
 
 /// Removes the workspaces in a folder whose processes were killed.
@@ -135,8 +134,21 @@ pub(crate) fn remove_abandoned(folder: &Path) {
 fn is_abandoned(folder: &Path) -> bool {
     // NFS locks only a file that is open for writing.
     let Ok(lock) = File::options().read(true).write(true).open(folder.join(LOCK_FILE)) else { return false };
-    let mut mark = [0; MARK.len()];
-    (&lock).read_exact(&mut mark).is_ok() && mark == MARK.as_bytes() && lock.try_lock().is_ok()
+    let mut mark = Vec::new();
+    if (&lock).take(2 * MARK.len() as u64).read_to_end(&mut mark).is_err() {
+        return false;
+    }
+    let is_marked = mark == MARK.as_bytes() || mark.is_empty() && is_of_first_release(folder);
+    is_marked && lock.try_lock().is_ok()
+}
+
+/// The first release left its lock empty. Its workspaces are known by their name together with all that they hold.
+fn is_of_first_release(folder: &Path) -> bool {
+    let mut names: Vec<_> =
+        folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name()).collect();
+    names.sort();
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with(".diffc-compiling-") && names == [LOCK_FILE, NEW]
 }
 
 /// Removes this process's workspaces. The caller keeps the lock until the process has ended.

@@ -125,7 +125,7 @@ pub(crate) fn first(
 /// Notes as inputs the files of a folder that some run could read, whether or not this one does: other
 /// parts, other variants of the weights, and the shards of any index. A picture or an earlier output
 /// that lies among them is no input.
-pub(super) fn note_inputs(root: &Path) {
+pub(crate) fn note_inputs(root: &Path) {
     for entry in entries(root) {
         for file in entries(&entry) {
             note_if_input(&file);
@@ -141,22 +141,33 @@ fn entries(folder: &Path) -> Vec<PathBuf> {
 }
 
 fn note_if_input(file: &Path) {
-    const STEMS: [&str; 6] = [
-        "diffusion_pytorch_model.",
-        "pytorch_model.",
-        "model.",
-        "pytorch_lora_weights.",
-        "adapter_model.",
-        "merges.",
+    const SMALL_FILES: [&str; 11] = [
+        CONFIG,
+        PIPELINE_INDEX,
+        "adapter_config.json",
+        "preprocessor_config.json",
+        "scheduler_config.json",
+        "tokenizer_config.json",
+        "tokenizer.json",
+        "added_tokens.json",
+        "special_tokens_map.json",
+        "vocab.json",
+        "merges.txt",
     ];
-    const EXTENSIONS: [&str; 3] = [".safetensors", ".bin", ".txt"];
-    const JSON_ENDINGS: [&str; 6] =
-        [CONFIG, PIPELINE_INDEX, "vocab.json", "tokenizer.json", "tokens.json", "tokens_map.json"];
+    const STEMS: [&str; 4] =
+        ["diffusion_pytorch_model", "pytorch_model", "pytorch_lora_weights", "adapter_model"];
 
     let name = file.file_name().unwrap_or_default().to_string_lossy();
-    let is_weights_or_merges = STEMS.iter().any(|stem| name.starts_with(stem))
-        && EXTENSIONS.iter().any(|extension| name.ends_with(extension));
-    if is_weights_or_merges || JSON_ENDINGS.iter().any(|ending| name.ends_with(ending)) {
+    let mut is_weights = false;
+    if let Some((stem, _)) = name.split_once('.')
+        && (name.ends_with(".safetensors") || name.ends_with(".bin"))
+    {
+        // People call their own files `model` too, so that name counts only beside a config of transformers.
+        let is_of_transformers =
+            || Config::read(&file.with_file_name(CONFIG)).is_ok_and(|config| config.has("model_type"));
+        is_weights = STEMS.contains(&stem) || stem == "model" && is_of_transformers();
+    }
+    if is_weights || SMALL_FILES.contains(&&*name) {
         note_input(file);
     }
     if name.contains(".index.") && name.ends_with(".json") {

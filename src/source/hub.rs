@@ -8,6 +8,7 @@ use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressDrawTarget};
 
 use super::folder::{self, Folder};
+use super::reading::note_input;
 use crate::error::{Error, Failure, Result};
 use crate::progress::bar_style;
 
@@ -104,6 +105,8 @@ impl Repository {
             && let Some(root) = path.ancestors().nth(depth)
         {
             folder::note_inputs(root);
+            // The cache keeps the commit of each branch in a file beside its snapshots.
+            note_input(&root.join("../../refs").join(self.revision.as_deref().unwrap_or("main")));
         }
         self.found.borrow_mut().push((name.into(), path.into()));
     }

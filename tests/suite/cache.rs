@@ -57,6 +57,9 @@ fn clearing_leaves_everything_that_is_the_users() {
         (name.join("unet/mine.wgsl"), "mine".into()),
     ]);
 
+    // This is what the first release left when it was killed.
+    sandbox.write("cache/.diffc-compiling-Ab12Cd/lock", "");
+    sandbox.write("cache/.diffc-compiling-Ab12Cd/new/unet/unfinished.bin", "weights");
     sandbox.ok("cache --clear");
     assert!(sandbox.tree("cache") == expected, "{:?}", sandbox.tree("cache").keys());
 }

@@ -90,9 +90,11 @@ fn only_the_files_needed_are_fetched_and_then_the_network_is_not() {
     assert!(offline.tree("out") == online.tree("out"));
 
     let snapshot = cache.path("hub/models--owner--model/snapshots").join("c0ffee00".repeat(5));
-    for file in
-        [snapshot.join("unet/config.json"), cache.path("hub/models--owner--model/blobs/unetconfigjson")]
-    {
+    for file in [
+        snapshot.join("unet/config.json"),
+        cache.path("hub/models--owner--model/blobs/unetconfigjson"),
+        cache.path("hub/models--owner--model/refs/main"),
+    ] {
         offline.refuses(
             &format!("convert owner/model --to safetensors -o {}", file.display()),
             &["also an input"],

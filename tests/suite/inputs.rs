@@ -31,6 +31,8 @@ fn no_file_of_a_models_folder_is_replaced() {
     for command in [
         format!("quantize sd1 --count 1 --steps 1 -o {unet}"),
         format!("generate sd1 -o {unet}"),
+        format!("inspect sd1/unet/config.json --write-description {unet}"),
+        "inspect sd1 --text-encoder model.json --write-description sd1/text_encoder/model.safetensors".into(),
         format!("generate model.json --weights sd1 -o {unet}"),
         format!("generate model.json --random-weights 1 --vae sd1 -o {unet}"),
         format!("convert {unet} --to safetensors -o sd1/unet/config.json"),
@@ -44,8 +46,10 @@ fn no_file_of_a_models_folder_is_replaced() {
     sandbox.refuses("generate sd1 --image p-1.png --count 3 -o p.png", LOST);
     // What diffc never reads may lie in the folder, and be written again.
     for _ in 0..2 {
-        sandbox.ok("inspect sd1 --write-description sd1/description.json");
-        sandbox.ok("convert sd1/vae --to safetensors -o sd1/vae/copy.safetensors");
+        sandbox.ok("inspect sd1 --write-description sd1/my-config.json");
+        for output in ["sd1/vae/model.safetensors", "sd1/model.vae.safetensors"] {
+            sandbox.ok(&format!("convert sd1/vae --to safetensors -o {output}"));
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! What an output does to whatever is already there.
 
 use std::fs;
+use std::process::Stdio;
 
 use serde_json::json;
 
@@ -48,7 +49,11 @@ fn a_compile_that_fails_late_leaves_the_old_artifact() {
 fn a_page_that_a_user_has_made_their_own_is_kept() {
     let sandbox = Sandbox::with_tiny_artifact();
     let page = std::fs::read_to_string(sandbox.path("tiny/index.html")).unwrap();
-    for (edited, expected) in [(page.replace("Paint", "Draw"), &page[..]), ("<p>mine".into(), "<p>mine")] {
+    for (edited, expected) in [
+        (String::new(), &page[..]),
+        (page.replace("Paint", "Draw"), &page[..]),
+        ("<p>mine".into(), "<p>mine"),
+    ] {
         sandbox.write("tiny/index.html", edited);
         sandbox.ok("compile tiny.ir --random-weights 1 -o tiny");
         assert_eq!(std::fs::read_to_string(sandbox.path("tiny/index.html")).unwrap(), expected);
@@ -209,4 +214,40 @@ fn a_picture_on_standard_output_is_only_the_picture() {
     assert!(sandbox.ok("generate tiny --steps 1 -o out.jpg").stderr.contains("written as a PNG"));
     let piped = sandbox.command("generate tiny --steps 1 -o /dev/stdout").output().unwrap();
     assert!(piped.stdout == fs::read(sandbox.path("out.jpg")).unwrap());
+}
+
+#[test]
+fn compiles_at_once_all_succeed_and_lose_no_file_that_is_saved_meanwhile() {
+    let sandbox = Sandbox::with_tiny_artifact();
+    sandbox.write("tiny/pictures/first", "mine");
+    let mut saved = 0;
+    for _ in 0..5 {
+        let compile = || {
+            sandbox
+                .command("compile tiny.ir -o tiny")
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap()
+        };
+        let mut compiles = [compile(), compile(), compile()];
+        while compiles.iter_mut().any(|compile| compile.try_wait().unwrap().is_none()) {
+            // A save that is told of a failure has lost nothing silently.
+            if fs::write(sandbox.path(&format!("tiny/pictures/{saved}")), "mine").is_ok() {
+                saved += 1;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        assert!(compiles.iter_mut().all(|compile| compile.wait().unwrap().success()));
+    }
+    assert_eq!(sandbox.path("tiny/pictures").read_dir().unwrap().count(), saved + 1);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_stage_that_is_a_link_is_refused_before_the_work() {
+    let sandbox = Sandbox::with_tiny_artifact();
+    fs::rename(sandbox.path("tiny/unet"), sandbox.path("elsewhere")).unwrap();
+    std::os::unix::fs::symlink("../elsewhere", sandbox.path("tiny/unet")).unwrap();
+    sandbox.refuses("compile missing.json -o tiny", &["tiny/unet", "is in the way"]);
 }

@@ -55,9 +55,9 @@ pub(super) fn write(folder: &dyn Folder, index: &Index) -> Result<()> {
     folder.write_file(PAGE_FILE, page.as_bytes())
 }
 
-/// Whether a page is diffc's, and not one that a user has made their own.
+/// Whether a page is diffc's, and not one that a user has made their own. An empty one is what damage leaves.
 pub fn is_own_page(path: &Path) -> bool {
-    std::fs::read_to_string(path).is_ok_and(|text| text.contains(PAGE_MARK))
+    std::fs::read_to_string(path).is_ok_and(|text| text.is_empty() || text.contains(PAGE_MARK))
 }
 
 /// Whether a script is diffc's browser runtime.

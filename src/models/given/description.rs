@@ -51,6 +51,10 @@ impl Description {
     /// Reads a description file, or a `config.json` with the scheduler's beside it.
     pub(super) fn from_file(path: &Path, mut json: Config) -> Result<Self> {
         if is_config(&json) {
+            // The weights that it describes lie beside it.
+            if let Some(folder) = std::path::absolute(path).ok().as_deref().and_then(Path::parent) {
+                crate::source::folder::note_inputs(folder);
+            }
             return Ok(Self { lone_config: Some(json), ..folder::around(path)? });
         }
         json.require("format", &[FORMAT.into()])?;
