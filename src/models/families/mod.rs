@@ -60,11 +60,13 @@ pub(crate) struct Part {
     pub(crate) lone_class: Option<&'static str>,
     /// What LoRAs put before the names of its layers, with `_` in place of `.`
     pub(crate) lora_prefixes: &'static [&'static str],
+    /// Whether a LoRA's name with no such prefix may be one of its layers'.
+    pub(crate) may_own_layer: fn(&str) -> bool,
 }
 
 impl Part {
     pub(crate) const fn new(key: &'static str, network: &'static Network) -> Self {
-        Self { key, network, tokenizer: None, lone_class: None, lora_prefixes: &[] }
+        Self { key, network, tokenizer: None, lone_class: None, lora_prefixes: &[], may_own_layer: |_| false }
     }
 }
 

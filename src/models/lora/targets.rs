@@ -85,31 +85,35 @@ impl<'a> Targets<'a> {
             all_parts().flat_map(|part| part.lora_prefixes.iter().map(|prefix| (part.key, *prefix)));
         let named =
             prefixes.filter(|(_, prefix)| name.starts_with(prefix)).max_by_key(|(_, prefix)| prefix.len());
-        let (part, name) = match named {
-            Some((part, prefix)) => (Some(part), unwrapped(&name[prefix.len()..])),
-            // PEFT saves a lone network's layers without saying which part it was.
-            None => (None, name),
-        };
+        if let Some((part, prefix)) = named {
+            return self.find_in(part, unwrapped(&name[prefix.len()..]));
+        }
 
-        let mut answers = Vec::new();
+        // PEFT saves a lone network's layers without saying which part it was. The first part that they
+        // fit takes them. If they fit none, the first part that could own them answers.
+        let mut first_answer = None;
+        for part in all_parts().filter(|part| (part.may_own_layer)(name)) {
+            let answer = self.find_in(part.key, name);
+            if matches!(answer, (_, Target::Layer(_, shape)) if fits(shape)) {
+                return answer;
+            }
+            first_answer.get_or_insert(answer);
+        }
+        first_answer.unwrap_or((0, Target::Unknown))
+    }
+
+    fn find_in(&self, part: &str, name: &str) -> (usize, Target<'a>) {
+        let mut is_compiled = false;
         for (number, stage) in self.stages.iter().enumerate() {
-            let takes_loras =
-                all_parts().any(|part| part.key == stage.part && !part.lora_prefixes.is_empty());
-            if part.map_or(takes_loras, |part| part == stage.part) {
-                answers.push((number, self.finders[number](name)));
+            if stage.part != part {
+                continue;
+            }
+            is_compiled = true;
+            match self.finders[number](name) {
+                Target::Unknown => {}
+                target => return (number, target),
             }
         }
-        let rank = |(_, target): &(usize, Target<'_>)| match target {
-            Target::Layer(_, shape) if fits(shape) => 0,
-            Target::NotRun => 1,
-            Target::Layer(..) => 2,
-            Target::Unknown => 3,
-        };
-        match answers.into_iter().min_by_key(rank) {
-            Some((_, Target::Unknown)) if part.is_none() && !self.is_whole => (0, Target::NotRun),
-            Some(answer) => answer,
-            None if self.is_whole => (0, Target::Unknown),
-            None => (0, Target::NotRun),
-        }
+        (0, if is_compiled || self.is_whole { Target::Unknown } else { Target::NotRun })
     }
 }

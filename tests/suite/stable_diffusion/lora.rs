@@ -166,3 +166,40 @@ fn a_layer_goes_to_the_encoder_that_it_fits_and_a_second_encoder_is_another_fami
     sandbox.write("style", encode(&second, Dtype::F32));
     sandbox.refuses("inspect model.json --lora style", &["another family", "lora_te2"]);
 }
+
+/// Writes `style`, a LoRA of one layer whose matrix has this shape.
+fn write_one_layer(sandbox: &Sandbox, name: &str, shape: &[usize]) {
+    let tensors = ENDS[1].map(|end| format!("{name}{end}")).into_iter().zip(factors(name, shape)).collect();
+    sandbox.write("style", encode(&tensors, Dtype::F32));
+}
+
+#[test]
+fn leaving_stages_out_excuses_only_the_layers_of_those_stages() {
+    let (sandbox, model) = (sandbox("sdxl"), single_file("sdxl"));
+    sandbox.write("model", encode(&model, Dtype::F32));
+
+    for foreign in ["transformer.single_transformer_blocks.0.attn.to_q", "vae.decoder.conv_in"] {
+        write_one_layer(&sandbox, foreign, &[8, 8]);
+        for stages in ["", " --stage unet", " --stage unet --stage text_encoder --stage vae_decoder"] {
+            sandbox.refuses(&format!("inspect model --lora style{stages}"), &["matches nothing"]);
+        }
+    }
+
+    // The second encoder has a layer of this name too, in another shape.
+    let of_first_encoder = "base_model.model.text_model.encoder.layers.0.self_attn.v_proj";
+    write_one_layer(&sandbox, of_first_encoder, &model[&format!("{}.weight", LAYERS[2].0)].shape);
+    let said = sandbox.ok("inspect model --lora style --stage text_encoder_2").stderr;
+    assert!(said.contains("changed 0 layers") && said.contains("not run"), "{said}");
+}
+
+#[test]
+fn a_projection_without_a_prefix_is_the_second_encoders() {
+    let (sandbox, model) = (sandbox("sdxl"), single_file("sdxl"));
+    sandbox.write("model", encode(&model, Dtype::F32));
+    // OpenCLIP stores the projection transposed.
+    let stored = &model["conditioner.embedders.1.model.text_projection"].shape;
+    let shape = [stored[1], stored[0]];
+    write_one_layer(&sandbox, "base_model.model.text_projection", &shape);
+    let said = sandbox.ok("inspect model --lora style").stderr;
+    assert!(said.contains("1 in `text_encoder_2`"), "{said}");
+}

@@ -40,16 +40,19 @@ pub(super) const FAMILY: Family = Family {
                 "text_encoders_clip_l_transformer_",
                 "text_encoders_clip_h_transformer_",
             ],
+            may_own_layer: clip::is_lora_name,
             ..Part::new(TEXT_ENCODER, &clip::NETWORK)
         },
         Part {
             tokenizer: Some("tokenizer_2"),
             lone_class: Some("CLIPTextModelWithProjection"),
             lora_prefixes: &["text_encoder_2_", "te2_", "text_encoders_clip_g_transformer_"],
+            may_own_layer: clip::is_lora_name,
             ..Part::new(TEXT_ENCODER_2, &clip::NETWORK)
         },
         Part {
             lora_prefixes: &["unet_", "model_diffusion_model_", "diffusion_model_"],
+            may_own_layer: |name| !clip::is_lora_name(name),
             ..Part::new(UNET, &conditional::NETWORK)
         },
         Part::new(VAE, &autoencoder::NETWORK),

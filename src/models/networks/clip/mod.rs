@@ -8,7 +8,7 @@ use diffc_codegen::Instance;
 use diffc_ir::{Op, Pointwise, Value, Weight};
 
 pub(crate) use self::config::SKIPPED_LAYERS;
-pub(crate) use self::naming::{OPEN_CLIP, find_all, lora_layers};
+pub(crate) use self::naming::{OPEN_CLIP, find_all, is_lora_name, lora_layers};
 use super::Network;
 use super::blocks::{Builder, Built, parameter};
 use crate::Result;

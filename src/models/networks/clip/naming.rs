@@ -135,6 +135,11 @@ impl Naming for OpenClip {
     }
 }
 
+/// Whether a LoRA's name for a layer has the form of a text encoder's.
+pub(crate) fn is_lora_name(name: &str) -> bool {
+    name.contains("encoder_layers_") || name == "text_projection"
+}
+
 /// LoRAs name the layers as transformers does. They may also change layers that the stage does not run.
 pub(crate) fn lora_layers(stage: &Stage) -> Finder<'_> {
     let layers = Layers::of(stage, str::to_owned);
