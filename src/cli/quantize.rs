@@ -124,8 +124,15 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         return Err(Failure::internal("a model that paints has no size"));
     };
     let pictures = arguments.pictures(recipe, size);
-    let statistics =
-        quantize::calibrate(probed, &pictures, &options, file.scratch()?, artifact::open_and_announce)?;
+    let statistics = quantize::calibrate(
+        probed,
+        &pictures,
+        options.target,
+        options.codegen(),
+        options.dump_ir.as_deref(),
+        file.scratch()?,
+        artifact::open_and_announce,
+    )?;
     let decisions = quantize::decide(denoiser, &statistics, &arguments.keep_float)?;
     file.write_with(|out| {
         quantize::write(&model, &decisions, options.precision != Precision::F32, out, &arguments.output)

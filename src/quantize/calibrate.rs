@@ -12,7 +12,7 @@ use crate::build::{self, Build};
 use crate::files::{Contents, Destination, Scratch};
 use crate::models::{Layer, Model};
 use crate::progress::bar_style;
-use crate::{Options, Result};
+use crate::{Result, Target};
 
 /// One layer's activations, over every step of every picture.
 #[derive(Default)]
@@ -37,27 +37,28 @@ pub(crate) struct Statistics {
 pub(crate) fn calibrate(
     mut model: Model,
     pictures: &[Settings],
-    options: &Options,
+    target: Target,
+    settings: diffc_codegen::Settings<'_>,
+    dump_folder: Option<&Path>,
     scratch: Scratch,
     open: impl FnOnce(&Path) -> Result<diffc_runtime::Model>,
 ) -> Result<Statistics> {
-    for settings in pictures {
-        model.check(settings)?;
+    for picture in pictures {
+        model.check(picture)?;
     }
-    let platform = build::platform(options.target)?;
+    let platform = build::platform(target)?;
     platform.admit(&model.program())?;
     let mut statistics = add_probes(&mut model)?;
     let artifact = scratch.path().join("probed");
     let destination = Destination::new(&artifact, Contents::Artifact)?;
-    Build::start(&model.program(), &model.inputs, destination, options.dump_ir.as_deref())?
-        .finish(&platform, options.codegen())?;
+    Build::start(&model.program(), &model.inputs, destination, dump_folder)?.finish(&platform, settings)?;
 
     let mut painter = open(&artifact)?;
     let bar = ProgressBar::new(pictures.len() as u64)
         .with_style(bar_style("picture {pos}/{len}"))
         .with_message("calibrating");
-    for settings in bar.wrap_iter(pictures.iter()) {
-        Tools(&mut painter).generate_probed(settings, &mut |outputs| {
+    for picture in bar.wrap_iter(pictures.iter()) {
+        Tools(&mut painter).generate_probed(picture, &mut |outputs| {
             statistics.record(&outputs);
             bar.tick();
         })?;
