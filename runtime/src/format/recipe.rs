@@ -143,7 +143,7 @@ pub struct Conditional {
 pub enum Action {
     /// A text control as ids: [rows, the frame's length].
     Tokenize { control: String, tokenizer: String, frame: Frame, into: String },
-    /// A number control, as [1].
+    /// A number control, as a tensor of shape `[1]`.
     Number { control: String, into: String },
     /// A picture control, as [1, channels, height, width] from −1 to 1. Where the mask control `hidden_by` is
     /// set, every channel is 0.
