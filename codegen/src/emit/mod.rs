@@ -66,7 +66,15 @@ pub(crate) fn write_stage(
             if !plan.derived.is_empty() && tuning.has_lean_twin {
                 tunings.push_back(tuning.lean());
             }
-            variants.push(Variant { name: tuning.name(), tuned_for: tuning.kind, needs, plan: file });
+            variants.push(Variant {
+                name: tuning.name(),
+                tuned_for: tuning.kind,
+                needs,
+                plan: file,
+                former_names: Vec::new(),
+                may_overflow: false,
+                trial: None,
+            });
         }
         sizes.push(StageSize {
             picture: instance.picture,

@@ -162,4 +162,32 @@ pub struct Variant {
     pub tuned_for: AdapterKind,
     pub needs: Capabilities,
     pub plan: String,
+    /// The names that earlier releases gave it. A caller may still ask for it by those.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_names: Vec<String>,
+    /// Whether it keeps activations or sums in f16. A value that does not fit makes its results NaN.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_overflow: bool,
+    /// Where several variants have a trial, the fastest of those on the device is the one to run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trial: Option<Trial>,
+}
+
+/// One dispatch of a variant's usual product. All trials of an artifact do the same arithmetic.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trial {
+    /// A WGSL file, which needs no `enable` to be prepended.
+    pub shader: String,
+    pub workgroups: [u32; 3],
+    /// The shader's storage buffers, in the order of their `@binding` numbers. It writes the last one.
+    pub buffers: Vec<TrialBuffer>,
+    /// The f32 that the last buffer is full of after a dispatch, on a device that runs the variant correctly.
+    pub expected: f32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct TrialBuffer {
+    pub bytes: u64,
+    /// The word that it is full of before the dispatch.
+    pub fill: u32,
 }
