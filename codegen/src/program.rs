@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use diffc_ir::{Graph, Weights};
+use diffc_ir::{DType, Graph, Weights};
 use diffc_runtime::internal::{recipe, spell_size};
 
 /// A whole model, ready for the passes.
@@ -48,12 +48,19 @@ pub struct Stage {
 /// What a stage's graph does not show, but its code depends on. The defaults are safe for any stage.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Traits {
-    /// Large activations may be stored as f16, and cooperative matrices, which take f16, may be used.
+    /// Its activations usually fit f16. Large ones are stored so, and it gets variants whose products are f16.
     pub fits_f16: bool,
     /// Its activations dwarf any scratch memory, so a GPU is given wider bands, which keep it full.
     pub has_large_activations: bool,
     /// It runs at every sampling step, so the tuner spends its time there first.
     pub runs_every_step: bool,
+}
+
+impl Traits {
+    /// The traits of a stage whose float matrices are stored as this type. With f32, nothing is f16.
+    pub fn at(self, storage: DType) -> Self {
+        Self { fits_f16: self.fits_f16 && storage != DType::F32, ..self }
+    }
 }
 
 /// A stage at one size and batch.

@@ -103,7 +103,8 @@ fn jobs(
     for stage in &program.stages {
         for instance in &stage.instances {
             let graph = diffc_passes::optimize(instance.graph.clone(), settings.passes(platform), |_, _| {})?;
-            let Some(tuning) = richest_runnable(platform.variants(&graph, stage.traits), gpu) else {
+            let traits = stage.traits.at(settings.storage);
+            let Some(tuning) = richest_runnable(platform.variants(&graph, traits), gpu) else {
                 continue;
             };
             for value in graph.values() {
@@ -111,7 +112,7 @@ fn jobs(
                 let repeats = if stage.traits.runs_every_step && !graph[value].hoisted { STEPS } else { 1.0 };
                 let weight = repeats * shape.cost(tuning.choose(&shape), &tuning);
                 let job = jobs.entry(shape.to_string()).or_insert_with(|| Job {
-                    trial: Trial::new(&graph, value, shape, stage.traits),
+                    trial: Trial::new(&graph, value, shape, traits),
                     tuning: tuning.clone(),
                     weight: 0.0,
                 });
@@ -122,13 +123,12 @@ fn jobs(
     Ok(jobs)
 }
 
-/// The variant to tune under: of those that the adapter can run, the one with the most schedules.
-fn richest_runnable(mut variants: Vec<Tuning>, gpu: &Gpu) -> Option<Tuning> {
-    variants.retain(|tuning| {
+/// The variant to tune under: the first that the adapter can run. It has the most schedules.
+fn richest_runnable(variants: Vec<Tuning>, gpu: &Gpu) -> Option<Tuning> {
+    variants.into_iter().find(|tuning| {
         let features = tuning.uses.names();
         tuning.kind == gpu.kind && features.iter().all(|name| gpu.capabilities.features.contains(name))
-    });
-    variants.into_iter().min_by_key(|tuning| tuning.uses.matrices.is_none())
+    })
 }
 
 /// The candidates that are worth timing. The first, which is the default, stays first.

@@ -15,6 +15,8 @@ use crate::{Failure, Result};
 const SEEDED: SeededWeights = SeededWeights(1);
 /// Relative L2. Winograd's rounding is a hundredth of it, and one wrong tile of a large result is more.
 const TOLERANCE: f64 = 1e-4;
+/// The same for products in f16, whose rounding is about a third of it.
+const HALF_TOLERANCE: f64 = 3e-3;
 const RUNS: usize = 5;
 const STAGE: &str = "trial";
 
@@ -76,11 +78,11 @@ impl Trial {
 
     /// One variant for each candidate, in which that candidate is the winner.
     fn tunings(&self, candidates: &[Choice], base: &Tuning) -> Vec<Tuning> {
-        // A variant with cooperative matrices is dropped from a graph that has no f16 weights.
-        let matrices = if self.matrix.dtype == DType::F16 { base.uses.matrices } else { None };
+        // A matrix of f32 is compiled at f32, where a variant with f16 would be left out.
+        let uses = if base.uses.f16 && self.matrix.dtype == DType::F32 { Features::default() } else { base.uses };
         let mut tunings = Vec::new();
         for (index, &choice) in candidates.iter().enumerate() {
-            let mut tuning = base.using(Features { matrices, ..base.uses });
+            let mut tuning = base.using(uses);
             tuning.family = format!("candidate{index}");
             tuning.winners = [(self.shape.to_string(), choice)].into();
             tunings.push(tuning);
@@ -103,8 +105,10 @@ impl Trial {
         let artifact = folder.path().join("artifact");
         let program = self.program()?;
         let platform = platform.with_tunings(self.tunings(candidates, tuning));
-        // The graph spells out its matrix's type, which f32 storage leaves as it is.
-        let settings = Settings { storage: DType::F32, skip_passes: &[] };
+        // The graph spells out its matrix's type, which f32 storage leaves as it is. But at f32 no variant
+        // has f16 products, so one that does is compiled at f16.
+        let storage = if tuning.uses.f16 && self.matrix.dtype != DType::F32 { DType::F16 } else { DType::F32 };
+        let settings = Settings { storage, skip_passes: &[] };
         let destination = Destination::new(&artifact, Contents::Artifact)?;
         Build::start(&program, &[], destination, None)?.finish(&platform, settings)?;
 
@@ -116,14 +120,17 @@ impl Trial {
         let inputs = [("x".to_owned(), diffc_runtime::Tensor::new(input.shape, input.data)?)].into();
 
         let (mut device, mut times) = (diffc_runtime::Model::load(&artifact)?, Vec::new());
-        for tuning in platform.variants(graph, self.traits) {
+        for (tuning, choice) in platform.variants(graph, self.traits).iter().zip(candidates) {
             if Instant::now() >= deadline {
                 return Ok(None);
             }
             Tools(&mut device).choose_variant(&tuning.name())?;
             let is_right = match device.run(STAGE, &inputs) {
                 Err(diffc_runtime::Error::NotFinite { .. } | diffc_runtime::Error::Device(_)) => false,
-                outputs => check.passes(outputs?["y"].data()),
+                outputs => {
+                    let tolerance = if choice.takes_halves() { HALF_TOLERANCE } else { TOLERANCE };
+                    check.passes(outputs?["y"].data(), tolerance)
+                }
             };
             // To the end of the last dispatch, so that the gaps between them count.
             let mut run = || {
@@ -179,7 +186,7 @@ impl Check {
     }
 
     /// The error is taken against the result's own size, since a mix of few values may cancel.
-    fn passes(&self, result: &[f32]) -> bool {
+    fn passes(&self, result: &[f32], tolerance: f64) -> bool {
         let mixed = |row: &[f32]| {
             row.iter().zip(&self.mix).map(|(value, factor)| f64::from(value * factor)).sum::<f64>()
         };
@@ -188,7 +195,7 @@ impl Check {
             .zip(&self.expected.data)
             .map(|(row, &expected)| (mixed(row) - f64::from(expected)).powi(2));
         errors.sum::<f64>()
-            <= TOLERANCE.powi(2) * result.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>()
+            <= tolerance.powi(2) * result.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>()
     }
 }
 
@@ -210,8 +217,8 @@ mod tests {
         )
         .unwrap();
         let mut result = diffc_ir::interpret(graph, &SEEDED, &inputs).unwrap().remove("y").unwrap().data;
-        assert!(check.passes(&result));
+        assert!(check.passes(&result, TOLERANCE));
         result[77] += 0.01;
-        assert!(!check.passes(&result));
+        assert!(!check.passes(&result, TOLERANCE));
     }
 }

@@ -46,7 +46,14 @@ pub(super) struct Role<'a> {
     pub(super) narrows: bool,
 }
 
-/// A graph's plan under one tuning, and what the plan needs of a device. Its weights are added to `pack`,
+/// A plan, and what its variant says of it.
+pub(super) struct Lowered {
+    pub(super) plan: Plan,
+    pub(super) needs: Capabilities,
+    pub(super) may_overflow: bool,
+}
+
+/// A graph's plan under one tuning. Its weights are added to `pack`,
 /// and its shaders to `shaders`.
 pub(super) fn plan(
     graph: &Graph,
@@ -55,7 +62,7 @@ pub(super) fn plan(
     platform: &Platform,
     pack: &mut Pack,
     shaders: &mut Shaders,
-) -> Result<(Plan, Capabilities)> {
+) -> Result<Lowered> {
     let mut lowering = Lowering {
         graph,
         tuning,
@@ -104,7 +111,7 @@ pub(super) fn plan(
         step: placed.dispatches(step),
         sampler: sampler.map(|views| placed.sampler(&views, update)),
     };
-    Ok((plan, lowering.rules.needs))
+    Ok(Lowered { plan, needs: lowering.rules.needs, may_overflow: lowering.rules.may_overflow })
 }
 
 struct Lowering<'a> {
@@ -130,6 +137,7 @@ struct Pending {
     kernel: usize,
     workgroups: [u32; 3],
     flops: u64,
+    effort: u64,
     bindings: Vec<Binding>,
 }
 
@@ -305,10 +313,10 @@ impl<'a> Lowering<'a> {
     /// Checks a launch against the device's rules, and gives its kernel a number.
     fn pending(&mut self, launch: Launch) -> Result<Pending> {
         self.rules.admit(&self.label, &launch, self.pack)?;
-        let Launch { kernel, bindings, workgroups, flops, .. } = launch;
+        let Launch { kernel, bindings, workgroups, flops, effort, .. } = launch;
         let next = self.kernels.len();
         let kernel = *self.kernels.entry(kernel).or_insert(next);
-        Ok(Pending { label: self.label.clone(), kernel, workgroups, flops, bindings })
+        Ok(Pending { label: self.label.clone(), kernel, workgroups, flops, effort, bindings })
     }
 
     /// Places every allocation in a buffer. The dispatches from `first_step` on run repeatedly.
@@ -433,6 +441,7 @@ impl Placed<'_> {
             numbers,
             workgroups: pending.workgroups,
             flops: pending.flops,
+            effort: Some(pending.effort).filter(|&effort| effort > 0),
             result: pending.bindings.iter().position(writes_floats),
             bindings,
         }

@@ -21,17 +21,15 @@ mod shaders;
 pub mod shards;
 mod sharing;
 mod storage;
+mod variants;
 pub mod web;
-
-use std::collections::VecDeque;
 
 use diffc_ir::DType;
 use diffc_runtime::internal::{
-    self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize, Variant,
+    self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize,
 };
 
 pub use self::json::to_json_text;
-use self::lower::Role;
 use self::pack::Pack;
 pub use self::platform::{Adapter, Platform};
 use self::shaders::Shaders;
@@ -51,31 +49,7 @@ pub(crate) fn write_stage(
     let mut sizes = Vec::new();
     for instance in &stage.instances {
         let graph = &instance.graph;
-        let role = Role {
-            sampler: stage.sampler.as_ref(),
-            is_guided: instance.is_guided,
-            narrows: stage.traits.fits_f16 && storage != DType::F32,
-        };
-        let mut variants = Vec::new();
-        let mut tunings = VecDeque::from(platform.variants(graph, stage.traits));
-        while let Some(tuning) = tunings.pop_front() {
-            let (plan, needs) = lower::plan(graph, role, &tuning, platform, &mut pack, &mut shaders)?;
-            let file = format!("{name}/plan{}.{}.json", instance.suffix(), tuning.name());
-            folder.write_file(&file, to_json_text(&plan)?.as_bytes())?;
-            // Derived weights take more memory than the pack, so the loader gets a variant without them too.
-            if !plan.derived.is_empty() && tuning.has_lean_twin {
-                tunings.push_back(tuning.lean());
-            }
-            variants.push(Variant {
-                name: tuning.name(),
-                tuned_for: tuning.kind,
-                needs,
-                plan: file,
-                former_names: Vec::new(),
-                may_overflow: false,
-                trial: None,
-            });
-        }
+        let variants = variants::write(folder, stage, instance, platform, storage, &mut pack, &mut shaders)?;
         sizes.push(StageSize {
             picture: instance.picture,
             guided: instance.is_guided,

@@ -1,7 +1,7 @@
 //! A platform says which variants a compile makes, and which limits those must keep.
 //!
 //! The portable platform keeps to WebGPU's default limits, and has variants for GPUs and for software
-//! adapters, such as `hardware-subgroups-f16`, `hardware` and `software`. A native platform has the limits
+//! adapters, such as `hardware-half`, `hardware` and `software`. A native platform has the limits
 //! and features of one adapter. Both have the variant `hardware`, which needs no feature, so that a loader
 //! always has one to fall back on.
 
@@ -10,20 +10,21 @@ use diffc_passes::Limits;
 use diffc_runtime::internal::recipe::SamplerPorts;
 use diffc_runtime::internal::{
     AdapterKind, Capabilities, Coefficients, FLOP_BUDGET, MAX_BINDING_SIZE, MAX_BUFFER_SIZE,
-    MAX_WORKGROUP_BYTES, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature,
+    PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature,
 };
 
-use crate::kernels::{Choice, Features, Tuning, Winners};
+use crate::kernels::{Features, Tuning, Winners};
 use crate::{Error, Limit, Program, Result, Traits};
 
 /// The most attention scores in one stage. Each 4 Mi of them take three dispatches in its plan.
 const MAX_SCORES: u64 = 1 << 36;
 
-/// The workgroup memory that the largest tile of cooperative matrices takes.
-const MATRICES_WORKGROUP_BYTES: u64 = 24 << 10;
+/// The sides of cooperative matrices, each with the widest subgroup of the GPUs that have it. AMD's have 16 and
+/// Apple's have 8.
+const MATRICES: [(usize, usize); 2] = [(16, 64), (8, 32)];
 
-/// The widest subgroup that the schedule of cooperative matrices works with.
-const MATRICES_MOST_LANES: u32 = 64;
+/// The subgroups of NVIDIA's and Apple's GPUs.
+const NARROW_LANES: u32 = 32;
 
 /// The devices that an artifact is for.
 #[derive(Clone, Debug)]
@@ -53,14 +54,16 @@ impl Platform {
     pub fn portable() -> Self {
         let hardware = Tuning::hardware();
         let software = Tuning::software();
-        let features = Features { subgroups: true, f16: true, packed_dot: true, ..Features::default() };
-        let tunings = vec![
+        let features = Features { subgroups: true, packed_dot: true, ..Features::default() };
+        let mut tunings = Vec::from(MATRICES.map(|(side, lanes)| Tuning::on_matrices(side, lanes)));
+        tunings.extend([
+            Tuning::half(),
             hardware.using(features),
             hardware.with_packed_dot(),
             hardware,
             software.with_packed_dot(),
             software,
-        ];
+        ]);
         Self::new("portable", tunings, Capabilities::webgpu_default())
     }
 
@@ -87,23 +90,21 @@ impl Platform {
         for tuning in &self.tunings {
             let Some(tuning) = tuning.for_graph(graph, traits) else { continue };
             match variants.iter_mut().find(|earlier| earlier.name() == tuning.name()) {
-                Some(earlier) => earlier.has_lean_twin |= tuning.has_lean_twin,
+                Some(earlier) => earlier.has_twin |= tuning.has_twin,
                 None => variants.push(tuning),
             }
         }
+        // Where the graph allows no f16 products, a variant that is named for them has nothing to offer.
+        variants.sort_by_key(|tuning| tuning.uses.f16 && !tuning.takes_halves());
         variants
     }
 
-    /// Gives the tuner's winners to the variants for one kind of adapter. Cooperative matrices are not
-    /// faster on every GPU, so their variant comes first only once they have won.
+    /// Gives the tuner's winners to the variants for one kind of adapter.
     pub fn adopt(&mut self, kind: AdapterKind, winners: &Winners) {
         for tuning in &mut self.tunings {
             if tuning.kind == kind {
                 tuning.winners.clone_from(winners);
             }
-        }
-        if winners.values().any(Choice::uses_matrices) {
-            self.tunings.sort_by_key(|tuning| tuning.uses.matrices.is_none());
         }
     }
 
@@ -162,30 +163,29 @@ fn attention_scores(graph: &Graph) -> u64 {
 fn native_tunings(adapter: &Adapter) -> Vec<Tuning> {
     let capabilities = &adapter.capabilities;
     let has = |feature: &str| capabilities.features.iter().any(|offered| offered == feature);
-    let features = Features {
-        subgroups: has(SUBGROUPS),
-        f16: has(SHADER_F16),
-        packed_dot: has(PACKED_DOT),
-        ..Features::default()
-    };
+    let features = Features { subgroups: has(SUBGROUPS), packed_dot: has(PACKED_DOT), ..Features::default() };
+
+    let mut in_f16 = Vec::new();
+    if has(SHADER_F16) {
+        for (side, widest) in MATRICES {
+            if features.subgroups && has(&matrices_feature(side)) {
+                let is_narrow = capabilities.subgroup_size.is_some_and(|lanes| lanes <= NARROW_LANES);
+                in_f16.push(Tuning::on_matrices(side, if is_narrow { NARROW_LANES as usize } else { widest }));
+                break;
+            }
+        }
+        in_f16.push(Tuning::half());
+    }
+
     let hardware = Tuning::hardware();
-    let mut tunings = match adapter.kind {
-        AdapterKind::Hardware => vec![hardware.using(features), hardware.clone()],
+    match adapter.kind {
+        AdapterKind::Hardware => [in_f16, vec![hardware.using(features), hardware]].concat(),
         AdapterKind::Software => {
             let software = software_tuning(adapter);
             let with_dot = software.using(Features { packed_dot: features.packed_dot, ..software.uses });
-            vec![with_dot, software, hardware.using(Features::default())]
+            [vec![with_dot, software], in_f16, vec![hardware]].concat()
         }
-    };
-
-    let has_room = capabilities.limit(MAX_WORKGROUP_BYTES) >= MATRICES_WORKGROUP_BYTES;
-    let has_fixed_lanes = capabilities.subgroup_size.is_some_and(|lanes| lanes <= MATRICES_MOST_LANES);
-    let matrices = [16, 8].into_iter().find(|&side| has(&matrices_feature(side)));
-    if matrices.is_some() && features.f16 && has_room && has_fixed_lanes {
-        let subgroup_size = capabilities.subgroup_size;
-        tunings.push(hardware.using(Features { matrices, subgroup_size, ..features }));
     }
-    tunings
 }
 
 fn software_tuning(adapter: &Adapter) -> Tuning {

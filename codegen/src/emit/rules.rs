@@ -17,6 +17,8 @@ pub(super) struct Rules<'a> {
     graph: &'a Graph,
     platform: &'a Platform,
     pub(super) needs: Capabilities,
+    /// Whether any dispatch so far keeps values in f16 that may not fit.
+    pub(super) may_overflow: bool,
 }
 
 impl<'a> Rules<'a> {
@@ -26,7 +28,7 @@ impl<'a> Rules<'a> {
             subgroup_size: tuning.uses.subgroup_size,
             limits: BTreeMap::new(),
         };
-        Self { graph, platform, needs }
+        Self { graph, platform, needs, may_overflow: false }
     }
 
     /// Records that the work named `label` needs this amount of a limit. Fails if the target offers less.
@@ -41,6 +43,7 @@ impl<'a> Rules<'a> {
 
     /// Checks one dispatch's bindings, workgroups and loops, and records what it needs.
     pub(super) fn admit(&mut self, label: &str, launch: &Launch, pack: &Pack) -> Result<()> {
+        self.may_overflow |= launch.may_overflow;
         for binding in &launch.bindings {
             self.require(label, MAX_BINDING_SIZE, binding.bytes)?;
             if let Memory::Weight(index) = binding.memory {

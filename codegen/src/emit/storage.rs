@@ -32,8 +32,11 @@ impl Storing {
             }
         }
         let holders = holders(graph);
-        if narrows {
-            storing.halves = halves(graph, &holders, tuning.least_narrowed_bytes);
+        if let Some(least_bytes) = tuning.least_narrowed_bytes
+            && narrows
+            && !kernels::hides_nan(graph)
+        {
+            storing.halves = halves(graph, &holders, least_bytes, tuning.takes_halves());
         }
 
         let order = storing.run_order(graph);
@@ -146,14 +149,18 @@ fn is_view(op: &Op) -> bool {
 }
 
 /// The values to store as f16. They take at least `least_bytes` as f32, and are only ever used as factors of
-/// products: the inputs of float layers, gates, and a prompt's keys and values. Residuals, queries, the
-/// inputs of norms and the graph's outputs stay f32.
-fn halves(graph: &Graph, holders: &[Value], least_bytes: usize) -> HashSet<Value> {
+/// products: the inputs of float layers, gates, and a prompt's keys and values. If products are f16 anyway,
+/// so are all of attention's operands and its result. Residuals, the inputs of norms and the graph's outputs
+/// stay f32.
+fn halves(graph: &Graph, holders: &[Value], least_bytes: usize, takes_halves: bool) -> HashSet<Value> {
     let mut halves = HashSet::new();
     for value in graph.values() {
-        let can_store_f16 = matches!(graph[value].op, Op::Contract(_) | Op::LayerNorm { .. } | Op::ApplyNorm)
-            && graph.ty(value).dtype == DType::F32
-            && has_whole_quads(graph, value);
+        let is_writable = match graph[value].op {
+            Op::Contract(_) | Op::LayerNorm { .. } | Op::ApplyNorm => has_whole_quads(graph, value),
+            Op::Attention { heads, .. } => takes_halves && graph.shape(value)[2].is_multiple_of(4 * heads),
+            _ => false,
+        };
+        let can_store_f16 = is_writable && graph.ty(value).dtype == DType::F32;
         if can_store_f16 && 4 * elements(graph, value) >= least_bytes {
             halves.insert(value);
         }
@@ -161,7 +168,7 @@ fn halves(graph: &Graph, holders: &[Value], least_bytes: usize) -> HashSet<Value
     for value in graph.values() {
         let node = &graph[value];
         if !is_view(&node.op) {
-            for operand in f32_operands(graph, node) {
+            for operand in f32_operands(graph, node, takes_halves) {
                 halves.remove(&holders[operand.index()]);
             }
         }
@@ -173,11 +180,12 @@ fn halves(graph: &Graph, holders: &[Value], least_bytes: usize) -> HashSet<Value
 }
 
 /// The operands that a node needs at full precision.
-fn f32_operands(graph: &Graph, node: &Node) -> Vec<Value> {
+fn f32_operands(graph: &Graph, node: &Node, takes_halves: bool) -> Vec<Value> {
     let mut operands = Vec::new();
     for (position, &arg) in node.args.iter().enumerate() {
         let accepts_f16 = match node.op {
             Op::Contract(_) => true,
+            Op::Attention { .. } if takes_halves => position < 3,
             // A prompt's keys and values are those that were hoisted out of the step which reads them.
             Op::Attention { .. } => position > 0 && !node.hoisted && graph[arg].hoisted,
             _ => false,

@@ -5,11 +5,13 @@
 //! quads in range, so nothing relies on what a device does with an index outside a binding.
 //!
 //! An i8 view is bound as words, each of which is a quad. The bytes past its last column are zero. An f16
-//! view is bound as words too, so it needs no feature. An f16 view can be written only if it is aligned.
+//! view is bound as words too, so it needs no feature, except where a shader that has the type f16 reads it.
+//! An f16 view can be written only if it is aligned.
 
 use diffc_ir::{DType, List};
 
 use super::arithmetic::{ZERO, quotient, remainder, sum, times};
+use super::contraction::Stored;
 use super::shader::{Access, Shader, wgsl};
 use super::template::{offset, size};
 use super::view::{View, merged};
@@ -20,11 +22,23 @@ pub(super) const WIDEN: &str = "
         return vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y));
     }";
 
-pub(super) const NARROW: &str = "
-    // What f16 cannot hold becomes NaN, so that it fails the run and paints no wrong picture.
+/// `pack2x16float` may round either way, so the value is rounded before it. A shader may assume that no float
+/// is NaN, so the test is on bits.
+const NARROW: &str = "
+    // The nearest f16. What f16 cannot hold becomes NaN, so that it fails the run and paints no wrong picture.
     fn narrow(value: vec4f) -> vec2u {
-        let kept = clamp(value, vec4f(-65504.0), vec4f(65504.0));
-        return select(vec2u(0x7e007e00u), vec2u(pack2x16float(kept.xy), pack2x16float(kept.zw)), all(kept == value));
+        let bits = bitcast<vec4u>(value);
+        let fits = all((bits & vec4u(0x7fffffffu)) < vec4u(0x477ff000u));
+        let rounded = bitcast<vec4f>((bits + vec4u(0x1000u)) & vec4u(0xffffe000u));
+        return select(vec2u(0x7e007e00u), vec2u(pack2x16float(rounded.xy), pack2x16float(rounded.zw)), fits);
+    }";
+
+pub(super) const TO_HALF: &str = "
+    // A conversion may give 65,504 for anything larger. Such a quad gets a NaN, which spoils every sum that it is in.
+    fn to_half(value: vec4f) -> vec4h {
+        let largest = max(max(abs(value.x), abs(value.y)), max(abs(value.z), abs(value.w)));
+        let first = select(bitcast<u32>(value.x), 0x7fc00000u, largest > 65504.0);
+        return vec4h(vec4f(bitcast<f32>(first), value.yzw));
     }";
 
 /// A view bound to a shader.
@@ -39,6 +53,8 @@ pub(super) struct Bound {
     start: usize,
     /// If an i8 view is read and written as floats, this is its number of columns. `view` is then its words.
     packed: Option<usize>,
+    /// Whether the bound array's entries are `vec4h`.
+    is_typed_f16: bool,
 }
 
 impl Bound {
@@ -66,9 +82,10 @@ impl Bound {
                 Access::Read => bound.write_gather(shader, "vec4f"),
                 Access::ReadWrite => bound.write_scatter(shader),
             }
-        } else if view.dtype == DType::F16 {
+        } else if bound.stored() == Stored::PackedHalves {
             shader.define(WIDEN);
             if access == Access::ReadWrite {
+                shader.may_overflow = true;
                 shader.define(NARROW);
             }
         }
@@ -108,7 +125,9 @@ impl Bound {
             DType::F16 => "f16",
             DType::F32 => "",
         };
+        let is_typed_f16 = view.dtype == DType::F16 && width == 4 && access == Access::Read && shader.has_f16();
         let ty = match (view.dtype, width) {
+            _ if is_typed_f16 => "array<vec4h>",
             (DType::I8 | DType::F16, 1) => "array<u32>",
             (DType::I8, _) => "array<vec4u>",
             (DType::F16, _) => "array<vec2u>",
@@ -118,7 +137,7 @@ impl Bound {
         let view = if view.dtype == DType::I8 { view.words() } else { view.clone() };
         let start = shader.bind(name, ty, &view, access);
         shader.describe(&format!("{name}: {prefix}{}", List(&stored)));
-        Self { name: name.into(), view, instance_axes, width, start, packed: None }
+        Self { name: name.into(), view, instance_axes, width, start, packed: None, is_typed_f16 }
     }
 
     /// An expression for one element. If the view is f32, the expression can also be assigned to.
@@ -134,12 +153,26 @@ impl Bound {
 
     /// An expression for a quad.
     pub(super) fn quad(&self, row: &str, quad: &str) -> String {
+        self.stored().as_floats(&self.stored_quad(row, quad))
+    }
+
+    /// The form in which [`Self::stored_quad`] gives a quad.
+    pub(super) fn stored(&self) -> Stored {
         if self.packed.is_some() {
-            format!("vec4f({})", unpacked(&self.element(row, quad)))
-        } else if self.width == 1 {
+            Stored::Bytes
+        } else if self.is_typed_f16 {
+            Stored::Halves
+        } else if self.width == 4 && self.view.dtype == DType::F16 {
+            Stored::PackedHalves
+        } else {
+            Stored::Floats
+        }
+    }
+
+    /// An expression that only loads a quad, and does not convert it.
+    pub(super) fn stored_quad(&self, row: &str, quad: &str) -> String {
+        if self.width == 1 && self.packed.is_none() {
             format!("gather_{}({row}, {quad})", self.name)
-        } else if self.view.dtype == DType::F16 {
-            format!("widen({})", self.element(row, quad))
         } else {
             self.element(row, quad)
         }
@@ -256,6 +289,24 @@ fn coordinates(index: &str, axes: &[(usize, usize)], width: usize) -> Vec<String
         terms.push(times(&coordinate, stride / width));
     }
     terms
+}
+
+/// Binds the views of a product's left operand, and writes `load_left`, for which a place is a row. Gives the
+/// form of its quads. A lone view is read as it is stored, and several as [`write_joined_input`] reads them.
+pub(super) fn write_left_loader(shader: &mut Shader, sources: &[View]) -> Stored {
+    let (stored, value) = match sources {
+        [source] if source.dtype != DType::I8 => {
+            let bound = Bound::quads(shader, "input", source, Access::Read);
+            (bound.stored(), bound.stored_quad("place", "quad"))
+        }
+        _ => {
+            write_joined_input(shader, sources);
+            let stored = if sources[0].dtype == DType::I8 { Stored::Words } else { Stored::Floats };
+            (stored, "load_input(place, quad)".into())
+        }
+    };
+    wgsl!(shader, "\nfn load_left(place: u32, quad: u32) -> {} {{ return {value}; }}", stored.ty());
+    stored
 }
 
 /// Binds views that have the same rows, and writes `load_input(row, quad)`, which reads them as if they were

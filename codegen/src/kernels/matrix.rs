@@ -3,8 +3,7 @@
 
 use diffc_ir::{DType, List, Tensor};
 
-use super::access::unpacked;
-use super::contraction::Arithmetic;
+use super::contraction::Stored;
 use super::shader::{Access, Shader, wgsl};
 use super::template::size;
 use super::view::View;
@@ -72,27 +71,21 @@ impl BlockedMatrix {
     }
 
     /// Binds the matrix, which `matrix` views under its unblocked shape, and writes `load_right`.
-    /// `term` is the matrix's term for the problem's `k`.
-    pub(super) fn write_loader(
-        &self,
-        shader: &mut Shader,
-        matrix: &View,
-        term: &str,
-        arithmetic: Arithmetic,
-    ) {
+    /// Gives the form of its quads.
+    pub(super) fn write_loader(&self, shader: &mut Shader, matrix: &View) -> Stored {
         let blocked = self.shape();
         let terms = size(blocked[1]);
         let block_quads = Self::BLOCK / 4;
-        let result = arithmetic.weights();
-        let (stored, value) = match (arithmetic, matrix.dtype) {
-            (Arithmetic::Float, DType::F16) => {
-                ("vec2u", "vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y))".into())
-            }
-            (Arithmetic::Float, DType::I8) => ("u32", format!("vec4f({})", unpacked("stored"))),
-            _ => (result, "stored".into()),
+        let stored = match matrix.dtype {
+            _ if self.packing > 1 => Stored::Words,
+            DType::F32 => Stored::Floats,
+            DType::F16 if shader.has_f16() => Stored::Halves,
+            DType::F16 => Stored::PackedHalves,
+            DType::I8 => Stored::Bytes,
         };
+        let ty = stored.ty();
         let view = View::dense(matrix.memory, &blocked).stored_as(matrix.dtype);
-        shader.bind("weights", &format!("array<{stored}>"), &view, Access::Read);
+        shader.bind("weights", &format!("array<{ty}>"), &view, Access::Read);
         shader.describe(&format!(
             "weights: {}{}, stored in blocks as {}",
             matrix.dtype,
@@ -102,10 +95,10 @@ impl BlockedMatrix {
         wgsl!(
             shader,
             "
-            fn load_right(k: u32, quad: u32) -> {result} {{
-                let stored = weights[(quad / {block_quads}u * {terms} + {term}) * {block_quads}u + quad % {block_quads}u];
-                return {value};
+            fn load_right(k: u32, quad: u32) -> {ty} {{
+                return weights[(quad / {block_quads}u * {terms} + k) * {block_quads}u + quad % {block_quads}u];
             }}"
         );
+        stored
     }
 }

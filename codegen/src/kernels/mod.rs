@@ -21,6 +21,7 @@ mod arithmetic;
 mod attention;
 mod contraction;
 mod convolution;
+mod cooperative;
 mod cost;
 mod epilogue;
 mod group_norm;
@@ -34,6 +35,7 @@ mod sampler;
 mod shader;
 mod template;
 mod timestep;
+mod trial;
 mod tuning;
 mod view;
 
@@ -52,6 +54,8 @@ pub(crate) use self::shader::{Access, Binding, Kernel, LOOP_BUDGET, Launch};
 pub(crate) use self::template::{Gap, Hole, HoleKind};
 #[cfg(test)]
 pub(crate) use self::template::{Template, loop_bound, offset, size};
+pub(crate) use self::trial::trial;
+pub(crate) use self::tuning::hides_nan;
 pub use self::tuning::{Features, Tuning, Winners};
 pub(crate) use self::view::{Memory, View};
 use crate::Result;
@@ -131,7 +135,7 @@ pub(crate) fn compute(
                 norm = Some((coefficients, steps));
             }
             let length = operands.length.as_ref();
-            Convolution { sources, norm, weights, length, window, epilogue, output }.compute(tuning, queue)
+            Convolution { sources, norm, weights, length, window, epilogue, output, tuning }.compute(queue)
         }
         Op::Magnitudes => queue.launch(magnitudes::magnitudes(&args[0], output, tuning.team())),
         &Op::Moments { chunk } => queue.launch(group_norm::moments(args, chunk, output)),

@@ -50,6 +50,11 @@ pub(crate) struct Launch {
     pub(crate) loop_turns: usize,
     /// Only products count their arithmetic, since that of other kernels is small beside theirs.
     pub(crate) flops: u64,
+    /// The f32 FLOP that a GPU could do at its peak in the time that this takes, by the estimates. It counts
+    /// ragged tiles and the instructions that are not products, and no wait. It is zero without `flops`.
+    pub(crate) effort: u64,
+    /// Whether it keeps values in f16 that may not fit.
+    pub(crate) may_overflow: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +87,9 @@ pub(super) struct Shader {
     workgroups: [u32; 3],
     /// Kernels add to this for each loop that they write.
     pub(super) loop_turns: usize,
+    has_f16: bool,
+    /// Kernels set this where they store or multiply activations as f16.
+    pub(super) may_overflow: bool,
 }
 
 impl Shader {
@@ -97,6 +105,8 @@ impl Shader {
             bindings: Vec::new(),
             workgroups: [1; 3],
             loop_turns: 0,
+            has_f16: false,
+            may_overflow: false,
         };
         shader.describe(summary);
         shader
@@ -112,6 +122,22 @@ impl Shader {
     /// Enables an extension of WGSL.
     pub(super) fn enable(&mut self, extension: &str) {
         self.directives += &format!("enable {extension};\n");
+    }
+
+    /// Enables the type f16, for products. Views of f16 that are bound from now on are read as that type.
+    pub(super) fn enable_f16(&mut self) {
+        self.enable("f16");
+        self.has_f16 = true;
+        self.may_overflow = true;
+    }
+
+    pub(super) fn has_f16(&self) -> bool {
+        self.has_f16
+    }
+
+    /// Lets operations of a whole subgroup stand in a branch that not all of the workgroup takes.
+    pub(super) fn allow_divergence(&mut self) {
+        self.directives += "diagnostic(off, derivative_uniformity);\n";
     }
 
     /// Appends a function that several bindings may ask for, unless it is there already.
@@ -173,9 +199,11 @@ impl Shader {
         self.entry(index, count, lanes, "@builtin(subgroup_invocation_id) thread: u32");
     }
 
-    /// Opens an entry point like [`Self::workgroup_entry`], where `subgroup` numbers a thread's subgroup.
+    /// Opens an entry point like [`Self::workgroup_entry`], where `subgroup` numbers a thread's subgroup
+    /// and `lanes` is its size.
     pub(super) fn subgroups_entry(&mut self, index: &str, count: usize, threads: usize) {
-        self.entry(index, count, threads, &format!("{THREAD}, @builtin(subgroup_id) subgroup: u32"));
+        let builtins = "@builtin(subgroup_id) subgroup: u32, @builtin(subgroup_size) lanes: u32";
+        self.entry(index, count, threads, &format!("{THREAD}, {builtins}"));
     }
 
     fn entry(&mut self, index: &str, count: usize, threads: usize, builtins: &str) {
@@ -234,6 +262,8 @@ impl Shader {
             workgroups: self.workgroups,
             loop_turns: self.loop_turns,
             flops: 0,
+            effort: 0,
+            may_overflow: self.may_overflow,
         }
     }
 }

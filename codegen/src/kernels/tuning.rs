@@ -6,16 +6,17 @@
 //!
 //! ```
 //! # use diffc_codegen::{Features, Tuning};
-//! let features = Features { subgroups: true, f16: true, ..Features::default() };
-//! assert_eq!(Tuning::hardware().using(features).name(), "hardware-subgroups-f16");
+//! let features = Features { subgroups: true, ..Features::default() };
+//! assert_eq!(Tuning::hardware().using(features).name(), "hardware-subgroups");
 //! ```
 
 use std::collections::BTreeMap;
 
-use diffc_ir::{DType, Graph, Op};
+use diffc_ir::{Graph, Op, Pointwise};
 use diffc_runtime::internal::{AdapterKind, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature};
 
-use super::contraction::{Arithmetic, Problem, Schedule, Sharing};
+use super::contraction::{Problem, Schedule, Sharing};
+use super::cooperative::{Matrices, PARTS};
 use super::cost::Costs;
 use super::reduce::{Method, Team};
 use super::{Choice, Shape};
@@ -23,6 +24,16 @@ use crate::Traits;
 
 /// A GPU's [`Tuning::band_bytes`] for a stage that has large activations.
 const WIDE_BAND_BYTES: usize = 64 << 20;
+
+/// When a convolution's weights are transformed for a faster algorithm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Transforming {
+    /// Once, when the stage is loaded. They then take several times the memory that the pack does.
+    AtLoad,
+    /// Into scratch memory, just before each use.
+    AsNeeded,
+    Never,
+}
 
 /// The choices that were measured to be fastest, by the names of their shapes.
 pub type Winners = BTreeMap<String, Choice>;
@@ -38,12 +49,14 @@ pub struct Tuning {
     pub uses: Features,
     /// The tuner's choices, which come before the estimates.
     pub winners: Winners,
-    /// Whether weights may be transformed when they are loaded, which takes more memory.
-    pub(crate) derives: bool,
-    /// Whether a plan that derives weights gets a twin that derives none, for devices short of memory.
-    pub(crate) has_lean_twin: bool,
-    /// In a stage that fits f16, activations of this size or more may be stored as f16.
-    pub(crate) least_narrowed_bytes: usize,
+    pub(crate) transforming: Transforming,
+    /// The most that one convolution's transformed weights may take.
+    pub(crate) transformed_bytes: usize,
+    /// Whether it is a last resort, which gets a twin for what it may fail at. If its plan derives weights, the
+    /// twin is lean. If its plan may overflow on a GPU, the twin is wide.
+    pub(crate) has_twin: bool,
+    /// In a stage that fits f16, activations of this size or more may be stored as f16. A wide twin has none.
+    pub(crate) least_narrowed_bytes: Option<usize>,
     /// The schedules that the estimates choose from.
     pub(crate) schedules: Vec<Schedule>,
     /// Further schedules, which are used only where they were measured to be faster.
@@ -67,9 +80,9 @@ pub struct Features {
     pub subgroups: bool,
     /// The exact size that subgroups must have.
     pub subgroup_size: Option<u32>,
-    /// f16 weights are loaded and staged as they are.
+    /// Products are f16.
     pub f16: bool,
-    /// The side of the cooperative matrices. They need all of the above.
+    /// The side of the cooperative matrices. They need subgroups and f16.
     pub matrices: Option<usize>,
     /// Integer sums use `dot4I8Packed`.
     pub packed_dot: bool,
@@ -97,6 +110,10 @@ fn staged(rows: usize, quads: usize, team: [usize; 2], depth: usize) -> Schedule
     Schedule { rows, quads, team, sharing: Sharing::Workgroup { depth } }
 }
 
+fn halves(rows: usize, quads: usize, team: [usize; 2], depth: usize) -> Schedule {
+    Schedule { rows, quads, team, sharing: Sharing::Halves { depth } }
+}
+
 impl Tuning {
     /// For GPUs. It needs nothing beyond WebGPU's defaults.
     pub fn hardware() -> Self {
@@ -104,28 +121,57 @@ impl Tuning {
             family: "hardware".into(),
             kind: AdapterKind::Hardware,
             uses: Features::default(),
-            derives: true,
-            has_lean_twin: true,
-            least_narrowed_bytes: 4 << 20,
+            transforming: Transforming::AsNeeded,
+            transformed_bytes: 64 << 20,
+            has_twin: true,
+            least_narrowed_bytes: Some(4 << 20),
             winners: Winners::new(),
             schedules: vec![
+                staged(8, 2, [16, 8], 4),
                 staged(8, 2, [8, 8], 4),
+                staged(4, 2, [8, 8], 4),
                 staged(4, 1, [8, 8], 4),
                 staged(2, 1, [8, 8], 4),
+                staged(1, 1, [2, 32], 4),
                 staged(1, 1, [64, 1], 4),
             ],
-            alternatives: vec![
-                staged(8, 2, [16, 16], 2),
-                staged(8, 2, [16, 8], 3),
-                staged(4, 2, [16, 8], 4),
-                staged(4, 1, [16, 16], 4),
-            ],
+            alternatives: vec![staged(8, 2, [16, 16], 2), staged(4, 2, [16, 8], 4), staged(4, 1, [16, 16], 4)],
             reducers: 64,
             band_scores: 1 << 22,
             widest_tiled_head: 160,
             band_bytes: 16 << 20,
             costs: Costs::HARDWARE,
         }
+    }
+
+    /// For GPUs with `shader-f16`. Their products are f16, which many GPUs do two at a time.
+    ///
+    /// A thread has at most 32 sums, since each is held twice: in f16 for a run of terms, and in f32. Small
+    /// activations stay f32, because f16 would save them nothing.
+    pub(crate) fn half() -> Self {
+        let mut tuning = Self::hardware().using(Features { f16: true, ..Features::default() });
+        tuning.schedules.extend([
+            halves(8, 1, [16, 16], 8),
+            halves(8, 1, [8, 16], 8),
+            halves(4, 1, [8, 16], 8),
+            halves(4, 1, [8, 8], 8),
+        ]);
+        tuning.alternatives = vec![halves(8, 2, [16, 8], 4), halves(8, 2, [16, 16], 4), halves(4, 2, [32, 8], 8)];
+        Self { least_narrowed_bytes: Some(64 << 10), ..tuning }
+    }
+
+    /// For GPUs with cooperative matrices of this side, whose subgroups have at most `lanes` threads. That is
+    /// 32 or 64.
+    pub(crate) fn on_matrices(side: usize, lanes: usize) -> Self {
+        let mut tuning = Self::half();
+        tuning.uses = Features { subgroups: true, matrices: Some(side), ..tuning.uses };
+        // A subgroup holds at most 16 matrices of sums.
+        for tile_rows in [128, 64] {
+            if tile_rows <= 8 * side {
+                tuning.schedules.push(Schedule::matrices(side, lanes, tile_rows));
+            }
+        }
+        tuning
     }
 
     /// For software adapters. It needs nothing beyond WebGPU's defaults.
@@ -176,35 +222,44 @@ impl Tuning {
             reducers: lanes,
             widest_tiled_head: 0,
             band_bytes: 8 << 20,
+            transforming: Transforming::AtLoad,
+            // A derived weight must fit one binding, and this is WebGPU's default limit on a binding.
+            transformed_bytes: 128 << 20,
             costs: Costs::SOFTWARE,
             ..Self::hardware()
         }
     }
 
-    /// The same tuning with other features, and without a lean twin.
+    /// The same tuning with other features, and without a twin.
     pub fn using(&self, uses: Features) -> Self {
-        Self { uses, has_lean_twin: false, ..self.clone() }
+        Self { uses, has_twin: false, ..self.clone() }
     }
 
     /// The same tuning without derived weights.
     pub(crate) fn lean(&self) -> Self {
-        Self { derives: false, ..self.using(self.uses) }
+        Self { transforming: Transforming::Never, ..self.using(self.uses) }
+    }
+
+    /// The same tuning with every activation in f32.
+    pub(crate) fn wide(&self) -> Self {
+        Self { least_narrowed_bytes: None, ..self.using(self.uses) }
     }
 
     pub(crate) fn with_packed_dot(&self) -> Self {
         self.using(Features { packed_dot: true, ..self.uses })
     }
 
-    /// The same tuning for one graph, without the features that the graph has no use for.
-    ///
-    /// Cooperative matrices multiply f16 by f16. So their tuning is for no graph whose weights are all wider,
-    /// or whose activations may not fit.
+    /// The same tuning for one graph, without the features that the graph has no use for. A tuning with f16
+    /// products is for no stage whose activations may not fit.
     pub(crate) fn for_graph(&self, graph: &Graph, traits: Traits) -> Option<Self> {
-        let mut tuning = self.clone();
-        tuning.uses.f16 &= graph.values().any(|value| graph.ty(value).dtype == DType::F16);
-        tuning.uses.packed_dot &= graph.values().any(|value| matches!(graph[value].op, Op::IntContract(_)));
-        if tuning.uses.matrices.is_some() && !(tuning.uses.f16 && traits.fits_f16) {
+        if self.uses.f16 && !traits.fits_f16 {
             return None;
+        }
+        let mut tuning = self.clone();
+        tuning.uses.packed_dot &= graph.values().any(|value| matches!(graph[value].op, Op::IntContract(_)));
+        if hides_nan(graph) {
+            tuning.schedules.retain(|schedule| !schedule.takes_halves());
+            tuning.alternatives.retain(|schedule| !schedule.takes_halves());
         }
         if tuning.kind == AdapterKind::Hardware && traits.has_large_activations {
             tuning.band_bytes = WIDE_BAND_BYTES;
@@ -215,24 +270,51 @@ impl Tuning {
     /// The variant's name in an artifact.
     pub fn name(&self) -> String {
         let mut name = self.family.clone();
-        if self.uses.matrices.is_some() {
-            // Matrices need subgroups and f16, so the name leaves those out.
-            name += "-matrices";
-        } else {
-            if self.uses.subgroups {
-                name += "-subgroups";
-            }
-            if self.uses.f16 {
-                name += "-f16";
-            }
+        // Matrices need subgroups and f16, so their name leaves those out.
+        if let Some(side) = self.uses.matrices {
+            name += &format!("-matrices{side}");
+        } else if self.uses.f16 {
+            name += "-half";
+        } else if self.uses.subgroups {
+            name += "-subgroups";
         }
         if self.uses.packed_dot {
             name += "-dot";
         }
-        if !self.derives {
+        if self.transforming == Transforming::Never {
             name += "-lean";
         }
+        if self.least_narrowed_bytes.is_none() {
+            name += "-wide";
+        }
         name
+    }
+
+    /// The names under which the first release had the variant that this one replaces.
+    pub(crate) fn former_names(&self) -> Vec<String> {
+        let former: &[&str] = match self.name().as_str() {
+            "hardware" => &["hardware-lean"],
+            "hardware-subgroups" => &["hardware-subgroups-f16", "hardware-f16"],
+            "hardware-subgroups-dot" => &["hardware-subgroups-f16-dot"],
+            "hardware-matrices8" | "hardware-matrices16" => &["hardware-matrices", "hardware-matrices-dot"],
+            _ => &[],
+        };
+        former.iter().map(|&name| name.into()).collect()
+    }
+
+    /// Whether any of its products are f16.
+    pub(crate) fn takes_halves(&self) -> bool {
+        self.schedules.iter().any(|schedule| schedule.takes_halves())
+    }
+
+    /// The cooperative matrices that its schedules use, if any do.
+    pub(super) fn matrices(&self) -> Option<Matrices> {
+        for schedule in &self.schedules {
+            if let Sharing::Matrices { side } = schedule.sharing {
+                return Some(Matrices { side, lanes: schedule.threads() / PARTS });
+            }
+        }
+        None
     }
 
     /// The threads that share a reduction, and how they share it.
@@ -245,28 +327,16 @@ impl Tuning {
         Team { threads: self.reducers, method }
     }
 
-    /// The schedules that the estimates choose from for a problem.
-    pub(super) fn schedules(&self, problem: Problem) -> impl Iterator<Item = Schedule> {
-        let matrices = if problem.arithmetic == Arithmetic::HalfWeights { self.matrices() } else { None };
-        self.schedules.iter().copied().chain(matrices)
-    }
-
     /// Whether a choice's schedule is one of this variant's.
     pub fn offers(&self, Choice { schedule, .. }: &Choice) -> bool {
-        self.schedules.contains(schedule)
-            || self.alternatives.contains(schedule)
-            || self.matrices() == Some(*schedule)
-    }
-
-    fn matrices(&self) -> Option<Schedule> {
-        Some(Schedule::matrices(self.uses.matrices?, self.uses.subgroup_size? as usize))
+        self.schedules.contains(schedule) || self.alternatives.contains(schedule)
     }
 
     /// The schedule with the least estimated time for a problem.
-    pub(super) fn schedule(&self, problem: Problem) -> Schedule {
-        self.schedules(problem)
-            .min_by_key(|&schedule| self.costs.product(problem, schedule) as u64)
-            .unwrap_or(self.schedules[0])
+    pub(super) fn schedule(&self, problem: Problem, allows_halves: bool) -> Schedule {
+        let allowed = self.schedules.iter().filter(|schedule| allows_halves || !schedule.takes_halves());
+        let best = allowed.min_by_key(|&&schedule| self.costs.product(problem, schedule) as u64);
+        *best.unwrap_or(&self.schedules[0])
     }
 
     /// How to compute a contraction: by the tuner's winner if there is one, and else by the best estimate.
@@ -279,4 +349,18 @@ impl Tuning {
             _ => candidates[0],
         }
     }
+}
+
+/// Whether a graph has a function that can turn NaN into a number. An overflow of f16 shows as NaN, so such a
+/// graph could hide one, and nothing in it may be f16 but its weights.
+pub(crate) fn hides_nan(graph: &Graph) -> bool {
+    let hides = |function| matches!(function, Pointwise::Min | Pointwise::Max | Pointwise::Quantize);
+    for value in graph.values() {
+        let node = &graph[value];
+        let is_hiding = matches!(node.op, Op::Pointwise(function) if hides(function));
+        if is_hiding || node.epilogue.iter().any(|step| hides(step.function)) {
+            return true;
+        }
+    }
+    false
 }

@@ -61,6 +61,9 @@ pub struct Dispatch {
     /// Its arithmetic, where that is large, by which submissions are kept short.
     #[serde(default)]
     pub flops: u64,
+    /// The f32 FLOP that a GPU could do at its peak in the time that this takes, by the compiler's estimate.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub effort: Option<u64>,
     /// In the order of the shader's `@binding` numbers.
     pub bindings: Vec<Region>,
     /// Which of them it writes floats to, if any.

@@ -10,7 +10,7 @@ use super::{Attention, BAND_QUERIES, Mask, ranges, write_count};
 use crate::Result;
 use crate::kernels::access::Bound;
 use crate::kernels::arithmetic::clamped;
-use crate::kernels::contraction::{self, Arithmetic, Extent, Problem};
+use crate::kernels::contraction::{self, Arithmetic, Extent, Loaders, Problem, Stored};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::reduce::{Reduction, Team};
 use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
@@ -84,6 +84,7 @@ fn product(
         depth: left.quads(),
         arithmetic: Arithmetic::Float,
         counted: if matches!(mask, Mask::Counted(_)) { Some(keys) } else { None },
+        is_one_sum: false,
     };
     let mut terms = Bound::instanced(&mut shader, left_name, left, 2, Access::Read).quad("place", "quad");
     let term = clamped("k", problem.depth * 4, right.shape[2]);
@@ -104,7 +105,8 @@ fn product(
         fn load_right(k: u32, quad: u32) -> vec4f {{ return {}; }}",
         right.quad(&term, "quad"),
     );
-    contraction::write(shader, problem, tuning.schedule(problem))
+    let loaders = Loaders { left: Stored::Floats, right: Stored::Floats, is_padded: false };
+    contraction::write(shader, problem, loaders, tuning.schedule(problem, false))
 }
 
 /// The kernel that applies the softmax to each row of scores, in place. The mix may read past the last

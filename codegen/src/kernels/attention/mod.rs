@@ -1,7 +1,7 @@
 //! These kernels compute attention, `softmax(scale · queries × keysᵀ) × values`, for each item and head.
 //!
-//! There are two algorithms. `tiled` is one kernel that never stores a score, and it suits narrow heads on a
-//! GPU. `banded` stores the scores of some queries at a time, and it takes every other case. Both work in
+//! There are two algorithms. `tiled` is one kernel that never stores a score, and it suits all but the widest
+//! heads on a GPU. `banded` stores the scores of some queries at a time, and it takes every other case. Both work in
 //! bands, which are ranges of the heads and of the queries. For each band they queue these kernels:
 //!
 //! ```text
@@ -15,6 +15,8 @@
 //! If an input gives the number of keys, neither algorithm does any work for the keys after those.
 
 mod banded;
+mod matrices;
+mod registers;
 mod tiled;
 
 use std::ops::Range;
@@ -92,10 +94,9 @@ pub(super) fn attention(
         mask,
         scale,
     };
-    if channels / heads <= tuning.widest_tiled_head && whole.can_be_tiled() {
-        whole.tiled(queue)
-    } else {
-        whole.banded(tuning, queue)
+    match whole.tiled_kernel(tuning) {
+        Some(kernel) => whole.tiled(kernel, queue),
+        None => whole.banded(tuning, queue),
     }
 }
 

@@ -1,287 +1,209 @@
-//! Tiled attention is one kernel with an online softmax, which never stores a score.
+//! Tiled attention is one kernel with an online softmax, which never stores a score. A workgroup takes some
+//! queries of one head through all the keys, a tile of keys at a time. After each tile, the result so far is
+//! rescaled to the largest score so far.
 //!
-//! A thread keeps a query and its result in registers, and a workgroup stages keys and values a tile
-//! at a time. After every four keys, the result so far is rescaled to the largest score so far. A head
-//! that is too wide for one thread's registers is shared by several, which add up their parts of each score.
+//! `registers` and `matrices` are its two kernels. This module chooses one, and writes what they share. Scores
+//! are in powers of two, so that the exponential is `exp2`.
 
 use diffc_runtime::internal::FLOP_BUDGET;
 
-use super::{Attention, BAND_QUERIES, Mask, ranges, write_count};
+use super::{Attention, Mask, matrices, ranges, registers, write_count};
 use crate::Result;
-use crate::kernels::Queue;
 use crate::kernels::access::Bound;
-use crate::kernels::arithmetic::{clamped, plus, quotient, remainder};
+use crate::kernels::contraction::Stored;
 use crate::kernels::shader::{Access, LOOP_BUDGET, Launch, Shader, extents, wgsl};
-use crate::kernels::template::{loop_bound, offset, size};
+use crate::kernels::template::{offset, size};
+use crate::kernels::{Queue, Tuning};
 
-const THREADS: usize = 64;
-/// The most quads of a head that one thread holds.
-const MOST_THREAD_QUADS: usize = 16;
-/// The quads of workgroup memory for a tile. WebGPU's default is 1,024, and each thread takes one for
-/// `shares`.
-const TILE_QUADS: usize = 960;
-/// The most keys in a tile.
-const MOST_KEYS: usize = 16;
+/// A band has a multiple of this many queries, which is a whole number of either kernel's tiles.
+const BAND_QUERIES: usize = 128;
 
-/// How the work on one head is laid out.
+/// A score that no query sees. It is finite, since a shader may assume that every float is.
+pub(super) const UNSEEN: &str = "-1e30";
+
+/// With f16 factors a score's error grows with the score, and past this size the error would change weights
+/// by a quarter or more. Such a score counts as an overflow.
+const TRUSTED: &str = "
+    // Gives NaN, which fails the run, if the largest score is 512 or more. f16 is too coarse for such scores.
+    fn trusted(normaliser: f32, largest: f32) -> f32 {
+        let is_coarse = (bitcast<u32>(largest) & 0x7fffffffu) >= 0x44000000u;
+        return bitcast<f32>(select(bitcast<u32>(normaliser), 0x7fc00000u, is_coarse));
+    }";
+
+/// A kernel, and how it lays out its work.
 #[derive(Clone, Copy)]
-struct Tiling {
-    /// How many threads share a query.
-    parts: usize,
-    /// How many quads of the head each of those threads holds.
-    thread_quads: usize,
-    /// How many keys are in a tile.
-    keys: usize,
-    /// Whether a tile has room for the keys' values too. If not, the values are read from storage.
-    stages_values: bool,
+pub(super) enum Tiled {
+    Registers(registers::Tiling),
+    Matrices(matrices::Tiling),
+}
+
+/// The forms in which `load_queries`, `load_keys` and `load_values` give their quads.
+#[derive(Clone, Copy)]
+pub(super) struct Forms {
+    pub(super) queries: Stored,
+    pub(super) keys: Stored,
+    pub(super) values: Stored,
 }
 
 impl Attention<'_> {
-    fn tiling(&self) -> Tiling {
-        let parts = self.queries.quads().div_ceil(MOST_THREAD_QUADS).next_power_of_two();
-        let thread_quads = self.queries.quads().div_ceil(parts);
-        let pairs_that_fit = TILE_QUADS / (2 * parts * thread_quads);
-        // Keys are taken four at a time.
-        let keys = (pairs_that_fit / 4 * 4).clamp(4, MOST_KEYS);
-        Tiling { parts, thread_quads, keys, stages_values: pairs_that_fit >= 4 }
-    }
-
-    fn loop_turns(&self) -> usize {
-        let tile_keys = self.tiling().keys;
-        self.keys.shape[2].div_ceil(tile_keys) * (tile_keys / 4 + 2) + 1
-    }
-
-    /// Whether four keys fit a tile, and the loops keep to their budget. Partial attention cannot be tiled,
-    /// because one dispatch may not write two views of the same buffer.
-    pub(super) fn can_be_tiled(&self) -> bool {
-        let four_keys_fit = 4 * self.tiling().pitch() <= TILE_QUADS;
-        self.logarithms.is_none() && four_keys_fit && self.loop_turns() <= LOOP_BUDGET
-    }
-
-    fn flops_per_query(&self) -> usize {
-        4 * self.keys.rows() * self.keys.columns()
+    /// The kernel for this attention, if it can be tiled. Partial attention cannot be, because one dispatch
+    /// may not write two views of the same buffer.
+    pub(super) fn tiled_kernel(&self, tuning: &Tuning) -> Option<Tiled> {
+        if self.logarithms.is_some() || self.queries.columns() > tuning.widest_tiled_head {
+            return None;
+        }
+        let (kernel, turns) = match tuning.matrices().and_then(|units| matrices::Tiling::of(self, units)) {
+            Some(tiling) => (Tiled::Matrices(tiling), tiling.loop_turns(self.key_count())),
+            None => {
+                let tiling = registers::Tiling::of(self, tuning.takes_halves())?;
+                (Tiled::Registers(tiling), tiling.loop_turns(self.key_count()))
+            }
+        };
+        (turns <= LOOP_BUDGET).then_some(kernel)
     }
 
     /// Queues one dispatch for each band. A band has all heads, and about as many queries as one dispatch's
     /// budget of arithmetic allows.
-    pub(super) fn tiled(&self, queue: &mut dyn Queue) -> Result<()> {
+    pub(super) fn tiled(&self, kernel: Tiled, queue: &mut dyn Queue) -> Result<()> {
         let heads = 0..self.queries.shape[1];
-        let query_count = self.queries.shape[2];
-        let most_queries = (FLOP_BUDGET as usize / self.flops_per_query()).max(1);
+        let query_count = self.query_count();
+        let flops_per_query = 4 * self.keys.rows() * self.keys.columns();
+        let most_queries = (FLOP_BUDGET as usize / flops_per_query).max(1);
         let bands = query_count.div_ceil(most_queries);
         let band_queries = query_count.div_ceil(bands).next_multiple_of(BAND_QUERIES);
         for queries in ranges(query_count, band_queries) {
-            queue.launch(self.band(&heads, &queries).kernel())?;
+            let band = self.band(&heads, &queries);
+            let launch = match kernel {
+                Tiled::Registers(tiling) => registers::kernel(&band, tiling),
+                Tiled::Matrices(tiling) => matrices::kernel(&band, tiling),
+            };
+            queue.launch(Launch { flops: (flops_per_query * queries.len()) as u64, ..launch })?;
         }
         Ok(())
     }
 
-    fn kernel(&self) -> Launch {
-        let tiling = self.tiling();
-        let shape = &self.output.shape;
-        let key_count = self.keys.shape[2];
-        let suffix = self.epilogue.suffix(&self.output);
-        let name = format!("attention_{}_by_{key_count}{suffix}", extents(shape));
-        let summary = format!("Attention with an online softmax, {} keys at a time.", tiling.keys);
-        let mut shader = Shader::new(name, &summary);
+    pub(super) fn query_count(&self) -> usize {
+        self.queries.shape[2]
+    }
 
-        shader.lines("\nvar<private> instance: u32;");
-        self.write_loaders(&mut shader, tiling);
+    pub(super) fn key_count(&self) -> usize {
+        self.keys.shape[2]
+    }
+
+    /// The workgroups, if each takes this many queries of one head.
+    pub(super) fn workgroups(&self, tile_queries: usize) -> usize {
+        self.queries.shape[0] * self.queries.shape[1] * self.query_count().div_ceil(tile_queries)
+    }
+
+    /// The factor from a query's product with a key to its score.
+    pub(super) fn score_factor(&self) -> f32 {
+        self.scale * std::f32::consts::LOG2_E
+    }
+
+    /// A shader with `finish` and three loaders, each of which takes a token and a quad of the head. Past the
+    /// last token or quad, a loader repeats the last.
+    pub(super) fn tiled_shader(&self, summary: &str, takes_halves: bool) -> (Shader, Forms) {
+        let suffix = self.epilogue.suffix(&self.output);
+        let name = format!("attention_{}_by_{}{suffix}", extents(&self.output.shape), self.key_count());
+        let mut shader = Shader::new(name, summary);
+        if takes_halves {
+            shader.enable_f16();
+            shader.lines(TRUSTED);
+        }
+        shader.lines("\nvar<private> instance: u32;\nvar<private> key_end: u32;");
+
+        let last_query = size(self.query_count() - 1).to_string();
+        let last_quad = size(self.output.quads() - 1);
+        let mut write_loader = |name: &str, view, last_token: &str| {
+            let bound = Bound::instanced(&mut shader, name, view, 2, Access::Read);
+            let value = bound.stored_quad(&format!("min(token, {last_token})"), &format!("min(quad, {last_quad})"));
+            let stored = bound.stored();
+            stored.define(&mut shader, takes_halves);
+            wgsl!(shader, "fn load_{name}(token: u32, quad: u32) -> {} {{ return {value}; }}", stored.ty());
+            stored
+        };
+        let forms = Forms {
+            queries: write_loader("queries", &self.queries, &last_query),
+            keys: write_loader("keys", &self.keys, "key_end - 1u"),
+            values: write_loader("values", &self.values, "key_end - 1u"),
+        };
         self.epilogue.write_instanced(&mut shader, &self.output, 2);
         if let Mask::Counted(count) = self.mask {
-            write_count(&mut shader, count, key_count);
+            write_count(&mut shader, count, self.key_count());
         }
-        tiling.declare_workgroup_memory(&mut shader);
-
-        self.open(&mut shader, tiling);
-        wgsl!(shader, "\nfor (var first = 0u; first < end; first += {}u) {{", tiling.keys);
-        tiling.write_staging(&mut shader);
-        tiling.write_scores(&mut shader);
-        tiling.write_mixing(&mut shader);
-        shader.lines("}\nworkgroupBarrier();\n}\n");
-        self.write_stores(&mut shader, tiling);
-
-        shader.loop_turns += self.loop_turns();
-        Launch { flops: (self.flops_per_query() * shape[2]) as u64, ..shader.finish() }
+        (shader, forms)
     }
 
-    /// Writes `load_queries`, `load_keys` and `load_values`. Past the last token they repeat that token, and
-    /// past the head's last quad they give zeros.
-    fn write_loaders(&self, shader: &mut Shader, tiling: Tiling) {
-        let quads = self.output.quads();
-        let quad = clamped("quad", tiling.pitch(), quads);
-        for (name, view) in [("queries", &self.queries), ("keys", &self.keys), ("values", &self.values)] {
-            let token = format!("min(token, {})", size(view.shape[2] - 1));
-            let mut value = Bound::instanced(shader, name, view, 2, Access::Read).quad(&token, &quad);
-            if tiling.pitch() > quads {
-                value = format!("select(vec4f(), {value}, quad < {})", size(quads));
-            }
-            wgsl!(shader, "fn load_{name}(token: u32, quad: u32) -> vec4f {{ return {value}; }}");
-        }
-    }
-
-    /// Opens the entry point, and loads the thread's part of its query. The workgroup's loop over the keys
-    /// stops at `end`, and the query sees the first `visible` of them.
-    fn open(&self, shader: &mut Shader, tiling: Tiling) {
-        let all = size(self.keys.shape[2]);
+    /// Starts the entry point's body: sets `instance` and `key_end`, and declares `first_query` and `end`.
+    /// `end` is `key_end` as a value that a browser can see to be the same in every thread.
+    pub(super) fn locate_tile(&self, shader: &mut Shader, tile_queries: usize) {
         let end = match self.mask {
-            Mask::All | Mask::Causal { .. } => all.to_string(),
+            Mask::All | Mask::Causal { .. } => size(self.key_count()).to_string(),
             Mask::Counted(_) => "counted_keys()".into(),
         };
-        let visible = match self.mask {
-            Mask::All => all.to_string(),
-            Mask::Causal { first_query } => format!("min(query + {}, {all})", offset(first_query + 1)),
-            Mask::Counted(_) => "end".into(),
-        };
-
-        let shape = &self.output.shape;
-        let workgroup_queries = THREADS / tiling.parts;
-        let tiles = shape[2].div_ceil(workgroup_queries);
-        shader.workgroup_entry("tile", shape[0] * shape[1] * tiles, THREADS);
         wgsl!(
             shader,
             "instance = tile / {tiles};
-            let query = tile % {tiles} * {workgroup_queries}u + {};
-            let part = {};
+            let first_query = tile % {tiles} * {tile_queries}u;
             let end = {end};
-            let visible = vec4u({visible});
-            var largest = -1e30;
-            var total = 0.0;",
-            quotient("thread", tiling.parts),
-            remainder("thread", tiling.parts),
-            tiles = size(tiles),
+            key_end = end;",
+            tiles = size(self.query_count().div_ceil(tile_queries)),
         );
-        let scale = self.scale;
-        for i in 0..tiling.thread_quads {
-            let quad = tiling.quad(i);
-            wgsl!(shader, "let q{i} = load_queries(query, {quad}) * {scale:?}; var mixed{i} = vec4f();");
+    }
+
+    /// A `vec4u` of how many keys each of the four `queries` sees, unless every query sees all of every tile
+    /// of `tile_keys`.
+    pub(super) fn visible_keys(&self, queries: &str, tile_keys: usize) -> Option<String> {
+        match self.mask {
+            Mask::All if self.key_count().is_multiple_of(tile_keys) => None,
+            Mask::All | Mask::Counted(_) => Some("vec4u(end)".into()),
+            Mask::Causal { first_query } => Some(format!("min({queries} + {}, vec4u(end))", offset(first_query + 1))),
         }
     }
 
-    /// Divides the thread's part of the result by the softmax's denominator, and stores it.
-    fn write_stores(&self, shader: &mut Shader, tiling: Tiling) {
-        let query_count = size(self.output.shape[2]);
-        let quads = self.output.quads();
-        wgsl!(shader, "if query >= {query_count} {{ return; }}\nlet normaliser = 1.0 / total;");
-        for i in 0..tiling.thread_quads {
-            let quad = tiling.quad(i);
-            let call = format!("finish(query, {quad}, mixed{i} * normaliser);");
-            if (i + 1) * tiling.parts > quads {
-                wgsl!(shader, "if {quad} < {} {{ {call} }}", size(quads));
-            } else {
-                shader.lines(&call);
-            }
+    /// A statement that stores a quad of the result, if it is inside the result. The caller knows that it is
+    /// one of a tile's `tile_queries` queries, and that `quad` is below `quad_reach`.
+    pub(super) fn finish(&self, [query, quad, value]: [&str; 3], tile_queries: usize, quad_reach: usize) -> String {
+        let mut checks = Vec::new();
+        if !self.query_count().is_multiple_of(tile_queries) {
+            checks.push(format!("{query} < {}", size(self.query_count())));
         }
+        if quad_reach > self.output.quads() {
+            checks.push(format!("{quad} < {}", size(self.output.quads())));
+        }
+        let call = format!("finish({query}, {quad}, {value});");
+        if checks.is_empty() { call } else { format!("if {} {{ {call} }}", checks.join(" && ")) }
     }
 }
 
-impl Tiling {
-    /// The quads that one key takes in a tile. This may be more than the head has.
-    fn pitch(self) -> usize {
-        self.parts * self.thread_quads
+/// A matrix of quads that a workgroup loads together, in row-major order.
+#[derive(Clone, Copy)]
+pub(super) struct Slots {
+    pub(super) tokens: usize,
+    pub(super) quads: usize,
+    pub(super) threads: usize,
+}
+
+impl Slots {
+    /// How many quads a thread loads.
+    pub(super) fn rounds(self) -> usize {
+        (self.tokens * self.quads).div_ceil(self.threads)
     }
 
-    /// The names of the operands that go through workgroup memory.
-    fn staged(self) -> &'static [&'static str] {
-        if self.stages_values { &["keys", "values"] } else { &["keys"] }
-    }
-
-    /// An expression for the position in the head of the thread's quad number `index`.
-    fn quad(self, index: usize) -> String {
-        plus("part", index * self.parts)
-    }
-
-    /// An expression for the thread's quad number `index` of one of the four current keys, or of its value.
-    fn in_tile(self, name: &str, key: usize, index: usize) -> String {
-        format!("staged_{name}[{}]", plus("at", (key * self.thread_quads + index) * self.parts))
-    }
-
-    fn declare_workgroup_memory(self, shader: &mut Shader) {
-        for name in self.staged() {
-            wgsl!(shader, "var<workgroup> staged_{name}: array<vec4f, {}>;", self.keys * self.pitch());
-        }
-        if self.parts > 1 {
-            wgsl!(shader, "var<workgroup> shares: array<vec4f, {THREADS}>;");
+    /// Expressions for the token and the quad that a thread loads in one round.
+    pub(super) fn position(self, round: usize) -> [String; 2] {
+        let Self { quads, threads, .. } = self;
+        if threads.is_multiple_of(quads) {
+            [format!("thread / {quads}u + {}u", round * threads / quads), format!("thread % {quads}u")]
+        } else {
+            let slot = format!("(thread + {}u)", round * threads);
+            [format!("{slot} / {quads}u"), format!("{slot} % {quads}u")]
         }
     }
 
-    /// Makes the workgroup load the tile that starts at the key `first`.
-    fn write_staging(self, shader: &mut Shader) {
-        let pitch = self.pitch();
-        let slots = self.keys * pitch;
-        for name in self.staged() {
-            for start in (0..slots).step_by(THREADS) {
-                let slot = plus("thread", start);
-                let store = format!(
-                    "staged_{name}[{slot}] = load_{name}(first + {}, {});",
-                    quotient(&slot, pitch),
-                    remainder(&slot, pitch)
-                );
-                if start + THREADS > slots {
-                    wgsl!(shader, "if {slot} < {slots}u {{ {store} }}");
-                } else {
-                    shader.lines(&store);
-                }
-            }
-        }
-    }
-
-    /// Opens the loop over the tile, and gives `scores` for four keys.
-    fn write_scores(self, shader: &mut Shader) {
-        let pitch = self.pitch();
-        wgsl!(
-            shader,
-            "workgroupBarrier();
-            for (var key = 0u; key < {}; key += 4u) {{
-                let at = key * {pitch}u + part;
-                var dot0 = vec4f(); var dot1 = vec4f(); var dot2 = vec4f(); var dot3 = vec4f();",
-            loop_bound(self.keys)
-        );
-        for i in 0..self.thread_quads {
-            let mut line = String::new();
-            for key in 0..4 {
-                line += &format!("dot{key} = fma(q{i}, {}, dot{key}); ", self.in_tile("keys", key, i));
-            }
-            shader.lines(&line);
-        }
-        shader.lines("var scores = vec4f(1.0) * mat4x4f(dot0, dot1, dot2, dot3);");
-
-        // The threads that share a query add up their parts of the scores.
-        if self.parts > 1 {
-            let mut shares = Vec::new();
-            for part in 0..self.parts {
-                shares.push(format!("shares[{}]", plus("thread - part", part)));
-            }
-            wgsl!(
-                shader,
-                "shares[thread] = scores;\nworkgroupBarrier();\nscores = {};\nworkgroupBarrier();",
-                shares.join(" + ")
-            );
-        }
-    }
-
-    /// Rescales the result so far, and adds the four keys' values to it.
-    fn write_mixing(self, shader: &mut Shader) {
-        shader.lines(
-            "let seen = first + key + vec4u(0u, 1u, 2u, 3u) < visible;
-            scores = select(vec4f(largest), scores, seen);
-            let top = max(largest, max(max(scores.x, scores.y), max(scores.z, scores.w)));
-            let kept = exp(max(largest - top, -80.0));
-            let weights = select(vec4f(), exp(scores - top), seen);
-            largest = top;
-            total = total * kept + dot(weights, vec4f(1.0));",
-        );
-        for i in 0..self.thread_quads {
-            let mut sum = format!("mixed{i} * kept");
-            for key in 0..4 {
-                let value = if self.stages_values {
-                    self.in_tile("values", key, i)
-                } else {
-                    format!("load_values(first + key + {key}u, {})", self.quad(i))
-                };
-                sum = format!("fma(vec4f(weights[{key}]), {value}, {sum})");
-            }
-            wgsl!(shader, "mixed{i} = {sum};");
-        }
+    /// A statement that runs `store` if the thread has a quad in this round.
+    pub(super) fn guarded(self, round: usize, store: &str) -> String {
+        let left = self.tokens * self.quads - round * self.threads;
+        if left < self.threads { format!("if thread < {left}u {{ {store} }}") } else { store.into() }
     }
 }

@@ -1,122 +1,135 @@
 //! This schedule uses wgpu's cooperative matrices, which run on a GPU's matrix units.
 //!
-//! Both operands are staged as f16, and sums are f32. Each of four subgroups holds 2×2 matrices of the tile.
-//! WGSL hides which thread holds which element of a matrix, so the sums reach the epilogue through workgroup
-//! memory.
+//! Both operands are staged as f16, and sums are f32. The tile is cut into 2×2 parts, and a subgroup holds
+//! the sums of one part. WGSL hides which thread holds which element of a matrix, so the sums reach the
+//! epilogue through workgroup memory, one matrix of each part at a time.
 
 use super::Tile;
-use super::staged::{stage_all, write_fetches};
-use crate::kernels::access::{NARROW, WIDEN};
+use super::staging::Staging;
 use crate::kernels::arithmetic::plus;
+use crate::kernels::cooperative::{Matrices, PARTS};
 use crate::kernels::shader::{Shader, wgsl};
-use crate::kernels::template::loop_bound;
 
 /// The quads of terms that are staged at a time.
-const STAGE: usize = 8;
-const TERMS: usize = 4 * STAGE;
+pub(super) const DEPTH: usize = 8;
 
-/// The row and the column of each of a subgroup's four matrices.
-const CORNERS: [(usize, usize); 4] = [(0, 0), (0, 1), (1, 0), (1, 1)];
+/// The matrices of one part.
+#[derive(Clone, Copy)]
+struct Part {
+    matrices: Matrices,
+    /// How many lie down the part, across it, and along a stage's terms.
+    down: usize,
+    across: usize,
+    steps: usize,
+}
 
 /// `side` is the side of one cooperative matrix.
 pub(super) fn write(shader: &mut Shader, tile: Tile, side: usize) {
-    shader.enable("wgpu_cooperative_matrix");
-    write_staging_functions(shader, tile, side);
+    let schedule = tile.schedule;
+    let matrices = Matrices { side, lanes: schedule.threads() / PARTS };
+    let part = Part {
+        matrices,
+        down: schedule.tile_rows() / 2 / side,
+        across: 4 * schedule.tile_quads() / 2 / side,
+        steps: 4 * DEPTH / side,
+    };
+    let staging = Staging::new(tile, DEPTH);
+    matrices.prepare(shader);
+    declare_workgroup_memory(shader, part);
+    staging.write_functions(shader);
 
     tile.open(shader);
-    wgsl!(shader, "let top = subgroup / 2u * {0}u;\nlet left = subgroup % 2u * {0}u;", 2 * side);
-    for (y, x) in CORNERS {
-        wgsl!(shader, "var sum{y}_{x} = {}();", matrix_type(side, "f32", "C"));
+    matrices.take_part(shader);
+    shader.lines("let down = part / 2u;\nlet across = part % 2u;");
+    for y in 0..part.down {
+        for x in 0..part.across {
+            wgsl!(shader, "var sum{y}_{x} = {};", matrices.zeros());
+        }
     }
-    let stages = stage_all(shader, tile, STAGE);
-    for term in (0..TERMS).step_by(side) {
-        write_products(shader, side, term);
-    }
-    shader.lines("workgroupBarrier();\n}\n");
-    write_stores(shader, tile, side);
-
-    let result_quads = 4 * side * side;
-    shader.loop_turns += stages + result_quads / tile.schedule.threads() + 2;
+    staging.write_loop(shader, |shader| multiply(shader, part));
+    write_stores(shader, tile, part);
 }
 
-fn matrix_type(side: usize, element: &str, role: &str) -> String {
-    format!("coop_mat{side}x{side}<{element}, {role}>")
-}
-
-/// Declares the workgroup's memory, and writes `stage_left` and `stage_right`, which fill it.
-fn write_staging_functions(shader: &mut Shader, tile: Tile, side: usize) {
-    let width = 4 * side;
-    shader.define(WIDEN);
-    shader.define(NARROW);
-    write_fetches(shader, tile, STAGE);
+/// Each matrix has an array of its own in workgroup memory, in which its rows lie end to end.
+fn declare_workgroup_memory(shader: &mut Shader, part: Part) {
+    let Part { matrices, down, across, steps } = part;
+    let side = matrices.side;
+    let area = side * side;
+    let side_quads = side / 4;
     wgsl!(
         shader,
         "
-        var<workgroup> left_tile: array<f16, {0}>;
-        var<workgroup> right_tile: array<f16, {0}>;
-        var<workgroup> sums: array<f32, {1}>;
+        var<workgroup> left_tile: array<array<array<array<f16, {area}>, {steps}>, {down}>, 2>;
+        var<workgroup> right_tile: array<array<array<array<f16, {area}>, {across}>, {steps}>, 2>;
+        var<workgroup> sums: array<array<f32, {area}>, {PARTS}>;
 
-        fn stage_left(first_row: u32, first_term: u32, slot: u32) {{
-            let value = vec4h(widen(narrow(fetch_left(first_row, first_term, slot))));
-            {2}
+        fn stage_left(row: u32, quad: u32, terms: vec4h) {{
+            let matrix = &left_tile[row / {}u][row / {side}u % {down}u][quad / {side_quads}u];
+            {}
         }}
 
-        fn stage_right(first_quad: u32, first_term: u32, slot: u32) {{
-            let value = fetch_right(first_quad, first_term, slot);
-            {3}
-        }}",
-        width * TERMS,
-        width * width,
-        scatter("left_tile"),
-        scatter("right_tile"),
-    );
-}
-
-/// Statements that store the quad `value` in four elements of an array.
-fn scatter(array: &str) -> String {
-    let mut statements = String::new();
-    for lane in 0..4 {
-        statements += &format!("{array}[{}] = value[{lane}]; ", plus("slot * 4u", lane));
-    }
-    statements
-}
-
-/// Adds `side` of the staged terms, from `term` on, to the subgroup's four matrices.
-fn write_products(shader: &mut Shader, side: usize, term: usize) {
-    let width = 4 * side;
-    let left_type = matrix_type(side, "f16", "A");
-    let right_type = matrix_type(side, "f16", "B");
-    shader.lines("{");
-    for i in 0..2 {
-        let left_start = plus(&format!("top * {TERMS}u"), i * side * TERMS + term);
-        let right_start = plus("left", term * width + i * side);
-        wgsl!(shader, "let a{i} = coopLoadT<{left_type}>(&left_tile[{left_start}], {TERMS}u);");
-        wgsl!(shader, "let b{i} = coopLoadT<{right_type}>(&right_tile[{right_start}], {width}u);");
-    }
-    for (y, x) in CORNERS {
-        wgsl!(shader, "sum{y}_{x} = coopMultiplyAdd(a{y}, b{x}, sum{y}_{x});");
-    }
-    shader.lines("}");
-}
-
-/// Moves the matrices to workgroup memory, from where the threads hand each quad to `finish`.
-fn write_stores(shader: &mut Shader, tile: Tile, side: usize) {
-    let width = 4 * side;
-    let threads = tile.schedule.threads();
-    for (y, x) in CORNERS {
-        let place = plus(&format!("top * {width}u + left"), (y * width + x) * side);
-        wgsl!(shader, "coopStoreT(sum{y}_{x}, &sums[{place}], {width}u);");
-    }
-    wgsl!(
-        shader,
-        "workgroupBarrier();
-        for (var slot = thread; slot < {}; slot += {threads}u) {{
-            let row = first_row + slot / {side}u;
-            let quad = first_quad + slot % {side}u;
-            let at = slot * 4u;
+        fn stage_right(term: u32, quad: u32, columns: vec4h) {{
+            let matrix = &right_tile[quad / {}u][term / {side}u][quad / {side_quads}u % {across}u];
             {}
         }}",
-        loop_bound(width * side),
-        tile.finish("row", "quad", "vec4f(sums[at], sums[at + 1u], sums[at + 2u], sums[at + 3u])", "")
+        down * side,
+        matrices.store_quad("(*matrix)", "row", "quad", "terms"),
+        across * side_quads,
+        matrices.store_quad("(*matrix)", "term", "quad", "columns"),
     );
+}
+
+fn multiply(shader: &mut Shader, part: Part) {
+    let matrices = part.matrices;
+    for step in 0..part.steps {
+        shader.lines("if has_part {");
+        for x in 0..part.across {
+            wgsl!(shader, "let b{x} = {};", matrices.right(&format!("right_tile[across][{step}][{x}]")));
+        }
+        for y in 0..part.down {
+            wgsl!(shader, "let a{y} = {};", matrices.left(&format!("left_tile[down][{y}][{step}]")));
+            for x in 0..part.across {
+                wgsl!(shader, "sum{y}_{x} = coopMultiplyAdd(a{y}, b{x}, sum{y}_{x});");
+            }
+        }
+        shader.lines("}");
+    }
+}
+
+/// Hands the sums to `finish`. In each round the workgroup has one matrix of each part, and the threads take
+/// those matrices' quads in order.
+fn write_stores(shader: &mut Shader, tile: Tile, part: Part) {
+    let side = part.matrices.side;
+    let side_quads = side / 4;
+    let matrix_quads = side * side_quads;
+    let all_quads = PARTS * matrix_quads;
+    let threads = tile.schedule.threads();
+    for y in 0..part.down {
+        for x in 0..part.across {
+            wgsl!(shader, "if has_part {{ coopStoreT(sum{y}_{x}, &sums[part][0], {side}u); }}");
+            shader.lines("workgroupBarrier();");
+            for first in (0..all_quads).step_by(threads) {
+                let guard = if first + threads > all_quads {
+                    format!("if thread < {}u ", all_quads - first)
+                } else {
+                    String::new()
+                };
+                let row = format!("first_row + owner / 2u * {}u + at / {side}u", part.down * side);
+                let quad = format!("first_quad + owner % 2u * {}u + at % {side}u / 4u", part.across * side_quads);
+                let sums = "whole(vec4f(sums[owner][at], sums[owner][at + 1u], sums[owner][at + 2u], sums[owner][at + 3u]))";
+                wgsl!(
+                    shader,
+                    "{guard}{{
+                        let slot = {};
+                        let owner = slot / {matrix_quads}u;
+                        let at = slot % {matrix_quads}u * 4u;
+                        {}
+                    }}",
+                    plus("thread", first),
+                    tile.finish(&plus(&row, y * side), &plus(&quad, x * side_quads), sums, ""),
+                );
+            }
+            shader.lines("workgroupBarrier();");
+        }
+    }
 }

@@ -7,53 +7,84 @@
 //!
 //! - `locate(row, tap) -> u32` gives the place of a row of the left operand. A tap is one position of a
 //!   convolution's window, and a plain product has one tap.
-//! - `load_left(place, quad) -> vec4f` gives four consecutive terms of the sum, with zeros past its end.
-//! - `load_right(k, quad) -> vec4f` gives four consecutive columns for term `k`, counted over all taps.
+//! - `load_left(place, quad)` gives four consecutive terms of the sum, with zeros past its end.
+//! - `load_right(k, quad)` gives four consecutive columns for term `k`, counted over all taps.
 //! - `finish(row, quad, sums)` stores four consecutive columns.
 //!
-//! A plain product is written like this:
-//!
-//! ```text
-//! let terms = left.quad("place", "quad");
-//! let columns = right.quad("k", "quad");
-//! wgsl!(shader, "fn locate(row: u32, tap: u32) -> u32 {{ return row; }}");
-//! wgsl!(shader, "fn load_left(place: u32, quad: u32) -> vec4f {{ return {terms}; }}");
-//! wgsl!(shader, "fn load_right(k: u32, quad: u32) -> vec4f {{ return {columns}; }}");
-//! epilogue.write(&mut shader, output);
-//! queue.launch(contraction::write(shader, problem, tuning.schedule(problem)))
-//! ```
+//! The two loaders give their quads as they are stored, and [`Loaders`] says how that is. `trial` has the
+//! shortest example of a product.
 //!
 //! If the problem has several instances, the variable `instance` tells the functions which product they are
 //! called for. A problem with a counted [`Extent`] needs one more function, which that type names. With
-//! integer [`Arithmetic`], the loaders give `vec4u`s, and the caller adds `load_zero_points(quad) -> vec4i`.
+//! integer [`Arithmetic`], the caller adds `load_zero_points(quad) -> vec4i`.
 
 mod direct;
 mod matrices;
+mod operand;
 mod schedule;
 mod staged;
+mod staging;
 mod sums;
 
+use self::operand::BYTE_SCALE;
+pub(super) use self::operand::{Loaders, Stored};
 pub(super) use self::schedule::{Extent, Problem};
 pub(crate) use self::schedule::{Schedule, Sharing};
-pub(super) use self::sums::Arithmetic;
+pub(super) use self::staged::pitch;
+pub(super) use self::sums::{Arithmetic, write_accumulate};
 use super::arithmetic::{plus, quotient, remainder, times};
+use super::cost::{Busy, UNIT_FLOPS};
 use super::shader::{Launch, Shader, wgsl};
 use super::template::{loop_bound, size};
 
+/// On a GPU, consecutive workgroups go down this many tiles before they move across. The tiles that run
+/// together then form a block, and share more of their operands in the cache than a row of tiles does.
+const BLOCK_TILES: usize = 8;
+
+/// A sum that went through f16 is an overflow from this size on. A device that saturates at 65,504, and
+/// gives no infinity, is then caught too.
+const CHECKED: &str = "
+    // A sum of 32,768 or more may have overflowed on its way, so it becomes NaN and fails the run.
+    fn checked(sums: vec4f) -> vec4f {
+        let bits = bitcast<vec4u>(sums);
+        return bitcast<vec4f>(select(bits, vec4u(0x7fc00000u), (bits & vec4u(0x7fffffffu)) >= vec4u(0x47000000u)));
+    }";
+
+/// An empty shader for a product under this schedule.
+pub(super) fn shader(name: String, summary: &str, schedule: Schedule) -> Shader {
+    let mut shader = Shader::new(name, summary);
+    if schedule.takes_halves() {
+        shader.enable_f16();
+    }
+    shader
+}
+
 /// Adds the entry point to a shader that has the four functions.
-pub(super) fn write(mut shader: Shader, problem: Problem, schedule: Schedule) -> Launch {
+pub(super) fn write(mut shader: Shader, problem: Problem, loaders: Loaders, schedule: Schedule) -> Launch {
     shader.describe(&schedule.to_string());
     if problem.instances > 1 {
         shader.lines("\nvar<private> instance: u32;");
     }
-    problem.arithmetic.write(&mut shader);
-    let tile = Tile { problem, schedule };
+    loaders.left.define(&mut shader, schedule.takes_halves());
+    loaders.right.define(&mut shader, schedule.takes_halves());
+    let tile = Tile { problem, loaders, schedule };
     match schedule.sharing {
-        Sharing::None | Sharing::Subgroup => direct::write(&mut shader, tile),
-        Sharing::Workgroup { depth } => staged::write(&mut shader, tile, depth),
+        Sharing::None | Sharing::Subgroup => {
+            problem.arithmetic.write(&mut shader);
+            direct::write(&mut shader, tile);
+        }
+        Sharing::Workgroup { depth } => {
+            problem.arithmetic.write(&mut shader);
+            staged::write(&mut shader, tile, depth);
+        }
+        Sharing::Halves { depth } => {
+            write_accumulate(&mut shader, "vec4h");
+            shader.lines(CHECKED);
+            staged::write(&mut shader, tile, depth);
+        }
         Sharing::Matrices { side } => matrices::write(&mut shader, tile, side),
     }
-    Launch { flops: problem.flops(), ..shader.finish() }
+    Launch { flops: problem.flops(), effort: tile.effort(), ..shader.finish() }
 }
 
 /// A tile is the part of the result that one workgroup computes. Its methods write the parts of an entry
@@ -64,13 +95,45 @@ pub(super) fn write(mut shader: Shader, problem: Problem, schedule: Schedule) ->
 #[derive(Clone, Copy)]
 struct Tile {
     problem: Problem,
+    loaders: Loaders,
     schedule: Schedule,
 }
 
 impl Tile {
+    /// The dispatch's [`Launch::effort`].
+    fn effort(self) -> u64 {
+        let Self { problem, schedule, .. } = self;
+        let Some(depth) = schedule.stage_depth() else { return 0 };
+        let busy = Busy::of(problem, schedule, depth);
+        let threads = schedule.workgroups(problem) * schedule.threads();
+        let products = problem.arithmetic.instructions() as f64;
+        (threads as f64 * (products * busy.arithmetic).max(busy.workgroup_memory) * UNIT_FLOPS) as u64
+    }
+
+    /// The type of the quads that are multiplied.
+    fn factors(self) -> &'static str {
+        if self.schedule.takes_halves() { "vec4h" } else { self.problem.arithmetic.terms() }
+    }
+
+    /// An expression for the left operand's quad, given a quad of the instance's own terms.
+    fn left_quad(self, quad: &str) -> String {
+        if self.problem.is_one_sum {
+            format!("instance * {} + {quad}", size(self.problem.depth))
+        } else {
+            quad.into()
+        }
+    }
+
+    /// An expression for the `k` of the instance's first term under a tap.
+    fn first_k(self, tap: &str) -> String {
+        let Problem { instances, depth, is_one_sum, .. } = self.problem;
+        let range = if is_one_sum { &format!("{} + instance", times(tap, instances)) } else { tap };
+        times(range, 4 * depth)
+    }
+
     /// Opens the entry point, with `first_row` and `first_quad` at the workgroup's tile.
     fn open(self, shader: &mut Shader) {
-        let Self { problem, schedule } = self;
+        let Self { problem, schedule, .. } = self;
         let [row_tiles, quad_tiles] = schedule.tiles(problem);
         let count = schedule.workgroups(problem);
         match schedule.sharing {
@@ -81,11 +144,19 @@ impl Tile {
         if problem.instances > 1 {
             wgsl!(shader, "instance = {};", quotient("tile", row_tiles * quad_tiles));
         }
+        let is_blocked =
+            schedule.stage_depth().is_some() && quad_tiles > BLOCK_TILES && row_tiles.is_multiple_of(BLOCK_TILES);
+        let block = if is_blocked { BLOCK_TILES } else { 1 };
+        let across = quotient("tile", block);
+        let mut down = remainder(&quotient(&across, quad_tiles), row_tiles / block);
+        if is_blocked {
+            down = format!("{} + {}", times(&down, block), remainder("tile", block));
+        }
         wgsl!(
             shader,
             "let first_row = {};\nlet first_quad = {};",
-            times(&remainder(&quotient("tile", quad_tiles), row_tiles), schedule.tile_rows()),
-            times(&remainder("tile", quad_tiles), schedule.tile_quads())
+            times(&down, schedule.tile_rows()),
+            times(&remainder(&across, quad_tiles), schedule.tile_quads())
         );
         match problem.counted {
             Some(Extent::Quads) => shader.lines("if first_quad >= counted_quads() { return; }"),
@@ -102,16 +173,22 @@ impl Tile {
 
     /// Declares `sum{row}_{quad}` for each of the thread's quads, and for integers `row_sum{row}` too.
     fn declare_sums(self, shader: &mut Shader) {
-        let Self { problem, schedule } = self;
-        for row in 0..schedule.rows {
-            let mut sums = Vec::new();
-            for quad in 0..schedule.quads {
-                sums.push(format!("var sum{row}_{quad} = {}();", problem.arithmetic.sums()));
-            }
-            shader.lines(&sums.join(" "));
-            if self.has_row_sums() {
+        self.each_sum(shader, |sum| format!("var sum{sum} = {}();", self.problem.arithmetic.sums()));
+        if self.has_row_sums() {
+            for row in 0..self.schedule.rows {
                 wgsl!(shader, "var row_sum{row} = 0;");
             }
+        }
+    }
+
+    /// Writes a statement for each of the thread's quads, given the end of its name: `{row}_{quad}`.
+    fn each_sum(self, shader: &mut Shader, statement: impl Fn(&str) -> String) {
+        for row in 0..self.schedule.rows {
+            let mut statements = Vec::new();
+            for quad in 0..self.schedule.quads {
+                statements.push(statement(&format!("{row}_{quad}")));
+            }
+            shader.lines(&statements.join(" "));
         }
     }
 
@@ -135,9 +212,9 @@ impl Tile {
         [row_tiles * self.schedule.tile_rows(), quad_tiles * self.schedule.tile_quads()]
     }
 
-    /// Adds four terms to every sum. Row `r`'s terms are in `a{r}`, and `right` gives a term's
-    /// values for one of the thread's quads.
-    fn accumulate(self, shader: &mut Shader, right: impl Fn(usize, usize) -> String) {
+    /// Adds four terms to the variables `{sums}{row}_{quad}`. Row `r`'s terms are in `a{r}`, and `right`
+    /// gives a term's values for one of the thread's quads.
+    fn accumulate(self, shader: &mut Shader, sums: &str, right: impl Fn(usize, usize) -> String) {
         if self.has_row_sums() {
             for row in 0..self.schedule.rows {
                 wgsl!(shader, "row_sum{row} += total(a{row});");
@@ -146,13 +223,10 @@ impl Tile {
         for quad in 0..self.schedule.quads {
             shader.lines("{");
             for term in 0..4 {
-                match self.problem.arithmetic {
-                    Arithmetic::HalfWeights => wgsl!(shader, "let b{term} = vec4f({});", right(term, quad)),
-                    _ => wgsl!(shader, "let b{term} = {};", right(term, quad)),
-                }
+                wgsl!(shader, "let b{term} = {};", right(term, quad));
             }
             for row in 0..self.schedule.rows {
-                wgsl!(shader, "sum{row}_{quad} = accumulate(sum{row}_{quad}, a{row}, b0, b1, b2, b3);");
+                wgsl!(shader, "{sums}{row}_{quad} = accumulate({sums}{row}_{quad}, a{row}, b0, b1, b2, b3);");
             }
             shader.lines("}");
         }
@@ -160,7 +234,16 @@ impl Tile {
 
     /// A statement that hands one quad of sums to `finish`, if the quad lies inside the problem.
     fn finish(self, row: &str, quad: &str, sums: &str, row_sum: &str) -> String {
-        let sums = if self.has_row_sums() { &format!("corrected({sums}, {row_sum}, {quad})") } else { sums };
+        let mut sums = sums.to_owned();
+        if self.has_row_sums() {
+            sums = format!("corrected({sums}, {row_sum}, {quad})");
+        }
+        if matches!(self.schedule.sharing, Sharing::Halves { .. }) {
+            sums = format!("checked({sums})");
+        }
+        if self.schedule.takes_halves() && self.loaders.right == Stored::Bytes {
+            sums = format!("{sums} * {BYTE_SCALE:?}");
+        }
         let call = format!("finish({row}, {quad}, {sums});");
 
         let [row_reach, quad_reach] = self.reach();

@@ -5,7 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Arithmetic;
+use super::{Arithmetic, matrices};
+use crate::kernels::cooperative::PARTS;
 
 /// `instances` products of a `rows` × K and a K × (4 · `quads`) matrix, with K = 4 · `taps` · `depth`.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +19,9 @@ pub(crate) struct Problem {
     pub(crate) arithmetic: Arithmetic,
     /// The extent of which only a part is needed, if there is one. The shader learns how much at run time.
     pub(crate) counted: Option<Extent>,
+    /// Whether the instances are shares of one longer sum. Each then takes the next `depth` quads of the
+    /// operands' terms under every tap.
+    pub(crate) is_one_sum: bool,
 }
 
 impl Problem {
@@ -65,18 +69,30 @@ pub(crate) enum Sharing {
     Subgroup,
     /// Both operands go through workgroup memory, `depth` quads of terms at a time.
     Workgroup { depth: usize },
-    /// The team is four subgroups, which multiply cooperative matrices of this side.
+    /// The same in f16. A stage's products are summed in f16 too, so `depth` is at most 8.
+    Halves { depth: usize },
+    /// The team is four subgroups of the widest size, which multiply cooperative matrices of this side.
     Matrices { side: usize },
 }
 
 impl Schedule {
-    /// A square tile of 4×4 cooperative matrices, for subgroups of at most 8 · `side` lanes.
-    pub(crate) fn matrices(side: usize, lanes: usize) -> Self {
-        Self {
-            rows: 8 * side / lanes,
-            quads: side / 8,
-            team: [lanes / 2, 8],
-            sharing: Sharing::Matrices { side },
+    /// A tile of cooperative matrices that is 64 columns wide, for subgroups of at most `lanes` threads.
+    pub(crate) fn matrices(side: usize, lanes: usize, tile_rows: usize) -> Self {
+        let down = PARTS * lanes / 16;
+        Self { rows: tile_rows / down, quads: 1, team: [down, 16], sharing: Sharing::Matrices { side } }
+    }
+
+    /// Whether it multiplies f16.
+    pub(crate) fn takes_halves(self) -> bool {
+        matches!(self.sharing, Sharing::Halves { .. } | Sharing::Matrices { .. })
+    }
+
+    /// The quads of terms in a stage, if the operands go through workgroup memory.
+    pub(crate) fn stage_depth(self) -> Option<usize> {
+        match self.sharing {
+            Sharing::None | Sharing::Subgroup => None,
+            Sharing::Workgroup { depth } | Sharing::Halves { depth } => Some(depth),
+            Sharing::Matrices { .. } => Some(matrices::DEPTH),
         }
     }
 
@@ -112,6 +128,9 @@ impl fmt::Display for Schedule {
             Sharing::None => write!(f, "in registers."),
             Sharing::Subgroup => write!(f, "with weights broadcast across a subgroup of {}.", self.threads()),
             Sharing::Matrices { side } => write!(f, "as cooperative matrices of {side}×{side}."),
+            Sharing::Halves { depth } => {
+                write!(f, "staged in workgroup memory and summed in f16, {} terms at a time.", depth * 4)
+            }
             Sharing::Workgroup { depth } => {
                 write!(f, "staged in workgroup memory {} terms at a time.", depth * 4)
             }

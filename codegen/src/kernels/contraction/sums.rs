@@ -6,8 +6,6 @@ use crate::kernels::shader::{Shader, wgsl};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Arithmetic {
     Float,
-    /// Weights are loaded as f16, which needs `shader-f16`. They become f32 just before they are multiplied.
-    HalfWeights,
     /// A term is a word of four signed bytes, and sums are exact. Σ x·(w − zero point) is computed
     /// as Σ x·w − zero point · Σ x, so the inner loop sees only the bytes as they are stored.
     Integer {
@@ -17,18 +15,13 @@ pub(crate) enum Arithmetic {
 }
 
 impl Arithmetic {
-    pub(super) fn is_integer(self) -> bool {
+    pub(crate) fn is_integer(self) -> bool {
         matches!(self, Self::Integer { .. })
     }
 
     /// The type of four terms.
     pub(crate) fn terms(self) -> &'static str {
         if self.is_integer() { "vec4u" } else { "vec4f" }
-    }
-
-    /// The type of one term's weights for four columns.
-    pub(crate) fn weights(self) -> &'static str {
-        if self == Self::HalfWeights { "vec4h" } else { self.terms() }
     }
 
     /// The type of four columns' sums.
@@ -41,20 +34,14 @@ impl Arithmetic {
         if self.is_integer() { 4 } else { 1 }
     }
 
+    /// About how many instructions one term takes.
+    pub(super) fn instructions(self) -> usize {
+        if self == (Self::Integer { packed_dot: false }) { 4 } else { 1 }
+    }
+
     /// Writes `accumulate`, and for integers `total` and `corrected`.
     pub(super) fn write(self, shader: &mut Shader) {
-        if self == Self::HalfWeights {
-            shader.enable("f16");
-        }
-        let Self::Integer { packed_dot } = self else {
-            return shader.lines(
-                "
-                // Adds four terms to four sums.
-                fn accumulate(sums: vec4f, a: vec4f, b0: vec4f, b1: vec4f, b2: vec4f, b3: vec4f) -> vec4f {
-                    return fma(vec4f(a.w), b3, fma(vec4f(a.z), b2, fma(vec4f(a.y), b1, fma(vec4f(a.x), b0, sums))));
-                }",
-            );
-        };
+        let Self::Integer { packed_dot } = self else { return write_accumulate(shader, "vec4f") };
         let dot = if packed_dot {
             "dot4I8Packed(a, b)".into()
         } else {
@@ -82,4 +69,16 @@ impl Arithmetic {
             }}"
         );
     }
+}
+
+/// Writes `accumulate` for floats. `ty` is `vec4f` or `vec4h`.
+pub(crate) fn write_accumulate(shader: &mut Shader, ty: &str) {
+    wgsl!(
+        shader,
+        "
+        // Adds four terms to four sums.
+        fn accumulate(sums: {ty}, a: {ty}, b0: {ty}, b1: {ty}, b2: {ty}, b3: {ty}) -> {ty} {{
+            return fma({ty}(a.w), b3, fma({ty}(a.z), b2, fma({ty}(a.y), b1, fma({ty}(a.x), b0, sums))));
+        }}"
+    );
 }

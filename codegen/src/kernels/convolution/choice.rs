@@ -6,15 +6,15 @@ use std::fmt;
 use diffc_ir::{DType, Graph, List, Op, Value, Window};
 use serde::{Deserialize, Serialize};
 
-use crate::kernels::Tuning;
-use crate::kernels::contraction::{Arithmetic, Problem, Schedule, Sharing};
+use crate::kernels::contraction::{Arithmetic, Problem, Schedule};
+use crate::kernels::tuning::{Transforming, Tuning};
 
-/// A derived weight must fit one binding, and this is WebGPU's default limit on a binding.
-const MAX_DERIVED_BYTES: usize = 128 << 20;
 /// A band has a multiple of this many of Winograd's tiles, so that it fills whole tiles of every schedule.
 const BAND_TILES: usize = 64;
 /// A sum is not split into shares that have fewer quads of terms than this.
 const LEAST_SHARE: usize = 16;
+/// A product with fewer rows than this only waits for its weights, so it gains nothing from f16.
+const LEAST_HALF_ROWS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -29,7 +29,7 @@ pub(crate) enum Algorithm {
 }
 
 impl Algorithm {
-    /// Whether it multiplies by transformed weights, which are made when the stage is loaded.
+    /// Whether it multiplies by transformed weights.
     fn derives_weights(self) -> bool {
         !matches!(self, Self::Direct { .. })
     }
@@ -48,8 +48,9 @@ impl Choice {
         self.algorithm == other.algorithm
     }
 
-    pub(crate) fn uses_matrices(&self) -> bool {
-        matches!(self.schedule.sharing, Sharing::Matrices { .. })
+    /// Whether its products are f16, so that it rounds more than other choices do.
+    pub fn takes_halves(&self) -> bool {
+        self.schedule.takes_halves()
     }
 }
 
@@ -116,20 +117,21 @@ impl Shape {
         batch * height.div_ceil(side) * width.div_ceil(side)
     }
 
-    fn arithmetic(&self, algorithm: Algorithm, tuning: &Tuning) -> Arithmetic {
-        if self.is_integer {
-            Arithmetic::Integer { packed_dot: tuning.uses.packed_dot }
-        } else if !algorithm.derives_weights() && self.dtype == DType::F16 && tuning.uses.f16 {
-            Arithmetic::HalfWeights
-        } else {
-            Arithmetic::Float
-        }
+    fn arithmetic(&self, tuning: &Tuning) -> Arithmetic {
+        if self.is_integer { Arithmetic::Integer { packed_dot: tuning.uses.packed_dot } } else { Arithmetic::Float }
+    }
+
+    /// Whether an algorithm's products may be f16. Weights that were kept as f32 do not fit that type, and
+    /// Winograd's transforms would magnify its rounding many times.
+    fn allows_halves(&self, algorithm: Algorithm) -> bool {
+        let is_winograd = matches!(algorithm, Algorithm::Winograd { .. });
+        !self.is_integer && self.dtype != DType::F32 && !is_winograd && self.rows() >= LEAST_HALF_ROWS
     }
 
     /// The product that an algorithm computes. For Winograd it is that of one band of tiles.
     pub(super) fn problem(&self, algorithm: Algorithm, tuning: &Tuning) -> Problem {
         let [outputs, taps_y, taps_x, inputs] = self.matrix;
-        let arithmetic = self.arithmetic(algorithm, tuning);
+        let arithmetic = self.arithmetic(tuning);
         let quads = outputs.div_ceil(4);
         let depth = inputs.div_ceil(4 * arithmetic.products());
         let whole = Problem {
@@ -140,9 +142,12 @@ impl Shape {
             depth,
             arithmetic,
             counted: None,
+            is_one_sum: false,
         };
         match algorithm {
-            Algorithm::Direct { shares } => Problem { instances: shares, depth: depth / shares, ..whole },
+            Algorithm::Direct { shares } => {
+                Problem { instances: shares, depth: depth / shares, is_one_sum: shares > 1, ..whole }
+            },
             Algorithm::Phases => Problem { instances: 4, rows: whole.rows / 4, taps: 4, ..whole },
             Algorithm::Winograd { side } => {
                 let points = (side + 2).pow(2);
@@ -164,8 +169,9 @@ impl Shape {
         }
 
         let is_plain_3x3 = self.matrix[1..3] == [3, 3] && self.window.stride == 1;
-        // Transformed weights are f32, which would undo the memory that int8 weights were chosen to save.
-        if !is_plain_3x3 || self.dtype == DType::I8 || !tuning.derives {
+        // Transformed weights that stay would undo the memory that int8 weights were chosen to save.
+        let would_stay_wide = self.dtype == DType::I8 && tuning.transforming == Transforming::AtLoad;
+        if !is_plain_3x3 || self.is_integer || would_stay_wide || tuning.transforming == Transforming::Never {
             return algorithms;
         }
         let mut deriving = vec![Algorithm::Winograd { side: 2 }, Algorithm::Winograd { side: 4 }];
@@ -173,7 +179,7 @@ impl Shape {
             deriving.push(Algorithm::Phases);
         }
         for algorithm in deriving {
-            if self.weight_bytes(algorithm, tuning) <= MAX_DERIVED_BYTES {
+            if self.weight_bytes(algorithm, tuning) <= tuning.transformed_bytes {
                 algorithms.push(algorithm);
             }
         }
@@ -225,7 +231,13 @@ impl Shape {
         let band = costs.product(problem, schedule)
             + moved_quads as f64 * costs.moved_quad
             + weight_quads * costs.weight_quad;
-        let derived = if algorithm.derives_weights() { weight_quads * costs.derived_quad } else { 0.0 };
+        let mut derived = 0.0;
+        if algorithm.derives_weights() {
+            derived = weight_quads * costs.transformed_quad;
+            if tuning.transforming == Transforming::AsNeeded {
+                derived += costs.dispatch;
+            }
+        }
         bands * (band + dispatches * costs.dispatch) + derived
     }
 
@@ -234,11 +246,10 @@ impl Shape {
     pub fn candidates(&self, tuning: &Tuning) -> Vec<Choice> {
         let mut choices = Vec::new();
         for algorithm in self.algorithms(tuning) {
-            for schedule in tuning.schedules(self.problem(algorithm, tuning)) {
-                choices.push(Choice { algorithm, schedule });
-            }
-            for &schedule in &tuning.alternatives {
-                choices.push(Choice { algorithm, schedule });
+            for &schedule in tuning.schedules.iter().chain(&tuning.alternatives) {
+                if self.allows_halves(algorithm) || !schedule.takes_halves() {
+                    choices.push(Choice { algorithm, schedule });
+                }
             }
         }
         choices.sort_by_cached_key(|&choice| self.cost(choice, tuning) as u64);

@@ -7,9 +7,9 @@ use super::Convolution;
 use super::choice::is_linear;
 use crate::Result;
 use crate::kernels::Queue;
-use crate::kernels::access::{Bound, write_joined_input};
+use crate::kernels::access::{Bound, write_left_loader};
 use crate::kernels::arithmetic::{minus, plus, quotient, remainder, sum, times};
-use crate::kernels::contraction::{self, Extent, Problem, Schedule};
+use crate::kernels::contraction::{self, Extent, Loaders, Problem, Schedule, Stored};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::matrix::BlockedMatrix;
 use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
@@ -26,8 +26,8 @@ impl Convolution<'_> {
         queue: &mut dyn Queue,
     ) -> Result<()> {
         let shares = problem.instances;
-        let mut shader = self.direct_shader(shares);
-        write_joined_input(&mut shader, self.sources);
+        let mut shader = self.direct_shader(shares, schedule);
+        let left = write_left_loader(&mut shader, self.sources);
         self.write_direct_locate(&mut shader);
         if is_linear(&self.matrix().shape, self.window)
             && let Some(length) = self.length
@@ -37,20 +37,21 @@ impl Convolution<'_> {
             write_has_terms(&mut shader, length, batch, tokens);
             problem.counted = Some(Extent::Rows);
         }
-        self.write_direct_loaders(&mut shader, problem);
+        let right = self.write_weights_loaders(&mut shader);
+        let loaders = Loaders { left, right, is_padded: self.window.pad.iter().any(|&amount| amount > 0) };
 
         if shares == 1 {
             self.epilogue.write(&mut shader, self.output);
-            return queue.launch(contraction::write(shader, problem, schedule));
+            return queue.launch(contraction::write(shader, problem, loaders, schedule));
         }
         let partial = queue.scratch(&[shares, problem.rows, 4 * problem.quads]);
         Epilogue::default().write_instanced(&mut shader, &partial, 1);
-        queue.launch(contraction::write(shader, problem, schedule))?;
+        queue.launch(contraction::write(shader, problem, loaders, schedule))?;
         queue.launch(self.add_shares(&partial))
     }
 
     /// An empty shader with the product's name and summary.
-    fn direct_shader(&self, shares: usize) -> Shader {
+    fn direct_shader(&self, shares: usize, schedule: Schedule) -> Shader {
         let (kind, summary) = describe(&self.matrix().shape, self.window);
         let name = if self.zero_points().is_some() {
             self.name(&format!("int_{kind}"), &self.epilogue)
@@ -59,7 +60,7 @@ impl Convolution<'_> {
         } else {
             self.name(&kind, &self.epilogue)
         };
-        Shader::new(name, &summary)
+        contraction::shader(name, &summary, schedule)
     }
 
     fn write_direct_locate(&self, shader: &mut Shader) {
@@ -74,18 +75,16 @@ impl Convolution<'_> {
         write_locate(shader, &self.sources[0].shape, &self.output.shape, matrix[2], upsample, &first_tap);
     }
 
-    /// Writes `load_left` and `load_right`, and for integer sums `load_zero_points`.
-    fn write_direct_loaders(&self, shader: &mut Shader, problem: Problem) {
-        let is_padded = self.window.pad.iter().any(|&amount| amount > 0);
-        write_left(shader, problem.arithmetic.terms(), &input_quad(problem), is_padded);
-
+    /// Writes `load_right`, and for integer sums `load_zero_points`. Gives the form of the weights.
+    fn write_weights_loaders(&self, shader: &mut Shader) -> Stored {
         let matrix = self.matrix();
         let blocked = BlockedMatrix::new(&matrix.shape, self.zero_points().is_some());
-        blocked.write_loader(shader, matrix, &matrix_term(problem), problem.arithmetic);
+        let stored = blocked.write_loader(shader, matrix);
         if let Some(view) = self.zero_points() {
             let quad = Bound::quads(shader, "zero_points", view, Access::Read).quad("0u", "quad");
             wgsl!(shader, "\nfn load_zero_points(quad: u32) -> vec4i {{ return vec4i({quad}); }}");
         }
+        stored
     }
 
     /// The kernel that adds up `partial`, which is `[shares, rows, columns]`, and applies the epilogue.
@@ -103,24 +102,6 @@ impl Convolution<'_> {
         }
         shader.lines("finish(row, quad, sums);");
         shader.finish()
-    }
-}
-
-/// The input's quad for the `quad` of one share.
-fn input_quad(problem: Problem) -> String {
-    if problem.instances == 1 { "quad".into() } else { format!("instance * {} + quad", size(problem.depth)) }
-}
-
-/// The matrix's term for the term `k` of one share. A share has one range of the channels under each tap.
-fn matrix_term(problem: Problem) -> String {
-    let shares = size(problem.instances);
-    let share_terms = size(4 * problem.depth);
-    if problem.instances == 1 {
-        "k".into()
-    } else if problem.taps == 1 {
-        format!("instance * {share_terms} + k")
-    } else {
-        format!("(k / {share_terms} * {shares} + instance) * {share_terms} + k % {share_terms}")
     }
 }
 
@@ -160,26 +141,6 @@ fn describe(matrix: &[usize], window: Window) -> (String, String) {
         summary += &format!(", with stride {stride}");
     }
     (name, summary + ".")
-}
-
-/// Writes `load_left`, which calls `load_input`. `terms` is its type, and `quad` is an expression for the
-/// input's quad.
-pub(super) fn write_left(shader: &mut Shader, terms: &str, quad: &str, is_padded: bool) {
-    if !is_padded {
-        wgsl!(
-            shader,
-            "\nfn load_left(place: u32, quad: u32) -> {terms} {{ return load_input(place, {quad}); }}"
-        );
-        return;
-    }
-    wgsl!(
-        shader,
-        "
-        fn load_left(place: u32, quad: u32) -> {terms} {{
-            let inside = place != PADDING;
-            return select({terms}(), load_input(select(0u, place, inside), {quad}), inside);
-        }}"
-    );
 }
 
 /// Expressions for the coordinates of the output pixel that `row` stands for, as `[y, x]`.

@@ -10,8 +10,8 @@
 //! phases      4 products of 1024 × 1280 by 1280 × 640    only where the input is first upsampled by 2
 //! ```
 //!
-//! The last two multiply by transformed weights, which a kernel of `transform` makes when the stage is
-//! loaded.
+//! The last two multiply by transformed weights, which a kernel of `transform` makes. On a GPU it does so
+//! just before each use, and on a software adapter once, when the stage is loaded.
 
 mod choice;
 mod direct;
@@ -42,10 +42,12 @@ pub(super) struct Convolution<'a> {
     pub(super) window: Window,
     pub(super) epilogue: Epilogue,
     pub(super) output: &'a View,
+    pub(super) tuning: &'a Tuning,
 }
 
 impl Convolution<'_> {
-    pub(super) fn compute(&self, tuning: &Tuning, queue: &mut dyn Queue) -> Result<()> {
+    pub(super) fn compute(&self, queue: &mut dyn Queue) -> Result<()> {
+        let tuning = self.tuning;
         let matrix = self.matrix();
         let is_integer = self.zero_points().is_some();
         let shape = Shape::new(&matrix.shape, matrix.dtype, is_integer, self.window, &self.output.shape);

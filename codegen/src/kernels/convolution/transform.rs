@@ -1,13 +1,18 @@
 //! A transform multiplies each row of a small square of quads by a matrix, and then each column. Winograd's
 //! algorithm transforms its input, weights and products so, and the algorithm of phases its weights.
 
+use diffc_ir::DType;
+use diffc_runtime::internal::AdapterKind;
+
 use super::Convolution;
 use crate::Result;
 use crate::kernels::Queue;
-use crate::kernels::contraction::Arithmetic;
+use crate::kernels::access::Bound;
+use crate::kernels::contraction::{Schedule, Stored};
 use crate::kernels::matrix::BlockedMatrix;
 use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
 use crate::kernels::template::{loop_bound, size};
+use crate::kernels::tuning::Transforming;
 use crate::kernels::view::View;
 
 /// Row i gives result i from a line of inputs.
@@ -17,7 +22,7 @@ pub(super) type Matrix = &'static [&'static [f32]];
 pub(super) fn write_function(shader: &mut Shader, matrix: Matrix) {
     let mut results = Vec::new();
     for factors in matrix {
-        results.push(weighted_sum(factors) + ",");
+        results.push(weighted_sum(factors, |index| format!("v[{index}]")) + ",");
     }
     wgsl!(
         shader,
@@ -33,30 +38,73 @@ pub(super) fn write_function(shader: &mut Shader, matrix: Matrix) {
     );
 }
 
-/// The sum of the line `v` with these factors, such as `4.0 * v[0] - 5.0 * v[2] + v[4]`.
-fn weighted_sum(factors: &[f32]) -> String {
+/// The sum of some terms with these factors, such as `4.0 * v[0] - 5.0 * v[2] + v[4]`.
+fn weighted_sum(factors: &[f32], term: impl Fn(usize) -> String) -> String {
     let mut sum = String::new();
     for (index, &factor) in factors.iter().enumerate() {
         let sign = if factor < 0.0 { "-" } else { "+" };
         let magnitude = factor.abs();
         if magnitude == 1.0 {
-            sum += &format!(" {sign} v[{index}]");
+            sum += &format!(" {sign} {}", term(index));
         } else if magnitude != 0.0 {
-            sum += &format!(" {sign} {magnitude:?} * v[{index}]");
+            sum += &format!(" {sign} {magnitude:?} * {}", term(index));
         }
     }
     sum.trim_start_matches([' ', '+']).to_owned()
 }
 
-/// Writes two loops, which transform the rows of a square and then its columns.
+/// Writes the code that transforms the rows of a square and then its columns.
 ///
 /// `load(x)` is an expression for the input in column `x` of the row that the WGSL variable `y` counts.
 /// `store(y, value)` is a statement that stores the result in row `y` of the column that the variable `x`
 /// counts.
+pub(super) fn write_square(
+    shader: &mut Shader,
+    matrix: Matrix,
+    adapter: AdapterKind,
+    load: impl Fn(usize) -> String,
+    store: impl Fn(usize, &str) -> String,
+) {
+    match adapter {
+        AdapterKind::Hardware => write_unrolled(shader, matrix, load, store),
+        AdapterKind::Software => write_loops(shader, matrix, load, store),
+    }
+}
+
+/// Transforms a square for a GPU, in straight code that keeps few registers alive.
+///
+/// A row of the input is loaded only when a row of the result needs it. The inner rows of Winograd's results
+/// do not need the outer rows of the input, so they come first.
+fn write_unrolled(
+    shader: &mut Shader,
+    matrix: Matrix,
+    load: impl Fn(usize) -> String,
+    store: impl Fn(usize, &str) -> String,
+) {
+    let inputs = matrix[0].len();
+    let results = matrix.len();
+    let mut is_loaded = vec![false; inputs];
+    for result in (1..results - 1).chain([0, results - 1]) {
+        let factors = matrix[result];
+        for y in 0..inputs {
+            if factors[y] != 0.0 && !is_loaded[y] {
+                is_loaded[y] = true;
+                wgsl!(shader, "var line{y}: array<vec4f, {results}>;");
+                wgsl!(shader, "{{ let y = {y}u; line{y} = transform(array({})); }}", list(inputs, &load));
+            }
+        }
+        for x in 0..results {
+            let value = weighted_sum(factors, |y| format!("line{y}[{x}]"));
+            wgsl!(shader, "{{ let x = {x}u; {} }}", store(result, &value));
+        }
+    }
+}
+
+/// Transforms a square for a software adapter, in two loops.
 ///
 /// Each turn shifts the square along by one line, so that nothing is indexed by a variable. The square
 /// therefore stays in registers, and a software adapter compiles the loads and stores of only one line.
-pub(super) fn write_loops(
+fn write_loops(
     shader: &mut Shader,
     matrix: Matrix,
     load: impl Fn(usize) -> String,
@@ -105,28 +153,43 @@ impl Convolution<'_> {
         layout: &str,
         transform: Matrix,
         taps: usize,
+        schedule: Schedule,
         queue: &mut dyn Queue,
     ) -> Result<View> {
         let matrix = self.matrix();
         let side = transform.len() / taps;
         let blocked = BlockedMatrix::new(&matrix.shape, false);
         let shape = [side * side, blocked.shape()[0], taps * taps * 4 * blocked.depth(), 32];
-        queue.derive(matrix, layout, &shape, &|derived| {
-            weights_kernel(matrix, layout, transform, taps, derived)
-        })
+        let make = |derived: &View| weights_kernel(matrix, layout, transform, taps, derived, self.tuning.kind);
+        if self.tuning.transforming == Transforming::AtLoad {
+            return queue.derive(matrix, layout, &shape, &make);
+        }
+        let dtype = if schedule.takes_halves() { DType::F16 } else { DType::F32 };
+        let words = shape.iter().product::<usize>() * dtype.bytes() / 4;
+        let derived = View::dense(queue.scratch(&[words]).memory, &shape).stored_as(dtype);
+        queue.launch(make(&derived))?;
+        Ok(derived)
     }
 }
 
 /// The kernel that fills `derived` for [`Convolution::derive`].
-fn weights_kernel(matrix: &View, layout: &str, transform: Matrix, taps: usize, derived: &View) -> Launch {
+fn weights_kernel(
+    matrix: &View,
+    layout: &str,
+    transform: Matrix,
+    taps: usize,
+    derived: &View,
+    adapter: AdapterKind,
+) -> Launch {
     let side = transform.len() / taps;
     let blocked = BlockedMatrix::new(&matrix.shape, false);
     let blocks = size(blocked.shape()[0]);
     let terms = size(4 * blocked.depth());
     let name = format!("{layout}_weights_{}", extents(&matrix.shape));
-    let mut shader = Shader::new(name, "Transforms a 3×3 convolution's weights, when the stage is loaded.");
-    blocked.write_loader(&mut shader, matrix, "k", Arithmetic::Float);
-    shader.bind("derived", "array<vec4f>", derived, Access::ReadWrite);
+    let mut shader = Shader::new(name, "Transforms a 3×3 convolution's weights.");
+    let stored = blocked.write_loader(&mut shader, matrix);
+    stored.define(&mut shader, false);
+    let derived = Bound::quads(&mut shader, "derived", derived, Access::ReadWrite);
     write_function(&mut shader, transform);
     shader.thread_entry(blocks.value * terms.value * 8);
     wgsl!(
@@ -136,28 +199,23 @@ fn weights_kernel(matrix: &View, layout: &str, transform: Matrix, taps: usize, d
         let quad = block * 8u + index % 8u;",
         size(terms.value * 8)
     );
-    let load = |x: usize| format!("load_right((y * 3u + {x}u) * {terms} + term, quad)");
+    let load = |x: usize| stored.as_floats(&format!("load_right((y * 3u + {x}u) * {terms} + term, quad)"));
     let store = |y: usize, value: &str| {
         let instance = format!("{}u + x / {taps}u", y / taps * side);
         let tap = format!("{}u + x % {taps}u", y % taps * taps);
         let line = format!("((({instance}) * {blocks} + block) * {}u + {tap}) * {terms} + term", taps * taps);
-        format!("derived[({line}) * 8u + index % 8u] = {value};")
+        derived.store(&line, "index % 8u", value)
     };
-    write_loops(&mut shader, transform, load, store);
+    write_square(&mut shader, transform, adapter, load, store);
     shader.finish()
 }
 
-/// Writes `load_right` for derived weights. The variable `instance` selects one matrix of the stack.
-pub(super) fn write_derived_loader(shader: &mut Shader, derived: &View) {
-    let blocks = size(derived.shape[1]);
-    let terms = size(derived.shape[2]);
-    shader.bind("weights", "array<vec4f>", derived, Access::Read);
-    shader.describe(&format!("weights: {}", diffc_ir::List(&derived.shape)));
-    wgsl!(
-        shader,
-        "
-        fn load_right(k: u32, quad: u32) -> vec4f {{
-            return weights[((instance * {blocks} + quad / 8u) * {terms} + k) * 8u + quad % 8u];
-        }}"
-    );
+/// Writes `load_right` for derived weights, and gives the form of its quads. The variable `instance` selects
+/// one matrix of the stack.
+pub(super) fn write_derived_loader(shader: &mut Shader, derived: &View) -> Stored {
+    let line = format!("(instance * {} + quad / 8u) * {} + k", size(derived.shape[1]), size(derived.shape[2]));
+    let weights = Bound::quads(shader, "weights", derived, Access::Read);
+    let value = weights.stored_quad(&line, "quad % 8u");
+    wgsl!(shader, "\nfn load_right(k: u32, quad: u32) -> {} {{ return {value}; }}", weights.stored().ty());
+    weights.stored()
 }

@@ -10,12 +10,12 @@
 use std::ops::Range;
 
 use super::Convolution;
-use super::transform::{Matrix, write_derived_loader, write_function, write_loops};
+use super::transform::{Matrix, write_derived_loader, write_function, write_square};
 use crate::Result;
 use crate::kernels::Queue;
 use crate::kernels::access::{Bound, write_joined_input};
 use crate::kernels::arithmetic::{minus, quotient};
-use crate::kernels::contraction::{self, Problem, Schedule};
+use crate::kernels::contraction::{self, Loaders, Problem, Schedule, Stored};
 use crate::kernels::epilogue::Epilogue;
 use crate::kernels::shader::{Access, Launch, Shader, extents, wgsl};
 use crate::kernels::template::{offset, size};
@@ -79,7 +79,7 @@ impl Convolution<'_> {
         queue: &mut dyn Queue,
     ) -> Result<()> {
         let transforms = if side == 2 { TWO } else { FOUR };
-        let derived = self.derive(&format!("winograd{side}"), transforms.weights, 1, queue)?;
+        let derived = self.derive(&format!("winograd{side}"), transforms.weights, 1, schedule, queue)?;
         let [down, across] = self.tiles(side);
         let count = self.output.shape[0] * down * across;
         for first in (0..count).step_by(problem.rows) {
@@ -158,7 +158,7 @@ impl Convolution<'_> {
             let row = format!("({}u + x) * {} + row", y * matrix.len(), size(band.tiles.len()));
             points.store(&row, "quad", value)
         };
-        write_loops(&mut shader, matrix, load, store);
+        write_square(&mut shader, matrix, self.tuning.kind, load, store);
         shader.finish()
     }
 
@@ -222,7 +222,7 @@ impl Convolution<'_> {
                 call
             }
         };
-        write_loops(&mut shader, matrix, load, store);
+        write_square(&mut shader, matrix, self.tuning.kind, load, store);
         shader.finish()
     }
 }
@@ -239,7 +239,7 @@ fn product(before: &View, weights: &View, after: &View, problem: Problem, schedu
         fn locate(row: u32, tap: u32) -> u32 {{ return row; }}
         fn load_left(place: u32, quad: u32) -> vec4f {{ return {terms}; }}"
     );
-    write_derived_loader(&mut shader, weights);
+    let right = write_derived_loader(&mut shader, weights);
     Epilogue::default().write_instanced(&mut shader, after, 1);
-    contraction::write(shader, problem, schedule)
+    contraction::write(shader, problem, Loaders { left: Stored::Floats, right, is_padded: false }, schedule)
 }
