@@ -53,6 +53,42 @@ mesa_26() {
     echo "$manifest"
 }
 
+# Prints a folder with Debian 12's backport of Mesa 25, unpacking it first if need be. Its Radeon driver
+# has cooperative matrices, and can pretend a GPU. The folder has its manifest, radv.json, and lib/.
+radv_25() {
+    local prefix=$TOOLS/radv-25
+    if [ ! -e "$prefix/radv.json" ]; then
+        local mirror package
+        # shellcheck disable=SC2016 # apt fills in this field.
+        mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p)
+        if [ -z "$mirror" ]; then
+            echo "Mesa 25's Radeon driver comes from Debian 12's backports: run this on Debian 12." >&2
+            return 1
+        fi
+        # The system's own Mesa brings the other libraries that the backport needs, such as LLVM.
+        { has_vulkan_loader && dpkg -s mesa-vulkan-drivers >/dev/null 2>&1; } ||
+            apt_install libvulkan1 mesa-vulkan-drivers || return 1
+        # apt gets lists of its own, so that the system's sources and packages stay as they are.
+        local scratch=$prefix/apt
+        local apt=(apt-get -qq -o "Dir::Etc::SourceList=$scratch/sources.list" -o Dir::Etc::SourceParts=-
+            -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch" -o "APT::Sandbox::User=$(id -un)")
+        rm -rf "$prefix" && mkdir -p "$scratch/lists/partial" "$prefix/lib" || return 1
+        echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror bookworm-backports main" \
+            >"$scratch/sources.list"
+        echo "Unpacking Mesa 25 into $prefix" >&2
+        (cd "$scratch" && "${apt[@]}" update &&
+            "${apt[@]}" download {mesa-vulkan-drivers,libdrm2,libdrm-amdgpu1}/bookworm-backports) >&2 || return 1
+        for package in "$scratch"/*.deb; do
+            dpkg-deb --extract "$package" "$scratch/files" || return 1
+        done
+        mv "$scratch"/files/usr/lib/*/{libvulkan_radeon.so,libdrm*} "$prefix/lib" || return 1
+        # The manifest names its library without a folder, so LD_LIBRARY_PATH decides which one is loaded.
+        mv "$scratch"/files/usr/share/vulkan/icd.d/radeon_icd*.json "$prefix/radv.json" || return 1
+        rm -rf "$scratch"
+    fi
+    echo "$prefix"
+}
+
 # python_environment NAME REQUIREMENTS prints the bin folder of an environment with those packages.
 python_environment() {
     local folder=$TOOLS/$1
