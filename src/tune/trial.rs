@@ -79,7 +79,8 @@ impl Trial {
     /// One variant for each candidate, in which that candidate is the winner.
     fn tunings(&self, candidates: &[Choice], base: &Tuning) -> Vec<Tuning> {
         // A matrix of f32 is compiled at f32, where a variant with f16 would be left out.
-        let uses = if base.uses.f16 && self.matrix.dtype == DType::F32 { Features::default() } else { base.uses };
+        let uses =
+            if base.uses.f16 && self.matrix.dtype == DType::F32 { Features::default() } else { base.uses };
         let mut tunings = Vec::new();
         for (index, &choice) in candidates.iter().enumerate() {
             let mut tuning = base.using(uses);
@@ -107,7 +108,8 @@ impl Trial {
         let platform = platform.with_tunings(self.tunings(candidates, tuning));
         // The graph spells out its matrix's type, which f32 storage leaves as it is. But at f32 no variant
         // has f16 products, so one that does is compiled at f16.
-        let storage = if tuning.uses.f16 && self.matrix.dtype != DType::F32 { DType::F16 } else { DType::F32 };
+        let storage =
+            if tuning.uses.f16 && self.matrix.dtype != DType::F32 { DType::F16 } else { DType::F32 };
         let settings = Settings { storage, skip_passes: &[] };
         let destination = Destination::new(&artifact, Contents::Artifact)?;
         Build::start(&program, &[], destination, None)?.finish(&platform, settings)?;

@@ -168,7 +168,8 @@ impl<'a> Lowering<'a> {
         let graph = self.graph;
         for value in graph.values() {
             let node = &graph[value];
-            let is_given = matches!(node.op, Op::Input { .. } | Op::Weight(_));
+            // An input has its view already, and so do moments that their source's kernel has taken.
+            let is_given = matches!(node.op, Op::Weight(_)) || self.views.contains_key(&value);
             if node.hoisted == hoisted && !is_given && !self.storing.absorbed.contains(&value) {
                 self.label.clone_from(&node.label);
                 let view = self.node(value)?;
@@ -186,7 +187,7 @@ impl<'a> Lowering<'a> {
             Some(&source) if self.storing.absorbed.contains(&source) => Some(self.operands(source, 0)),
             _ => None,
         };
-        let operands = self.operands(value, usize::from(absorbed.is_some()));
+        let mut operands = self.operands(value, usize::from(absorbed.is_some()));
         let alias = match &node.op {
             &Op::Slice { axis, start, len } => Some(operands.views[0].slice(axis, start, len)),
             Op::Reshape { shape } => operands.views[0].reshape(shape),
@@ -196,6 +197,11 @@ impl<'a> Lowering<'a> {
             return Ok(view);
         }
         let output = self.result(value);
+        if let Some(&moments) = self.storing.moments.get(&value) {
+            let view = self.result(moments);
+            self.views.insert(moments, view.clone());
+            operands.moments = Some(view);
+        }
         kernels::compute(&operands, absorbed.as_ref(), &output, self.tuning, self)?;
         Ok(output)
     }
@@ -222,7 +228,7 @@ impl<'a> Lowering<'a> {
         {
             length = Some(self.views[&input].clone());
         }
-        Operands { node, views, length }
+        Operands { node, views, length, moments: None }
     }
 
     /// The memory for a node's result: that of an operand which it may overwrite, or else a new allocation.

@@ -25,9 +25,7 @@ mod variants;
 pub mod web;
 
 use diffc_ir::DType;
-use diffc_runtime::internal::{
-    self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize,
-};
+use diffc_runtime::internal::{self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize};
 
 pub use self::json::to_json_text;
 use self::pack::Pack;

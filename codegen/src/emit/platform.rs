@@ -9,8 +9,8 @@ use diffc_ir::{Graph, Op};
 use diffc_passes::Limits;
 use diffc_runtime::internal::recipe::SamplerPorts;
 use diffc_runtime::internal::{
-    AdapterKind, Capabilities, Coefficients, FLOP_BUDGET, MAX_BINDING_SIZE, MAX_BUFFER_SIZE,
-    PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature,
+    AdapterKind, Capabilities, Coefficients, FLOP_BUDGET, MAX_BINDING_SIZE, MAX_BUFFER_SIZE, PACKED_DOT,
+    SHADER_F16, SUBGROUPS, matrices_feature,
 };
 
 use crate::kernels::{Features, Tuning, Winners};
@@ -170,7 +170,8 @@ fn native_tunings(adapter: &Adapter) -> Vec<Tuning> {
         for (side, widest) in MATRICES {
             if features.subgroups && has(&matrices_feature(side)) {
                 let is_narrow = capabilities.subgroup_size.is_some_and(|lanes| lanes <= NARROW_LANES);
-                in_f16.push(Tuning::on_matrices(side, if is_narrow { NARROW_LANES as usize } else { widest }));
+                in_f16
+                    .push(Tuning::on_matrices(side, if is_narrow { NARROW_LANES as usize } else { widest }));
                 break;
             }
         }

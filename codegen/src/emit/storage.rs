@@ -12,9 +12,12 @@ use diffc_ir::{DType, Graph, Node, Op, Pointwise, Value};
 
 use crate::kernels::{self, Tuning};
 
+#[derive(Default)]
 pub(super) struct Storing {
     /// The norms that their one reader applies as it loads.
     pub(super) absorbed: HashSet<Value>,
+    /// For each convolution that also takes the moments of its result, the node of those moments.
+    pub(super) moments: HashMap<Value, Value>,
     /// The values that are stored as f16.
     halves: HashSet<Value>,
     /// For each contraction that may overwrite an operand of its epilogue, that operand.
@@ -24,11 +27,13 @@ pub(super) struct Storing {
 impl Storing {
     /// No activation is stored as f16 unless `narrows` is true.
     pub(super) fn of(graph: &Graph, tuning: &Tuning, narrows: bool) -> Self {
-        let mut storing =
-            Self { absorbed: HashSet::new(), halves: HashSet::new(), overwrites: HashMap::new() };
+        let mut storing = Self::default();
         for value in graph.values() {
             if let Some(norm) = kernels::absorbed_source(graph, value, tuning) {
                 storing.absorbed.insert(norm);
+            }
+            if let Some(producer) = kernels::moments_producer(graph, value, tuning) {
+                storing.moments.insert(producer, value);
             }
         }
         let holders = holders(graph);

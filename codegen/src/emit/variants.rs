@@ -24,7 +24,8 @@ pub(super) fn write(
     shaders: &mut Shaders,
 ) -> Result<Vec<Variant>> {
     let traits = stage.traits.at(storage);
-    let role = Role { sampler: stage.sampler.as_ref(), is_guided: instance.is_guided, narrows: traits.fits_f16 };
+    let role =
+        Role { sampler: stage.sampler.as_ref(), is_guided: instance.is_guided, narrows: traits.fits_f16 };
     let mut tunings = VecDeque::from(platform.variants(&instance.graph, traits));
     let has_trials = tunings.iter().any(Tuning::takes_halves);
     let mut variants = Vec::new();

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn attention(batch: usize, queries: usize, keys: usize, heads: usize, width: usize) -> String {
+pub(super) fn attention(batch: usize, queries: usize, keys: usize, heads: usize, width: usize) -> String {
     let channels = heads * width;
     stage(&format!(
         "%q = input \"q\" : f32[{batch},{queries},{channels}]
@@ -79,13 +79,25 @@ fn causal_attention_in_bands() {
 }
 
 #[test]
-fn tiled_attention_for_heads_of_40_to_512() {
-    let tiled = Tuning { widest_tiled_head: 512, ..Tuning::hardware() };
-    for (heads, width) in [(2, 7), (3, 40), (2, 64), (2, 80), (1, 160), (1, 512)] {
+fn tiled_attention_for_heads_of_7_to_160() {
+    let tiled = Tuning::hardware();
+    for (heads, width) in [(2, 7), (1, 22), (3, 40), (2, 64), (2, 80), (1, 128), (1, 160)] {
         let text = attention(2, 37, 45, heads, width);
         assert!(check(&text, &tiled).contains("by_45"), "{width}");
     }
     for count in [1, 45, 77] {
         check(&attention(2, 9, 77, 2, 80).replace("%v)", &format!("%v, fill({count}, [1]))")), &tiled);
     }
+}
+
+#[test]
+fn tiled_attention_in_its_largest_tiles() {
+    for width in [40, 64] {
+        assert!(check(&attention(2, 130, 260, 20, width), &Tuning::hardware()).contains("by_260"));
+    }
+}
+
+#[test]
+fn tiled_attention_over_4608_keys_with_a_head_of_128() {
+    assert!(check(&attention(1, 20, 4608, 1, 128), &Tuning::hardware()).contains("by_4608"));
 }

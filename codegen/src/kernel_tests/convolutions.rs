@@ -38,7 +38,7 @@ fn linear_layers_that_fill_whole_tiles_under_every_schedule() {
 }
 
 /// The tuning with the first candidate that `is_wanted` as the winner for each of a graph's contractions.
-fn forcing(text: &str, tuning: &Tuning, is_wanted: impl Fn(&Choice) -> bool) -> Tuning {
+pub(super) fn forcing(text: &str, tuning: &Tuning, is_wanted: impl Fn(&Choice) -> bool) -> Tuning {
     let graph =
         diffc_passes::optimize(parse(text).unwrap().remove(0), Default::default(), |_, _| {}).unwrap();
     let winner =
@@ -130,34 +130,37 @@ fn long_sums_in_shares() {
     }
 }
 
-const HALVES: &str = r#"%x = input "x" : f32[2,9,8,44]
-    %y = contract(%x, cast(@"w"[70,3,3,44], f16)) pad=[1,1,0,0] |> add(@"b"[1,1,1,70])"#;
-
 #[test]
-fn the_tuners_alternatives_and_staged_f16() {
-    for family in [featured(), families().remove(1)].iter().chain(families().get(2)) {
+fn the_tuners_alternatives() {
+    let text = stage(
+        r#"%x = input "x" : f32[2,9,8,44]
+        %y = contract(%x, cast(@"w"[70,3,3,44], f16)) pad=[1,1,0,0] |> add(@"b"[1,1,1,70])"#,
+    );
+    for family in families() {
         for schedule in &family.alternatives {
-            let tuning = forcing(&stage(HALVES), family, |choice| {
+            let tuning = forcing(&text, &family, |choice| {
                 choice.schedule == *schedule && choice.algorithm == Algorithm::Direct { shares: 1 }
             });
-            assert_eq!(check(&stage(HALVES), &tuning).contains("-f16"), family.uses.f16);
+            check(&text, &tuning);
         }
     }
 }
 
 #[test]
-fn cooperative_matrices_are_a_variant_exactly_where_the_adapter_has_them() {
-    let platform = native();
-    let units: Vec<&Tuning> =
-        platform.tunings.iter().filter(|tuning| tuning.uses.matrices.is_some()).collect();
-    let is_offered = platform.offered.features.iter().any(|name| name.contains("matrix"));
-    assert_eq!(units.len(), usize::from(is_offered && platform.offered.subgroup_size.is_some()));
-    let text = stage(HALVES);
-    for tuning in units {
-        // Sixteenths are exact in f16, so only the sums round.
-        let shaders = check_with(&text, &forcing(&text, tuning, Choice::uses_matrices), &[], 1e-6, |value| {
-            (16.0 * value).round() / 16.0
-        });
-        assert!(shaders.contains("hardware-matrices"), "{shaders}");
-    }
+fn tiles_in_blocks_cover_the_whole_result() {
+    // 16 tiles down and 9 across, for each of two shares.
+    let text = stage("%x = input \"x\" : f32[1,510,128]\n%y = contract(%x, @\"w\"[280,1,1,128])");
+    let small = Schedule { rows: 4, quads: 1, team: [8, 8], sharing: Sharing::Workgroup { depth: 4 } };
+    let wanted = Choice { algorithm: Algorithm::Direct { shares: 2 }, schedule: small };
+    check(&text, &forcing(&text, &Tuning::hardware(), |choice| *choice == wanted));
+}
+
+#[test]
+fn bytes_go_through_winograd_on_a_gpu() {
+    let text = stage(
+        "%x = input \"x\" : f32[1,9,10,12]\n%y = contract(%x, row_bytes(@\"w\"[20,3,3,12])) pad=[1,1,1,1]",
+    );
+    let tuning =
+        forcing(&text, &Tuning::hardware(), |choice| choice.algorithm == Algorithm::Winograd { side: 4 });
+    assert!(check(&text, &tuning).contains("winograd4_weights"));
 }

@@ -26,9 +26,10 @@ fn timestep_embeddings_up_to_1000() {
 fn a_grid_of_more_than_65535_workgroups() {
     let body = "%x = input \"x\" : f32[4200001,1]\n%y = silu(%x)";
     check(&stage(body), &Tuning::hardware());
-    let one_row_each = Schedule { rows: 1, quads: 1, team: [2, 1], sharing: Sharing::Workgroup { depth: 1 } };
-    let body = "%x = input \"x\" : f32[131075,2]\n%y = linear(%x, @\"w\"[3,2])";
-    check(&stage(body), &Tuning { schedules: vec![one_row_each], ..Tuning::hardware() });
+    let one_block_each =
+        Schedule { rows: 4, quads: 1, team: [1, 1], sharing: Sharing::Workgroup { depth: 1 } };
+    let body = "%x = input \"x\" : f32[262149,2]\n%y = linear(%x, @\"w\"[3,2])";
+    check(&stage(body), &Tuning { schedules: vec![one_block_each], ..Tuning::hardware() });
 }
 
 #[test]
@@ -95,7 +96,7 @@ fn activations_as_f16_where_the_stage_fits_it() {
     );
     let traits = Traits { fits_f16: true, ..Traits::default() };
     for family in families() {
-        let tuning = Tuning { least_narrowed_bytes: 0, ..family };
+        let tuning = Tuning { least_narrowed_bytes: Some(0), ..family };
         let error = Compiled::new(&text, &tuning, Limits::default(), DType::F16, traits, &[])
             .error(|value| value)
             .unwrap();

@@ -3,6 +3,7 @@
 mod attention;
 mod convolutions;
 mod graphs;
+mod halves;
 mod integers;
 mod norms;
 mod sampler;
@@ -42,9 +43,9 @@ fn families() -> Vec<Tuning> {
         .collect()
 }
 
-/// The GPU's variant with subgroups of any size, and f16.
+/// The GPU's variant with subgroups of any size.
 fn featured() -> Tuning {
-    Tuning::hardware().using(Features { subgroups: true, f16: true, ..Features::default() })
+    Tuning::hardware().using(Features { subgroups: true, ..Features::default() })
 }
 
 /// One of each way to reduce.
@@ -62,7 +63,7 @@ fn each_schedule() -> Vec<Tuning> {
     let mut families = families();
     let staged =
         |rows, quads, team, depth| Schedule { rows, quads, team, sharing: Sharing::Workgroup { depth } };
-    families[0].schedules.extend([staged(3, 2, [5, 3], 3), staged(4, 1, [1, 32], 1)]);
+    families[0].schedules.extend([staged(12, 2, [5, 3], 3), staged(4, 1, [1, 32], 1)]);
     if let Some(subgroups) = families.get_mut(2) {
         subgroups.schedules.push(Schedule { rows: 1, quads: 3, ..subgroups.schedules[0] });
     }
@@ -115,8 +116,7 @@ impl<'a> Compiled<'a> {
         stage.traits = traits;
         let program = Program::new("graph", vec![stage]);
 
-        let base = if tuning.uses.matrices.is_some() { native() } else { Platform::portable() };
-        let platform = Platform { tunings: vec![tuning.using(tuning.uses)], limits, ..base };
+        let platform = Platform { tunings: vec![tuning.using(tuning.uses)], limits, ..Platform::portable() };
         let skip_passes: Vec<String> = skip.iter().map(|&pass| pass.into()).collect();
         let settings = Settings { storage, skip_passes: &skip_passes };
         let folder = tempfile::tempdir().unwrap();
@@ -163,9 +163,7 @@ fn check_under(
     tolerance: f64,
     adjust: impl Fn(f32) -> f32,
 ) -> String {
-    // At f32, this trait only allows the variant with cooperative matrices.
-    let traits = Traits { fits_f16: true, ..Traits::default() };
-    let compiled = Compiled::new(text, tuning, limits, DType::F32, traits, skip);
+    let compiled = Compiled::new(text, tuning, limits, DType::F32, Traits::default(), skip);
     let error = compiled.error(adjust).unwrap();
     assert!(error < tolerance, "off by {error} under {tuning:?}:\n{text}");
     compiled.files()

@@ -125,7 +125,8 @@ impl Bound {
             DType::F16 => "f16",
             DType::F32 => "",
         };
-        let is_typed_f16 = view.dtype == DType::F16 && width == 4 && access == Access::Read && shader.has_f16();
+        let is_typed_f16 =
+            view.dtype == DType::F16 && width == 4 && access == Access::Read && shader.has_f16();
         let ty = match (view.dtype, width) {
             _ if is_typed_f16 => "array<vec4h>",
             (DType::I8 | DType::F16, 1) => "array<u32>",
@@ -293,16 +294,18 @@ fn coordinates(index: &str, axes: &[(usize, usize)], width: usize) -> Vec<String
 
 /// Binds the views of a product's left operand, and writes `load_left`, for which a place is a row. Gives the
 /// form of its quads. A lone view is read as it is stored, and several as [`write_joined_input`] reads them.
-pub(super) fn write_left_loader(shader: &mut Shader, sources: &[View]) -> Stored {
+/// If the operand `is_padded`, a place may be past the last row.
+pub(super) fn write_left_loader(shader: &mut Shader, sources: &[View], is_padded: bool) -> Stored {
+    let row = if is_padded { &format!("min(place, {})", size(sources[0].rows() - 1)) } else { "place" };
     let (stored, value) = match sources {
         [source] if source.dtype != DType::I8 => {
             let bound = Bound::quads(shader, "input", source, Access::Read);
-            (bound.stored(), bound.stored_quad("place", "quad"))
+            (bound.stored(), bound.stored_quad(row, "quad"))
         }
         _ => {
             write_joined_input(shader, sources);
             let stored = if sources[0].dtype == DType::I8 { Stored::Words } else { Stored::Floats };
-            (stored, "load_input(place, quad)".into())
+            (stored, format!("load_input({row}, quad)"))
         }
     };
     wgsl!(shader, "\nfn load_left(place: u32, quad: u32) -> {} {{ return {value}; }}", stored.ty());

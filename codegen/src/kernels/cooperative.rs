@@ -50,29 +50,77 @@ impl Matrices {
         format!("{}()", self.ty("f32", "C"))
     }
 
-    /// An expression that loads a left factor from an array, in which its rows lie end to end.
-    pub(super) fn left(self, array: &str) -> String {
-        format!("coopLoadT<{}>(&{array}[0], {}u)", self.ty("f16", "A"), self.side)
+    /// The elements in one entry of a matrix's array. Whole quads make a GPU's reads and writes wide, but naga
+    /// can give Metal, whose matrices are the small ones, only an array of single elements.
+    fn entry_width(self) -> usize {
+        if self.side == 8 { 1 } else { 4 }
     }
 
-    /// The same for a right factor.
-    pub(super) fn right(self, array: &str) -> String {
-        format!("coopLoadT<{}>(&{array}[0], {}u)", self.ty("f16", "B"), self.side)
-    }
-
-    /// The same for a right factor whose columns lie end to end.
-    pub(super) fn right_by_columns(self, array: &str) -> String {
-        format!("coopLoad<{}>(&{array}[0], {}u)", self.ty("f16", "B"), self.side)
-    }
-
-    /// Statements that store the `vec4h` named `value` in a matrix's array. `line` and `quad` are names too,
-    /// and are taken modulo the matrix's side.
-    pub(super) fn store_quad(self, array: &str, line: &str, quad: &str, value: &str) -> String {
-        let side = self.side;
-        let mut statements = format!("let at = {line} % {side}u * {side}u + {quad} % {}u * 4u;\n", side / 4);
-        for lane in 0..4 {
-            statements += &format!("{array}[at + {lane}u] = {value}[{lane}]; ");
+    /// The type of an array that holds one matrix of `f16` or `f32`. Its lines lie end to end.
+    pub(super) fn array(self, element: &str) -> String {
+        let entries = self.side * self.side / self.entry_width();
+        match self.entry_width() {
+            1 => format!("array<{element}, {entries}>"),
+            _ => format!("array<vec4<{element}>, {entries}>"),
         }
-        statements
+    }
+
+    /// The arguments that point a load or a store at a matrix's array.
+    fn place(self, array: &str) -> String {
+        format!("&{array}[0], {}u", self.side / self.entry_width())
+    }
+
+    /// An expression that loads a left factor from an array whose lines are its rows.
+    pub(super) fn left(self, array: &str) -> String {
+        format!("coopLoadT<{}>({})", self.ty("f16", "A"), self.place(array))
+    }
+
+    /// The same for a right factor whose columns are the lines.
+    pub(super) fn right(self, array: &str) -> String {
+        format!("coopLoad<{}>({})", self.ty("f16", "B"), self.place(array))
+    }
+
+    /// A statement that stores a matrix of sums in an array, row by row.
+    pub(super) fn store(self, sums: &str, array: &str) -> String {
+        format!("coopStoreT({sums}, {});", self.place(array))
+    }
+
+    /// The entries of one quad of a matrix's array. `line` and `quad` wrap at the matrix's edge, and neither is a sum.
+    fn entries(self, array: &str, line: &str, quad: &str) -> Vec<String> {
+        let side_quads = self.side / 4;
+        let index = format!("{line} % {}u * {side_quads}u + {quad} % {side_quads}u", self.side);
+        match self.entry_width() {
+            1 => (0..4).map(|lane| format!("{array}[({index}) * 4u + {lane}u]")).collect(),
+            _ => vec![format!("{array}[{index}]")],
+        }
+    }
+
+    /// An expression for one quad of a matrix's array.
+    pub(super) fn quad(self, array: &str, line: &str, quad: &str) -> String {
+        format!("vec4({})", self.entries(array, line, quad).join(", "))
+    }
+
+    /// Statements that set one quad in each of four lines of a matrix's array, to the four vectors of `values`.
+    /// `group` counts such groups of lines.
+    pub(super) fn set_four_lines(self, array: &str, group: &str, quad: &str, values: &str) -> String {
+        let mut statements = Vec::new();
+        for line in 0..4 {
+            let index = format!("({group} % {}u * 4u + {line}u)", self.side / 4);
+            statements.push(self.set_quad(array, &index, quad, &format!("{values}[{line}]")));
+        }
+        statements.join("\n")
+    }
+
+    /// Statements that set one quad of a matrix's array to the vector named `value`.
+    pub(super) fn set_quad(self, array: &str, line: &str, quad: &str, value: &str) -> String {
+        let entries = self.entries(array, line, quad);
+        if let [entry] = &entries[..] {
+            return format!("{entry} = {value};");
+        }
+        let mut statements = Vec::new();
+        for (lane, entry) in entries.iter().enumerate() {
+            statements.push(format!("{entry} = {value}[{lane}];"));
+        }
+        statements.join("\n")
     }
 }

@@ -46,7 +46,7 @@ impl Costs {
     /// A product's time, which counts the waste in ragged tiles and idle cores.
     pub(super) fn product(&self, problem: Problem, schedule: Schedule) -> f64 {
         let threads = (schedule.workgroups(problem) * schedule.threads()).max(self.saturation);
-        let time = match schedule.stage_depth() {
+        let time = match schedule.stage_depth(problem) {
             Some(depth) => Busy::of(problem, schedule, depth).time(),
             None => (problem.taps * problem.depth * unstaged_terms(schedule)) as f64,
         };
@@ -94,7 +94,7 @@ impl Busy {
         let products = 4.0 * depth as f64 * sums;
         let left_quads = (schedule.tile_rows() * depth) as f64 / threads;
         let right_quads = (4 * schedule.tile_quads() * depth) as f64 / threads;
-        let staged = left_quads.ceil() + right_quads.ceil();
+        let staged = 4.0 * (left_quads / 4.0).ceil() + right_quads.ceil();
         let reads = (depth * (schedule.rows + 4 * schedule.quads)) as f64;
 
         let (multiplying, shared_quads, left_width) = match schedule.sharing {

@@ -81,9 +81,19 @@ impl Epilogue {
 
     /// Does what [`Self::write`] does for a stack of matrices. The variable `instance` selects the matrix.
     pub(super) fn write_instanced(&self, shader: &mut Shader, output: &View, instance_axes: usize) {
+        self.write_finish(shader, output, instance_axes, None);
+    }
+
+    /// Does what [`Self::write`] does, and ends `finish` with a statement that may use the stored `value`.
+    pub(super) fn write_then(&self, shader: &mut Shader, output: &View, last: &str) {
+        self.write_finish(shader, output, 0, Some(last));
+    }
+
+    fn write_finish(&self, shader: &mut Shader, output: &View, instance_axes: usize, last: Option<&str>) {
         let bound = Bound::instanced(shader, "output", output, instance_axes, Access::ReadWrite);
         let mut statements = self.statements(shader, output, instance_axes, &bound);
         statements.push(bound.store("row", "quad", "value"));
+        statements.extend(last.map(String::from));
         wgsl!(
             shader,
             "

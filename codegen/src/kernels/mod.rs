@@ -39,7 +39,7 @@ mod trial;
 mod tuning;
 mod view;
 
-use diffc_ir::{DType, Graph, Node, Op, Pointwise, Value};
+use diffc_ir::{DType, Graph, MAX_OPERANDS, Node, Op, Pointwise, Value};
 
 #[cfg(test)]
 pub(crate) use self::contraction::{Schedule, Sharing};
@@ -83,6 +83,8 @@ pub(crate) struct Operands<'a> {
     pub(crate) views: Vec<View>,
     /// If the first operand is an input that may be given short, this holds its length. The rest is zeros.
     pub(crate) length: Option<View>,
+    /// If the node is the [`moments_producer`] of a norm, its kernel stores those moments here.
+    pub(crate) moments: Option<View>,
 }
 
 impl Operands<'_> {
@@ -112,6 +114,19 @@ pub(crate) fn absorbed_source(graph: &Graph, value: Value, tuning: &Tuning) -> O
     }
 }
 
+/// The convolution whose kernel also computes a node of moments, if one can. The moments then need no dispatch.
+pub(crate) fn moments_producer(graph: &Graph, value: Value, tuning: &Tuning) -> Option<Value> {
+    let node = &graph[value];
+    let (&Op::Moments { chunk }, &[source]) = (&node.op, &node.args[..]) else { return None };
+    let producer = &graph[source];
+    // The kernel binds its points, its result, the moments, and the operands of its epilogue.
+    let has_binding = producer.epilogue.len() + 2 <= MAX_OPERANDS;
+    let can_take =
+        convolution::can_take_moments(&Shape::of(graph, source)?, graph.shape(source), chunk, tuning);
+    let is_float = graph.ty(source).dtype == DType::F32;
+    (has_binding && can_take && is_float && producer.hoisted == node.hoisted).then_some(source)
+}
+
 /// Queues the dispatches that compute a node into `output`.
 ///
 /// If the node has an [`absorbed_source`], then `absorbed` is that norm with its operands, and `operands`
@@ -135,12 +150,15 @@ pub(crate) fn compute(
                 norm = Some((coefficients, steps));
             }
             let length = operands.length.as_ref();
-            Convolution { sources, norm, weights, length, window, epilogue, output, tuning }.compute(queue)
+            let moments = operands.moments.as_ref();
+            Convolution { sources, norm, weights, length, window, epilogue, output, moments, tuning }
+                .compute(queue)
         }
         Op::Magnitudes => queue.launch(magnitudes::magnitudes(&args[0], output, tuning.team())),
         &Op::Moments { chunk } => queue.launch(group_norm::moments(args, chunk, output)),
         &Op::MergeMoments { groups, eps } => {
-            queue.launch(group_norm::merge(args, groups, eps, output, tuning.team()))
+            let parts = args[0].shape[1] * output.columns() / groups;
+            queue.launch(group_norm::merge(args, groups, eps, output, tuning.team_for(parts)))
         }
         Op::ApplyNorm => queue.launch(group_norm::apply(args, &epilogue, output)),
         &Op::LayerNorm { eps } => {

@@ -3,13 +3,13 @@
 
 use diffc_ir::DType;
 
+use super::Tuning;
 use super::access::Bound;
 use super::contraction::{self, Arithmetic, Loaders, Problem};
 use super::epilogue::Epilogue;
 use super::matrix::BlockedMatrix;
 use super::shader::{Access, Launch, wgsl};
 use super::view::{Memory, View};
-use super::Tuning;
 
 /// The product takes about 1 GFLOP, and has enough tiles to fill a mid-range GPU.
 const ROWS: usize = 1024;

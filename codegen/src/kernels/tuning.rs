@@ -22,8 +22,11 @@ use super::reduce::{Method, Team};
 use super::{Choice, Shape};
 use crate::Traits;
 
-/// A GPU's [`Tuning::band_bytes`] for a stage that has large activations.
+/// A GPU's [`Tuning::band_bytes`] and [`Tuning::transformed_bytes`] for a stage that has large activations.
 const WIDE_BAND_BYTES: usize = 64 << 20;
+
+/// WebGPU's default limit on the threads of a workgroup.
+const WIDE_TEAM: usize = 256;
 
 /// When a convolution's weights are transformed for a faster algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,7 +125,7 @@ impl Tuning {
             kind: AdapterKind::Hardware,
             uses: Features::default(),
             transforming: Transforming::AsNeeded,
-            transformed_bytes: 64 << 20,
+            transformed_bytes: 32 << 20,
             has_twin: true,
             least_narrowed_bytes: Some(4 << 20),
             winners: Winners::new(),
@@ -131,11 +134,16 @@ impl Tuning {
                 staged(8, 2, [8, 8], 4),
                 staged(4, 2, [8, 8], 4),
                 staged(4, 1, [8, 8], 4),
-                staged(2, 1, [8, 8], 4),
-                staged(1, 1, [2, 32], 4),
-                staged(1, 1, [64, 1], 4),
+                staged(4, 1, [4, 16], 4),
+                staged(4, 1, [1, 32], 4),
+                staged(4, 1, [32, 1], 4),
             ],
-            alternatives: vec![staged(8, 2, [16, 16], 2), staged(4, 2, [16, 8], 4), staged(4, 1, [16, 16], 4)],
+            alternatives: vec![
+                staged(8, 2, [16, 16], 2),
+                staged(8, 2, [16, 8], 3),
+                staged(4, 2, [16, 8], 4),
+                staged(4, 1, [16, 16], 4),
+            ],
             reducers: 64,
             band_scores: 1 << 22,
             widest_tiled_head: 160,
@@ -156,7 +164,8 @@ impl Tuning {
             halves(4, 1, [8, 16], 8),
             halves(4, 1, [8, 8], 8),
         ]);
-        tuning.alternatives = vec![halves(8, 2, [16, 8], 4), halves(8, 2, [16, 16], 4), halves(4, 2, [32, 8], 8)];
+        tuning.alternatives =
+            vec![halves(8, 2, [16, 8], 8), halves(8, 2, [16, 16], 4), halves(8, 2, [8, 8], 8)];
         Self { least_narrowed_bytes: Some(64 << 10), ..tuning }
     }
 
@@ -263,6 +272,7 @@ impl Tuning {
         }
         if tuning.kind == AdapterKind::Hardware && traits.has_large_activations {
             tuning.band_bytes = WIDE_BAND_BYTES;
+            tuning.transformed_bytes = WIDE_BAND_BYTES;
         }
         Some(tuning)
     }
@@ -325,6 +335,12 @@ impl Tuning {
             _ => Method::Tree,
         };
         Team { threads: self.reducers, method }
+    }
+
+    /// The team for one of a few long reductions, each of `count` values. A GPU has threads to spare for those.
+    pub(super) fn team_for(&self, count: usize) -> Team {
+        let is_long = self.kind == AdapterKind::Hardware && count >= 4 * WIDE_TEAM;
+        Team { threads: if is_long { WIDE_TEAM } else { self.reducers }, ..self.team() }
     }
 
     /// Whether a choice's schedule is one of this variant's.

@@ -45,6 +45,13 @@ struct Stage {
     channels: usize,
 }
 
+impl Stage {
+    /// A thread loads one quad of this many consecutive keys.
+    fn keys_together(self) -> usize {
+        if self.is_values { 4 } else { 1 }
+    }
+}
+
 impl Tiling {
     pub(super) fn of(attention: &Attention<'_>, matrices: Matrices) -> Option<Self> {
         let channels = attention.output.columns().next_multiple_of(matrices.side);
@@ -102,10 +109,13 @@ pub(super) fn kernel(attention: &Attention<'_>, tiling: Tiling) -> Launch {
     wgsl!(
         shader,
         "let row = thread % {TILE_QUERIES}u;
-        let share = thread / {TILE_QUERIES}u;
+        // Neighbouring queries start at different quads of their rows, which lie in different banks.
+        let turn = row / 2u;
+        let share = (thread / {TILE_QUERIES}u + turn) % {}u;
         let query = first_query + row;
         var largest = {UNSEEN};
-        var total = 0.0;"
+        var total = 0.0;",
+        tiling.sharers()
     );
     for index in 0..tiling.own_quads(tiling.channels) {
         wgsl!(shader, "var mixed{index} = vec4f();");
@@ -127,11 +137,12 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     /// Each matrix has an array of its own. A factor is stored with its terms side by side, which is how
-    /// matrix units read it. A product is stored by columns, so that neighbouring queries are neighbours.
+    /// matrix units read it. So the values are transposed, four keys at a time.
     fn write_functions(&self, shader: &mut Shader) {
         let matrices = self.tiling.matrices;
         let side = matrices.side;
-        let area = side * side;
+        let factor = matrices.array("f16");
+        let sums = matrices.array("f32");
         let down = self.tiling.down();
         let across = COLUMNS / side;
         let side_quads = side / 4;
@@ -139,20 +150,19 @@ impl Writer<'_> {
         wgsl!(
             shader,
             "
-            var<workgroup> staged: array<array<array<f16, {area}>, {}>, {across}>;
-            var<workgroup> products: array<array<array<array<f32, {area}>, {across}>, {down}>, {PARTS}>;
-            var<workgroup> weights: array<array<array<array<f16, {area}>, {across}>, {down}>, {PARTS}>;
+            var<workgroup> staged: array<array<{factor}, {}>, {across}>;
+            var<workgroup> products: array<array<array<{sums}, {across}>, {down}>, {PARTS}>;
+            var<workgroup> weights: array<array<array<{factor}, {across}>, {down}>, {PARTS}>;
 
             fn stage_key(key: u32, quad: u32, channels: vec4h) {{
                 let matrix = &staged[key / {side}u][quad / {side_quads}u];
                 {}
             }}
 
-            fn stage_value(key: u32, quad: u32, channels: vec4h) {{
-                let matrix = &staged[key / {side}u][quad / {side_quads}u];
-                let at = quad % {side_quads}u * {}u + key % {side}u;
-                (*matrix)[at] = channels.x; (*matrix)[at + {side}u] = channels.y;
-                (*matrix)[at + {}u] = channels.z; (*matrix)[at + {}u] = channels.w;
+            fn stage_values(line: u32, quad: u32, keys: mat4x4h) {{
+                let matrix = &staged[line / {side_quads}u][quad / {side_quads}u];
+                let channels = transpose(keys);
+                {}
             }}
 
             fn set_weights(row: u32, quad: u32, columns: vec4h) {{
@@ -162,18 +172,13 @@ impl Writer<'_> {
 
             fn product(row: u32, quad: u32) -> vec4f {{
                 let matrix = &products{of_query}[quad / {side_quads}u];
-                let at = quad % {side_quads}u * {}u + row % {side}u;
-                return vec4f((*matrix)[at], (*matrix)[at + {side}u], (*matrix)[at + {}u], (*matrix)[at + {}u]);
+                return {};
             }}",
             STAGED_CHANNELS / side,
-            matrices.store_quad("(*matrix)", "key", "quad", "channels"),
-            4 * side,
-            2 * side,
-            3 * side,
-            matrices.store_quad("(*matrix)", "row", "quad", "columns"),
-            4 * side,
-            2 * side,
-            3 * side,
+            matrices.set_quad("(*matrix)", "key", "quad", "channels"),
+            matrices.set_four_lines("(*matrix)", "quad", "line", "channels"),
+            matrices.set_quad("(*matrix)", "row", "quad", "columns"),
+            matrices.quad("(*matrix)", "row", "quad"),
         );
     }
 
@@ -207,27 +212,50 @@ impl Writer<'_> {
     }
 
     fn slots(&self, stage: Stage) -> Slots {
-        Slots { tokens: COLUMNS, quads: stage.channels / 4, threads: self.tiling.threads() }
+        Slots {
+            tokens: COLUMNS / stage.keys_together(),
+            quads: stage.channels / 4,
+            threads: self.tiling.threads(),
+        }
     }
 
-    /// Loads a stage of the tile that starts at `first_key`, into values that are named after `name`.
+    /// Loads a stage of the tile that starts at `first_key`, into arrays that are named after `name`.
     fn write_loads(&self, shader: &mut Shader, stage: Stage, first_key: &str, name: &str) {
-        let loader = if stage.is_values { "load_values" } else { "load_keys" };
-        for round in 0..self.slots(stage).rounds() {
-            let [key, quad] = self.slots(stage).position(round);
-            wgsl!(shader, "let {name}_{round} = {loader}({first_key} + {key}, {quad} + {}u);", stage.first_channel / 4);
+        let (loader, form) =
+            if stage.is_values { ("load_values", self.forms.values) } else { ("load_keys", self.forms.keys) };
+        let slots = self.slots(stage);
+        let together = stage.keys_together();
+        for round in 0..slots.rounds() {
+            let [line, quad] = slots.position(round);
+            let mut loads = Vec::new();
+            for key in 0..together {
+                let token = format!("{first_key} + ({line}) * {together}u + {key}u");
+                loads.push(format!(
+                    "{name}_{round}[{key}] = {loader}({token}, {quad} + {}u);",
+                    stage.first_channel / 4
+                ));
+            }
+            wgsl!(shader, "var {name}_{round} = array<{}, {together}>();", form.ty());
+            shader.lines(&slots.guarded(round, &loads.join("\n")));
         }
     }
 
     /// Stores what [`Self::write_loads`] loaded.
     fn write_staging(&self, shader: &mut Shader, stage: Stage, name: &str) {
-        let (function, form) =
-            if stage.is_values { ("stage_value", self.forms.values) } else { ("stage_key", self.forms.keys) };
         let slots = self.slots(stage);
         for round in 0..slots.rounds() {
-            let [key, quad] = slots.position(round);
-            let channels = form.converted(&format!("{name}_{round}"), true);
-            shader.lines(&slots.guarded(round, &format!("{function}({key}, {quad}, {channels});")));
+            let [line, quad] = slots.position(round);
+            let store = if stage.is_values {
+                let keys = [0, 1, 2, 3]
+                    .map(|key| self.forms.values.converted(&format!("{name}_{round}[{key}]"), true));
+                format!("stage_values({line}, {quad}, mat4x4h({}));", keys.join(", "))
+            } else {
+                format!(
+                    "stage_key({line}, {quad}, {});",
+                    self.forms.keys.converted(&format!("{name}_{round}[0]"), true)
+                )
+            };
+            shader.lines(&slots.guarded(round, &store));
         }
     }
 
@@ -268,10 +296,11 @@ impl Writer<'_> {
 
     /// Stores those matrices in `products`.
     fn store_products(&self, shader: &mut Shader, name: &str, columns: usize) {
-        let side = self.tiling.matrices.side;
+        let matrices = self.tiling.matrices;
         for y in 0..self.tiling.down() {
-            for x in 0..columns / side {
-                wgsl!(shader, "coopStore({name}{y}_{x}, &products[part][{y}][{x}][0], {side}u);");
+            for x in 0..columns / matrices.side {
+                shader
+                    .lines(&matrices.store(&format!("{name}{y}_{x}"), &format!("products[part][{y}][{x}]")));
             }
         }
     }
@@ -284,9 +313,12 @@ impl Writer<'_> {
         for step in 0..stage.channels / side {
             let channel = stage.first_channel / side + step;
             for x in 0..COLUMNS / side {
-                wgsl!(shader, "let k{x}_{step} = {};", matrices.right_by_columns(&format!("staged[{x}][{step}]")));
+                wgsl!(shader, "let k{x}_{step} = {};", matrices.right(&format!("staged[{x}][{step}]")));
                 for y in 0..self.tiling.down() {
-                    wgsl!(shader, "score{y}_{x} = coopMultiplyAdd(q{y}_{channel}, k{x}_{step}, score{y}_{x});");
+                    wgsl!(
+                        shader,
+                        "score{y}_{x} = coopMultiplyAdd(q{y}_{channel}, k{x}_{step}, score{y}_{x});"
+                    );
                 }
             }
         }
@@ -304,20 +336,21 @@ impl Writer<'_> {
     fn write_softmax(&self, shader: &mut Shader) {
         let tiling = self.tiling;
         let visible = self.attention.visible_keys("vec4u(query)", COLUMNS);
-        let score = |quad: &str| {
-            let score = format!("product(row, {quad}) * {:?}", self.attention.score_factor());
-            let Some(visible) = &visible else { return score };
+        let factor = self.attention.score_factor();
+        let product = |quad: &str| {
+            let product = format!("product(row, {quad})");
+            let Some(visible) = &visible else { return product };
             let keys = format!("first + ({quad}) * 4u + vec4u(0u, 1u, 2u, 3u)");
-            format!("select(vec4f({UNSEEN}), {score}, {keys} < {visible})")
+            format!("select(vec4f({UNSEEN}), {product}, {keys} < {visible})")
         };
         wgsl!(
             shader,
             "let tops = {};
-            let top = max(max(largest, tops.x), max(tops.y, max(tops.z, tops.w)));
+            let top = max(largest, max(max(tops.x, tops.y), max(tops.z, tops.w)) * {factor:?});
             let kept = exp2(largest - top);
             largest = top;
             total *= kept;",
-            fold("max", COLUMNS / 4, |quad| score(&format!("{quad}u")))
+            fold("max", COLUMNS / 4, |quad| product(&format!("(turn + {quad}u) % 4u + {}u", quad / 4 * 4)))
         );
         for index in 0..tiling.own_quads(tiling.channels) {
             wgsl!(shader, "mixed{index} *= kept;");
@@ -326,10 +359,10 @@ impl Writer<'_> {
             let quad = self.own_quad(index);
             wgsl!(
                 shader,
-                "let weight{index} = vec4h(exp2({} - top));
+                "let weight{index} = vec4h(exp2({} * {factor:?} - top));
                 total += dot(vec4f(weight{index}), vec4f(1.0));
                 set_weights(row, {quad}, weight{index});",
-                score(&quad)
+                product(&quad)
             );
         }
     }
@@ -342,7 +375,11 @@ impl Writer<'_> {
         let name = format!("p{}_", stage.first_channel);
         for y in 0..tiling.down() {
             for step in 0..COLUMNS / side {
-                wgsl!(shader, "let {name}{y}_{step} = {};", matrices.left(&format!("weights[part][{y}][{step}]")));
+                wgsl!(
+                    shader,
+                    "let {name}{y}_{step} = {};",
+                    matrices.left(&format!("weights[part][{y}][{step}]"))
+                );
             }
         }
         for first in (0..stage.channels).step_by(COLUMNS) {
@@ -355,10 +392,13 @@ impl Writer<'_> {
             self.declare_products(shader, "sum", columns);
             for step in 0..COLUMNS / side {
                 for x in 0..columns / side {
-                    let values = matrices.right_by_columns(&format!("staged[{step}][{}]", first / side + x));
+                    let values = matrices.right(&format!("staged[{step}][{}]", first / side + x));
                     wgsl!(shader, "let v{x}_{step} = {values};");
                     for y in 0..tiling.down() {
-                        wgsl!(shader, "sum{y}_{x} = coopMultiplyAdd({name}{y}_{step}, v{x}_{step}, sum{y}_{x});");
+                        wgsl!(
+                            shader,
+                            "sum{y}_{x} = coopMultiplyAdd({name}{y}_{step}, v{x}_{step}, sum{y}_{x});"
+                        );
                     }
                 }
             }
@@ -374,24 +414,33 @@ impl Writer<'_> {
     /// Divides the sums by the softmax's denominator, and stores them.
     fn write_stores(&self, shader: &mut Shader) {
         let tiling = self.tiling;
-        let side = tiling.matrices.side;
-        let slot = |share: &str| {
-            format!("products[row / {PART_QUERIES}u][row / {side}u % {}u][0][{share} * {side}u + row % {side}u]", tiling.down())
-        };
-        let totals: Vec<String> = (0..tiling.sharers()).map(|share| slot(&format!("{share}u"))).collect();
+        let totals: Vec<String> =
+            (0..tiling.sharers()).map(|share| format!("product(row, {share}u).x")).collect();
+        let matrices = tiling.matrices;
+        let side = matrices.side;
+        let matrix = format!(
+            "products[row / {PART_QUERIES}u][row / {side}u % {}u][share / {}u]",
+            tiling.down(),
+            side / 4
+        );
         wgsl!(
             shader,
             "workgroupBarrier();
-            {} = total;
+            let totals = vec4f(total);
+            {}
             workgroupBarrier();
             let normaliser = trusted(1.0 / ({}), largest);",
-            slot("share"),
+            matrices.set_quad(&matrix, "row", "share", "totals"),
             totals.join(" + ")
         );
         for index in 0..tiling.own_quads(tiling.channels) {
             let value = format!("whole(mixed{index} * normaliser)");
             let reach = (index + 1) * tiling.sharers();
-            shader.lines(&self.attention.finish(["query", &self.own_quad(index), &value], TILE_QUERIES, reach));
+            shader.lines(&self.attention.finish(
+                ["query", &self.own_quad(index), &value],
+                TILE_QUERIES,
+                reach,
+            ));
         }
     }
 }

@@ -15,7 +15,7 @@
 
 use super::tiled::{Forms, Slots, UNSEEN};
 use super::{Attention, Mask};
-use crate::kernels::contraction::{pitch, write_accumulate};
+use crate::kernels::contraction::write_accumulate;
 use crate::kernels::shader::{Launch, Shader, wgsl};
 use crate::kernels::template::{loop_bound, size};
 
@@ -27,7 +27,7 @@ const FEW_WORKGROUPS: usize = 80;
 /// With fewer keys than this, a short tile wastes less at their end.
 const FEW_KEYS: usize = 256;
 /// A thread that mixes more channels than this has no registers for the scores of eight keys.
-const MOST_CHANNELS_BESIDE_EIGHT_KEYS: usize = 16;
+const MOST_CHANNELS_BESIDE_EIGHT_KEYS: usize = 8;
 /// The instructions that the softmax spends on one score, as multiples of a multiply-add.
 const SOFTMAX_EFFORT: usize = 12;
 
@@ -72,14 +72,17 @@ impl Tiling {
         let mut fitting = Vec::new();
         for depth in 1..=deepest {
             for mixed_keys in [1, 2, 4] {
-                let tiling = Self { takes_halves, down, quads, thread_keys, depth, mixed_keys, whole_quads, singles };
+                let tiling =
+                    Self { takes_halves, down, quads, thread_keys, depth, mixed_keys, whole_quads, singles };
                 if mixed_keys <= most_mixed_keys && tiling.workgroup_bytes() <= WORKGROUP_BYTES {
                     fitting.push(tiling);
                 }
             }
         }
         // A stage costs about as much as one more quad of channels.
-        fitting.into_iter().min_by_key(|tiling| tiling.score_stages() * (tiling.depth + 1) + tiling.mixing_stages())
+        fitting
+            .into_iter()
+            .min_by_key(|tiling| tiling.score_stages() * (tiling.depth + 1) + tiling.mixing_stages())
     }
 
     fn threads(self) -> usize {
@@ -157,6 +160,12 @@ impl Tiling {
         let keys = attention.key_count().next_multiple_of(self.tile_keys());
         2 * queries as u64 * keys as u64 * (products + SOFTMAX_EFFORT) as u64
     }
+}
+
+/// The length for a row of `quads` in workgroup memory. It is an odd multiple of 16 bytes, which keeps wide
+/// reads aligned and spreads neighbouring rows over the memory's banks.
+fn pitch(quads: usize, is_half: bool) -> usize {
+    if is_half { 2 * (quads.div_ceil(2) | 1) } else { quads | 1 }
 }
 
 pub(super) fn kernel(attention: &Attention<'_>, tiling: Tiling) -> Launch {
@@ -243,13 +252,15 @@ impl Writer<'_> {
             forms.keys.ty(),
             slots.rounds(),
         );
+        wgsl!(shader, "let quad = thread % {ACROSS}u;\nif quad < {depth}u {{");
         for row in 0..4 {
-            let quad = format!("start + min(thread % {ACROSS}u, {}u)", depth - 1);
-            wgsl!(shader, "loaded.queries[{row}] = load_queries(query + {row}u, {quad});");
+            wgsl!(shader, "loaded.queries[{row}] = load_queries(query + {row}u, start + quad);");
         }
+        shader.lines("}");
         for round in 0..slots.rounds() {
             let [key, quad] = slots.position(round);
-            wgsl!(shader, "loaded.keys[{round}] = load_keys(first_key + {key}, start + {quad});");
+            let load = format!("loaded.keys[{round}] = load_keys(first_key + {key}, start + {quad});");
+            shader.lines(&slots.guarded(round, &load));
         }
         wgsl!(
             shader,
@@ -268,7 +279,11 @@ impl Writer<'_> {
         for row in 0..4 {
             rows.push(forms.queries.converted(&format!("loaded.queries[{row}]"), tiling.takes_halves));
         }
-        wgsl!(shader, "let quad = thread % {ACROSS}u;\nlet channels = transpose(mat4x4({}));", rows.join(", "));
+        wgsl!(
+            shader,
+            "let quad = thread % {ACROSS}u;\nlet channels = transpose(mat4x4({}));",
+            rows.join(", ")
+        );
         wgsl!(shader, "if quad < {depth}u {{");
         for channel in 0..4 {
             wgsl!(shader, "left_tile[thread / {ACROSS}u][quad * 4u + {channel}u] = channels[{channel}];");
@@ -283,7 +298,8 @@ impl Writer<'_> {
                 channels = format!("{channels} * {:?}", self.attention.score_factor());
             }
             if !tiling.quads.is_multiple_of(depth) {
-                channels = format!("select({}(), {channels}, start + {quad} < {})", tiling.ty(), size(tiling.quads));
+                channels =
+                    format!("select({}(), {channels}, start + {quad} < {})", tiling.ty(), size(tiling.quads));
             }
             shader.lines(&slots.guarded(round, &format!("stage_key({key}, {quad}, {channels});")));
         }
@@ -306,7 +322,8 @@ impl Writer<'_> {
         );
         for round in 0..slots.rounds() {
             let [key, quad] = slots.position(round);
-            wgsl!(shader, "loaded[{round}] = load_values(first_key + {key}, {quad});");
+            let load = format!("loaded[{round}] = load_values(first_key + {key}, {quad});");
+            shader.lines(&slots.guarded(round, &load));
         }
         wgsl!(
             shader,
@@ -357,10 +374,15 @@ impl Writer<'_> {
         }
         for step in 0..depth {
             shader.lines("{");
-            shader.lines(&each(4, |channel| format!("let q{channel} = left_tile[down][{}];", 4 * step + channel)));
+            shader.lines(&each(4, |channel| {
+                format!("let q{channel} = left_tile[down][{}];", 4 * step + channel)
+            }));
             for key in 0..thread_keys {
                 let slot = key * depth + step;
-                wgsl!(shader, "{sums}{key} = accumulate({sums}{key}, right_tile[across][{slot}], q0, q1, q2, q3);");
+                wgsl!(
+                    shader,
+                    "{sums}{key} = accumulate({sums}{key}, right_tile[across][{slot}], q0, q1, q2, q3);"
+                );
             }
             shader.lines("}");
         }
@@ -441,7 +463,9 @@ impl Writer<'_> {
         if tiling.takes_halves {
             shader.lines(&each(tiling.channels(), |channel| format!("var run{channel} = vec4h();")));
         }
-        let add = |channel: usize, value: &str| format!("{sums}{channel} = fma(p, {ty}({value}), {sums}{channel});");
+        let add = |channel: usize, value: &str| {
+            format!("{sums}{channel} = fma(p, {ty}({value}), {sums}{channel});")
+        };
         for key in 0..tiling.stage_keys() {
             let first_slot = key * tiling.value_pitch();
             wgsl!(shader, "{{\nlet p = left_tile[down][{key}];");
@@ -457,7 +481,8 @@ impl Writer<'_> {
             shader.lines("}");
         }
         if tiling.takes_halves {
-            shader.lines(&each(tiling.channels(), |channel| format!("mixed{channel} += vec4f(run{channel});")));
+            shader
+                .lines(&each(tiling.channels(), |channel| format!("mixed{channel} += vec4f(run{channel});")));
         }
         shader.lines("}\nworkgroupBarrier();");
     }
@@ -466,7 +491,8 @@ impl Writer<'_> {
     fn write_stores(&self, shader: &mut Shader) {
         let Self { attention, tiling, .. } = *self;
         let ty = tiling.ty();
-        let totals: Vec<String> = (0..ACROSS).map(|other| format!("vec4f(left_tile[down][{other}])")).collect();
+        let totals: Vec<String> =
+            (0..ACROSS).map(|other| format!("vec4f(left_tile[down][{other}])")).collect();
         wgsl!(
             shader,
             "workgroupBarrier();
@@ -476,7 +502,9 @@ impl Writer<'_> {
             totals.join(" + ")
         );
         if tiling.takes_halves {
-            shader.lines(&each(4, |row| format!("normaliser[{row}] = trusted(normaliser[{row}], largest[{row}]);")));
+            shader.lines(&each(4, |row| {
+                format!("normaliser[{row}] = trusted(normaliser[{row}], largest[{row}]);")
+            }));
         }
         shader.lines(&each(tiling.channels(), |channel| format!("mixed{channel} *= normaliser;")));
 
@@ -487,15 +515,20 @@ impl Writer<'_> {
                 let query = format!("query + {row}u");
                 let column = format!("across + {}u", ACROSS * quad);
                 let value = format!("rows{quad}[{row}]");
-                shader.lines(&attention.finish([&query, &column, &value], tiling.tile_queries(), ACROSS * (quad + 1)));
+                shader.lines(&attention.finish(
+                    [&query, &column, &value],
+                    tiling.tile_queries(),
+                    ACROSS * (quad + 1),
+                ));
             }
         }
 
         // Four neighbours hold one quad of four queries. They swap, so that each has the quad of one query.
         for single in 0..tiling.singles {
             let first_quad = ACROSS * tiling.whole_quads + 2 * single;
-            let lanes: Vec<String> =
-                (0..4).map(|lane| format!("left_tile[down][across / 4u * 4u + {lane}u][across % 4u]")).collect();
+            let lanes: Vec<String> = (0..4)
+                .map(|lane| format!("left_tile[down][across / 4u * 4u + {lane}u][across % 4u]"))
+                .collect();
             let value = format!("vec4f({ty}({}))", lanes.join(", "));
             let column = format!("across / 4u + {first_quad}u");
             wgsl!(
@@ -505,7 +538,11 @@ impl Writer<'_> {
                 workgroupBarrier();
                 {}",
                 4 * tiling.whole_quads + single,
-                attention.finish(["query + across % 4u", &column, &value], tiling.tile_queries(), first_quad + 2)
+                attention.finish(
+                    ["query + across % 4u", &column, &value],
+                    tiling.tile_queries(),
+                    first_quad + 2
+                )
             );
         }
     }

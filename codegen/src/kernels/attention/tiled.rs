@@ -116,7 +116,8 @@ impl Attention<'_> {
         let last_quad = size(self.output.quads() - 1);
         let mut write_loader = |name: &str, view, last_token: &str| {
             let bound = Bound::instanced(&mut shader, name, view, 2, Access::Read);
-            let value = bound.stored_quad(&format!("min(token, {last_token})"), &format!("min(quad, {last_quad})"));
+            let value =
+                bound.stored_quad(&format!("min(token, {last_token})"), &format!("min(quad, {last_quad})"));
             let stored = bound.stored();
             stored.define(&mut shader, takes_halves);
             wgsl!(shader, "fn load_{name}(token: u32, quad: u32) -> {} {{ return {value}; }}", stored.ty());
@@ -157,13 +158,20 @@ impl Attention<'_> {
         match self.mask {
             Mask::All if self.key_count().is_multiple_of(tile_keys) => None,
             Mask::All | Mask::Counted(_) => Some("vec4u(end)".into()),
-            Mask::Causal { first_query } => Some(format!("min({queries} + {}, vec4u(end))", offset(first_query + 1))),
+            Mask::Causal { first_query } => {
+                Some(format!("min({queries} + {}, vec4u(end))", offset(first_query + 1)))
+            }
         }
     }
 
     /// A statement that stores a quad of the result, if it is inside the result. The caller knows that it is
     /// one of a tile's `tile_queries` queries, and that `quad` is below `quad_reach`.
-    pub(super) fn finish(&self, [query, quad, value]: [&str; 3], tile_queries: usize, quad_reach: usize) -> String {
+    pub(super) fn finish(
+        &self,
+        [query, quad, value]: [&str; 3],
+        tile_queries: usize,
+        quad_reach: usize,
+    ) -> String {
         let mut checks = Vec::new();
         if !self.query_count().is_multiple_of(tile_queries) {
             checks.push(format!("{query} < {}", size(self.query_count())));
@@ -176,7 +184,7 @@ impl Attention<'_> {
     }
 }
 
-/// A matrix of quads that a workgroup loads together, in row-major order.
+/// Some quads of some tokens, which a workgroup loads together. The threads are a power of two.
 #[derive(Clone, Copy)]
 pub(super) struct Slots {
     pub(super) tokens: usize,
@@ -185,25 +193,37 @@ pub(super) struct Slots {
 }
 
 impl Slots {
+    /// The threads for each token. A power of two lets a thread find its place without a division.
+    fn width(self) -> usize {
+        self.quads.next_power_of_two()
+    }
+
     /// How many quads a thread loads.
     pub(super) fn rounds(self) -> usize {
-        (self.tokens * self.quads).div_ceil(self.threads)
+        (self.tokens * self.width()).div_ceil(self.threads)
     }
 
     /// Expressions for the token and the quad that a thread loads in one round.
     pub(super) fn position(self, round: usize) -> [String; 2] {
-        let Self { quads, threads, .. } = self;
-        if threads.is_multiple_of(quads) {
-            [format!("thread / {quads}u + {}u", round * threads / quads), format!("thread % {quads}u")]
-        } else {
-            let slot = format!("(thread + {}u)", round * threads);
-            [format!("{slot} / {quads}u"), format!("{slot} % {quads}u")]
-        }
+        let width = self.width();
+        [format!("thread / {width}u + {}u", round * self.threads / width), format!("thread % {width}u")]
     }
 
-    /// A statement that runs `store` if the thread has a quad in this round.
-    pub(super) fn guarded(self, round: usize, store: &str) -> String {
-        let left = self.tokens * self.quads - round * self.threads;
-        if left < self.threads { format!("if thread < {left}u {{ {store} }}") } else { store.into() }
+    /// Code that runs `statements` if the thread has a quad in this round. Loads need this guard too, or a
+    /// driver would move them into the guard of their store.
+    pub(super) fn guarded(self, round: usize, statements: &str) -> String {
+        let mut checks = Vec::new();
+        let busy = self.tokens * self.width() - round * self.threads;
+        if busy < self.threads {
+            checks.push(format!("thread < {busy}u"));
+        }
+        if self.quads < self.width() {
+            checks.push(format!("thread % {}u < {}u", self.width(), self.quads));
+        }
+        if checks.is_empty() {
+            statements.into()
+        } else {
+            format!("if {} {{\n{statements}\n}}", checks.join(" && "))
+        }
     }
 }

@@ -1,8 +1,11 @@
 //! These schedules load straight from storage, which suits software adapters. On those, a load costs many
 //! times as much as a multiply-add, and workgroup memory is no faster than any other memory.
+//!
+//! A thread's rows are interleaved with its neighbours', so that neighbours touch neighbouring memory. Its
+//! sums are separate variables, which drivers keep in registers.
 
-use super::{Problem, Sharing, Tile};
-use crate::kernels::arithmetic::{clamped, plus};
+use super::{Problem, Schedule, Sharing, Tile};
+use crate::kernels::arithmetic::{clamped, plus, times};
 use crate::kernels::shader::{Shader, wgsl};
 use crate::kernels::template::loop_bound;
 
@@ -12,9 +15,10 @@ pub(super) fn write(shader: &mut Shader, tile: Tile) {
     let lanes = schedule.threads();
     let [row_reach, quad_reach] = tile.reach();
 
+    problem.arithmetic.write_accumulate(shader);
     write_readers(shader, tile);
     tile.open(shader);
-    tile.declare_sums(shader);
+    declare_sums(shader, tile);
     wgsl!(
         shader,
         "let own_row = first_row + thread;
@@ -43,19 +47,18 @@ pub(super) fn write(shader: &mut Shader, tile: Tile) {
     if schedule.sharing == Sharing::Subgroup {
         accumulate_by_broadcasts(shader, tile);
     } else {
-        tile.accumulate(shader, "sum", |term, quad| load_right(problem, term, &plus("own_quad", quad), quad_reach));
+        accumulate(shader, tile, |term, quad| load_right(problem, term, &plus("own_quad", quad), quad_reach));
     }
     shader.lines("}\n}\n");
     shader.loop_turns += taps * (depth + 2) + 1;
-    tile.store_in_loop(shader);
+    store_sums(shader, tile);
 }
 
 /// Writes `read_left` and `read_right`, which load a quad and convert it at once.
 fn write_readers(shader: &mut Shader, tile: Tile) {
     let loaders = tile.loaders;
     let ty = tile.factors();
-    let place = if loaders.is_padded { "select(place, 0u, place == PADDING)" } else { "place" };
-    let mut terms = loaders.left.as_floats(&format!("load_left({place}, {})", tile.left_quad("quad")));
+    let mut terms = loaders.left.as_floats(&format!("load_left(place, {})", tile.left_quad("quad")));
     if loaders.is_padded {
         terms = format!("select({terms}, {ty}(), place == PADDING)");
     }
@@ -66,6 +69,40 @@ fn write_readers(shader: &mut Shader, tile: Tile) {
         fn read_right(k: u32, quad: u32) -> {ty} {{ return {}; }}",
         loaders.right.as_floats("load_right(k, quad)")
     );
+}
+
+/// Declares `sum{row}_{quad}` for each of the thread's quads, and for integers `row_sum{row}` too.
+fn declare_sums(shader: &mut Shader, tile: Tile) {
+    for row in 0..tile.schedule.rows {
+        let mut sums = Vec::new();
+        for quad in 0..tile.schedule.quads {
+            sums.push(format!("var sum{row}_{quad} = {}();", tile.problem.arithmetic.sums()));
+        }
+        shader.lines(&sums.join(" "));
+        if tile.has_row_sums() {
+            wgsl!(shader, "var row_sum{row} = 0;");
+        }
+    }
+}
+
+/// Adds four terms to every sum. Row `r`'s terms are in `a{r}`, and `right` gives a term's values for one of
+/// the thread's quads.
+fn accumulate(shader: &mut Shader, tile: Tile, right: impl Fn(usize, usize) -> String) {
+    if tile.has_row_sums() {
+        for row in 0..tile.schedule.rows {
+            wgsl!(shader, "row_sum{row} += dot(totals(a{row}), vec4i(1));");
+        }
+    }
+    for quad in 0..tile.schedule.quads {
+        shader.lines("{");
+        for term in 0..4 {
+            wgsl!(shader, "let b{term} = {};", right(term, quad));
+        }
+        for row in 0..tile.schedule.rows {
+            wgsl!(shader, "sum{row}_{quad} = accumulate(sum{row}_{quad}, a{row}, b0, b1, b2, b3);");
+        }
+        shader.lines("}");
+    }
 }
 
 /// Adds four terms to every sum. Each lane loads different quads of weights, and broadcasts them to the
@@ -82,7 +119,7 @@ fn accumulate_by_broadcasts(shader: &mut Shader, tile: Tile) {
             wgsl!(shader, "let held{round}_{term} = {};", load_right(problem, term, &quad, reach));
         }
     }
-    tile.accumulate(shader, "sum", |term, quad| {
+    accumulate(shader, tile, |term, quad| {
         format!("subgroupBroadcast(held{}_{term}, {}u)", quad / lanes, quad % lanes)
     });
 }
@@ -91,4 +128,49 @@ fn accumulate_by_broadcasts(shader: &mut Shader, tile: Tile) {
 /// quad.
 fn load_right(problem: Problem, term: usize, quad: &str, reach: usize) -> String {
     format!("read_right({}, {})", plus("k", term), clamped(quad, reach, problem.quads))
+}
+
+/// Stores every sum, in a loop with one copy of the epilogue.
+///
+/// A software adapter expands every load and store lane by lane, so many copies would be most of what it
+/// compiles. It also expands an array that has a variable index, so the loop picks its sums with
+/// `select`.
+fn store_sums(shader: &mut Shader, tile: Tile) {
+    let Schedule { rows, quads, team: [down, across], .. } = tile.schedule;
+    wgsl!(
+        shader,
+        "for (var y = 0u; y < {}; y++) {{\nlet row = own_row + {};",
+        loop_bound(rows),
+        times("y", down)
+    );
+    if tile.has_row_sums() {
+        wgsl!(shader, "let row_sum = {};", selected("y", rows, |row| format!("row_sum{row}")));
+    }
+    for quad in 0..quads {
+        wgsl!(shader, "let sums{quad} = {};", selected("y", rows, |row| format!("sum{row}_{quad}")));
+    }
+    wgsl!(
+        shader,
+        "for (var x = 0u; x < {}; x++) {{
+            let quad = own_quad + {};
+            let sums = {};
+            {}
+        }}
+        }}",
+        loop_bound(quads),
+        times("x", across),
+        selected("x", quads, |quad| format!("sums{quad}")),
+        tile.finish("row", "quad", "sums", "row_sum")
+    );
+    shader.loop_turns += rows * (quads + 2) + 1;
+}
+
+/// An expression that picks one of `count` variables by the value of `index`, such as
+/// `select(sums0, sums1, x == 1u)`.
+fn selected(index: &str, count: usize, variable: impl Fn(usize) -> String) -> String {
+    let mut expression = variable(0);
+    for number in 1..count {
+        expression = format!("select({expression}, {}, {index} == {number}u)", variable(number));
+    }
+    expression
 }

@@ -33,7 +33,7 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, side: usize) {
         across: 4 * schedule.tile_quads() / 2 / side,
         steps: 4 * DEPTH / side,
     };
-    let staging = Staging::new(tile, DEPTH);
+    let staging = Staging::new(tile, DEPTH, 4);
     matrices.prepare(shader);
     declare_workgroup_memory(shader, part);
     staging.write_functions(shader);
@@ -50,32 +50,35 @@ pub(super) fn write(shader: &mut Shader, tile: Tile, side: usize) {
     write_stores(shader, tile, part);
 }
 
-/// Each matrix has an array of its own in workgroup memory, in which its rows lie end to end.
+/// Each matrix has an array of its own in workgroup memory, in which the terms of a row or a column lie side by
+/// side. That is how matrix units read them.
 fn declare_workgroup_memory(shader: &mut Shader, part: Part) {
     let Part { matrices, down, across, steps } = part;
     let side = matrices.side;
-    let area = side * side;
+    let factor = matrices.array("f16");
+    let sums = matrices.array("f32");
     let side_quads = side / 4;
     wgsl!(
         shader,
         "
-        var<workgroup> left_tile: array<array<array<array<f16, {area}>, {steps}>, {down}>, 2>;
-        var<workgroup> right_tile: array<array<array<array<f16, {area}>, {across}>, {steps}>, 2>;
-        var<workgroup> sums: array<array<f32, {area}>, {PARTS}>;
+        var<workgroup> left_tile: array<array<array<{factor}, {steps}>, {down}>, 2>;
+        var<workgroup> right_tile: array<array<array<{factor}, {across}>, {steps}>, 2>;
+        var<workgroup> sums: array<{sums}, {PARTS}>;
 
-        fn stage_left(row: u32, quad: u32, terms: vec4h) {{
-            let matrix = &left_tile[row / {}u][row / {side}u % {down}u][quad / {side_quads}u];
+        fn stage_left(line: u32, quad: u32, rows: array<vec4h, 4>) {{
+            let matrix = &left_tile[line / {}u][line / {side_quads}u % {down}u][quad / {side_quads}u];
             {}
         }}
 
-        fn stage_right(term: u32, quad: u32, columns: vec4h) {{
-            let matrix = &right_tile[quad / {}u][term / {side}u][quad / {side_quads}u % {across}u];
+        fn stage_right(line: u32, quad: u32, terms: array<vec4h, 4>) {{
+            let matrix = &right_tile[quad / {}u][line / {side_quads}u][quad / {side_quads}u % {across}u];
+            let columns = transpose(mat4x4h(terms[0], terms[1], terms[2], terms[3]));
             {}
         }}",
-        down * side,
-        matrices.store_quad("(*matrix)", "row", "quad", "terms"),
+        down * side_quads,
+        matrices.set_four_lines("(*matrix)", "line", "quad", "rows"),
         across * side_quads,
-        matrices.store_quad("(*matrix)", "term", "quad", "columns"),
+        matrices.set_four_lines("(*matrix)", "quad", "line", "columns"),
     );
 }
 
@@ -106,7 +109,7 @@ fn write_stores(shader: &mut Shader, tile: Tile, part: Part) {
     let threads = tile.schedule.threads();
     for y in 0..part.down {
         for x in 0..part.across {
-            wgsl!(shader, "if has_part {{ coopStoreT(sum{y}_{x}, &sums[part][0], {side}u); }}");
+            wgsl!(shader, "if has_part {{ {} }}", part.matrices.store(&format!("sum{y}_{x}"), "sums[part]"));
             shader.lines("workgroupBarrier();");
             for first in (0..all_quads).step_by(threads) {
                 let guard = if first + threads > all_quads {
@@ -114,15 +117,16 @@ fn write_stores(shader: &mut Shader, tile: Tile, part: Part) {
                 } else {
                     String::new()
                 };
-                let row = format!("first_row + owner / 2u * {}u + at / {side}u", part.down * side);
-                let quad = format!("first_quad + owner % 2u * {}u + at % {side}u / 4u", part.across * side_quads);
-                let sums = "whole(vec4f(sums[owner][at], sums[owner][at + 1u], sums[owner][at + 2u], sums[owner][at + 3u]))";
+                let row = format!("first_row + owner / 2u * {}u + line", part.down * side);
+                let quad =
+                    format!("first_quad + owner % 2u * {}u + slot % {side_quads}u", part.across * side_quads);
+                let sums = &format!("whole({})", part.matrices.quad("sums[owner]", "line", "slot"));
                 wgsl!(
                     shader,
                     "{guard}{{
                         let slot = {};
                         let owner = slot / {matrix_quads}u;
-                        let at = slot % {matrix_quads}u * 4u;
+                        let line = slot / {side_quads}u % {side}u;
                         {}
                     }}",
                     plus("thread", first),

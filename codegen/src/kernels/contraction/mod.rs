@@ -30,9 +30,8 @@ use self::operand::BYTE_SCALE;
 pub(super) use self::operand::{Loaders, Stored};
 pub(super) use self::schedule::{Extent, Problem};
 pub(crate) use self::schedule::{Schedule, Sharing};
-pub(super) use self::staged::pitch;
 pub(super) use self::sums::{Arithmetic, write_accumulate};
-use super::arithmetic::{plus, quotient, remainder, times};
+use super::arithmetic::{quotient, remainder, times};
 use super::cost::{Busy, UNIT_FLOPS};
 use super::shader::{Launch, Shader, wgsl};
 use super::template::{loop_bound, size};
@@ -68,30 +67,20 @@ pub(super) fn write(mut shader: Shader, problem: Problem, loaders: Loaders, sche
     loaders.left.define(&mut shader, schedule.takes_halves());
     loaders.right.define(&mut shader, schedule.takes_halves());
     let tile = Tile { problem, loaders, schedule };
-    match schedule.sharing {
-        Sharing::None | Sharing::Subgroup => {
-            problem.arithmetic.write(&mut shader);
-            direct::write(&mut shader, tile);
-        }
-        Sharing::Workgroup { depth } => {
-            problem.arithmetic.write(&mut shader);
-            staged::write(&mut shader, tile, depth);
-        }
-        Sharing::Halves { depth } => {
-            write_accumulate(&mut shader, "vec4h");
-            shader.lines(CHECKED);
-            staged::write(&mut shader, tile, depth);
-        }
-        Sharing::Matrices { side } => matrices::write(&mut shader, tile, side),
+    problem.arithmetic.write_helpers(&mut shader);
+    if matches!(schedule.sharing, Sharing::Halves { .. }) {
+        shader.lines(CHECKED);
+    }
+    match (schedule.sharing, schedule.stage_depth(problem)) {
+        (Sharing::Matrices { side }, _) => matrices::write(&mut shader, tile, side),
+        (_, Some(depth)) => staged::write(&mut shader, tile, depth),
+        (_, None) => direct::write(&mut shader, tile),
     }
     Launch { flops: problem.flops(), effort: tile.effort(), ..shader.finish() }
 }
 
 /// A tile is the part of the result that one workgroup computes. Its methods write the parts of an entry
 /// point that all schedules share.
-///
-/// A thread's rows and quads are interleaved with its neighbours', so that neighbours touch
-/// neighbouring memory. Its sums are separate variables, which drivers keep in registers.
 #[derive(Clone, Copy)]
 struct Tile {
     problem: Problem,
@@ -103,7 +92,7 @@ impl Tile {
     /// The dispatch's [`Launch::effort`].
     fn effort(self) -> u64 {
         let Self { problem, schedule, .. } = self;
-        let Some(depth) = schedule.stage_depth() else { return 0 };
+        let Some(depth) = schedule.stage_depth(problem) else { return 0 };
         let busy = Busy::of(problem, schedule, depth);
         let threads = schedule.workgroups(problem) * schedule.threads();
         let products = problem.arithmetic.instructions() as f64;
@@ -144,8 +133,9 @@ impl Tile {
         if problem.instances > 1 {
             wgsl!(shader, "instance = {};", quotient("tile", row_tiles * quad_tiles));
         }
-        let is_blocked =
-            schedule.stage_depth().is_some() && quad_tiles > BLOCK_TILES && row_tiles.is_multiple_of(BLOCK_TILES);
+        let is_blocked = schedule.stage_depth(problem).is_some()
+            && quad_tiles > BLOCK_TILES
+            && row_tiles.is_multiple_of(BLOCK_TILES);
         let block = if is_blocked { BLOCK_TILES } else { 1 };
         let across = quotient("tile", block);
         let mut down = remainder(&quotient(&across, quad_tiles), row_tiles / block);
@@ -171,27 +161,6 @@ impl Tile {
         }
     }
 
-    /// Declares `sum{row}_{quad}` for each of the thread's quads, and for integers `row_sum{row}` too.
-    fn declare_sums(self, shader: &mut Shader) {
-        self.each_sum(shader, |sum| format!("var sum{sum} = {}();", self.problem.arithmetic.sums()));
-        if self.has_row_sums() {
-            for row in 0..self.schedule.rows {
-                wgsl!(shader, "var row_sum{row} = 0;");
-            }
-        }
-    }
-
-    /// Writes a statement for each of the thread's quads, given the end of its name: `{row}_{quad}`.
-    fn each_sum(self, shader: &mut Shader, statement: impl Fn(&str) -> String) {
-        for row in 0..self.schedule.rows {
-            let mut statements = Vec::new();
-            for quad in 0..self.schedule.quads {
-                statements.push(statement(&format!("{row}_{quad}")));
-            }
-            shader.lines(&statements.join(" "));
-        }
-    }
-
     /// Whether each row's terms are summed too, which integer sums need to correct for the zero points.
     fn has_row_sums(self) -> bool {
         self.problem.arithmetic.is_integer()
@@ -210,26 +179,6 @@ impl Tile {
     fn reach(self) -> [usize; 2] {
         let [row_tiles, quad_tiles] = self.schedule.tiles(self.problem);
         [row_tiles * self.schedule.tile_rows(), quad_tiles * self.schedule.tile_quads()]
-    }
-
-    /// Adds four terms to the variables `{sums}{row}_{quad}`. Row `r`'s terms are in `a{r}`, and `right`
-    /// gives a term's values for one of the thread's quads.
-    fn accumulate(self, shader: &mut Shader, sums: &str, right: impl Fn(usize, usize) -> String) {
-        if self.has_row_sums() {
-            for row in 0..self.schedule.rows {
-                wgsl!(shader, "row_sum{row} += total(a{row});");
-            }
-        }
-        for quad in 0..self.schedule.quads {
-            shader.lines("{");
-            for term in 0..4 {
-                wgsl!(shader, "let b{term} = {};", right(term, quad));
-            }
-            for row in 0..self.schedule.rows {
-                wgsl!(shader, "{sums}{row}_{quad} = accumulate({sums}{row}_{quad}, a{row}, b0, b1, b2, b3);");
-            }
-            shader.lines("}");
-        }
     }
 
     /// A statement that hands one quad of sums to `finish`, if the quad lies inside the problem.
@@ -256,64 +205,4 @@ impl Tile {
         }
         if checks.is_empty() { call } else { format!("if {} {{ {call} }}", checks.join(" && ")) }
     }
-
-    /// Stores every sum. The WGSL variables `own_row` and `own_quad` must be the thread's first row and quad.
-    fn store_unrolled(self, shader: &mut Shader) {
-        let Schedule { rows, quads, team: [down, across], .. } = self.schedule;
-        for row in 0..rows {
-            for quad in 0..quads {
-                shader.lines(&self.finish(
-                    &plus("own_row", row * down),
-                    &plus("own_quad", quad * across),
-                    &format!("sum{row}_{quad}"),
-                    &format!("row_sum{row}"),
-                ));
-            }
-        }
-    }
-
-    /// Stores every sum as [`Self::store_unrolled`] does, but in a loop with one copy of the epilogue.
-    ///
-    /// A software adapter expands every load and store lane by lane, so many copies would be most of what it
-    /// compiles. It also expands an array that has a variable index, so the loop picks its sums with
-    /// `select`.
-    fn store_in_loop(self, shader: &mut Shader) {
-        let Schedule { rows, quads, team: [down, across], .. } = self.schedule;
-        wgsl!(
-            shader,
-            "for (var y = 0u; y < {}; y++) {{\nlet row = own_row + {};",
-            loop_bound(rows),
-            times("y", down)
-        );
-        if self.has_row_sums() {
-            wgsl!(shader, "let row_sum = {};", selected("y", rows, |row| format!("row_sum{row}")));
-        }
-        for quad in 0..quads {
-            wgsl!(shader, "let sums{quad} = {};", selected("y", rows, |row| format!("sum{row}_{quad}")));
-        }
-        wgsl!(
-            shader,
-            "for (var x = 0u; x < {}; x++) {{
-                let quad = own_quad + {};
-                let sums = {};
-                {}
-            }}
-            }}",
-            loop_bound(quads),
-            times("x", across),
-            selected("x", quads, |quad| format!("sums{quad}")),
-            self.finish("row", "quad", "sums", "row_sum")
-        );
-        shader.loop_turns += rows * (quads + 2) + 1;
-    }
-}
-
-/// An expression that picks one of `count` variables by the value of `index`, such as
-/// `select(sums0, sums1, x == 1u)`.
-fn selected(index: &str, count: usize, variable: impl Fn(usize) -> String) -> String {
-    let mut expression = variable(0);
-    for number in 1..count {
-        expression = format!("select({expression}, {}, {index} == {number}u)", variable(number));
-    }
-    expression
 }

@@ -71,6 +71,6 @@ impl Stored {
 pub(crate) struct Loaders {
     pub(crate) left: Stored,
     pub(crate) right: Stored,
-    /// Whether `locate` may give `PADDING`, which stands for a row of zeros and is never loaded.
+    /// Whether `locate` may give `PADDING`, which stands for a row of zeros. `load_left` then gives any row.
     pub(crate) is_padded: bool,
 }

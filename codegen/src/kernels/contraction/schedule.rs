@@ -87,11 +87,12 @@ impl Schedule {
         matches!(self.sharing, Sharing::Halves { .. } | Sharing::Matrices { .. })
     }
 
-    /// The quads of terms in a stage, if the operands go through workgroup memory.
-    pub(crate) fn stage_depth(self) -> Option<usize> {
+    /// The quads of terms in a stage, if the operands go through workgroup memory. A short sum has a short
+    /// stage, except on matrices.
+    pub(crate) fn stage_depth(self, problem: Problem) -> Option<usize> {
         match self.sharing {
             Sharing::None | Sharing::Subgroup => None,
-            Sharing::Workgroup { depth } | Sharing::Halves { depth } => Some(depth),
+            Sharing::Workgroup { depth } | Sharing::Halves { depth } => Some(depth.min(problem.depth)),
             Sharing::Matrices { .. } => Some(matrices::DEPTH),
         }
     }
@@ -129,10 +130,14 @@ impl fmt::Display for Schedule {
             Sharing::Subgroup => write!(f, "with weights broadcast across a subgroup of {}.", self.threads()),
             Sharing::Matrices { side } => write!(f, "as cooperative matrices of {side}×{side}."),
             Sharing::Halves { depth } => {
-                write!(f, "staged in workgroup memory and summed in f16, {} terms at a time.", depth * 4)
+                write!(
+                    f,
+                    "staged in workgroup memory and summed in f16, up to {} terms at a time.",
+                    depth * 4
+                )
             }
             Sharing::Workgroup { depth } => {
-                write!(f, "staged in workgroup memory {} terms at a time.", depth * 4)
+                write!(f, "staged in workgroup memory up to {} terms at a time.", depth * 4)
             }
         }
     }

@@ -14,17 +14,21 @@
 //! driver moves a load down to the block that uses it.
 //!
 //! Neighbouring threads load neighbouring quads. A thread keeps its column of each operand's stage, so all its
-//! addresses move by the same amount from one stage to the next.
+//! addresses move by the same amount from one stage to the next. It loads the left operand four rows at a
+//! time, so that a schedule can transpose those in registers.
 
 use super::Tile;
-use crate::kernels::arithmetic::{clamped, plus};
+use crate::kernels::arithmetic::{clamped, plus, times};
 use crate::kernels::shader::{Shader, wgsl};
 use crate::kernels::template::size;
 
-/// One operand's stage, which is a matrix of quads, and how a workgroup's threads share it.
+/// One operand's stage, and how a workgroup's threads share it. A line is some rows of the left operand, or
+/// some terms of the right.
 #[derive(Clone, Copy)]
 struct Share {
     lines: usize,
+    /// The rows or terms in a line. A thread loads the same quad of each.
+    together: usize,
     /// The quads in a line.
     width: usize,
     threads: usize,
@@ -36,14 +40,9 @@ impl Share {
         self.threads / self.width
     }
 
-    /// How many quads each thread loads.
+    /// How many lines each thread loads from.
     fn rounds(self) -> usize {
         self.lines.div_ceil(self.lines_at_once())
-    }
-
-    /// One past the last line that a thread loads, which may be outside the stage.
-    fn reach(self) -> usize {
-        (self.rounds() - 1) * self.lines_at_once() + self.threads.div_ceil(self.width)
     }
 
     /// An expression for a thread's line in one round.
@@ -52,15 +51,26 @@ impl Share {
         if round == 0 { first } else { format!("{first} + {}u", round * self.lines_at_once()) }
     }
 
+    /// An expression for one row or term of that line.
+    fn member(self, round: usize, index: usize) -> String {
+        let first = round * self.lines_at_once() * self.together;
+        plus(&times(&format!("thread / {}u", self.width), self.together), first + index)
+    }
+
     fn column(self) -> String {
         format!("thread % {}u", self.width)
     }
 
-    /// A statement that runs `store` if the thread has a quad in this round.
-    fn guarded(self, round: usize, store: &str) -> String {
+    /// Code that runs `statements` if the thread has a line in this round. Loads need this guard too, or a
+    /// driver would move them into the guard of their store.
+    fn guarded(self, round: usize, statements: &str) -> String {
         let lines = self.lines_at_once().min(self.lines - round * self.lines_at_once());
         let busy = lines * self.width;
-        if busy == self.threads { store.into() } else { format!("if thread < {busy}u {{ {store} }}") }
+        if busy == self.threads {
+            statements.into()
+        } else {
+            format!("if thread < {busy}u {{\n{statements}\n}}")
+        }
     }
 }
 
@@ -75,10 +85,16 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    pub(super) fn new(tile: Tile, depth: usize) -> Self {
+    /// A thread loads `terms_together` terms of the right operand at a time, which is 1 or 4.
+    pub(super) fn new(tile: Tile, depth: usize, terms_together: usize) -> Self {
         let threads = tile.schedule.threads();
-        let left = Share { lines: tile.schedule.tile_rows(), width: depth, threads };
-        let right = Share { lines: 4 * depth, width: tile.schedule.tile_quads(), threads };
+        let left = Share { lines: tile.schedule.tile_rows() / 4, together: 4, width: depth, threads };
+        let right = Share {
+            lines: 4 * depth / terms_together,
+            together: terms_together,
+            width: tile.schedule.tile_quads(),
+            threads,
+        };
         Self { tile, depth, left, right }
     }
 
@@ -87,21 +103,21 @@ impl Staging {
         self.tile.problem.depth.next_multiple_of(self.depth)
     }
 
-    /// Writes the functions that move a stage. They call the schedule's `stage_left(row, quad, terms)` and
-    /// `stage_right(term, quad, columns)`, whose coordinates are within the stage.
+    /// Writes the functions that move a stage. They call the schedule's `stage_left` and `stage_right`, each
+    /// with a line, a quad, and an array of that quad's values in the line. Coordinates are within the stage.
     pub(super) fn write_functions(self, shader: &mut Shader) {
         let loaders = self.tile.loaders;
         wgsl!(
             shader,
             "
             // Where a thread's rows of the left operand are, under the current tap.
-            var<private> places: array<u32, {rounds}>;
+            var<private> places: array<u32, {rows}>;
 
-            struct Loaded {{ left: array<{}, {rounds}>, right: array<{}, {}> }}",
+            struct Loaded {{ left: array<{}, {rows}>, right: array<{}, {}> }}",
             loaders.left.ty(),
             loaders.right.ty(),
-            self.right.rounds(),
-            rounds = self.left.rounds(),
+            self.right.together * self.right.rounds(),
+            rows = 4 * self.left.rounds(),
         );
         self.write_locate_rows(shader);
         self.write_load_stage(shader);
@@ -109,11 +125,11 @@ impl Staging {
     }
 
     fn write_locate_rows(self, shader: &mut Shader) {
-        let reach = self.tile.reach()[0] - self.left.lines + self.left.reach();
         shader.lines("\nfn locate_rows(thread: u32, first_row: u32, tap: u32) {");
-        for round in 0..self.left.rounds() {
-            let row = clamped(&format!("first_row + {}", self.left.line(round)), reach, self.tile.problem.rows);
-            wgsl!(shader, "places[{round}] = locate({row}, tap);");
+        for index in 0..4 * self.left.rounds() {
+            let row = format!("first_row + {}", self.left.member(index / 4, index % 4));
+            let row = clamped(&row, self.tile.reach()[0], self.tile.problem.rows);
+            wgsl!(shader, "places[{index}] = locate({row}, tap);");
         }
         shader.lines("}");
     }
@@ -136,16 +152,21 @@ impl Staging {
             tile.first_k("tap"),
         );
         for round in 0..left.rounds() {
-            let mut place = format!("places[{round}]");
-            if tile.loaders.is_padded {
-                place = format!("select({place}, 0u, {place} == PADDING)");
+            let mut loads = Vec::new();
+            for index in 4 * round..4 * (round + 1) {
+                loads.push(format!("loaded.left[{index}] = load_left(places[{index}], term);"));
             }
-            wgsl!(shader, "loaded.left[{round}] = load_left({place}, term);");
+            shader.lines(&left.guarded(round, &loads.join("\n")));
         }
-        let reach = 4 * self.covered() - right.lines + right.reach();
         for round in 0..right.rounds() {
-            let k = clamped(&format!("start * 4u + {}", right.line(round)), reach, 4 * problem.depth);
-            wgsl!(shader, "loaded.right[{round}] = load_right(first_k + {k}, quad);");
+            let mut loads = Vec::new();
+            for term in 0..right.together {
+                let k = format!("start * 4u + {}", right.member(round, term));
+                let k = clamped(&k, 4 * self.covered(), 4 * problem.depth);
+                let index = right.together * round + term;
+                loads.push(format!("loaded.right[{index}] = load_right(first_k + {k}, quad);"));
+            }
+            shader.lines(&right.guarded(round, &loads.join("\n")));
         }
         shader.lines("return loaded;\n}");
     }
@@ -156,27 +177,44 @@ impl Staging {
         let to_halves = tile.schedule.takes_halves();
         shader.lines("\nfn store_stage(thread: u32, start: u32, loaded: Loaded) {");
         for round in 0..left.rounds() {
-            let mut zero_if = Vec::new();
-            if loaders.is_padded {
-                zero_if.push(format!("places[{round}] == PADDING"));
+            let mut store = format!("stage_left({}, {}, array(\n", left.line(round), left.column());
+            for index in 4 * round..4 * (round + 1) {
+                store += &format!("{},\n", self.left_terms(index));
             }
-            if self.covered() > tile.problem.depth {
-                zero_if.push(format!("start + {} >= {}", left.column(), size(tile.problem.depth)));
-            }
-            let mut stored = format!("loaded.left[{round}]");
-            if !zero_if.is_empty() {
-                stored = format!("select({stored}, {}(), {})", loaders.left.ty(), zero_if.join(" || "));
-            }
-            let terms = loaders.left.converted(&stored, to_halves);
-            let store = format!("stage_left({}, {}, {terms});", left.line(round), left.column());
+            store += "));";
             shader.lines(&left.guarded(round, &store));
         }
         for round in 0..right.rounds() {
-            let columns = loaders.right.converted(&format!("loaded.right[{round}]"), to_halves);
-            let store = format!("stage_right({}, {}, {columns});", right.line(round), right.column());
+            let mut terms = Vec::new();
+            for index in right.together * round..right.together * (round + 1) {
+                terms.push(loaders.right.converted(&format!("loaded.right[{index}]"), to_halves));
+            }
+            let store = format!(
+                "stage_right({}, {}, array({}));",
+                right.line(round),
+                right.column(),
+                terms.join(", ")
+            );
             shader.lines(&right.guarded(round, &store));
         }
         shader.lines("}");
+    }
+
+    /// An expression for one of the left operand's loaded quads, as the schedule multiplies it.
+    fn left_terms(self, index: usize) -> String {
+        let Tile { problem, loaders, schedule } = self.tile;
+        let mut zero_if = Vec::new();
+        if loaders.is_padded {
+            zero_if.push(format!("places[{index}] == PADDING"));
+        }
+        if self.covered() > problem.depth {
+            zero_if.push(format!("start + {} >= {}", self.left.column(), size(problem.depth)));
+        }
+        let mut stored = format!("loaded.left[{index}]");
+        if !zero_if.is_empty() {
+            stored = format!("select({stored}, {}(), {})", loaders.left.ty(), zero_if.join(" || "));
+        }
+        loaders.left.converted(&stored, schedule.takes_halves())
     }
 
     /// Writes the loop over the stages. `multiply` writes the products of the stage in workgroup memory.

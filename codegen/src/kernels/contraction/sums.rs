@@ -39,9 +39,23 @@ impl Arithmetic {
         if self == (Self::Integer { packed_dot: false }) { 4 } else { 1 }
     }
 
-    /// Writes `accumulate`, and for integers `total` and `corrected`.
-    pub(super) fn write(self, shader: &mut Shader) {
-        let Self::Integer { packed_dot } = self else { return write_accumulate(shader, "vec4f") };
+    /// Writes `accumulate`, which adds four terms to four sums.
+    pub(super) fn write_accumulate(self, shader: &mut Shader) {
+        if !self.is_integer() {
+            return write_accumulate(shader, "vec4f");
+        }
+        shader.lines(
+            "
+            // Adds sixteen products to each of four sums.
+            fn accumulate(sums: vec4i, a: vec4u, b0: vec4u, b1: vec4u, b2: vec4u, b3: vec4u) -> vec4i {
+                return sums + products(a.x, b0) + products(a.y, b1) + products(a.z, b2) + products(a.w, b3);
+            }",
+        );
+    }
+
+    /// For integers, writes `products`, `totals` and `corrected`.
+    pub(super) fn write_helpers(self, shader: &mut Shader) {
+        let Self::Integer { packed_dot } = self else { return };
         let dot = if packed_dot {
             "dot4I8Packed(a, b)".into()
         } else {
@@ -56,13 +70,8 @@ impl Arithmetic {
                 return vec4i(dot_bytes(a, b.x), dot_bytes(a, b.y), dot_bytes(a, b.z), dot_bytes(a, b.w));
             }}
 
-            // Adds sixteen products to each of four sums.
-            fn accumulate(sums: vec4i, a: vec4u, b0: vec4u, b1: vec4u, b2: vec4u, b3: vec4u) -> vec4i {{
-                return sums + products(a.x, b0) + products(a.y, b1) + products(a.z, b2) + products(a.w, b3);
-            }}
-
-            // The sum of sixteen bytes.
-            fn total(a: vec4u) -> i32 {{ return dot(products(0x01010101u, a), vec4i(1)); }}
+            // The sum of each word's bytes.
+            fn totals(a: vec4u) -> vec4i {{ return products(0x01010101u, a); }}
 
             fn corrected(sums: vec4i, row_sum: i32, quad: u32) -> vec4f {{
                 return vec4f(sums - row_sum * load_zero_points(quad));

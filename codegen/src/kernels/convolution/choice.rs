@@ -118,7 +118,11 @@ impl Shape {
     }
 
     fn arithmetic(&self, tuning: &Tuning) -> Arithmetic {
-        if self.is_integer { Arithmetic::Integer { packed_dot: tuning.uses.packed_dot } } else { Arithmetic::Float }
+        if self.is_integer {
+            Arithmetic::Integer { packed_dot: tuning.uses.packed_dot }
+        } else {
+            Arithmetic::Float
+        }
     }
 
     /// Whether an algorithm's products may be f16. Weights that were kept as f32 do not fit that type, and
@@ -147,7 +151,7 @@ impl Shape {
         match algorithm {
             Algorithm::Direct { shares } => {
                 Problem { instances: shares, depth: depth / shares, is_one_sum: shares > 1, ..whole }
-            },
+            }
             Algorithm::Phases => Problem { instances: 4, rows: whole.rows / 4, taps: 4, ..whole },
             Algorithm::Winograd { side } => {
                 let points = (side + 2).pow(2);

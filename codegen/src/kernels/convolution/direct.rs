@@ -27,7 +27,8 @@ impl Convolution<'_> {
     ) -> Result<()> {
         let shares = problem.instances;
         let mut shader = self.direct_shader(shares, schedule);
-        let left = write_left_loader(&mut shader, self.sources);
+        let is_padded = self.window.pad.iter().any(|&amount| amount > 0);
+        let left = write_left_loader(&mut shader, self.sources, is_padded);
         self.write_direct_locate(&mut shader);
         if is_linear(&self.matrix().shape, self.window)
             && let Some(length) = self.length
@@ -38,7 +39,7 @@ impl Convolution<'_> {
             problem.counted = Some(Extent::Rows);
         }
         let right = self.write_weights_loaders(&mut shader);
-        let loaders = Loaders { left, right, is_padded: self.window.pad.iter().any(|&amount| amount > 0) };
+        let loaders = Loaders { left, right, is_padded };
 
         if shares == 1 {
             self.epilogue.write(&mut shader, self.output);

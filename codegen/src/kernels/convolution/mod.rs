@@ -15,6 +15,7 @@
 
 mod choice;
 mod direct;
+mod moments;
 mod phases;
 mod transform;
 mod winograd;
@@ -23,6 +24,7 @@ use diffc_ir::Window;
 
 pub(crate) use self::choice::Algorithm;
 pub use self::choice::{Choice, Shape};
+pub(super) use self::moments::can_take_moments;
 use super::epilogue::Epilogue;
 use super::shader::extents;
 use super::view::View;
@@ -42,6 +44,8 @@ pub(super) struct Convolution<'a> {
     pub(super) window: Window,
     pub(super) epilogue: Epilogue,
     pub(super) output: &'a View,
+    /// Where to store the moments of the result, if Winograd's output transform takes them.
+    pub(super) moments: Option<&'a View>,
     pub(super) tuning: &'a Tuning,
 }
 

@@ -25,7 +25,7 @@ impl Convolution<'_> {
         let derived = self.derive("phases", TAPS, 2, schedule, queue)?;
         let summary = "Upsampling by 2 and a 3×3 convolution, as four 2×2 convolutions of the small picture.";
         let mut shader = contraction::shader(self.name("conv2x2_phases", &self.epilogue), summary, schedule);
-        let left = write_left_loader(&mut shader, self.sources);
+        let left = write_left_loader(&mut shader, self.sources, true);
 
         // Each instance is one phase. The taps of an odd pixel start one input pixel later.
         let small = &self.sources[0].shape;

@@ -160,7 +160,8 @@ impl Convolution<'_> {
         let side = transform.len() / taps;
         let blocked = BlockedMatrix::new(&matrix.shape, false);
         let shape = [side * side, blocked.shape()[0], taps * taps * 4 * blocked.depth(), 32];
-        let make = |derived: &View| weights_kernel(matrix, layout, transform, taps, derived, self.tuning.kind);
+        let make =
+            |derived: &View| weights_kernel(matrix, layout, transform, taps, derived, self.tuning.kind);
         if self.tuning.transforming == Transforming::AtLoad {
             return queue.derive(matrix, layout, &shape, &make);
         }
@@ -213,7 +214,8 @@ fn weights_kernel(
 /// Writes `load_right` for derived weights, and gives the form of its quads. The variable `instance` selects
 /// one matrix of the stack.
 pub(super) fn write_derived_loader(shader: &mut Shader, derived: &View) -> Stored {
-    let line = format!("(instance * {} + quad / 8u) * {} + k", size(derived.shape[1]), size(derived.shape[2]));
+    let line =
+        format!("(instance * {} + quad / 8u) * {} + k", size(derived.shape[1]), size(derived.shape[2]));
     let weights = Bound::quads(shader, "weights", derived, Access::Read);
     let value = weights.stored_quad(&line, "quad % 8u");
     wgsl!(shader, "\nfn load_right(k: u32, quad: u32) -> {} {{ return {value}; }}", weights.stored().ty());

@@ -10,6 +10,7 @@
 use std::ops::Range;
 
 use super::Convolution;
+use super::moments::Moments;
 use super::transform::{Matrix, write_derived_loader, write_function, write_square};
 use crate::Result;
 use crate::kernels::Queue;
@@ -99,11 +100,10 @@ impl Convolution<'_> {
         [self.output.shape[1].div_ceil(side), self.output.shape[2].div_ceil(side)]
     }
 
-    /// Opens an entry point with a thread for each `row` and `quad`, where a row is a tile of the band. The
-    /// tile's results start at `top` and `left` of the picture `item`.
-    fn open(&self, shader: &mut Shader, Band { side, tiles, points }: &Band<'_>) {
+    /// Declares where the tile in the band's `row` is: its results start at `top` and `left` of the picture
+    /// `item`.
+    fn locate_tile(&self, shader: &mut Shader, Band { side, tiles, .. }: &Band<'_>) {
         let [down, across] = self.tiles(*side);
-        shader.quad_entry(&points.slice(0, 0, 1));
         wgsl!(
             shader,
             "let tile = row + {};
@@ -137,7 +137,8 @@ impl Convolution<'_> {
         self.write_pixel(&mut shader, norm_steps.as_deref());
         write_function(&mut shader, matrix);
 
-        self.open(&mut shader, &band);
+        shader.quad_entry(&band.points.slice(0, 0, 1));
+        self.locate_tile(&mut shader, &band);
         if let Some(coefficients) = &coefficients {
             wgsl!(
                 shader,
@@ -196,17 +197,28 @@ impl Convolution<'_> {
     fn transform_output(&self, matrix: Matrix, band: Band<'_>) -> Launch {
         let output = self.output;
         let side = band.side;
-        let name = format!(
+        let mut name = format!(
             "winograd{side}_output_{}{}",
             extents(&band.points.shape[1..]),
             self.epilogue.suffix(output)
         );
+        if self.moments.is_some() {
+            name += "_moments";
+        }
         let mut shader =
             Shader::new(name, "Winograd's convolution, 3 of 3: turns each tile's products into its results.");
         let points = Bound::quads(&mut shader, "points", band.points, Access::Read);
-        self.epilogue.write(&mut shader, output);
         write_function(&mut shader, matrix);
-        self.open(&mut shader, &band);
+        let threads = band.points.slice(0, 0, 1);
+        let mut moments = None;
+        if let Some(view) = self.moments {
+            self.epilogue.write_then(&mut shader, output, "count_in(value);");
+            moments.insert(Moments::new(&mut shader, view, output, side)).open(&mut shader, &threads);
+        } else {
+            self.epilogue.write(&mut shader, output);
+            shader.quad_entry(&threads);
+        }
+        self.locate_tile(&mut shader, &band);
         let height = size(output.shape[1]);
         let width = size(output.shape[2]);
         // The last tiles of a ragged picture reach past its edges.
@@ -223,6 +235,9 @@ impl Convolution<'_> {
             }
         };
         write_square(&mut shader, matrix, self.tuning.kind, load, store);
+        if let Some(moments) = moments {
+            moments.store(&mut shader, band.tiles.start);
+        }
         shader.finish()
     }
 }
