@@ -15,18 +15,23 @@ pub(super) fn declared_name(line: &str) -> Option<&str> {
     None
 }
 
-/// Linked code without comments and layout, and with short top-level names, except for those that are `kept`.
+/// Linked code without comments and layout, and with short names, except for the top-level ones that are `kept`.
 /// The formatter ends every statement with a semicolon, so no line break has a meaning.
 pub(super) fn minify(code: &str, kept: &[&str]) -> String {
     let tokens = tokenize(code);
-    let short_names = short_names(code, &tokens, kept);
+    let top_names = short_top_names(code, &tokens, kept);
+    let mut renamed = Vec::new();
+    for declaration in declarations(&tokens) {
+        renamed.extend(rename(declaration, &top_names));
+    }
+
     let mut minified = String::new();
-    for (index, token) in tokens.iter().enumerate() {
-        let next = tokens.get(index + 1).map_or("", |next| next.text);
-        let text = match (token.text, next) {
+    for (index, text) in renamed.iter().enumerate() {
+        let next = renamed.get(index + 1).map_or("", String::as_str);
+        let text = match (text.as_str(), next) {
             (",", ")" | "]" | "}") | (";", "}") => continue,
             ("const", _) => "let",
-            (text, _) => short_names.get(text).map_or(text, String::as_str),
+            (text, _) => text,
         };
         let would_join_words = minified.ends_with(is_word) && text.starts_with(is_word);
         let would_join_signs = minified.ends_with(['+', '-']) && text.starts_with(['+', '-']);
@@ -49,6 +54,10 @@ fn is_word(character: char) -> bool {
     character.is_alphanumeric() || "_$#".contains(character)
 }
 
+fn word_length(text: &str) -> usize {
+    text.find(|character| !is_word(character)).unwrap_or(text.len())
+}
+
 /// The tokens of some code, without its comments.
 fn tokenize(code: &str) -> Vec<Token<'_>> {
     let mut tokens: Vec<Token<'_>> = Vec::new();
@@ -68,11 +77,12 @@ fn tokenize(code: &str) -> Vec<Token<'_>> {
         } else if first == '"' || first == '\'' {
             literal_length(rest, &[&rest[..1]])
         } else if first == '/' && !ends_an_operand(previous) {
-            literal_length(rest, &["/"])
+            let pattern = literal_length(rest, &["/"]);
+            pattern + word_length(&rest[pattern..])
         } else if is_word(first) {
-            rest.find(|character| !is_word(character)).unwrap_or(rest.len())
+            word_length(rest)
         } else {
-            let long_sign = ["...", "++", "--"].into_iter().find(|sign| rest.starts_with(sign));
+            let long_sign = ["...", "++", "--", "=>"].into_iter().find(|sign| rest.starts_with(sign));
             long_sign.map_or(first.len_utf8(), str::len)
         };
 
@@ -114,26 +124,105 @@ fn literal_length(text: &str, ends: &[&str]) -> usize {
     text.len()
 }
 
-/// A short name for each top-level name that is never a property's too. A local variable of the same name is
-/// renamed with it, which changes nothing, since the code has no word that is one of the short names.
-fn short_names<'a>(code: &'a str, tokens: &[Token<'a>], kept: &[&str]) -> BTreeMap<&'a str, String> {
-    let mut taken = BTreeSet::from(["do", "if", "in"]);
-    let mut properties = BTreeSet::new();
+/// A short name for each top-level name that is never a key too. A local variable of the same name is renamed
+/// with it, which changes nothing, since the code has no word that is one of the short names.
+fn short_top_names<'a>(code: &'a str, tokens: &[Token<'a>], kept: &[&str]) -> BTreeMap<&'a str, String> {
+    let keys = possible_keys(tokens);
+    let mut candidates = unused_names(tokens.iter().map(|token| token.text).collect());
+    let mut names = BTreeMap::new();
+    for name in code.lines().filter_map(declared_name) {
+        let may_change = !keys.contains(name) && !kept.contains(&name);
+        let short = if may_change { candidates.next() } else { None };
+        names.insert(name, short.unwrap_or_else(|| name.to_owned()));
+    }
+    names
+}
+
+/// The tokens of each top-level declaration, with any other statements that follow it.
+fn declarations<'a, 'b>(tokens: &'a [Token<'b>]) -> impl Iterator<Item = &'a [Token<'b>]> {
+    tokens.chunk_by(|previous, token| {
+        let is_keyword = ["const", "let", "class", "function", "async"].contains(&token.text);
+        !(is_keyword && token.brackets.is_empty() && [";", "}"].contains(&previous.text))
+    })
+}
+
+/// The texts of one declaration's tokens, with short names. Every declaration starts its own from `a`, which
+/// compresses well. A word has one short name throughout, so the scopes within need not be known. But a
+/// declaration must not use a global and also have a variable of that name.
+fn rename(tokens: &[Token<'_>], top_names: &BTreeMap<&str, String>) -> Vec<String> {
+    let mut taken = BTreeSet::new();
+    for token in tokens {
+        taken.insert(top_names.get(token.text).map_or(token.text, String::as_str));
+    }
+    let mut variables = unused_names(taken);
+    let mut private_members = (0..).map(|index| format!("#{}", short_name(index)));
+    let keys = possible_keys(tokens);
+
+    let mut own_names = BTreeMap::new();
     for (index, token) in tokens.iter().enumerate() {
-        taken.insert(token.text);
-        if token.text.starts_with(is_word) && may_be_property(tokens, index) {
-            properties.insert(token.text);
+        let word = token.text;
+        if own_names.contains_key(word) || top_names.contains_key(word) {
+            continue;
+        }
+        if word.starts_with('#') {
+            own_names.extend(private_members.next().map(|short| (word, short)));
+        } else if declares_a_variable(tokens, index) && !keys.contains(word) {
+            own_names.extend(variables.next().map(|short| (word, short)));
         }
     }
 
-    let mut candidates = (0..).map(short_name).filter(|name| !taken.contains(name.as_str()));
-    let mut names = BTreeMap::new();
-    for name in code.lines().filter_map(declared_name) {
-        if !properties.contains(name) && !kept.contains(&name) {
-            names.extend(candidates.next().map(|short| (name, short)));
-        }
+    let mut texts = Vec::new();
+    for (index, token) in tokens.iter().enumerate() {
+        let is_public_member = text_before(tokens, index) == "." && !token.text.starts_with('#');
+        let short = own_names.get(token.text).or(top_names.get(token.text)).filter(|_| !is_public_member);
+        texts.push(short.map_or(token.text, String::as_str).to_owned());
     }
-    names
+    texts
+}
+
+/// Whether a token is a variable that is declared here, or a parameter. In doubt, it is not.
+fn declares_a_variable(tokens: &[Token<'_>], index: usize) -> bool {
+    let Token { text, brackets } = &tokens[index];
+    let is_also_keyword = ["async", "get", "of", "set", "static"].contains(text);
+    if !text.starts_with(char::is_alphabetic) || is_also_keyword || brackets.is_empty() {
+        return false;
+    }
+    let previous = text_before(tokens, index);
+    if previous == "const" || previous == "let" {
+        return true;
+    }
+    if !["(", "[", ",", "..."].contains(&previous) {
+        return false;
+    }
+
+    let is_outside = |at: &usize| tokens[*at].brackets.len() < brackets.len();
+    let (Some(opening), Some(closing)) =
+        ((0..index).rfind(is_outside), (index..tokens.len()).find(is_outside))
+    else {
+        return false;
+    };
+    let before = text_before(tokens, opening);
+    match (tokens[opening].text, text_at(tokens, closing + 1)) {
+        ("[", _) => before == "const" || before == "let",
+        ("(", "=>") => true,
+        ("(", "{") => !["await", "for", "if", "switch", "while"].contains(&before),
+        _ => false,
+    }
+}
+
+fn text_at<'a>(tokens: &[Token<'a>], index: usize) -> &'a str {
+    tokens.get(index).map_or("", |token| token.text)
+}
+
+fn text_before<'a>(tokens: &[Token<'a>], index: usize) -> &'a str {
+    text_at(tokens, index.wrapping_sub(1))
+}
+
+/// The short names that are neither taken nor keywords.
+fn unused_names(taken: BTreeSet<&str>) -> impl Iterator<Item = String> {
+    let is_free =
+        move |name: &String| !taken.contains(name.as_str()) && !["do", "if", "in", "of"].contains(&&**name);
+    (0..).map(short_name).filter(is_free)
 }
 
 /// The names in order are `a` to `Z`, `aa` to `Za`, `ab`, and so on.
@@ -146,22 +235,29 @@ fn short_name(index: usize) -> String {
     name
 }
 
-/// Whether a word may be a member, a key, a field or a method. In doubt, it may.
-fn may_be_property(tokens: &[Token<'_>], index: usize) -> bool {
-    let text_at = |at: usize| tokens.get(at).map_or("", |token| token.text);
-    let previous = text_at(index.wrapping_sub(1));
-    let next = text_at(index + 1);
-    let brackets = &tokens[index].brackets;
-    if previous == "." {
-        return true;
+/// The words that may be a key, a field or a method somewhere.
+fn possible_keys<'a>(tokens: &[Token<'a>]) -> BTreeSet<&'a str> {
+    let mut keys = BTreeSet::new();
+    for (index, token) in tokens.iter().enumerate() {
+        if token.text.starts_with(is_word) && may_be_key(tokens, index) {
+            keys.insert(token.text);
+        }
     }
+    keys
+}
+
+/// In doubt, it may.
+fn may_be_key(tokens: &[Token<'_>], index: usize) -> bool {
+    let previous = text_before(tokens, index);
+    let next = text_at(tokens, index + 1);
+    let brackets = &tokens[index].brackets;
     if !brackets.ends_with('{') {
         return false;
     }
     if next == "(" {
         // A method's parameters are followed by its body, and a call's arguments never are.
         let closing = (index + 2..tokens.len()).find(|&at| tokens[at].brackets == *brackets);
-        return closing.is_some_and(|at| text_at(at + 1) == "{");
+        return closing.is_some_and(|at| text_at(tokens, at + 1) == "{");
     }
     ["{", "}", ",", ";", "static"].contains(&previous) && [":", ",", "}", "=", ";"].contains(&next)
 }
@@ -178,19 +274,18 @@ mod tests {
             ("x = b - -c + d++ / 2; // gone\n", "x=b- -c+d++/2;"),
             (r#"return f("a , \" b", /[/"] +/g , /* gone */ c,) ;"#, r#"return f("a , \" b",/[/"] +/g,c);"#),
             ("x = `${a + `} ${b}`} of ${{ c: 1 }.c}` + y;", "x=`${a+`} ${b}`} of ${{c:1}.c}`+y;"),
-            ("if (x) {\n  const y = [1, 2,];\n}", "if(x){let y=[1,2]}"),
+            ("if (x) {\n  const y = [1, 2,];\n}", "if(x){let a=[1,2]}"),
         ] {
             assert_eq!(minify(code, &[]), expected);
         }
     }
 
     #[test]
-    fn a_top_level_name_is_shortened_unless_it_is_kept_or_a_property() {
+    fn a_top_level_name_is_shortened_unless_it_is_kept_or_a_key() {
         let code = "const long = a;\nif (a) { long(...long, `long ${long}`); }";
         assert_eq!(minify(code, &[]), "let b=a;if(a){b(...b,`long ${b}`)}");
         assert!(minify(code, &["long"]).starts_with("let long="));
         for usage in [
-            "x?.long",
             "x = { long }",
             "x = { a, long: 1 }",
             "({ long = 1 } = x)",
@@ -199,6 +294,26 @@ mod tests {
             "x = class { async long({ a } = {}) {} }",
         ] {
             assert!(minify(&format!("const long = 1;\n{usage};"), &[]).starts_with("let long="), "{usage}");
+        }
+    }
+
+    #[test]
+    fn each_declaration_shortens_its_own_variables_and_private_members() {
+        for (code, expected) in [
+            (
+                "function one(first, ...rest) { return first.rest + rest; }\nconst two = (other) => one(other);",
+                "function a(b,...c){return b.rest+c}let b=(c)=>a(c);",
+            ),
+            (
+                "class Long { #count = 0; add(more) { for (const [at, step] of more) this.#count += step; } }",
+                "class a{#a=0;add(b){for(let[c,d]of b)this.#a+=d}}",
+            ),
+            ("f((key, value) => ({ key, other: value }));", "f((key,a)=>({key,other:a}));"),
+            ("f((gu) => /x/gu.test(gu));", "f((a)=>/x/gu.test(a));"),
+            ("if (fetch) { g(caches, [crypto]); }", "if(fetch){g(caches,[crypto])}"),
+            ("f((one = [crypto, fetch]) => one);", "f((a=[crypto,fetch])=>a);"),
+        ] {
+            assert_eq!(minify(code, &[]), expected);
         }
     }
 
