@@ -4,14 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use wgpu::{CooperativeScalarType, DeviceType, ErrorFilter, Features, PowerPreference};
 
-use crate::format::{
-    AdapterKind, Capabilities, PACKED_DOT, SHADER_F16, SUBGROUPS, Stage, StageSize, Variant, matrices_feature,
-};
+use crate::Error;
+use crate::format::{AdapterKind, Capabilities, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature};
 use crate::pipelines::Cache;
-use crate::{Error, Failure};
-
-/// Names a variant to run in place of the one that suits the adapter.
-const VARIANT_VARIABLE: &str = "DIFFC_VARIANT";
 
 /// Set to anything but 0, it has every dispatch's result checked.
 const FAULT_VARIABLE: &str = "DIFFC_FIND_FAULT";
@@ -27,8 +22,6 @@ pub struct Gpu {
     pub kind: AdapterKind,
     /// What it offers.
     pub capabilities: Capabilities,
-    /// The one variant to run, in place of that which suits the adapter.
-    pub(crate) variant: Option<String>,
     pub(crate) finds_fault: bool,
     /// Set only by [`crate::Model::trust_shaders`].
     pub(crate) trusts_shaders: bool,
@@ -43,24 +36,13 @@ impl Gpu {
     pub fn open(with_matrices: bool) -> Result<Self, Error> {
         let instance = wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
         let adapter = best_adapter(&instance)?;
-        let info = adapter.get_info();
-        let mut wanted =
-            Features::SUBGROUP | Features::SHADER_F16 | Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE;
-        let mut experimental_features = wgpu::ExperimentalFeatures::disabled();
-        if with_matrices && adapter.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
-            wanted |= Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
-            // SAFETY: the token accepts that wgpu's experimental features may have faults. diffc uses this one
-            // only in shapes that the adapter lists, and only on workgroup memory within its bounds.
-            experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+        let has_matrices = adapter.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
+        let mut opened = open_device(&adapter, with_matrices && has_matrices);
+        if opened.is_err() && with_matrices && has_matrices {
+            // Every artifact has variants that do without them.
+            opened = open_device(&adapter, false);
         }
-        let (device, queue) = pollster::block_on(adapter.request_device(&wgpu::DeviceDescriptor {
-            required_features: adapter.features() & wanted,
-            experimental_features,
-            required_limits: adapter.limits(),
-            memory_hints: wgpu::MemoryHints::MemoryUsage,
-            ..Default::default()
-        }))
-        .map_err(|error| Error::Device(format!("{} could not be opened: {error}", info.name)))?;
+        let (device, queue) = opened?;
 
         let mut gpu = Self::on(device, queue);
         let failure = Arc::clone(&gpu.failure);
@@ -97,14 +79,12 @@ impl Gpu {
         let description = format!("{} ({})", info.name, details.join(", "));
         let kind =
             if info.device_type == DeviceType::Cpu { AdapterKind::Software } else { AdapterKind::Hardware };
-        let variant = variable(VARIANT_VARIABLE);
         Self {
             device,
             queue,
             description,
             kind,
             capabilities,
-            variant,
             finds_fault: variable(FAULT_VARIABLE).is_some_and(|value| value != "0"),
             trusts_shaders: false,
             cache: None,
@@ -121,50 +101,6 @@ impl Gpu {
         let Some((_, version)) = driver.split_once("Mesa ") else { return false };
         let major = version.split('.').next().unwrap_or_default();
         major.parse::<u32>().is_ok_and(|major| major >= 26)
-    }
-
-    /// The variants that the adapter can run: at least one, with those tuned for its kind first.
-    pub(crate) fn runnable<'a>(
-        &self,
-        stage: &Stage,
-        size: &'a StageSize,
-    ) -> Result<Vec<&'a Variant>, Failure> {
-        let mut variants: Vec<&Variant> = size.variants.iter().collect();
-        // The caller cannot see an internal stage, so such a stage need not have the variant that is asked for.
-        let is_binding =
-            |name: &&String| !stage.internal || variants.iter().any(|variant| variant.name == **name);
-        if let Some(name) = self.variant.as_ref().filter(is_binding) {
-            let names: Vec<&str> = variants.iter().map(|variant| variant.name.as_str()).collect();
-            if !names.contains(&name.as_str()) {
-                let names = names.join(", ");
-                return Err(Error::Request(format!(
-                    "{VARIANT_VARIABLE} is {name:?}, but the artifact has: {names}"
-                ))
-                .into());
-            }
-            variants.retain(|variant| variant.name == *name);
-        } else if self.kind == AdapterKind::Hardware {
-            // A CPU's schedules would leave a GPU idle, however little memory they take.
-            variants.retain(|variant| variant.tuned_for == self.kind);
-        }
-        variants.sort_by_key(|variant| variant.tuned_for != self.kind);
-        let last_resort = variants.last().map(|variant| &variant.needs);
-        variants.retain(|variant| variant.needs.unmet_by(&self.capabilities).is_none());
-        if !variants.is_empty() {
-            return Ok(variants);
-        }
-
-        let lacking = last_resort.and_then(|needs| needs.unmet_by(&self.capabilities)).unwrap_or_default();
-        let mut failure = Failure::from(Error::Unsupported(format!(
-            "{} cannot run this artifact, which needs {lacking}. Compile it on this machine, or with the option \
-             `target` portable",
-            self.description
-        )));
-        if let Some((name, needed)) = last_resort.and_then(|needs| needs.limit_unmet_by(&self.capabilities)) {
-            failure.limit = Some(self.capabilities.limit(name));
-            failure.needed = Some(needed);
-        }
-        Err(failure)
     }
 
     /// Makes calls on the device, and keeps their failure for [`Self::check`]. Every call goes through
@@ -286,8 +222,29 @@ fn record(failure: &Mutex<Option<Error>>, error: Error) {
     failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
 }
 
-fn variable(name: &str) -> Option<String> {
+pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn open_device(adapter: &wgpu::Adapter, with_matrices: bool) -> Result<(wgpu::Device, wgpu::Queue), Error> {
+    let mut wanted =
+        Features::SUBGROUP | Features::SHADER_F16 | Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE;
+    let mut experimental_features = wgpu::ExperimentalFeatures::disabled();
+    if with_matrices {
+        wanted |= Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+        // SAFETY: the token accepts that wgpu's experimental features may have faults. diffc uses this one
+        // only in shapes that the adapter lists, and only on workgroup memory within its bounds.
+        experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+    }
+    let request = adapter.request_device(&wgpu::DeviceDescriptor {
+        required_features: adapter.features() & wanted,
+        experimental_features,
+        required_limits: adapter.limits(),
+        memory_hints: wgpu::MemoryHints::MemoryUsage,
+        ..Default::default()
+    });
+    pollster::block_on(request)
+        .map_err(|error| Error::Device(format!("{} could not be opened: {error}", adapter.get_info().name)))
 }
 
 /// wgpu's own helper for these variables panics when no name matches.

@@ -35,6 +35,8 @@ mod tensor;
 mod timing;
 mod tokenizer;
 mod tools;
+mod trial;
+mod variants;
 mod web;
 mod weights;
 
@@ -59,6 +61,7 @@ pub mod internal {
     pub use crate::sampling::{Coefficients, SAMPLERS, check_settings};
     pub use crate::tokenizer::Encoder;
     pub use crate::tools::Tools;
+    pub use crate::trial::is_trial_record;
     /// The browser runtime's source.
     pub mod web {
         pub use crate::web::*;

@@ -21,6 +21,10 @@ pub enum Progress {
     /// The finished latents are about to be decoded.
     #[non_exhaustive]
     Decoding {},
+    /// A value was too large for f16, so the stage's work starts again in a wider variant. If that work is
+    /// sampling, the steps and their previews start again from the first.
+    #[non_exhaustive]
+    Repeating {},
 }
 
 pub(crate) struct Observer<'a>(pub(crate) &'a mut dyn FnMut(Progress) -> ControlFlow<()>);

@@ -8,17 +8,21 @@ use crate::format::{MAX_BUFFER_SIZE, Manifest, Plan, Stage, StageSize, Variant};
 use crate::gpu::Gpu;
 use crate::inputs::{self, Tensors};
 use crate::progress::Observer;
-use crate::{Error, Failure, Tensor, pipelines, weights};
+use crate::variants::{Chooser, wide_variants};
+use crate::{Error, Failure, Progress, Tensor, pipelines, weights};
 
 const MIB: u64 = 1 << 20;
 
 pub(crate) struct Stages {
     pub(crate) gpu: Gpu,
+    pub(crate) chooser: Chooser,
     loaded: HashMap<String, Loaded>,
     /// The most bytes that loaded stages may take together.
     pub(crate) limit: u64,
     /// Whether a stage stays when another is needed and both fit.
     pub(crate) keep: bool,
+    /// Hears, in words, of each stage that has overflowed and is run again.
+    pub(crate) on_overflow: fn(&str),
 }
 
 struct Loaded {
@@ -54,7 +58,14 @@ impl Parts<'_> {
 
 impl Stages {
     pub(crate) fn new(gpu: Gpu) -> Self {
-        Self { gpu, loaded: HashMap::new(), limit: u64::MAX, keep: true }
+        Self {
+            gpu,
+            chooser: Chooser::new(),
+            loaded: HashMap::new(),
+            limit: u64::MAX,
+            keep: true,
+            on_overflow: |_| {},
+        }
     }
 
     /// Frees the stages that `is_kept` does not name.
@@ -70,29 +81,33 @@ impl Stages {
             let executor = &self.loaded[&stage.name].executor;
             self.check_ports(size, &executor.variant, &executor.plan)
         } else {
-            self.within(self.limit, artifact, stage, size).map(drop)
+            let runnable = self.chooser.runnable(&self.gpu, &artifact.index, stage, size);
+            runnable.and_then(|variants| self.within(self.limit, artifact, stage, size, &variants).map(drop))
         };
         outcome.map_err(|failure| failure.in_stage(&stage.name))
     }
 
     fn is_ready(&self, stage: &Stage, size: &StageSize) -> bool {
-        let loaded = self.loaded.get(&stage.name);
-        loaded.is_some_and(|loaded| {
-            size.variants.iter().any(|variant| variant.plan == loaded.executor.variant.plan)
-        })
+        let Some(loaded) = self.loaded.get(&stage.name) else { return false };
+        let running = &loaded.executor.variant;
+        let is_too_narrow = running.may_overflow
+            && self.chooser.wide_stages.contains(&stage.name)
+            && !wide_variants(&self.gpu, size).is_empty();
+        !is_too_narrow && size.variants.iter().any(|variant| variant.plan == running.plan)
     }
 
-    /// The first variant that the adapter can run in this much memory.
+    /// The first of some variants that fits in this much memory.
     fn within<'a>(
         &self,
         limit: u64,
         artifact: &Artifact,
         stage: &'a Stage,
-        size: &'a StageSize,
+        size: &StageSize,
+        variants: &[&'a Variant],
     ) -> Result<Parts<'a>, Failure> {
         let manifest = artifact.manifest(stage)?;
         let mut smallest: Option<Parts<'_>> = None;
-        for variant in self.gpu.runnable(stage, size)? {
+        for &variant in variants {
             let parts = Parts { stage, variant, manifest: manifest.clone(), plan: artifact.plan(variant)? };
             self.check_ports(size, variant, &parts.plan)?;
             if parts.bytes() <= limit {
@@ -140,7 +155,7 @@ impl Stages {
     }
 
     /// When the device runs out of memory, the other stages go first, and then a leaner variant is tried.
-    /// When its driver rejects a variant with features, one without any is.
+    /// When its driver rejects a variant with features, the next one is.
     fn make_ready(
         &mut self,
         artifact: &Artifact,
@@ -148,19 +163,33 @@ impl Stages {
         size: &StageSize,
         observer: &mut Observer<'_>,
     ) -> Result<(), Failure> {
-        let mut parts = self.within(self.limit, artifact, stage, size)?;
-        let mut total = parts.bytes();
+        let mut variants = match self.chooser.ranked(&self.gpu, artifact, stage, size) {
+            // A trial takes a little memory of its own.
+            Err(Failure { error: Error::OutOfMemory { .. }, .. }) => {
+                self.retain(|_| false)?;
+                self.chooser.ranked(&self.gpu, artifact, stage, size)?
+            }
+            ranked => ranked?,
+        };
+        let mut parts = self.within(self.limit, artifact, stage, size, &variants)?;
+        let mut others_bytes = 0u64;
         for (name, loaded) in &self.loaded {
             if *name != stage.name {
-                total = total.saturating_add(loaded.bytes);
+                others_bytes = others_bytes.saturating_add(loaded.bytes);
             }
         }
-        let mut is_alone = !self.keep || total > self.limit;
+        let mut is_alone = !self.keep;
         loop {
+            is_alone |= others_bytes.saturating_add(parts.bytes()) > self.limit;
             self.retain(|name| !is_alone || name == stage.name)?;
-            match self.load(artifact, &parts, observer) {
+            let outcome = self.load(artifact, &parts, observer);
+            if outcome.is_err() {
+                // Pipelines that were still being made may have failed too. The next variant is not to blame.
+                let _ = self.gpu.check();
+            }
+            match outcome {
                 Err(Error::OutOfMemory { problem }) if is_alone => {
-                    let leaner = self.within(parts.bytes() - 1, artifact, stage, size);
+                    let leaner = self.within(parts.bytes() - 1, artifact, stage, size, &variants);
                     parts = leaner.map_err(|_| parts.too_large(&problem))?;
                 }
                 Err(Error::OutOfMemory { .. }) => is_alone = true,
@@ -169,11 +198,8 @@ impl Stages {
                     if parts.variant.needs.features.is_empty() {
                         return Err(error.into());
                     }
-                    let runnable = self.gpu.runnable(stage, size)?;
-                    let plain = runnable.into_iter().find(|variant| variant.needs.features.is_empty());
-                    let variant = plain.ok_or(error)?;
-                    parts = Parts { variant, plan: artifact.plan(variant)?, ..parts };
-                    self.check_ports(size, variant, &parts.plan)?;
+                    variants.retain(|variant| variant.plan != parts.variant.plan);
+                    parts = self.within(self.limit, artifact, stage, size, &variants).map_err(|_| error)?;
                 }
                 outcome => return Ok(outcome?),
             }
@@ -206,7 +232,34 @@ impl Stages {
         Ok(())
     }
 
-    /// Runs a stage once, at a size that takes the inputs.
+    /// Answers a run's failure. If it may be an overflow, the stage is loaded in a variant that has none, and
+    /// the caller runs it again. Any other failure is given back.
+    pub(crate) fn widen_after(
+        &mut self,
+        failure: Failure,
+        artifact: &Artifact,
+        stage: &Stage,
+        size: &StageSize,
+        observer: &mut Observer<'_>,
+    ) -> Result<(), Failure> {
+        let Some(loaded) = self.loaded.get(&stage.name) else { return Err(failure) };
+        let narrow = loaded.executor.variant.clone();
+        let may_be_overflow = matches!(failure.error, Error::NotFinite { .. }) && narrow.may_overflow;
+        if !may_be_overflow || self.gpu.finds_fault || wide_variants(&self.gpu, size).is_empty() {
+            return Err(failure);
+        }
+        self.chooser.wide_stages.insert(stage.name.clone());
+        let (_, executor) = self.executor(artifact, stage, size, observer)?;
+        let note = format!(
+            "stage `{}` gave a value that is not finite in the variant {:?}, which uses f16, so it runs again in {:?}",
+            stage.name, narrow.name, executor.variant.name
+        );
+        observer.report(Progress::Repeating {})?;
+        (self.on_overflow)(&note);
+        Ok(())
+    }
+
+    /// Runs a stage once, at a size that takes the inputs. After an overflow, it runs it again.
     pub(crate) fn run_at(
         &mut self,
         artifact: &Artifact,
@@ -215,14 +268,18 @@ impl Stages {
         inputs: &Tensors,
         observer: &mut Observer<'_>,
     ) -> Result<Tensors, Failure> {
-        let (gpu, executor) = self.executor(artifact, stage, size, observer)?;
-        let run = || {
+        let run = |stages: &mut Self, observer: &mut Observer<'_>| {
+            let (gpu, executor) = stages.executor(artifact, stage, size, observer)?;
             inputs::write(gpu, executor, size, inputs)?;
             executor.submit(gpu, Program::Setup)?;
             executor.submit(gpu, Program::Step)?;
             read_outputs(gpu, executor, &stage.name, size)
         };
-        run().map_err(|failure| failure.in_stage(&stage.name))
+        let outcome = run(self, observer).or_else(|failure| {
+            self.widen_after(failure, artifact, stage, size, observer)?;
+            run(self, observer)
+        });
+        outcome.map_err(|failure| failure.in_stage(&stage.name))
     }
 }
 

@@ -17,6 +17,10 @@ pub struct Tools<'a>(pub &'a mut Model);
 impl<'a> Tools<'a> {
     /// Paints a picture, and shows `probe` all of the denoiser's outputs at every step.
     pub fn generate_probed(self, settings: &Settings, probe: sampling::Probe<'_>) -> Result<Picture, Error> {
+        // A run that is repeated would show its first steps twice.
+        for stage in &self.0.artifact.index.stages {
+            self.0.stages.chooser.wide_stages.insert(stage.name.clone());
+        }
         let observer = Observer(&mut |_| ControlFlow::Continue(()));
         let listeners = Listeners { observer, on_preview: None, probe: Some(probe) };
         Ok(sampling::paint(&self.0.artifact, &mut self.0.stages, settings, listeners)?)
@@ -37,9 +41,20 @@ impl<'a> Tools<'a> {
         self.0.stages.gpu.cache = unsafe { Cache::open(&self.0.stages.gpu, folder) };
     }
 
+    /// Keeps the verdicts of trials in a folder, and takes those that are there.
+    pub fn remember_trials(self, folder: &Path) {
+        self.0.stages.chooser.trials.folder = Some(folder.into());
+    }
+
+    /// Tells a function, in words, of each stage that overflows and is run again.
+    pub fn on_overflow(self, listener: fn(&str)) {
+        self.0.stages.on_overflow = listener;
+    }
+
     /// Unloads every stage, and runs this variant of each from now on.
     pub fn choose_variant(self, name: &str) -> Result<(), Error> {
-        self.0.stages.gpu.variant = Some(name.into());
+        self.0.stages.chooser.asked = Some(name.into());
+        self.0.stages.chooser.wide_stages.clear();
         self.0.stages.retain(|_| false)
     }
 

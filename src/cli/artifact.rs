@@ -15,10 +15,12 @@ pub(super) fn is_meant(path: &Path) -> bool {
     Artifact::is_at(path) || [INDEX_FILE, LIST_FILE].iter().any(|file| path.join(file).exists()) && !is_model
 }
 
-/// Opens an artifact on the best adapter, with the pipelines that its driver has compiled before.
+/// Opens an artifact on the best adapter, with its earlier pipelines and the verdicts of its earlier trials.
 pub(super) fn open(folder: &Path) -> Result<Model> {
     let mut model = Model::load(folder)?;
+    Tools(&mut model).on_overflow(|text| output::note(&format!("note: {text}")));
     if let Ok(root) = cache::root() {
+        Tools(&mut model).remember_trials(&root.join(cache::TRIALS));
         // SAFETY: the folder is diffc's own, in the user's cache.
         unsafe { Tools(&mut model).cache_pipelines(&root.join(cache::PIPELINES)) };
     }

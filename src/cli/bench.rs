@@ -65,7 +65,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
 
     let start = Instant::now();
     let mut model = super::artifact::open(&arguments.artifact)?;
-    let variant = Tools(&mut model).prepare(stage)?.clone();
+    Tools(&mut model).prepare(stage)?;
     let load_ms = milliseconds(start);
 
     let inputs = ports
@@ -82,6 +82,8 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     sorted.sort_by(f64::total_cmp);
     let median_ms = f64::midpoint(sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2]);
 
+    // After an overflow, this is not the variant that was loaded first.
+    let variant = Tools(&mut model).prepare(stage)?.clone();
     let (adapter, name) = (model.adapter(), &variant.name);
     let mut figures = json!({
         "adapter": adapter, "stage": stage, "variant": name,

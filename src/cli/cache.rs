@@ -1,10 +1,11 @@
-//! `diffc cache`, and what it holds: the artifacts that `generate MODEL` compiles, by content and options, and pipelines.
+//! `diffc cache`, and what it holds: the artifacts that `generate MODEL` compiles, by content and options;
+//! pipelines; and the verdicts of trials.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use diffc_codegen::Platform;
-use diffc_runtime::internal::{hex, is_pipeline_cache};
+use diffc_runtime::internal::{hex, is_pipeline_cache, is_trial_record};
 use sha2::{Digest, Sha256};
 
 use super::output;
@@ -16,6 +17,7 @@ use crate::{Failure, Options, Result};
 
 const CACHE_VARIABLE: &str = "DIFFC_CACHE";
 pub(super) const PIPELINES: &str = "pipelines";
+pub(super) const TRIALS: &str = "trials";
 const KEY_BYTES: usize = 16;
 
 pub(super) fn root() -> Result<PathBuf> {
@@ -27,7 +29,7 @@ pub(super) fn root() -> Result<PathBuf> {
 /// Print where the cache is
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// Remove the compiled models and pipelines in it. Tunings stay
+    /// Remove the compiled models, pipelines and trials in it. Tunings stay
     #[arg(long)]
     clear: bool,
 }
@@ -55,12 +57,16 @@ fn clear(root: &Path) -> Result<()> {
         }
     }
 
-    let pipelines = root.join(PIPELINES);
-    for entry in pipelines.read_dir().into_iter().flatten().flatten() {
-        if is_pipeline_cache(&entry.path()) {
+    remove_own_files(&root.join(PIPELINES), is_pipeline_cache)?;
+    remove_own_files(&root.join(TRIALS), is_trial_record)
+}
+
+fn remove_own_files(folder: &Path, is_own: fn(&Path) -> bool) -> Result<()> {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        if is_own(&entry.path()) {
             fs::remove_file(entry.path()).writing(&entry.path())?;
             // This fails, as it should, while any file is left.
-            let _ = fs::remove_dir(&pipelines);
+            let _ = fs::remove_dir(folder);
         }
     }
     Ok(())

@@ -48,7 +48,7 @@ Examples:
 
 Environment:
   WGPU_ADAPTER_NAME, WGPU_BACKEND, WGPU_POWER_PREF  choose the adapter
-  DIFFC_CACHE                                       where compiled models, pipelines and tunings are kept
+  DIFFC_CACHE                                       where compiled models, pipelines, trials and tunings are kept
   DIFFC_VARIANT                                     runs this variant of an artifact's shaders
   DIFFC_FIND_FAULT=1                                names the first operation whose result is not finite
   HF_HOME, HF_TOKEN, HF_HUB_OFFLINE                 as for Hugging Face's own clients";

@@ -224,6 +224,8 @@ fn show(bar: &ProgressBar, progress: Progress, title: &str) {
         Progress::Sampling { done, total, .. } => (title, "step {pos}/{len}", done, total),
         Progress::Encoding { .. } => return announce(bar, "encoding"),
         Progress::Decoding { .. } => return announce(bar, "decoding"),
+        // A note follows, which needs the line.
+        Progress::Repeating { .. } => return bar.finish_and_clear(),
         _ => return,
     };
     if done == 0 {
@@ -237,5 +239,6 @@ fn show(bar: &ProgressBar, progress: Progress, title: &str) {
 
 fn announce(bar: &ProgressBar, work: &'static str) {
     bar.set_style(ProgressStyle::default_spinner());
+    bar.reset();
     bar.set_message(work);
 }

@@ -10,13 +10,22 @@ use crate::stages::read_outputs;
 use crate::{Error, Failure, Progress, Tensor, inputs};
 
 impl Job<'_, '_> {
-    /// Takes the first state through every step, and gives the last one.
+    /// Takes the first state through every step, and gives the last one. After an overflow, it starts again.
     pub(super) fn denoise(
         &mut self,
         sample: &Sample,
         stage: &Stage,
         size: &StageSize,
     ) -> Result<Tensor, Failure> {
+        let first_noise = self.noise.clone();
+        self.take_steps(sample, stage, size).or_else(|failure| {
+            self.stages.widen_after(failure, self.artifact, stage, size, &mut self.listeners.observer)?;
+            self.noise = first_noise;
+            self.take_steps(sample, stage, size)
+        })
+    }
+
+    fn take_steps(&mut self, sample: &Sample, stage: &Stage, size: &StageSize) -> Result<Tensor, Failure> {
         let Listeners { observer, on_preview, probe } = &mut self.listeners;
         let stepping = self.request.stepping()?;
         let table = &stepping.table;
@@ -69,7 +78,11 @@ impl Job<'_, '_> {
             // The update has not run yet, so the state is the one that the prediction was made from.
             if let Some((previewer, on_preview)) = &mut previewing {
                 let state = executor.read(gpu, &plan.state)?;
-                on_preview(previewer.preview(index, &state, &executor.read(gpu, prediction)?));
+                let predicted = executor.read(gpu, prediction)?;
+                if !is_finite(&state) || !is_finite(&predicted) {
+                    return Err(Error::NotFinite { stage: stage.name.clone() }.into());
+                }
+                on_preview(previewer.preview(index, &state, &predicted));
             }
             executor.submit(gpu, Program::SamplerUpdate)?;
             gpu.wait(std::mem::replace(&mut previous, gpu.submit(|_| {})))?;
@@ -78,10 +91,14 @@ impl Job<'_, '_> {
 
         let data = executor.read(gpu, &plan.state)?;
         let has_faulted = executor.read(gpu, &plan.fault)?.iter().any(|word| word.to_bits() != 0);
-        if has_faulted || !data.iter().all(|value| value.is_finite()) {
+        if has_faulted || !is_finite(&data) {
             return Err(Error::NotFinite { stage: stage.name.clone() }.into());
         }
         observer.report(Progress::Sampling { done: total, total })?;
         Ok(Tensor { shape: first.shape.clone(), data })
     }
+}
+
+fn is_finite(values: &[f32]) -> bool {
+    values.iter().all(|value| value.is_finite())
 }

@@ -5,6 +5,7 @@ use rand_mt::Mt;
 /// PyTorch turns uniforms into normals in blocks of this many.
 const BLOCK: usize = 16;
 
+#[derive(Clone)]
 pub(super) struct Noise {
     engine: Mt,
     /// The second normal of a pair drawn for a tensor smaller than a block.
