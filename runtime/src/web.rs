@@ -23,6 +23,7 @@ pub const MODULES: &[(&str, &str)] = modules![
     "src/picture-input.js",
     "src/pipelines.js",
     "src/prompts.js",
+    "src/race.js",
     "src/recipe.js",
     "src/sampling.js",
     "src/stages.js",
@@ -36,6 +37,8 @@ pub const MODULES: &[(&str, &str)] = modules![
     "src/tasks.js",
     "src/tensors.js",
     "src/tokenizer.js",
+    "src/trial.js",
+    "src/variants.js",
     "src/weights.js",
 ];
 /// The page, which names `page.css` and `page.js`.

@@ -14,9 +14,9 @@ export interface Control {
 export interface LoadOptions extends Control {
   /** The stages to load now; others load when needed. Default: those that the default picture needs, or all for a model that does not sample. */
   stages?: string[];
-  /** Whether shards are kept in the Cache API, under the name `diffc-shards`. Default: true. */
+  /** Whether shards and the verdicts of trials are kept in the Cache API, under the name `diffc-shards`. Default: true. */
   cache?: boolean;
-  /** Runs this variant of the shaders in place of the one that suits the adapter. Their names vary by artifact. */
+  /** Runs this variant of the shaders in place of the one that suits the adapter. Their names vary by artifact. A stage that lacks it runs its best of the same kind. */
   variant?: string;
 }
 
@@ -54,7 +54,7 @@ export interface Settings extends Control {
 }
 
 export interface Step {
-  /** From 1 to `steps`. */
+  /** From 1 to `steps`. It starts at 1 again if a value is too large for f16, and the picture is painted in a wider variant. */
   step: number;
   steps: number;
   /** A rough look at where the picture is heading, with one pixel for each latent. */

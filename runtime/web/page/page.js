@@ -66,6 +66,8 @@ async function paintOne(model, settings) {
         ? report(`Loading the model: ${spellBytes(loaded)} of ${spellBytes(total)}`, loaded / total)
         : report("Preparing the GPU…"),
     onStep: ({ step, steps, preview }) => {
+      // After an overflow, the steps start again.
+      if (step === 1) ends.length = 0;
       ends.push(performance.now());
       show(settings.size, preview);
       report(step < steps ? `Step ${step} of ${steps}` : "Finishing…", step / steps);

@@ -1,7 +1,7 @@
 // An artifact's files. Nothing here needs a device.
 
 /** @import { Index, Manifest, Plan, Stage, Tokenizer, Variant } from "./format.js" */
-import { download, hasHash } from "./download.js";
+import { download, hashOf } from "./download.js";
 import { DiffcError, damaged, damagedRecipe, fail, INDEX_FILE, refuse } from "./errors.js";
 import { upgrade } from "./legacy.js";
 import { sum } from "./numbers.js";
@@ -130,7 +130,7 @@ export class Artifact {
   table({ file, sha256 }, signal) {
     return download(this.url(file), "default", signal, async (response) => {
       const data = await response.arrayBuffer();
-      if (!(await hasHash(new Uint8Array(data), sha256)))
+      if ((await hashOf(new Uint8Array(data))) !== sha256)
         throw new DiffcError("damaged", "it does not match its SHA-256");
       return new Uint32Array(data);
     });

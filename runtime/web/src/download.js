@@ -53,10 +53,23 @@ export async function download(url, cache, signal, read) {
   }
 }
 
-/** @param {Uint8Array<ArrayBuffer>} data @param {string} sha256 */
-export async function hasHash(data, sha256) {
+/** The SHA-256 in hexadecimal. @param {Uint8Array<ArrayBuffer>} data */
+export async function hashOf(data) {
   const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", data));
-  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("") === sha256;
+  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+/** It is never fetched. It names the contents, so every artifact of an origin shares them. @param {string} name */
+export const cacheKey = (name) => `https://diffc.invalid/${encodeURIComponent(name)}`;
+
+/**
+ * What some work on the cache gives, or undefined if the cache is not to be used, is absent or fails.
+ * @template T @param {boolean} isCached @param {AbortSignal} signal @param {(cache: Cache) => Promise<T>} use
+ */
+export function inCache(isCached, signal, use) {
+  const attempt = async () => (isCached ? use(await caches.open(CACHE_NAME)) : undefined);
+  const outcome = attempt().catch(() => undefined);
+  return until(outcome, signal);
 }
 
 /**
@@ -79,22 +92,16 @@ export async function fetchShard(url, { bytes, sha256 }, hashes, signal, onBytes
       onBytes(filled);
     }
     if (filled < bytes) throw new DiffcError("damaged", `it has ${filled} bytes instead of ${bytes}`);
-    if (!(await hasHash(data, sha256))) throw new DiffcError("damaged", "it does not match its SHA-256");
+    if ((await hashOf(data)) !== sha256) throw new DiffcError("damaged", "it does not match its SHA-256");
     return data;
   };
-  // The key is never fetched. It names the contents, so every artifact of an origin shares the shard.
-  const key = `https://diffc.invalid/${encodeURIComponent(sha256)}`;
-  /** @template T @param {(cache: Cache) => Promise<T>} use */
-  const inCache = (use) =>
-    until(
-      (async () => (hashes ? use(await caches.open(CACHE_NAME)) : undefined))().catch(() => undefined),
-      signal,
-    );
-
-  const kept = await inCache((cache) => cache.match(key).then((response) => response && read(response)));
+  const key = cacheKey(sha256);
+  const kept = await inCache(!!hashes, signal, (cache) =>
+    cache.match(key).then((response) => response && read(response)),
+  );
   if (kept) return kept;
   const data = await download(url, "default", signal, read);
-  await inCache((cache) =>
+  await inCache(!!hashes, signal, (cache) =>
     cache.put(key, new Response(data)).catch(async () => {
       // Other artifacts' shards make room.
       for (const other of await cache.keys())

@@ -22,6 +22,9 @@ export class DiffcError extends Error {
   }
 }
 
+/** The device's refusal of a shader or a call. It may yet take another variant's. */
+export class Rejection extends DiffcError {}
+
 /** @param {ErrorCode} code @param {string} message @param {Fields} [fields] @returns {never} */
 export function fail(code, message, fields) {
   throw Object.assign(new DiffcError(code, message), fields);

@@ -127,26 +127,34 @@ export class Executor {
     const { device } = this.gpu;
     for (let next = 0; next < commands.length; ) {
       signal.throwIfAborted();
-      const encoder = device.createCommandEncoder();
-      const pass = encoder.beginComputePass();
+      const batch = [];
       let work = 0;
-      for (const { compiled, group, workgroups, flops = 0 } of commands.slice(
-        next,
-        next + DISPATCHES_PER_SUBMISSION,
-      )) {
+      for (const command of commands.slice(next, next + DISPATCHES_PER_SUBMISSION)) {
+        const { flops = 0 } = command;
         if (work > 0 && work + flops > FLOPS_PER_SUBMISSION) break;
-        pass.setPipeline(compiled);
-        pass.setBindGroup(0, group);
-        pass.dispatchWorkgroups(...workgroups);
+        batch.push(command);
         work += flops;
-        next++;
       }
-      pass.end();
-      device.queue.submit([encoder.finish()]);
+      this.enqueue(batch);
+      next += batch.length;
       const earlier = this.#earlier;
       this.#earlier = device.queue.onSubmittedWorkDone().catch(() => {});
       await this.gpu.wait(earlier, signal);
     }
+  }
+
+  /** Makes one submission of some commands, and does not wait. @param {Command[]} commands */
+  enqueue(commands) {
+    const { device } = this.gpu;
+    const encoder = device.createCommandEncoder();
+    const pass = encoder.beginComputePass();
+    for (const { compiled, group, workgroups } of commands) {
+      pass.setPipeline(compiled);
+      pass.setBindGroup(0, group);
+      pass.dispatchWorkgroups(...workgroups);
+    }
+    pass.end();
+    device.queue.submit([encoder.finish()]);
   }
 
   /** Waits for everything submitted, and copies a region to the host. @param {Region} region @param {AbortSignal} signal */

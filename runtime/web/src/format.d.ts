@@ -38,6 +38,21 @@ export interface Variant {
   tuned_for: "hardware" | "software";
   needs: { features: string[]; subgroup_size: number | null; limits: Record<string, number> };
   plan: string;
+  former_names?: string[];
+  may_overflow?: boolean;
+  trial?: Trial;
+}
+
+export interface Trial {
+  shader: string;
+  workgroups: [number, number, number];
+  buffers: TrialBuffer[];
+  expected: number;
+}
+
+export interface TrialBuffer {
+  bytes: number;
+  fill: number;
 }
 
 export interface Manifest {

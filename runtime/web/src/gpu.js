@@ -1,8 +1,7 @@
-// Opens a device, chooses among variants, and turns WebGPU's failures into errors.
+// Opens a device, says what it lacks, and turns WebGPU's failures into errors.
 
-/** @import { Stage, StageSize, Variant } from "./format.js" */
-import { stageField } from "./artifact.js";
-import { DiffcError, fail, refuse } from "./errors.js";
+/** @import { Variant } from "./format.js" */
+import { DiffcError, Rejection } from "./errors.js";
 import { sleep, until } from "./tasks.js";
 
 /** @type {GPUFeatureName[]} */
@@ -88,7 +87,7 @@ export class Gpu {
   }
 
   /** The first of a variant's needs that the device does not meet. @param {Variant} variant @returns {{ words: string, limit?: number, needed?: number } | undefined} */
-  #unmet({ needs: { features, subgroup_size, limits } }) {
+  unmet({ needs: { features, subgroup_size, limits } }) {
     const { device, info } = this;
     const feature = features.find(
       (name) => !device.features.has(name) && !navigator.gpu.wgslLanguageFeatures?.has(name),
@@ -103,23 +102,6 @@ export class Gpu {
       if (needed > limit) return { words: `a ${name} of ${needed}, where it has ${limit}`, limit, needed };
     }
     return undefined;
-  }
-
-  /** The variants that the device can run: at least one, with those tuned for its kind first. @param {Stage} stage @param {StageSize} size */
-  runnable(stage, { variants }) {
-    const chosen = variants.filter(({ name }) => name === (this.variant ?? name));
-    if (!chosen.length) {
-      const names = variants.map(({ name }) => name).join(", ");
-      const fields = { setting: "variant", ...stageField(stage) };
-      refuse(`The model has no variant "${this.variant}". It has: ${names}.`, fields);
-    }
-    const met = chosen.filter((variant) => !this.#unmet(variant));
-    if (!met.length) {
-      const { words, limit, needed } = this.#unmet(chosen[chosen.length - 1]) ?? {};
-      const message = `This GPU (${this.description}) cannot run the model, which needs ${words}.`;
-      fail("unsupported-device", message, { ...stageField(stage), limit, needed });
-    }
-    return met.sort((a, b) => Number(a.tuned_for !== this.kind) - Number(b.tuned_for !== this.kind));
   }
 
   /** @param {string} label @param {number} size @param {number} usage */
@@ -144,7 +126,7 @@ export class Gpu {
     }
     const [memory, invalid] = await this.wait(errors, signal);
     if (memory) throw Gpu.#outOfMemory();
-    if (invalid) throw new DiffcError("damaged", `The GPU rejected ${file}: ${invalid.message}`);
+    if (invalid) throw new Rejection("damaged", `The GPU rejected ${file}: ${invalid.message}`);
     return result;
   }
 

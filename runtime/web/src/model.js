@@ -17,6 +17,7 @@ import { checkLinked, paint } from "./paint.js";
 import { defaultRequest, nearestSizes, pictureSizes, stagesToRun } from "./recipe.js";
 import { Stages } from "./stages.js";
 import { until } from "./tasks.js";
+import { Trials } from "./trial.js";
 
 /** @type {typeof api.load} */
 export async function load(url, options = {}) {
@@ -99,6 +100,8 @@ function describe(artifact) {
 class Model {
   #artifact;
   #options;
+  /** What is learnt of the variants outlasts a device. */
+  #lessons;
   /** @type {Stages | undefined} */
   #stages;
   #disposal = new AbortController();
@@ -109,6 +112,7 @@ class Model {
   constructor(artifact, options) {
     this.#artifact = artifact;
     this.#options = options;
+    this.#lessons = { trials: new Trials(artifact, options.cache ?? true), wideStages: new Set() };
   }
 
   /** @param {Model} model @param {Map<Stage, StageSize>} wanted @param {api.Control} control */
@@ -140,7 +144,7 @@ class Model {
     const gpu = await Gpu.open(this.#options.variant);
     try {
       this.#disposal.signal.throwIfAborted();
-      return new Stages(gpu, this.#artifact, this.#options.cache ?? true);
+      return new Stages(gpu, this.#artifact, this.#options.cache ?? true, this.#lessons);
     } catch (error) {
       gpu.device.destroy();
       throw error;

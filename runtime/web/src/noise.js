@@ -18,6 +18,15 @@ export class Noise {
       state[i] = Math.imul(1812433253, state[i - 1] ^ (state[i - 1] >>> 30)) + i;
   }
 
+  /** A generator that will draw what this one will. */
+  copy() {
+    const other = new Noise(0);
+    other.#state.set(this.#state);
+    other.#next = this.#next;
+    other.#spare = [...this.#spare];
+    return other;
+  }
+
   #word() {
     const [state, at] = [this.#state, this.#next];
     this.#next = (at + 1) % STATE_WORDS;

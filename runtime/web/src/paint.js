@@ -232,7 +232,12 @@ export class Job {
     for (const { name, shape } of size.inputs) {
       if (name === action.ports.state || name === action.ports.time) given.set(name, zeros(shape));
     }
-    return denoise(this, action, table, stage, size, checkedInputs(size, given));
+    const inputs = checkedInputs(size, given);
+    const firstNoise = this.#noise;
+    return this.stages.withoutOverflow(stage, size, this.call, () => {
+      this.#noise = firstNoise?.copy();
+      return denoise(this, action, table, stage, size, inputs);
+    });
   }
 }
 

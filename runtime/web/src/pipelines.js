@@ -3,7 +3,7 @@
 /** @import { Artifact } from "./artifact.js" */
 /** @import { Plan } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
-import { DiffcError } from "./errors.js";
+import { Rejection } from "./errors.js";
 import { inPool, until } from "./tasks.js";
 
 /** Enough to keep a browser's compiler threads busy, without starving the shards of connections. */
@@ -16,15 +16,20 @@ export async function createPipelines(gpu, artifact, plan, signal) {
   const pipelines = [];
   await inPool(plan.pipelines, SHADERS_AT_ONCE, signal, async (label, index, signal) => {
     const code = directives + (await artifact.shader(label, signal));
-    const module = await gpu.checked(label, signal, () => gpu.device.createShaderModule({ label, code }));
-    const created = gpu.device.createComputePipelineAsync({ label, layout: "auto", compute: { module } });
-    pipelines[index] = await until(created, signal).catch((error) => {
-      signal.throwIfAborted();
-      throw new DiffcError(
-        "unsupported-device",
-        `This GPU's driver could not compile ${label}: ${error.message}`,
-      );
-    });
+    pipelines[index] = await createPipeline(gpu, label, code, signal);
   });
   return pipelines;
+}
+
+/** @param {Gpu} gpu @param {string} label @param {string} code @param {AbortSignal} signal */
+export async function createPipeline(gpu, label, code, signal) {
+  const module = await gpu.checked(label, signal, () => gpu.device.createShaderModule({ label, code }));
+  const created = gpu.device.createComputePipelineAsync({ label, layout: "auto", compute: { module } });
+  return until(created, signal).catch((error) => {
+    signal.throwIfAborted();
+    throw new Rejection(
+      "unsupported-device",
+      `This GPU's driver could not compile ${label}: ${error.message}`,
+    );
+  });
 }

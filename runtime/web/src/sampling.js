@@ -105,6 +105,7 @@ export async function denoise(job, action, table, stage, size, inputs) {
     await executor.submit([...programs.step, ...programs.update], signal);
     if (onStep) {
       const predictions = await executor.read(plan.outputs[ports.prediction], signal);
+      checkFinite(stage, ports.prediction, predictions);
       const guess = guessFinalState(job.request.recipe.sampling, step.level, state, predictions, guidance);
       const preview = drawPreview(action.preview, { shape: first.shape, data: guess }, job.picture);
       state = await executor.read(sampler.state, signal);

@@ -2,17 +2,19 @@
 
 /** @import { Artifact } from "./artifact.js" */
 /** @import { Progress } from "../diffc.js" */
-/** @import { Stage, StageSize, Variant } from "./format.js" */
+/** @import { Plan, Stage, StageSize, Variant } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
 /** @import { Inputs, Tensors } from "./inputs.js" */
+/** @import { Trials } from "./trial.js" */
 /** @import { Loading } from "./weights.js" */
 import { stageField } from "./artifact.js";
-import { DiffcError, damaged, fail, hasCode } from "./errors.js";
+import { DiffcError, damaged, fail, hasCode, Rejection } from "./errors.js";
 import { Executor, weightsOf } from "./executor.js";
 import { writeInputs } from "./inputs.js";
 import { elements, sum } from "./numbers.js";
 import { createPipelines } from "./pipelines.js";
 import { together } from "./tasks.js";
+import { runnableVariants, wideVariants } from "./variants.js";
 import { uploadWeights } from "./weights.js";
 
 /** @typedef {{ signal: AbortSignal, onProgress?: (progress: Progress) => void }} Call */
@@ -25,18 +27,36 @@ export function checkFinite(stage, tensor, values) {
   fail("not-finite", message, stage.internal ? {} : { stage: stage.name, tensor });
 }
 
+/** The bytes that differ most between the variants of a stage. @param {Plan} plan */
+const bytesBesidePack = ({ buffers, derived = [] }) => sum(buffers) + sum(derived.map(({ bytes }) => bytes));
+
 export class Stages {
   /** For the size last used. @type {Map<Stage, Executor>} */
   #loaded = new Map();
   /** Set once the stages have not fitted together. */
   #isCramped = false;
+  #trials;
+  /** The stages that have overflowed. */
+  #wideStages;
 
-  /** Fails unless the device can run every stage. @param {Gpu} gpu @param {Artifact} artifact @param {boolean} isCached */
-  constructor(gpu, artifact, isCached) {
+  /**
+   * Fails unless the device can run every stage.
+   * @param {Gpu} gpu @param {Artifact} artifact @param {boolean} isCached
+   * @param {{ trials: Trials, wideStages: Set<Stage> }} lessons
+   */
+  constructor(gpu, artifact, isCached, { trials, wideStages }) {
     this.gpu = gpu;
     this.artifact = artifact;
     this.isCached = isCached;
-    for (const stage of artifact.index.stages) gpu.runnable(stage, stage.sizes[0]);
+    this.#trials = trials;
+    this.#wideStages = wideStages;
+    for (const stage of artifact.index.stages) this.#runnable(stage, stage.sizes[0]);
+  }
+
+  /** @param {Stage} stage @param {StageSize} size */
+  #runnable(stage, size) {
+    const wide = this.#wideStages.has(stage) ? wideVariants(this.gpu, size) : [];
+    return wide.length ? wide : runnableVariants(this.gpu, this.artifact.index, stage, size);
   }
 
   /** @param {(stage: Stage) => boolean} isDropped */
@@ -51,7 +71,7 @@ export class Stages {
   /** @param {Stage} stage @param {StageSize} size */
   #ready(stage, size) {
     const executor = this.#loaded.get(stage);
-    return executor && size.variants.includes(executor.variant) ? executor : undefined;
+    return executor && this.#runnable(stage, size).includes(executor.variant) ? executor : undefined;
   }
 
   /** Loads some stages, for as long as they fit together, under one total of bytes. @param {Map<Stage, StageSize>} wanted @param {Call} call */
@@ -60,7 +80,7 @@ export class Stages {
     const lacking = new Map();
     for (const [stage, size] of wanted) {
       // A device that cannot run one of the stages is refused before any shard is fetched.
-      this.gpu.runnable(stage, size);
+      this.#runnable(stage, size);
       if (!this.#ready(stage, size)) lacking.set(stage, size);
     }
     const loading = this.#loading(lacking.keys(), call);
@@ -95,33 +115,44 @@ export class Stages {
   }
 
   /**
-   * When the device runs out of memory, the other stages go first, and then the derived weights.
+   * When the device runs out of memory, the other stages go first, and then a leaner variant is tried. When its
+   * driver rejects a variant with features, the next one is.
    * @param {Stage} stage @param {StageSize} size @param {Loading} loading @returns {Promise<Executor>}
    */
   async #fit(stage, size, loading) {
-    const variants = this.gpu.runnable(stage, size);
-    const lean = variants.find((variant) => variant.name.endsWith("-lean"));
-    for (let variant = variants[0]; ; ) {
+    const { signal } = loading;
+    /** Those that are still to be tried. @type {Variant[] | undefined} */
+    let variants;
+    for (;;) {
       if (this.#isCramped) this.unload((other) => other !== stage);
       try {
-        return await this.#load(stage, variant, loading);
+        variants ??= await this.#trials.rank(this.gpu, this.#runnable(stage, size), signal);
+        return await this.#load(stage, variants[0], loading);
       } catch (error) {
         // The reason of a signal is shared between calls, so it gets no stage.
-        if (loading.signal.aborted) throw error;
+        if (signal.aborted) throw error;
         if (error instanceof DiffcError) Object.assign(error, stageField(stage));
-        if (!hasCode(error, "out-of-memory")) throw error;
-        if (this.#loaded.size) this.#isCramped = true;
-        else if (lean && variant !== lean) variant = lean;
-        else throw error;
+        if (error instanceof Rejection && variants?.[0].needs.features.length) variants = variants.slice(1);
+        else if (!hasCode(error, "out-of-memory")) throw error;
+        else if (this.#loaded.size > Number(this.#loaded.has(stage))) this.#isCramped = true;
+        else variants = await this.#leanerThanFirst(variants ?? [], signal);
+        if (variants?.length === 0) throw error;
       }
     }
+  }
+
+  /** @param {Variant[]} variants @param {AbortSignal} signal */
+  async #leanerThanFirst(variants, signal) {
+    const plans = await Promise.all(variants.map((variant) => this.artifact.plan(variant, signal)));
+    const sizes = plans.map(bytesBesidePack);
+    return variants.filter((_, index) => sizes[index] < sizes[0]);
   }
 
   /** @param {Stage} stage @param {Variant} variant @param {Loading} loading */
   async #load(stage, variant, loading) {
     const { gpu, artifact } = this;
     const plan = await artifact.plan(variant, loading.signal);
-    // Another size's buffers are freed before this one's are made, and its weights serve again.
+    // Another size's or variant's buffers are freed before this one's are made, and its weights serve again.
     const earlier = this.#loaded.get(stage);
     earlier?.freeBuffers();
     this.#loaded.delete(stage);
@@ -154,8 +185,33 @@ export class Stages {
     return executor;
   }
 
-  /** Runs a stage once. @param {Stage} stage @param {StageSize} size @param {Inputs} inputs @param {Call} call */
-  async run(stage, size, inputs, call) {
+  /**
+   * Does work that runs a stage. If that may have overflowed, it does it again in a variant that cannot.
+   * @template T @param {Stage} stage @param {StageSize} size @param {Call} call @param {() => Promise<T>} work
+   */
+  async withoutOverflow(stage, size, call, work) {
+    try {
+      return await work();
+    } catch (error) {
+      const narrow = this.#loaded.get(stage)?.variant;
+      const mayBeOverflow = hasCode(error, "not-finite") && narrow?.may_overflow;
+      if (!mayBeOverflow || !wideVariants(this.gpu, size).length) throw error;
+      this.#wideStages.add(stage);
+      const { variant } = await this.executor(stage, size, call);
+      console.warn(
+        `diffc: The model's ${stage.name} gave a value that is not finite in the variant "${narrow.name}", which uses f16, so it runs again in "${variant.name}".`,
+      );
+      return work();
+    }
+  }
+
+  /** Runs a stage once, or after an overflow twice. @param {Stage} stage @param {StageSize} size @param {Inputs} inputs @param {Call} call */
+  run(stage, size, inputs, call) {
+    return this.withoutOverflow(stage, size, call, () => this.#runOnce(stage, size, inputs, call));
+  }
+
+  /** @param {Stage} stage @param {StageSize} size @param {Inputs} inputs @param {Call} call */
+  async #runOnce(stage, size, inputs, call) {
     const executor = await this.executor(stage, size, call);
     writeInputs(executor, size, inputs);
     await executor.submit([...executor.programs.setup, ...executor.programs.step], call.signal);

@@ -1,0 +1,110 @@
+// Lets a short trial on the device choose among variants, since features alone do not say which is fastest.
+//
+// For example, many GPUs that have f16 multiply it no faster than f32. There `hardware-half` loses its trial, and
+// goes behind `hardware`.
+
+/** @import { Artifact } from "./artifact.js" */
+/** @import { Trial, Variant } from "./format.js" */
+/** @import { Gpu } from "./gpu.js" */
+/** @import { Entrant } from "./race.js" */
+import { cacheKey, hashOf, inCache } from "./download.js";
+import { damaged, INDEX_FILE } from "./errors.js";
+import { elements, sum } from "./numbers.js";
+import { BROKEN, FAST, race, SLOW } from "./race.js";
+
+/** Far more than any trial takes. They keep a damaged one from filling or hanging the device. */
+const MAX_TRIAL_BYTES = 64 << 20;
+const MAX_TRIAL_WORKGROUPS = 65_535;
+
+/** @param {unknown} value */
+const isCount = (value) => Number.isInteger(value) && Number(value) > 0;
+
+/** @param {Trial} trial */
+function isPossible({ shader, workgroups, buffers }) {
+  if (typeof shader !== "string" || !Array.isArray(workgroups) || !Array.isArray(buffers)) return false;
+  const sizes = buffers.map((buffer) => buffer?.bytes);
+  const isWhole = workgroups.length === 3 && sizes.length > 0;
+  return (
+    isWhole &&
+    workgroups.every(isCount) &&
+    elements(workgroups) <= MAX_TRIAL_WORKGROUPS &&
+    sizes.every((bytes) => isCount(bytes / 4)) &&
+    sum(sizes) <= MAX_TRIAL_BYTES
+  );
+}
+
+/** The verdicts that a model has reached. They outlast its devices. */
+export class Trials {
+  /** One verdict for each entrant, by a hash of all that they depend on. @type {Map<string, string[]>} */
+  #known = new Map();
+  #artifact;
+  #isCached;
+
+  /** @param {Artifact} artifact @param {boolean} isCached */
+  constructor(artifact, isCached) {
+    this.#artifact = artifact;
+    this.#isCached = isCached;
+  }
+
+  /**
+   * The variants without those that are broken, and with the slow ones last. At least one is left.
+   * @param {Gpu} gpu @param {Variant[]} variants @param {AbortSignal} signal
+   */
+  async rank(gpu, variants, signal) {
+    /** @type {Map<string, Trial>} */
+    const trials = new Map();
+    for (const { trial } of variants) {
+      if (trial) trials.set(trial.shader, trial);
+    }
+    if (trials.size < 2 || !variants[0].trial) return variants;
+
+    const verdicts = await this.#verdicts(gpu, [...trials.values()], signal);
+    const shaders = [...trials.keys()];
+    /** @param {string} verdict */
+    const having = (verdict) =>
+      variants.filter(({ trial }) => (trial ? verdicts[shaders.indexOf(trial.shader)] : FAST) === verdict);
+    const ranked = [...having(FAST), ...having(SLOW)];
+    // The plainest variant is the one that would run if there were no trials.
+    return ranked.length ? ranked : variants.slice(-1);
+  }
+
+  /** @param {Gpu} gpu @param {Trial[]} trials @param {AbortSignal} signal */
+  async #verdicts(gpu, trials, signal) {
+    /** @type {Entrant[]} */
+    const entrants = [];
+    for (const trial of trials) {
+      if (!isPossible(trial)) damaged(INDEX_FILE, "lists a trial of an impossible size");
+      entrants.push({ ...trial, code: await this.#artifact.shader(trial.shader, signal) });
+    }
+    // A browser tells little of the driver, but has a shader compiler of its own. No file's name counts, so the
+    // artifacts of an origin share their verdicts.
+    const { vendor, architecture, device, description } = gpu.info;
+    const nameless = entrants.map((entrant) => ({ ...entrant, shader: "" }));
+    const facts = JSON.stringify([vendor, architecture, device, description, navigator.userAgent, nameless]);
+    const key = cacheKey(`trial-${await hashOf(new TextEncoder().encode(facts))}`);
+
+    const verdicts =
+      this.#known.get(key) ??
+      (await inCache(this.#isCached, signal, (cache) => savedVerdicts(cache, key, entrants.length))) ??
+      (await this.#raceAndSave(gpu, key, entrants, signal));
+    this.#known.set(key, verdicts);
+    return verdicts;
+  }
+
+  /** @param {Gpu} gpu @param {string} key @param {Entrant[]} entrants @param {AbortSignal} signal */
+  async #raceAndSave(gpu, key, entrants, signal) {
+    const verdicts = await race(gpu, entrants, signal);
+    // Where nothing works, the fault may be the device's, and may pass.
+    const isWorthSaving = this.#isCached && verdicts.includes(FAST);
+    await inCache(isWorthSaving, signal, (cache) => cache.put(key, new Response(verdicts.join())));
+    return verdicts;
+  }
+}
+
+/** @param {Cache} cache @param {string} key @param {number} count */
+async function savedVerdicts(cache, key, count) {
+  const response = await cache.match(key);
+  const verdicts = (await response?.text())?.split(",");
+  const isWhole = verdicts?.length === count && verdicts.every((word) => [FAST, SLOW, BROKEN].includes(word));
+  return isWhole ? verdicts : undefined;
+}
