@@ -38,3 +38,4 @@ mod stable_diffusion;
 mod support;
 mod toy_family;
 mod unets;
+mod variants;

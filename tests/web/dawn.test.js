@@ -76,11 +76,17 @@ test("every schedule of a pixel-space model", async () => {
   }
 });
 
+/** The names of the denoiser's variants, but for those on wgpu's matrices, which no browser has. */
+function browserVariants(folder) {
+  const { sizes } = readJson(`${folder}/artifact.json`).stages.find(({ name }) => name === "unet");
+  return sizes[0].variants.map(({ name }) => name).filter((name) => !name.includes("matrices"));
+}
+
 test("every variant of an f16 pack paints what the native runtime does", async () => {
   const settings = await compileJob("sd1", "half");
   await diffc("generate", "half", "-o", "native.png", "--prompt", settings.prompt, "--steps", settings.steps);
-  const variants = readJson("half/artifact.json").stages[0].sizes[0].variants.map(({ name }) => name);
-  assert.deepEqual(variants, ["hardware-subgroups-f16", "hardware", "software"]);
+  const variants = browserVariants("half");
+  assert.deepEqual(variants.slice(0, 4), ["hardware-half", "hardware-subgroups", "hardware", "software"]);
   for (const variant of variants) {
     await withModel("half", { variant }, async (model) =>
       assertClose(await model.generate(settings), readPng("native.png")),
@@ -105,7 +111,7 @@ test("every variant of a quantised model paints what the native runtime does", a
   );
   await diffc("compile", "int8.safetensors", "-o", "int8");
   await diffc("generate", "int8", "--steps=2", "-o", "native.png");
-  for (const { name } of readJson("int8/artifact.json").stages[0].sizes[0].variants) {
+  for (const name of browserVariants("int8")) {
     // Roundings may flip.
     await withModel("int8", { variant: name }, async (model) =>
       assertClose(await model.generate({ steps: 2 }), readPng("native.png"), 30),

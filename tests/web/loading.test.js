@@ -1,7 +1,7 @@
 // Shards, the cache, cancelling, and each way to fail, in Chromium.
 
 import assert from "node:assert/strict";
-import { readFileSync } from "node:fs";
+import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import test, { beforeEach } from "node:test";
 import {
@@ -9,11 +9,14 @@ import {
   blankPage,
   compileTiny,
   diffc,
+  giveThreeVariants,
   launch,
   readJson,
   readPng,
   serve,
   site,
+  TRIALS,
+  writeTrials,
 } from "./support.js";
 
 const [server, other, browser] = await Promise.all([
@@ -109,6 +112,42 @@ test("a cache that is damaged, full or absent costs a download", async () => {
     await paints();
     assert.equal(shardRequests(), 1);
   }
+});
+
+test("a Worker's trial is remembered in the cache, unless that is damaged or not to be used", async () => {
+  await compileTiny("three");
+  giveThreeVariants("three");
+  writeTrials("three", [TRIALS.wrong, TRIALS.quick, TRIALS.wrong]);
+  writeFileSync(
+    join(site, "loader.js"),
+    `import { load } from "./three/diffc.js";
+    onmessage = ({ data }) => load("three", data).then(() => "loaded", String).then(postMessage);`,
+  );
+  const chosen = async (options = {}) => {
+    const inWorker = (options) =>
+      new Promise((resolve) => {
+        const worker = new Worker("loader.js", { type: "module" });
+        worker.onmessage = ({ data }) => resolve(data);
+        worker.postMessage(options);
+      });
+    assert.equal(await page.evaluate(inWorker, options), "loaded");
+    return server.requests.findLast((path) => path.includes("/plan.")).split(".")[1];
+  };
+  const replaceRecords = (text) =>
+    page.evaluate(async (text) => {
+      const cache = await caches.open("diffc-shards");
+      const keys = (await cache.keys()).filter(({ url }) => url.includes("trial"));
+      for (const key of keys) await cache.put(key, new Response(text));
+      return keys.length;
+    }, text);
+
+  assert.deepEqual([await chosen({ cache: false }), await replaceRecords("")], ["middle", 0]);
+  assert.equal(await chosen(), "middle");
+  // No trial would give these verdicts.
+  assert.equal(await replaceRecords("slow,slow,fast"), 1);
+  assert.deepEqual([await chosen(), await chosen({ cache: false })], ["plain", "middle"]);
+  await replaceRecords("fast,fast,fa");
+  assert.equal(await chosen(), "middle");
 });
 
 test("an artifact on another origin needs only to allow reading", async () => {

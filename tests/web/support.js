@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 import { execFile } from "node:child_process";
-import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { copyFileSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { readFile } from "node:fs/promises";
 import { createServer } from "node:http";
 import { tmpdir } from "node:os";
@@ -46,6 +46,42 @@ export function editIndex(folder, edit) {
   const index = readJson(path);
   edit(index);
   writeFileSync(path, JSON.stringify(index));
+}
+
+/** Changes the variants of an artifact's first stage and size. */
+export const editVariants = (folder, edit) =>
+  editIndex(folder, ({ stages }) => edit(stages[0].sizes[0].variants));
+
+const THREE_VARIANTS = ["fancy", "middle", "plain"];
+const quickTrial = readFileSync(join(import.meta.dirname, "trial.wgsl"), "utf8");
+export const TRIALS = {
+  quick: quickTrial,
+  slow: quickTrial.replace("TURNS = 1u", "TURNS = 60000u"),
+  wrong: quickTrial.replace("LAST = 2.0", "LAST = 3.0"),
+  // It lacks the bindings.
+  rejected: "@compute @workgroup_size(1) fn main() {}",
+};
+
+/** Replaces the variants by three copies of `hardware`. The first two need a feature that every adapter has. */
+export function giveThreeVariants(folder) {
+  editVariants(folder, (variants) => {
+    const hardware = variants.splice(0).find(({ name }) => name === "hardware");
+    for (const name of THREE_VARIANTS) {
+      const plan = `unet/plan.${name}.json`;
+      copyFileSync(join(site, folder, hardware.plan), join(site, folder, plan));
+      const features = name === "plain" ? [] : ["packed_4x8_integer_dot_product"];
+      const buffers = [0x3f80_0000, 0].map((fill) => ({ bytes: 4096, fill }));
+      const trial = { shader: `${name}.wgsl`, workgroups: [16, 1, 1], buffers, expected: 2 };
+      variants.push({ name, tuned_for: "hardware", needs: { ...hardware.needs, features }, plan, trial });
+    }
+  });
+}
+
+/** Writes the trial shader of each of those three. */
+export function writeTrials(folder, shaders) {
+  for (const [index, name] of THREE_VARIANTS.entries()) {
+    writeFileSync(join(site, folder, `${name}.wgsl`), shaders[index]);
+  }
 }
 
 export const compileTiny = (folder, seed = 1) =>
