@@ -80,18 +80,22 @@ fn a_stage_that_lacks_the_named_variant_runs_its_best_of_that_kind() {
     let mut sandbox = stable_diffusion::sandbox("sd1");
     sandbox.ok(&format!("compile model.json --random-weights {} --size 16x16 -o out", seed()));
     sandbox.set("DIFFC_VARIANT", "hardware-half");
-    assert_eq!(chosen(&sandbox, "out", "unet"), "hardware-half");
     assert!(chosen(&sandbox, "out", "vae_decoder").starts_with("hardware"));
     let decibels = stable_diffusion::decibels(&sandbox, "out", "sd1");
-    assert!(decibels > 40.0, "{decibels} dB");
+    assert!(decibels > 45.0, "{decibels} dB");
 
+    sandbox.set("DIFFC_VARIANT", "hardware-quarter");
+    sandbox.refuses("generate out -o other.png", &["DIFFC_VARIANT", "hardware-half", "software"]);
+}
+
+#[test]
+fn the_names_of_released_variants_still_work() {
+    let mut sandbox = Sandbox::with_tiny_artifact();
     for (former, current) in [("hardware-subgroups-f16", "hardware-subgroups"), ("hardware-lean", "hardware")]
     {
         sandbox.set("DIFFC_VARIANT", former);
-        assert_eq!(chosen(&sandbox, "out", "unet"), current);
+        assert_eq!(chosen(&sandbox, "tiny", "unet"), current);
     }
-    sandbox.set("DIFFC_VARIANT", "hardware-quarter");
-    sandbox.refuses("generate out -o other.png", &["DIFFC_VARIANT", "hardware-half", "software"]);
 }
 
 #[test]

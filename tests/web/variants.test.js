@@ -62,7 +62,7 @@ test("a stage that lacks the named variant runs its best of that kind", async ()
   const settings = await compileJob("sd1", "sd");
   fetchedPlans();
   const picture = await withModel("sd", { variant: "hardware-half" }, (model) => model.generate(settings));
-  assertClose(picture, readPng(reference("stable-diffusion/sd1.png")), 40);
+  assertClose(picture, readPng(reference("stable-diffusion/sd1.png")));
   const plans = fetchedPlans();
   assert.ok(plans.includes("unet/hardware-half") && plans.includes("vae_decoder/hardware-subgroups"), plans);
 
