@@ -5,7 +5,6 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use crate::artifact::Artifact;
-use crate::format::MATRICES;
 use crate::gpu::Gpu;
 use crate::progress::Observer;
 use crate::sampling::{self, Listeners};
@@ -29,10 +28,9 @@ impl Model {
     /// `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` change the choice.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self, Error> {
         let artifact = Artifact::open(folder.as_ref())?;
-        let variants =
+        let mut variants =
             artifact.index.stages.iter().flat_map(|stage| &stage.sizes).flat_map(|size| &size.variants);
-        let with_matrices =
-            variants.flat_map(|variant| &variant.needs.features).any(|name| name.starts_with(MATRICES));
+        let with_matrices = variants.any(|variant| variant.needs.has_matrices());
         Ok(Self { artifact, stages: Stages::new(Gpu::open(with_matrices)?) })
     }
 

@@ -23,7 +23,7 @@ pub(super) struct Arguments {
     #[arg(long)]
     json: bool,
 
-    /// Also list an artifact's kernels, with a model of their time on a GPU
+    /// Also list an artifact's kernels, with an estimate of their least time on a GPU
     #[arg(long)]
     kernels: bool,
 
@@ -65,13 +65,16 @@ struct StageSummary {
     plan: Option<PlanSummary>,
 }
 
-/// The figures are those of the first variant at the size asked for, or the first, and with
-/// guidance where there is any.
+/// The figures are those of one variant at the size asked for, or the first, and with guidance where there
+/// is any.
 #[derive(Serialize)]
 struct PlanSummary {
     variants: Vec<String>,
+    /// The variant that the figures are of.
+    variant: String,
     dispatches: usize,
     pipelines: usize,
+    download_bytes: u64,
     weight_bytes: u64,
     activation_bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -147,12 +150,18 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
         let wanted = size.filter(|_| stage.sizes[0].picture.is_some());
         let first = stage.size(wanted.map(|size| (size.width, size.height)))?;
         let size = stage.sizes.iter().rfind(|size| size.picture == first.picture).unwrap_or(first);
-        let plan = artifact.plan(&size.variants[0])?;
+        // Few devices have cooperative matrices, and no browser does.
+        let usual = size.variants.iter().find(|variant| !variant.needs.has_matrices());
+        let variant = usual.unwrap_or(&size.variants[0]);
+        let plan = artifact.plan(variant)?;
+        let manifest = artifact.manifest(stage)?;
         let plan = Some(PlanSummary {
             variants: size.variants.iter().map(|variant| variant.name.clone()).collect(),
+            variant: variant.name.clone(),
             dispatches: plan.run().count(),
             pipelines: plan.pipelines.len(),
-            weight_bytes: plan.weight_bytes(&artifact.manifest(stage)?),
+            download_bytes: manifest.shards.iter().fold(0, |total, shard| total.saturating_add(shard.bytes)),
+            weight_bytes: plan.weight_bytes(&manifest),
             activation_bytes: plan.activation_bytes(),
             kernels: with_kernels.then(|| profile::modelled(&plan)),
         });
@@ -194,8 +203,10 @@ impl Summary {
             if let Some(plan) = &stage.plan {
                 rows.extend([
                     ("variants", plan.variants.join(", ")),
+                    ("figures of", plan.variant.clone()),
                     ("dispatches", plan.dispatches.to_string()),
                     ("pipelines", plan.pipelines.to_string()),
+                    ("download", HumanBytes(plan.download_bytes).to_string()),
                     ("weights", HumanBytes(plan.weight_bytes).to_string()),
                     ("activations", HumanBytes(plan.activation_bytes).to_string()),
                 ]);
@@ -208,7 +219,10 @@ impl Summary {
             );
             let kernels = stage.plan.as_ref().and_then(|plan| plan.kernels.as_ref());
             lines.extend(kernels.map(|kernels| {
-                format!("\nmodelled, not measured:\n{}", profile::table(kernels, profile::MODELLED))
+                format!(
+                    "\nleast times by a model of a GPU, not measured:\n{}",
+                    profile::table(kernels, profile::MODELLED)
+                )
             }));
         }
         for (title, items) in

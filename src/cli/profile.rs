@@ -6,8 +6,10 @@ use diffc_runtime::internal::{Dispatch, Peaks, Plan};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-/// A mid-range GPU, for the model.
-pub(super) const MODELLED: Peaks = Peaks { gflop_per_s: 10_000.0, gb_per_s: 350.0 };
+/// A mid-range GPU, for the model: a Radeon of 40 compute units, as `benches/bounds` takes too.
+pub(super) const MODELLED: Peaks = Peaks { gflop_per_s: 12_288.0, gb_per_s: 384.0 };
+/// A product whose plan gives no effort is taken to reach this share of the peak, as those of format 1 can.
+const UNKNOWN_SHARE: f64 = 0.75;
 const MODELLED_LAUNCH_NS: f64 = 3_000.0;
 /// With fewer workgroups than this, part of it idles.
 const MODELLED_WORKGROUPS: f64 = 128.0;
@@ -54,11 +56,12 @@ pub(super) fn kernels(plan: &Plan, nanoseconds: impl Iterator<Item = f64>) -> Ve
     kernels
 }
 
-/// Each dispatch takes the longer of its arithmetic and its traffic, on the part of the GPU that it fills.
+/// Each dispatch takes the longer of its instructions and its traffic, on the part of the GPU that it fills.
+/// No wait is counted, so a real GPU takes longer.
 pub(super) fn modelled(plan: &Plan) -> Vec<Kernel> {
     let time = |dispatch: &Dispatch| {
-        let busy =
-            (dispatch.flops as f64 / MODELLED.gflop_per_s).max(dispatch.bytes() as f64 / MODELLED.gb_per_s);
+        let effort = dispatch.effort.map_or(dispatch.flops as f64 / UNKNOWN_SHARE, |effort| effort as f64);
+        let busy = (effort / MODELLED.gflop_per_s).max(dispatch.bytes() as f64 / MODELLED.gb_per_s);
         MODELLED_LAUNCH_NS + busy / (workgroups(dispatch) as f64 / MODELLED_WORKGROUPS).min(1.0)
     };
     kernels(plan, plan.run().map(time))

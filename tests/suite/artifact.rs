@@ -96,8 +96,15 @@ fn a_large_portable_model_keeps_webgpus_default_limits_and_reuses_memory() {
     {
         let plan = sandbox.json(&format!("out/{}", variant["plan"].as_str().unwrap()));
         let needs = json!([variant["needs"]["features"], variant["needs"]["subgroup_size"], plan["enable"]]);
-        if variant["name"] == "hardware-subgroups-f16" {
-            assert_eq!(needs, json!([["subgroups", "shader-f16"], null, ["subgroups"]]));
+        let name = variant["name"].as_str().unwrap();
+        assert!(variant["needs"]["limits"]["maxComputeWorkgroupStorageSize"].as_u64().unwrap() <= 16 << 10);
+        if let Some(side) = name.strip_prefix("hardware-matrices") {
+            let matrices = format!("wgpu-cooperative-matrix-{side}");
+            assert_eq!(needs, json!([["subgroups", "shader-f16", matrices], null, ["subgroups"]]));
+        } else if name == "hardware-half" {
+            assert_eq!(needs, json!([["shader-f16"], null, null]));
+        } else if name == "hardware-subgroups" {
+            assert_eq!(needs, json!([["subgroups"], null, ["subgroups"]]));
         } else {
             assert_eq!(needs, json!([[], null, null]));
             for file in plan["pipelines"].as_array().unwrap() {
@@ -126,19 +133,23 @@ fn a_large_portable_model_keeps_webgpus_default_limits_and_reuses_memory() {
 #[test]
 fn the_loader_falls_back_or_refuses_by_what_a_variant_needs() {
     let sandbox = Sandbox::with_tiny_artifact();
-    let need = |variant: usize, edit: fn(&mut Value)| {
+    let need = |prefix: &str, edit: fn(&mut Value)| {
         sandbox.edit_json("tiny/artifact.json", |index| {
-            edit(&mut index["stages"][0]["sizes"][0]["variants"][variant]["needs"])
+            for variant in index["stages"][0]["sizes"][0]["variants"].as_array_mut().unwrap() {
+                if variant["name"].as_str().unwrap().starts_with(prefix) {
+                    edit(&mut variant["needs"]);
+                }
+            }
         });
     };
-    need(0, |needs| needs["limits"]["maxBufferSize"] = u64::MAX.into());
-    need(2, |needs| needs["subgroup_size"] = 3.into());
+    need("hardware-", |needs| needs["limits"]["maxBufferSize"] = u64::MAX.into());
+    need("software", |needs| needs["subgroup_size"] = 3.into());
     let figures: Value = serde_json::from_str(&sandbox.ok("bench tiny --stage unet --json").stdout).unwrap();
     assert_eq!(figures["variant"], "hardware");
     assert!(
         figures["adapter"].is_string() && ["load_ms", "median_ms"].iter().all(|key| figures[key].is_f64())
     );
-    need(1, |needs| needs["features"] = json!(["telepathy"]));
+    need("", |needs| needs["features"] = json!(["telepathy"]));
     sandbox.refuses("generate tiny -o out.png", &["cannot run this artifact", "--target portable"]);
 }
 

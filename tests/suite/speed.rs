@@ -22,8 +22,12 @@ fn every_variant_of_both_targets_is_right() {
     sandbox.ok(&format!("{compile} -o native"));
     sandbox.ok(&format!("{} -o portable", compile.replace("native", "portable")));
     let (native, portable) = (variants(&sandbox, "native"), variants(&sandbox, "portable"));
-    assert_eq!(portable[..3], ["hardware-subgroups-f16", "hardware", "software"]);
-    let others = portable.iter().filter(|name| !native.contains(name)).map(|name| ("portable", name));
+    let for_gpus =
+        ["-matrices16", "-matrices8", "-half", "-subgroups", ""].map(|end| format!("hardware{end}"));
+    assert_eq!(portable[..6], [&for_gpus[..], &["software".into()]].concat());
+    // A native artifact has the matrices that the adapter has, and it can run no others.
+    let is_other = |name: &&String| !native.contains(name) && !name.contains("matrices");
+    let others = portable.iter().filter(is_other).map(|name| ("portable", name));
     for (artifact, variant) in native.iter().map(|name| ("native", name)).chain(others) {
         sandbox.set("DIFFC_VARIANT", variant);
         let error = sandbox.step_error(artifact, CASE);
@@ -117,6 +121,36 @@ fn stable_diffusion_at_512_keeps_within_its_memory_and_fills_a_gpu() {
             .map(|kernel| kernel["share"].as_f64().unwrap())
             .sum();
         assert!(starved < 0.05, "{}: {starved}", stage["name"]);
+    }
+}
+
+#[test]
+fn a_gpu_holds_no_more_weights_than_the_pack_and_every_stage_fits_its_memory() {
+    for (model, size, gibibytes) in [("sd1", "512x512", 2), ("sdxl", "1024x1024", 6)] {
+        let sandbox = Sandbox::new();
+        sandbox.write("model.json", std::fs::read(in_repository(&format!("examples/{model}.json"))).unwrap());
+        sandbox.ok(&format!("compile model.json --size {size} --stage unet --stage vae_decoder -o out"));
+        let summary = sandbox.inspect("out");
+        for (index, stage) in
+            sandbox.json("out/artifact.json")["stages"].as_array().unwrap().iter().enumerate()
+        {
+            let figures = &summary["stages"][index];
+            let pack = figures["download_bytes"].as_u64().unwrap();
+            // Two bytes for each parameter, and a little more for padding and for the vectors in f32.
+            let least = 2 * figures["parameters"].as_u64().unwrap();
+            assert!((least..least + least / 100).contains(&pack), "{figures}");
+            assert!(figures["weight_bytes"].as_u64().unwrap() <= pack, "{figures}");
+
+            let sizes = stage["sizes"].as_array().unwrap();
+            for variant in sizes[sizes.len() - 1]["variants"].as_array().unwrap() {
+                if variant["tuned_for"] == "hardware" {
+                    let plan = sandbox.json(&format!("out/{}", variant["plan"].as_str().unwrap()));
+                    let buffers: u64 =
+                        plan["buffers"].as_array().unwrap().iter().filter_map(Value::as_u64).sum();
+                    assert!(plan["derived"].is_null() && pack + buffers < gibibytes << 30, "{variant}");
+                }
+            }
+        }
     }
 }
 

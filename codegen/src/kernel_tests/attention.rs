@@ -93,7 +93,7 @@ fn tiled_attention_for_heads_of_7_to_160() {
 #[test]
 fn tiled_attention_in_its_largest_tiles() {
     for width in [40, 64] {
-        assert!(check(&attention(2, 130, 260, 20, width), &Tuning::hardware()).contains("by_260"));
+        assert!(check(&attention(2, 130, 260, 32, width), &Tuning::hardware()).contains("by_260"));
     }
 }
 

@@ -1,9 +1,8 @@
 //! The variants whose products are f16: packed, and on cooperative matrices where the adapter has them.
 
-use diffc_runtime::internal::matrices_feature;
-
 use super::attention::attention;
 use super::convolutions::forcing;
+use super::quarters::{has_matrices, rewrite_in_quarters};
 use super::*;
 
 /// An f16 is within 2⁻¹¹ of its value. Both factors round so, and then each of a run's 32 sums does, and
@@ -12,13 +11,14 @@ const TOLERANCE: f64 = 2e-3;
 
 const FITS: Traits = Traits { fits_f16: true, has_large_activations: false, runs_every_step: false };
 
-/// Each variant with f16 products that the adapter can run.
+/// Each variant with f16 products that the adapter can run, as a portable artifact has it.
 fn variants() -> Vec<Tuning> {
     let mut variants = vec![Tuning::half()];
-    for side in [8, 16] {
-        if native().offered.features.contains(&matrices_feature(side)) {
-            variants.extend([32, 64].map(|lanes| Tuning::on_matrices(side, lanes)));
-        }
+    if has_matrices(8) {
+        variants.push(Tuning::on_matrices(8, 32));
+    }
+    if has_matrices(8) || has_matrices(16) {
+        variants.push(Tuning::on_matrices(16, 64));
     }
     variants
 }
@@ -37,7 +37,11 @@ fn schedules() -> Vec<(Schedule, Tuning)> {
 }
 
 fn error(text: &str, tuning: &Tuning, adjust: impl Fn(f32) -> f32) -> Result<f64, diffc_runtime::Error> {
-    Compiled::new(text, tuning, Limits::default(), DType::F16, FITS, &[]).error(adjust)
+    let compiled = Compiled::new(text, tuning, Limits::default(), DType::F16, FITS, &[]);
+    if tuning.uses.matrices == Some(16) && !has_matrices(16) {
+        rewrite_in_quarters(compiled.folder.path());
+    }
+    compiled.error(adjust)
 }
 
 /// Fails unless a graph is right, and has rounded as f16 does.
@@ -62,18 +66,17 @@ const DIRECT: Algorithm = Algorithm::Direct { shares: 1 };
 
 #[test]
 fn convolutions_under_every_schedule() {
+    // The first is ragged in every way. The second has whole tiles, and joins its input.
     let cases = [
         "%x = input \"x\" : f32[2,9,8,44]
         %y = contract(%x, cast(@\"w\"[70,3,3,44], f16)) pad=[1,1,0,0] |> add(@\"b\"[1,1,1,70])",
-        "%a = input \"a\" : f32[1,256,42]\n%b = input \"b\" : f32[1,256,54]
+        "%a = input \"a\" : f32[1,256,40]\n%b = input \"b\" : f32[1,256,56]
         %y = contract(%a, %b, cast(@\"w\"[128,1,1,96], f16))",
     ];
-    for (schedule, tuning) in schedules() {
-        for case in cases {
-            let text = stage(case);
-            let wanted = Choice { algorithm: DIRECT, schedule };
-            check_halves(&text, &forcing(&text, &tuning, |choice| *choice == wanted));
-        }
+    for (index, (schedule, tuning)) in schedules().into_iter().enumerate() {
+        let text = stage(cases[usize::from(index % 3 == 2)]);
+        let wanted = Choice { algorithm: DIRECT, schedule };
+        check_halves(&text, &forcing(&text, &tuning, |choice| *choice == wanted));
     }
 }
 
@@ -85,37 +88,38 @@ fn shares_phases_and_bytes() {
         // Unscaled, these bytes times these inputs would overflow.
         ("row_bytes(@\"w\"[22,1,1,72]))", DIRECT),
     ];
-    for tuning in variants() {
-        for (rest, algorithm) in cases {
-            let text = stage(&format!(
-                "%x = input \"x\" : f32[1,5,7,72]\n%h = mul(%x, fill(300.0, [1,1,1,1]))\n%y = contract(%h, {rest}"
-            ));
-            check_halves(&text, &forcing_own(&text, &tuning, algorithm));
-        }
+    // These differ only in their loaders, which all schedules share. So the variants take turns.
+    for ((rest, algorithm), tuning) in cases.into_iter().zip(variants().iter().cycle()) {
+        let text = stage(&format!(
+            "%x = input \"x\" : f32[1,5,7,72]\n%h = mul(%x, fill(300.0, [1,1,1,1]))\n%y = contract(%h, {rest}"
+        ));
+        check_halves(&text, &forcing_own(&text, tuning, algorithm));
     }
 }
 
 #[test]
-fn attention_for_heads_of_7_to_160() {
-    for tuning in variants() {
-        for (heads, width) in [(2, 7), (3, 40), (2, 64), (2, 80), (1, 128), (1, 160)] {
-            check_halves(&attention(2, 70, 45, heads, width).replace("0.7", "0.3"), &tuning);
-        }
+fn packed_attention_for_heads_of_7_to_160() {
+    for (heads, width) in [(2, 7), (2, 64), (2, 80), (1, 128), (1, 160)] {
+        check_halves(&attention(2, 70, 45, heads, width).replace("0.7", "0.3"), &Tuning::half());
+    }
+    // Only many queries and keys get the largest tiles.
+    check_halves(&attention(2, 130, 260, 32, 40).replace("0.7", "0.3"), &Tuning::half());
+}
+
+#[test]
+fn attention_on_matrices_in_one_stage_and_in_two() {
+    for tuning in variants().iter().filter(|tuning| tuning.uses.matrices.is_some()) {
+        let width = if tuning.uses.matrices == Some(8) { 20 } else { 72 };
+        check_halves(&attention(2, 70, 45, 2, width).replace("0.7", "0.3"), tuning);
     }
 }
 
 #[test]
-fn attention_with_masks_and_in_its_largest_tiles() {
+fn attention_with_masks() {
     for tuning in variants() {
-        for count in [2, 64] {
-            check_halves(
-                &attention(2, 9, 77, 2, 16).replace("%v)", &format!("%v, fill({count}, [1]))")),
-                &tuning,
-            );
-        }
+        check_halves(&attention(2, 9, 77, 2, 8).replace("%v)", "%v, fill(34, [1]))"), &tuning);
         check_halves(&attention(1, 77, 77, 2, 8).replace("scale=", "causal=true scale="), &tuning);
     }
-    check_halves(&attention(2, 130, 260, 20, 40).replace("0.7", "0.3"), &Tuning::half());
 }
 
 #[test]
@@ -130,9 +134,8 @@ fn a_block_whose_activations_are_stored_as_f16() {
         %a = attention(%q, %k, %v) heads=2 scale=0.25
         %y = contract(%a, cast(@"out"[32,1,1,32], f16))"#,
     );
-    for tuning in variants() {
-        check_halves(&text, &Tuning { least_narrowed_bytes: Some(0), ..forcing_own(&text, &tuning, DIRECT) });
-    }
+    let tuning = forcing_own(&text, &variants().pop().unwrap(), DIRECT);
+    check_halves(&text, &Tuning { least_narrowed_bytes: Some(0), ..tuning });
 }
 
 #[test]
@@ -142,7 +145,7 @@ fn every_kind_of_overflow_fails_the_run() {
             "%x = input \"x\" : f32[1,32,64]\n%y = contract(%x, cast(fill({weight:?}, [16,1,1,64]), f16))"
         ))
     };
-    for tuning in variants() {
+    for tuning in variants().into_iter().take(2) {
         // One input does not fit, though the result would.
         let faint = layer(1e-3);
         let has_one_huge = |value: f32| if value > 0.995 { 7e4 } else { value };

@@ -6,6 +6,7 @@ mod graphs;
 mod halves;
 mod integers;
 mod norms;
+mod quarters;
 mod sampler;
 
 use std::collections::BTreeMap;

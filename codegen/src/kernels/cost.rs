@@ -11,6 +11,8 @@ pub(super) const UNIT_FLOPS: f64 = 8.0;
 pub(crate) struct Costs {
     /// With fewer threads than this, part of the device idles.
     pub(super) saturation: usize,
+    /// The same for workgroups, since a core runs only whole ones.
+    pub(super) least_workgroups: usize,
     /// While a dispatch's last workgroups finish, the device could have run this many more.
     pub(super) tail_workgroups: usize,
     /// The cost of loading or storing a quad, in a kernel that does little else.
@@ -28,6 +30,7 @@ impl Costs {
     /// A GPU does about 30 FLOP in the time that it moves a byte, and 30 million between dispatches.
     pub(super) const HARDWARE: Self = Self {
         saturation: 16_384,
+        least_workgroups: 128,
         tail_workgroups: 20,
         moved_quad: 60.0,
         weight_quad: 60.0,
@@ -36,6 +39,7 @@ impl Costs {
     };
     pub(super) const SOFTWARE: Self = Self {
         saturation: 32,
+        least_workgroups: 1,
         tail_workgroups: 0,
         moved_quad: 16.0,
         weight_quad: 8.0,
@@ -45,7 +49,8 @@ impl Costs {
 
     /// A product's time, which counts the waste in ragged tiles and idle cores.
     pub(super) fn product(&self, problem: Problem, schedule: Schedule) -> f64 {
-        let threads = (schedule.workgroups(problem) * schedule.threads()).max(self.saturation);
+        let workgroups = schedule.workgroups(problem).max(self.least_workgroups);
+        let threads = (workgroups * schedule.threads()).max(self.saturation);
         let time = match schedule.stage_depth(problem) {
             Some(depth) => Busy::of(problem, schedule, depth).time(),
             None => (problem.taps * problem.depth * unstaged_terms(schedule)) as f64,

@@ -9,7 +9,7 @@ pub const SHADER_F16: &str = "shader-f16";
 /// A feature of the WGSL language, and not of an adapter.
 pub const PACKED_DOT: &str = "packed_4x8_integer_dot_product";
 
-pub(crate) const MATRICES: &str = "wgpu-cooperative-matrix";
+const MATRICES: &str = "wgpu-cooperative-matrix";
 
 /// wgpu's cooperative matrices of one side, with f16 operands and f32 sums.
 pub fn matrices_feature(side: usize) -> String {
@@ -55,6 +55,11 @@ impl Capabilities {
             (MAX_WORKGROUPS, limits.max_compute_workgroups_per_dimension.into()),
         ];
         Self { limits: limits.map(|(name, value)| (name.to_owned(), value)).into(), ..Self::default() }
+    }
+
+    /// Whether the features include cooperative matrices of any side.
+    pub fn has_matrices(&self) -> bool {
+        self.features.iter().any(|feature| feature.starts_with(MATRICES))
     }
 
     /// A limit's value. One that is not listed is zero.

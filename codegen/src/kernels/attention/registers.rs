@@ -23,7 +23,7 @@ const ACROSS: usize = 8;
 /// WebGPU's default limit on workgroup memory.
 const WORKGROUP_BYTES: usize = 16 << 10;
 /// With fewer workgroups than this, smaller ones spread better over a GPU.
-const FEW_WORKGROUPS: usize = 80;
+const FEW_WORKGROUPS: usize = 128;
 /// With fewer keys than this, a short tile wastes less at their end.
 const FEW_KEYS: usize = 256;
 /// A thread that mixes more channels than this has no registers for the scores of eight keys.

@@ -12,17 +12,19 @@ use crate::kernels::template::loop_bound;
 pub(super) fn write(shader: &mut Shader, tile: Tile) {
     let Tile { problem, schedule, .. } = tile;
     let Problem { taps, depth, .. } = problem;
-    let lanes = schedule.threads();
+    let [down, across] = schedule.team;
     let [row_reach, quad_reach] = tile.reach();
 
     problem.arithmetic.write_accumulate(shader);
     write_readers(shader, tile);
     tile.open(shader);
     declare_sums(shader, tile);
+    // The team is one line, so that the driver can see that all its threads read the other operand alike.
+    let (own_row, own_quad) = if across == 1 { (" + thread", "") } else { ("", " + thread") };
     wgsl!(
         shader,
-        "let own_row = first_row + thread;
-        let own_quad = first_quad;
+        "let own_row = first_row{own_row};
+        let own_quad = first_quad{own_quad};
 
         for (var tap = 0u; tap < {}; tap++) {{",
         loop_bound(taps)
@@ -31,7 +33,7 @@ pub(super) fn write(shader: &mut Shader, tile: Tile) {
         wgsl!(
             shader,
             "let place{row} = locate({}, tap);",
-            clamped(&plus("own_row", row * lanes), row_reach, problem.rows)
+            clamped(&plus("own_row", row * down), row_reach, problem.rows)
         );
     }
     wgsl!(
@@ -47,7 +49,9 @@ pub(super) fn write(shader: &mut Shader, tile: Tile) {
     if schedule.sharing == Sharing::Subgroup {
         accumulate_by_broadcasts(shader, tile);
     } else {
-        accumulate(shader, tile, |term, quad| load_right(problem, term, &plus("own_quad", quad), quad_reach));
+        accumulate(shader, tile, |term, quad| {
+            load_right(problem, term, &plus("own_quad", quad * across), quad_reach)
+        });
     }
     shader.lines("}\n}\n");
     shader.loop_turns += taps * (depth + 2) + 1;

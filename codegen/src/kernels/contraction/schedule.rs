@@ -62,7 +62,8 @@ pub(crate) struct Schedule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Sharing {
-    /// They share nothing. The team is one thread across, so all threads read the same weights at once.
+    /// They share nothing. A team that is one thread across reads the same weights in every thread, and one
+    /// that is one thread down reads the same activations.
     None,
     /// The team is one subgroup, and one thread across. Each lane loads a different quad of weights
     /// and broadcasts it, so `quads` is at most the team's size or a multiple of it.

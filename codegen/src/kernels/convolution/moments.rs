@@ -10,7 +10,7 @@ use super::{Algorithm, Shape};
 use crate::kernels::Tuning;
 use crate::kernels::access::Bound;
 use crate::kernels::shader::{Access, Shader, wgsl};
-use crate::kernels::template::{offset, size};
+use crate::kernels::template::{loop_bound, offset, size};
 use crate::kernels::view::View;
 
 /// A workgroup takes this many neighbouring quads of each tile of a chunk.
@@ -110,17 +110,14 @@ impl Moments {
             parts[thread / {QUADS}u][1][thread % {QUADS}u] = squares;
             workgroupBarrier();
             if thread >= {QUADS}u {{ return; }}
-            var gap: vec4f;"
+            for (var tile = 1u; tile < {}; tile++) {{
+                let gap = parts[tile][0][thread] - mean;
+                let share = 1.0 / f32(tile + 1u);
+                mean += gap * share;
+                squares += parts[tile][1][thread] + gap * gap * (f32(tile * {tile_pixels}u) * share);
+            }}",
+            loop_bound(*tiles)
         );
-        for tile in 1..*tiles {
-            let share = 1.0 / (tile + 1) as f32;
-            let weight = (tile * tile_pixels) as f32 * share;
-            wgsl!(
-                shader,
-                "gap = parts[{tile}][0][thread] - mean;
-                mean += gap * {share:?};
-                squares += parts[{tile}][1][thread] + gap * gap * {weight:?};"
-            );
-        }
+        shader.loop_turns += tiles;
     }
 }

@@ -53,6 +53,24 @@ fn weighted_sum(factors: &[f32], term: impl Fn(usize) -> String) -> String {
     sum.trim_start_matches([' ', '+']).to_owned()
 }
 
+/// The form of a transform's code.
+#[derive(Clone, Copy)]
+pub(super) enum Form {
+    /// Many loads are in flight at once, which a GPU needs.
+    Unrolled,
+    /// There is one copy of each line's loads and stores.
+    Loops,
+}
+
+impl Form {
+    pub(super) fn of(adapter: AdapterKind) -> Self {
+        match adapter {
+            AdapterKind::Hardware => Self::Unrolled,
+            AdapterKind::Software => Self::Loops,
+        }
+    }
+}
+
 /// Writes the code that transforms the rows of a square and then its columns.
 ///
 /// `load(x)` is an expression for the input in column `x` of the row that the WGSL variable `y` counts.
@@ -61,17 +79,17 @@ fn weighted_sum(factors: &[f32], term: impl Fn(usize) -> String) -> String {
 pub(super) fn write_square(
     shader: &mut Shader,
     matrix: Matrix,
-    adapter: AdapterKind,
+    form: Form,
     load: impl Fn(usize) -> String,
     store: impl Fn(usize, &str) -> String,
 ) {
-    match adapter {
-        AdapterKind::Hardware => write_unrolled(shader, matrix, load, store),
-        AdapterKind::Software => write_loops(shader, matrix, load, store),
+    match form {
+        Form::Unrolled => write_unrolled(shader, matrix, load, store),
+        Form::Loops => write_loops(shader, matrix, load, store),
     }
 }
 
-/// Transforms a square for a GPU, in straight code that keeps few registers alive.
+/// Transforms a square in straight code that keeps few registers alive.
 ///
 /// A row of the input is loaded only when a row of the result needs it. The inner rows of Winograd's results
 /// do not need the outer rows of the input, so they come first.
@@ -100,7 +118,7 @@ fn write_unrolled(
     }
 }
 
-/// Transforms a square for a software adapter, in two loops.
+/// Transforms a square in two loops.
 ///
 /// Each turn shifts the square along by one line, so that nothing is indexed by a variable. The square
 /// therefore stays in registers, and a software adapter compiles the loads and stores of only one line.
@@ -160,8 +178,9 @@ impl Convolution<'_> {
         let side = transform.len() / taps;
         let blocked = BlockedMatrix::new(&matrix.shape, false);
         let shape = [side * side, blocked.shape()[0], taps * taps * 4 * blocked.depth(), 32];
-        let make =
-            |derived: &View| weights_kernel(matrix, layout, transform, taps, derived, self.tuning.kind);
+        let make = |derived: &View| {
+            weights_kernel(matrix, layout, transform, taps, derived, Form::of(self.tuning.kind))
+        };
         if self.tuning.transforming == Transforming::AtLoad {
             return queue.derive(matrix, layout, &shape, &make);
         }
@@ -180,7 +199,7 @@ fn weights_kernel(
     transform: Matrix,
     taps: usize,
     derived: &View,
-    adapter: AdapterKind,
+    form: Form,
 ) -> Launch {
     let side = transform.len() / taps;
     let blocked = BlockedMatrix::new(&matrix.shape, false);
@@ -207,7 +226,7 @@ fn weights_kernel(
         let line = format!("((({instance}) * {blocks} + block) * {}u + {tap}) * {terms} + term", taps * taps);
         derived.store(&line, "index % 8u", value)
     };
-    write_square(&mut shader, transform, adapter, load, store);
+    write_square(&mut shader, transform, form, load, store);
     shader.finish()
 }
 

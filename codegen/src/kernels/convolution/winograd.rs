@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use super::Convolution;
 use super::moments::Moments;
-use super::transform::{Matrix, write_derived_loader, write_function, write_square};
+use super::transform::{Form, Matrix, write_derived_loader, write_function, write_square};
 use crate::Result;
 use crate::kernels::Queue;
 use crate::kernels::access::{Bound, write_joined_input};
@@ -159,7 +159,7 @@ impl Convolution<'_> {
             let row = format!("({}u + x) * {} + row", y * matrix.len(), size(band.tiles.len()));
             points.store(&row, "quad", value)
         };
-        write_square(&mut shader, matrix, self.tuning.kind, load, store);
+        write_square(&mut shader, matrix, Form::of(self.tuning.kind), load, store);
         shader.finish()
     }
 
@@ -234,7 +234,9 @@ impl Convolution<'_> {
                 call
             }
         };
-        write_square(&mut shader, matrix, self.tuning.kind, load, store);
+        // Unrolled, a transform that also takes moments would use every register of a GPU.
+        let form = if moments.is_some() { Form::Loops } else { Form::of(self.tuning.kind) };
+        write_square(&mut shader, matrix, form, load, store);
         if let Some(moments) = moments {
             moments.store(&mut shader, band.tiles.start);
         }

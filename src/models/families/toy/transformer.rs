@@ -73,7 +73,7 @@ impl Transformer {
                 instances.push(Instance { is_guided: batch == 2, ..instance });
             }
         }
-        let traits = Traits { runs_every_step: true, ..Traits::default() };
+        let traits = Traits { fits_f16: true, runs_every_step: true, ..Traits::default() };
         Ok(Stage { traits, ..Stage::new(instances, []) })
     }
 
