@@ -76,6 +76,16 @@ fn both_samplers_paint_the_pipelines_picture() {
 }
 
 #[test]
+fn products_in_f16_paint_the_pipelines_picture() {
+    let mut sandbox = sandbox();
+    sandbox.ok(&format!("compile {MODEL} -o out"));
+    sandbox.set("DIFFC_VARIANT", "hardware-half");
+    sandbox.ok("generate out --seed 1 --sampler ddim -o out.png");
+    let decibels = psnr(&sandbox.path("out.png"), &reference("real-ddpm-ddim.png"));
+    assert!(decibels > 45.0, "{decibels} dB");
+}
+
+#[test]
 fn the_example_description_is_this_model() {
     let sandbox = sandbox();
     sandbox.write("example.json", std::fs::read(in_repository("examples/ddpm-cifar10.json")).unwrap());

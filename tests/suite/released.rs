@@ -64,7 +64,21 @@ fn check_inspection(sandbox: &Sandbox, model: &str, name: &str) {
     let stored = fs::read(frozen(&format!("inspect/{name}.json"))).unwrap();
     let actual: Value = serde_json::from_slice(&printed).unwrap();
     let expected: Value = serde_json::from_slice(&stored).unwrap();
-    assert_eq!(actual, expected, "{model}");
+    assert_eq!(with_fields_of(&actual, &expected), expected, "{model}");
+}
+
+/// A document without the fields that an earlier one lacks, since a later release may add fields.
+fn with_fields_of(document: &Value, earlier: &Value) -> Value {
+    match (document, earlier) {
+        (Value::Object(fields), Value::Object(known)) => {
+            let kept = fields.iter().filter(|(key, _)| known.contains_key(*key));
+            kept.map(|(key, value)| (key.clone(), with_fields_of(value, &known[key]))).collect()
+        }
+        (Value::Array(items), _) => {
+            items.iter().enumerate().map(|(index, item)| with_fields_of(item, &earlier[index])).collect()
+        }
+        _ => document.clone(),
+    }
 }
 
 fn check_artifact(artifact: &str) {

@@ -133,13 +133,10 @@ impl Tile {
         if problem.instances > 1 {
             wgsl!(shader, "instance = {};", quotient("tile", row_tiles * quad_tiles));
         }
-        let is_blocked = schedule.stage_depth(problem).is_some()
-            && quad_tiles > BLOCK_TILES
-            && row_tiles.is_multiple_of(BLOCK_TILES);
-        let block = if is_blocked { BLOCK_TILES } else { 1 };
+        let block = self.block_tiles();
         let across = quotient("tile", block);
         let mut down = remainder(&quotient(&across, quad_tiles), row_tiles / block);
-        if is_blocked {
+        if block > 1 {
             down = format!("{} + {}", times(&down, block), remainder("tile", block));
         }
         wgsl!(
@@ -159,6 +156,19 @@ impl Tile {
             ),
             None => {}
         }
+    }
+
+    /// How many tiles consecutive workgroups go down before they move across.
+    fn block_tiles(self) -> usize {
+        let Self { problem, schedule, .. } = self;
+        let [row_tiles, quad_tiles] = schedule.tiles(problem);
+        // A software adapter gives each core one range of the workgroups. The rows that have terms come first,
+        // so in any other order one core would get them all.
+        if problem.counted == Some(Extent::Rows) {
+            return row_tiles;
+        }
+        let is_staged = schedule.stage_depth(problem).is_some();
+        if is_staged && quad_tiles > BLOCK_TILES && row_tiles.is_multiple_of(BLOCK_TILES) { BLOCK_TILES } else { 1 }
     }
 
     /// Whether each row's terms are summed too, which integer sums need to correct for the zero points.
