@@ -7,7 +7,7 @@ use diffc_codegen::{Adapter, Platform, Program, Settings};
 use diffc_runtime::internal::Gpu;
 
 use crate::dump::IrDump;
-use crate::files::{Destination, Inputs, Staging};
+use crate::files::{Destination, Inputs, SharedPacks, Staging};
 use crate::{Result, Target};
 
 /// The platform that a target stands for. The native one opens this machine's adapter.
@@ -38,6 +38,12 @@ impl<'a> Build<'a> {
         let dump = IrDump::new(dump_folder, program, inputs, &destination)?;
         let folder = destination.stage(&Inputs::of_files(inputs))?;
         Ok(Self { program, folder, dump })
+    }
+
+    /// Takes whole packs from other artifacts where it can, in place of writing them again.
+    pub(crate) fn sharing(mut self, packs: SharedPacks) -> Self {
+        self.folder.share(packs);
+        self
     }
 
     /// The platform must have [admitted](Platform::admit) the program.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use diffc_codegen::shards::{ShardWriter, append};
 use diffc_codegen::{Folder, to_json_text};
-use diffc_runtime::internal::{PackedTensor, RAW_ENCODING, ShardRange};
+use diffc_runtime::internal::{MAX_SHARD_BYTES, PackedTensor, RAW_ENCODING, ShardRange};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
@@ -23,7 +23,7 @@ pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, folder: Staging) -> Resul
     for (name, shape, dtype, bytes) in checkpoint.stored() {
         let mut data = ShardRange { shard: 0, offset: 0, bytes: 0 };
         if bytes > 0 {
-            data = append(&mut shards, bytes);
+            data = append(&mut shards, bytes, MAX_SHARD_BYTES);
             ranges.push(data);
         }
         let dtype = dtype.to_string().to_lowercase();

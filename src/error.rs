@@ -168,6 +168,7 @@ impl From<diffc_codegen::Error> for Failure {
         let message = error.to_string();
         match error {
             Codegen::TooLarge { stage, allowed, .. } => Self::too_large(&message, allowed).with_part(stage),
+            Codegen::FileTooLarge { allowed, .. } => Self { limit: Some(allowed), ..Self::options(message) },
             Codegen::Overflow { weight, .. } => Self::weights(message).with_tensor(weight),
             Codegen::Weight(error) => error.into(),
             Codegen::Write { path, cause } => Error::Io { action: "write", path, cause }.into(),

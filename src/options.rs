@@ -1,6 +1,7 @@
 //! What a caller chooses about a compile.
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -42,6 +43,9 @@ pub struct Options {
     pub ema: Option<bool>,
     /// The longest prompt, in tokens. With none, 225.
     pub max_tokens: Option<u32>,
+    /// The most that any file of the artifact may take, in MiB. With none, shards take up to 64, and other files
+    /// have no limit.
+    pub shard_size: Option<NonZeroU32>,
     /// Whether downloads draw a progress bar on standard error.
     pub show_downloads: bool,
     /// Whether int8 weights are signed, where their archive does not say.
@@ -60,7 +64,7 @@ pub struct Options {
 impl Options {
     /// The settings that the back end takes.
     pub(crate) fn codegen(&self) -> diffc_codegen::Settings<'_> {
-        diffc_codegen::Settings { storage: self.precision.storage(), skip_passes: &self.skip_passes }
+        diffc_codegen::Settings { storage: self.precision.storage(), skip_passes: &self.skip_passes, file_bytes: self.shard_size.map(|mebibytes| u64::from(mebibytes.get()) << 20) }
     }
 
     /// The options that the front end reads.

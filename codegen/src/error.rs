@@ -29,6 +29,21 @@ pub enum Error {
         /// How much the target allows.
         allowed: u64,
     },
+    /// A file that cannot be cut is larger than the caller allows.
+    #[error(
+        "the artifact cannot keep to {} MiB in a file, since {file} takes {needed} bytes; give the option \
+         `shard_size` at least {}, or compile fewer or smaller sizes",
+        allowed >> 20,
+        needed.div_ceil(1 << 20)
+    )]
+    FileTooLarge {
+        /// Its path in the artifact.
+        file: String,
+        /// Its bytes.
+        needed: u64,
+        /// The most bytes in a file.
+        allowed: u64,
+    },
     /// A weight has a value that its stored type cannot hold.
     #[error("weight {weight:?} overflows {dtype}; check its scale and cast")]
     Overflow {

@@ -31,6 +31,7 @@ mod program;
 use std::path::Path;
 
 use diffc_ir::{DType, Graph};
+use diffc_runtime::internal::{MAX_SHARD_BYTES, Manifest};
 
 pub use self::emit::{Adapter, Platform, shards, to_json_text, web};
 use self::error::Result;
@@ -45,9 +46,16 @@ pub struct Settings<'a> {
     pub storage: DType,
     /// The optional passes to leave out.
     pub skip_passes: &'a [String],
+    /// The most bytes in any file. Without it, only shards have a limit.
+    pub file_bytes: Option<u64>,
 }
 
 impl<'a> Settings<'a> {
+    /// The most bytes in a shard, and in a bundle of shaders.
+    fn shard_bytes(self) -> u64 {
+        self.file_bytes.unwrap_or(MAX_SHARD_BYTES).min(MAX_SHARD_BYTES)
+    }
+
     /// What the passes do, for weights whose values are not known.
     pub fn passes(self, platform: &Platform) -> diffc_passes::Options<'a> {
         diffc_passes::Options {
@@ -69,6 +77,12 @@ pub trait Folder {
 
     /// Takes note of a file that was streamed into [`Self::path`].
     fn record_file(&self, file: &str);
+
+    /// Puts the shards of an earlier compile into a stage's subfolder, if it has any with the same values in the
+    /// same places, and gives their manifest. `layout` stands for everything about them but the source's values.
+    fn adopt_pack(&self, _stage: &str, _layout: &str) -> Result<Option<Manifest>, Error> {
+        Ok(None)
+    }
 }
 
 /// Writes a program's artifact. The platform must have [admitted](Platform::admit) the program.
@@ -81,6 +95,7 @@ pub fn compile(
     folder: &dyn Folder,
     mut observe: impl FnMut(&Instance, &str, &Graph),
 ) -> Result<(), Error> {
+    let folder = &emit::Bounded::new(folder, settings.file_bytes);
     let mut written = Vec::new();
     for stage in &program.stages {
         let passes = diffc_passes::Options { weights: stage.weights.as_deref(), ..settings.passes(platform) };
@@ -91,7 +106,8 @@ pub fn compile(
                 observe(source, pass, graph);
             })?;
         }
-        written.push(emit::write_stage(folder, &optimised, platform, settings.storage)?);
+        written.push(emit::write_stage(folder, &optimised, platform, settings)?);
     }
-    emit::write_index(folder, program, written, platform, settings.storage)
+    emit::write_index(folder, program, written, platform, settings.storage)?;
+    folder.check_list()
 }

@@ -1,8 +1,7 @@
 //! Reads an artifact's files. Nothing here needs a device.
 
-use std::fs;
-use std::io::ErrorKind;
-use std::path::{Component, Path, PathBuf};
+use std::collections::HashMap;
+use std::path::Path;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -11,15 +10,14 @@ use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use crate::format::recipe::Tokenizer;
 use crate::format::{
-    ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, Index, MAX_SIDE, Manifest, PACK_SCHEMA, PACK_VERSION,
-    Plan, Stage, Variant, hex,
+    ARTIFACT_FORMAT, ARTIFACT_VERSION, Bundle, INDEX_FILE, Index, MAX_SIDE, Manifest, PACK_SCHEMA,
+    PACK_VERSION, Plan, Stage, Variant, hex, text_sha256,
 };
-use crate::{Error, legacy};
+use crate::{Error, Files, legacy};
 
-/// An artifact's folder and its index.
-#[derive(Debug)]
+/// An artifact's files and its index.
 pub struct Artifact {
-    root: PathBuf,
+    pub(crate) files: Files,
     /// The contents of `artifact.json`.
     pub index: Index,
 }
@@ -34,26 +32,31 @@ struct Header {
 impl Artifact {
     /// Whether diffc wrote the folder, in any version of the format.
     pub fn is_at(root: &Path) -> bool {
-        read_json::<Header>(&root.join(INDEX_FILE)).is_ok_and(|header| header.format == ARTIFACT_FORMAT)
+        let Ok(bytes) = Files::in_folder(root).read(INDEX_FILE) else { return false };
+        serde_json::from_slice::<Header>(&bytes).is_ok_and(|header| header.format == ARTIFACT_FORMAT)
+    }
+
+    /// Reads the index in a folder.
+    pub fn open(root: &Path) -> Result<Self, Error> {
+        Self::new(Files::in_folder(root))
     }
 
     /// Reads the index. One of format 1 is translated, so the rest of the runtime knows only format 2.
-    pub fn open(root: &Path) -> Result<Self, Error> {
-        let path = root.join(INDEX_FILE);
-        if fs::metadata(&path)
-            .is_err_and(|e| matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory))
-        {
-            return Err(Error::NotAnArtifact(root.into()));
+    pub(crate) fn new(files: Files) -> Result<Self, Error> {
+        if files.lacks(INDEX_FILE) {
+            return Err(Error::NotAnArtifact(files.root()));
         }
-        let index: Index = match read_json::<Header>(&path)? {
+        let path = files.path(INDEX_FILE);
+        let bytes = files.read(INDEX_FILE)?;
+        let index: Index = match parse::<Header>(&path, &bytes)? {
             Header { format, .. } if format != ARTIFACT_FORMAT => {
-                return Err(Error::NotAnArtifact(root.into()));
+                return Err(Error::NotAnArtifact(files.root()));
             }
             Header { version, .. } if version > ARTIFACT_VERSION => {
                 return Err(Error::NewerFormat { version });
             }
-            Header { version: ARTIFACT_VERSION, .. } => read_json(&path)?,
-            _ => legacy::upgrade(read_json(&path)?),
+            Header { version: ARTIFACT_VERSION, .. } => parse(&path, &bytes)?,
+            _ => legacy::upgrade(parse(&path, &bytes)?),
         };
         let is_empty =
             |stage: &Stage| stage.sizes.is_empty() || stage.sizes.iter().any(|size| size.variants.is_empty());
@@ -65,7 +68,7 @@ impl Artifact {
         if pictures.chain(painted).flat_map(<[u32; 2]>::from).any(|side| !(1..=MAX_SIDE).contains(&side)) {
             return Err(Error::damaged(path, "lists a picture of an impossible size"));
         }
-        Ok(Self { root: root.into(), index })
+        Ok(Self { files, index })
     }
 
     /// The named stage, which has at least one size, each with at least one variant. Internal stages are
@@ -79,38 +82,63 @@ impl Artifact {
 
     /// A stage's pack manifest.
     pub fn manifest(&self, stage: &Stage) -> Result<Manifest, Error> {
-        let path = self.path(&stage.pack)?;
-        let manifest: Manifest = read_json(&path)?;
-        match manifest {
-            Manifest { schema, .. } if schema != PACK_SCHEMA => {
-                Err(Error::damaged(path, "is not a diffc pack"))
-            }
-            Manifest { version, .. } if version > PACK_VERSION => Err(Error::NewerFormat { version }),
-            _ => Ok(manifest),
+        let path = self.files.path(&stage.pack);
+        let bytes = self.files.read(&stage.pack)?;
+        let manifest: Manifest = parse(&path, &bytes)?;
+        if manifest.schema != PACK_SCHEMA {
+            return Err(Error::damaged(path, "is not a diffc pack"));
         }
+        if manifest.version > PACK_VERSION {
+            return Err(Error::NewerFormat { version: manifest.version });
+        }
+        check_text(&path, &bytes, stage.pack_sha256.as_deref())?;
+        Ok(manifest)
     }
 
     /// A variant's plan.
     pub fn plan(&self, variant: &Variant) -> Result<Plan, Error> {
-        read_json(&self.path(&variant.plan)?)
+        self.checked_json(&variant.plan, variant.plan_sha256.as_deref())
     }
 
-    pub(crate) fn shader(&self, file: &str) -> Result<String, Error> {
-        let path = self.path(file)?;
-        fs::read_to_string(&path).map_err(|error| Error::unreadable(path, error))
+    fn checked_json<T: DeserializeOwned>(&self, file: &str, sha256: Option<&str>) -> Result<T, Error> {
+        let path = self.files.path(file);
+        let bytes = self.files.read(file)?;
+        let document = parse(&path, &bytes)?;
+        check_text(&path, &bytes, sha256)?;
+        Ok(document)
+    }
+
+    /// The text of some shaders: from their bundles, or where there are none from their own files.
+    pub(crate) fn shaders(&self, files: &[&str], bundles: &[Bundle]) -> Result<Vec<String>, Error> {
+        let mut bundled: HashMap<String, String> = HashMap::new();
+        if !files.is_empty() {
+            for Bundle { file, sha256 } in bundles {
+                bundled.extend(self.checked_json::<HashMap<_, _>>(file, Some(sha256))?);
+            }
+        }
+        let mut sources = Vec::new();
+        for &file in files {
+            sources.push(match bundled.get(file) {
+                Some(source) => source.clone(),
+                None => String::from_utf8(self.files.read(file)?)
+                    .map_err(|error| Error::unreadable(self.files.path(file), error))?,
+            });
+        }
+        Ok(sources)
     }
 
     /// Fails if a shader of the plan is not a whole one. naga accepted each when it was compiled, so this
-    /// tells a damaged file from one that a driver refuses.
+    /// tells a damaged file from one that a driver refuses, in an artifact that has no hashes.
     pub(crate) fn check_shaders(&self, plan: &Plan) -> Result<(), Error> {
-        for file in &plan.pipelines {
-            let module = wgpu::naga::front::wgsl::parse_str(&self.shader(file)?);
+        let files: Vec<&str> = plan.pipelines.iter().map(String::as_str).collect();
+        for (file, source) in files.iter().zip(self.shaders(&files, &plan.bundles)?) {
+            let module = wgpu::naga::front::wgsl::parse_str(&source);
             let is_whole = |module: wgpu::naga::Module| {
                 let mut validator = Validator::new(ValidationFlags::all(), Capabilities::all());
                 module.entry_points.len() == 1 && validator.validate(&module).is_ok()
             };
             if !module.is_ok_and(is_whole) {
-                return Err(Error::damaged(self.path(file)?, "is not a whole shader"));
+                return Err(Error::damaged(self.files.path(file), "is not a whole shader"));
             }
         }
         Ok(())
@@ -118,27 +146,23 @@ impl Artifact {
 
     /// A tokenizer's table, checked against its hash.
     pub(crate) fn table(&self, tokenizer: &Tokenizer) -> Result<Vec<u8>, Error> {
-        let path = self.path(&tokenizer.file)?;
-        let bytes = fs::read(&path).map_err(|error| Error::unreadable(&path, error))?;
+        let bytes = self.files.read(&tokenizer.file)?;
         if hex(&Sha256::digest(&bytes)) == tokenizer.sha256 {
             Ok(bytes)
         } else {
-            Err(Error::damaged(path, "does not match its SHA-256"))
-        }
-    }
-
-    /// Where a file that the artifact names is. No name reaches outside the folder.
-    pub(crate) fn path(&self, file: impl AsRef<Path>) -> Result<PathBuf, Error> {
-        let file = file.as_ref();
-        if file.components().all(|component| matches!(component, Component::Normal(_))) {
-            Ok(self.root.join(file))
-        } else {
-            Err(Error::damaged(file, "is outside its folder"))
+            Err(Error::damaged(self.files.path(&tokenizer.file), "does not match its SHA-256"))
         }
     }
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T, Error> {
-    let bytes = fs::read(path).map_err(|error| Error::unreadable(path, error))?;
-    serde_json::from_slice(&bytes).map_err(|error| Error::unreadable(path, error))
+fn parse<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
+    serde_json::from_slice(bytes).map_err(|error| Error::unreadable(path, error))
+}
+
+/// Format 1 gives no hash of a text file.
+fn check_text(path: &Path, text: &[u8], sha256: Option<&str>) -> Result<(), Error> {
+    if sha256.is_some_and(|expected| text_sha256(text) != expected) {
+        return Err(Error::damaged(path, "does not match its SHA-256"));
+    }
+    Ok(())
 }

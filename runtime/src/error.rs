@@ -55,7 +55,7 @@ pub enum Error {
         problem: String,
     },
 
-    /// The device was lost, or wgpu rejected a call.
+    /// The device was lost, it did not run all its work, or wgpu rejected a call.
     #[error("the device failed: {0}")]
     Device(String),
 

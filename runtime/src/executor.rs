@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
+use std::sync::Arc;
 
 use wgpu::BufferUsages;
 
-use crate::format::{ALIGNMENT, Dispatch, FLOP_BUDGET, Plan, Region, Storage, Variant};
+use crate::format::{ALIGNMENT, Dispatch, Plan, Region, Storage, TALLY_BYTES, Variant};
 use crate::gpu::Gpu;
+use crate::pipelines::Pipelines;
 use crate::weights::Weights;
 use crate::{Error, timing};
 
-/// Short submissions keep a GPU's watchdog quiet, and start it while the rest is recorded.
-pub(crate) const DISPATCHES_PER_SUBMISSION: usize = 64;
+/// What a GPU spends on moving a byte and on starting a dispatch, as the FLOP that it could do meanwhile.
+const BYTE_COST: f64 = 30.0;
+const LAUNCH_COST: f64 = 3e7;
 
 /// One of a plan's lists of dispatches.
 #[derive(Clone, Copy)]
@@ -26,30 +29,36 @@ pub(crate) struct Command {
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
     workgroups: [u32; 3],
-    flops: u64,
+    /// A rough measure of its time, by which submissions are sized.
+    pub(crate) cost: f64,
 }
 
 impl Command {
+    /// The caller must guard this call on the device.
     pub(crate) fn new<'a>(
-        gpu: &Gpu,
+        device: &wgpu::Device,
         label: &str,
         pipeline: &wgpu::ComputePipeline,
         ranges: impl IntoIterator<Item = wgpu::BufferBinding<'a>>,
         workgroups: [u32; 3],
-        flops: u64,
     ) -> Self {
         let entry = |(binding, range)| wgpu::BindGroupEntry {
             binding,
             resource: wgpu::BindingResource::Buffer(range),
         };
-        let bindings = gpu.guarded(|device| {
-            device.create_bind_group(&wgpu::BindGroupDescriptor {
-                label: Some(label),
-                layout: &pipeline.get_bind_group_layout(0),
-                entries: &(0..).zip(ranges).map(entry).collect::<Vec<_>>(),
-            })
+        let bindings = device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: Some(label),
+            layout: &pipeline.get_bind_group_layout(0),
+            entries: &(0..).zip(ranges).map(entry).collect::<Vec<_>>(),
         });
-        Self { pipeline: pipeline.clone(), bindings, workgroups, flops }
+        Self { pipeline: pipeline.clone(), bindings, workgroups, cost: LAUNCH_COST }
+    }
+
+    pub(crate) fn record_all(commands: &[Self], encoder: &mut wgpu::CommandEncoder) {
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        for command in commands {
+            command.record(&mut pass);
+        }
     }
 
     pub(crate) fn record(&self, pass: &mut wgpu::ComputePass<'_>) {
@@ -62,75 +71,86 @@ impl Command {
 
 pub(crate) struct Executor {
     pub(crate) variant: Variant,
-    pub(crate) plan: Plan,
-    pub(crate) weights: Weights,
+    pub(crate) plan: Arc<Plan>,
+    /// The weights that its commands bind. They are shared with the stage, which may have others too.
+    weights: Weights,
     buffers: Vec<wgpu::Buffer>,
-    readback: wgpu::Buffer,
+    /// It is made last, so it is absent only while weights are derived.
+    readback: Option<wgpu::Buffer>,
     /// Indexed by [`Program`].
     programs: [Vec<Command>; 3],
 }
 
 impl Executor {
-    /// `weights` has each that the plan keeps, or the source that it is derived from.
+    /// `weights` has each that the plan keeps, or the source that it is derived from. Derived weights are added
+    /// to it, and sources that the plan does not keep are taken out.
     pub(crate) fn new(
         gpu: &Gpu,
         variant: &Variant,
-        plan: &Plan,
-        pipelines: &[wgpu::ComputePipeline],
-        weights: Weights,
+        plan: &Arc<Plan>,
+        pipelines: &Pipelines,
+        weights: &mut Weights,
     ) -> Result<Self, Error> {
         let mut executor = Self {
             variant: variant.clone(),
-            plan: plan.clone(),
-            weights,
+            plan: Arc::clone(plan),
+            weights: std::mem::take(weights),
             buffers: Vec::new(),
-            readback: gpu.buffer("readback", plan.readback_bytes(), BufferUsages::MAP_READ),
+            readback: None,
             programs: Default::default(),
         };
-        executor.derive(gpu, plan, pipelines)?;
+        let derived = executor.derive(gpu, plan, pipelines);
+        weights.clone_from(&executor.weights);
+        derived?;
+        let kept = plan.kept_weights();
+        executor.weights.retain(|name, _| kept.contains(name.as_str()));
+
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC;
         executor.buffers =
             plan.buffers.iter().map(|&bytes| gpu.buffer("activations", bytes, usage)).collect();
+        executor.readback = Some(gpu.buffer("readback", plan.readback_bytes(), BufferUsages::MAP_READ));
         gpu.check()?;
 
-        let update = plan.sampler.as_ref().map_or(&[][..], |sampler| &sampler.update);
-        let bind = |dispatches| executor.commands(gpu, pipelines, dispatches);
-        executor.programs = [bind(&plan.setup)?, bind(&plan.step)?, bind(update)?];
+        let mut setup = executor.commands(gpu, pipelines, &Vec::from_iter(plan.kept_dispatches()))?;
+        let mut step = setup.split_off(plan.setup.len());
+        let update = step.split_off(plan.step.len());
+        executor.programs = [setup, step, update];
         gpu.check()?;
         Ok(executor)
     }
 
     /// Makes the derived weights that are lacking. Each source is freed as soon as it has served.
-    fn derive(&mut self, gpu: &Gpu, plan: &Plan, pipelines: &[wgpu::ComputePipeline]) -> Result<(), Error> {
+    fn derive(&mut self, gpu: &Gpu, plan: &Plan, pipelines: &Pipelines) -> Result<(), Error> {
         let kept = plan.kept_weights();
+        let last_uses = plan.last_uses();
         for (index, derived) in plan.derived.iter().enumerate() {
-            if !self.weights.contains_key(&derived.weight) {
-                self.weights.insert(
-                    derived.weight.clone(),
-                    gpu.buffer(&derived.weight, derived.bytes, BufferUsages::STORAGE),
-                );
-                gpu.check()?;
-                submit(gpu, &self.commands(gpu, pipelines, std::slice::from_ref(&derived.dispatch))?);
+            let is_lacking = !self.weights.contains_key(&derived.weight);
+            if is_lacking {
+                let buffer = gpu.buffer(&derived.weight, derived.bytes, BufferUsages::STORAGE);
+                self.weights.insert(derived.weight.clone(), buffer);
+                let made = gpu.check().and_then(|()| {
+                    let commands = self.commands(gpu, pipelines, &[&derived.dispatch])?;
+                    gpu.check()?;
+                    gpu.queue.run(&commands)?;
+                    gpu.finish()
+                });
+                // The weights outlast this executor, so one that was not filled must not stay among them.
+                made.inspect_err(|_| drop(self.weights.remove(&derived.weight)))?;
             }
-            for source in derived.dispatch.weights().filter(|source| !kept.contains(source)) {
-                if plan.derived[index + 1..]
-                    .iter()
-                    .all(|later| later.dispatch.weights().all(|name| name != source))
-                {
+            for source in derived.dispatch.weights() {
+                if last_uses[source] == index && !kept.contains(source) {
                     self.weights.remove(source);
                 }
             }
-            gpu.finish()?;
         }
-        self.weights.retain(|name, _| kept.contains(name.as_str()));
         Ok(())
     }
 
     fn commands(
         &self,
         gpu: &Gpu,
-        pipelines: &[wgpu::ComputePipeline],
-        dispatches: &[Dispatch],
+        pipelines: &Pipelines,
+        dispatches: &[&Dispatch],
     ) -> Result<Vec<Command>, Error> {
         // Equal lists of numbers share a place in one uniform buffer.
         let (mut words, mut places) = (Vec::new(), BTreeMap::new());
@@ -145,9 +165,10 @@ impl Executor {
         let uniforms = gpu.buffer("numbers", 4 * words.len() as u64, BufferUsages::UNIFORM);
         gpu.write(&uniforms, 0, bytemuck::cast_slice(&words));
 
-        let command = |dispatch: &Dispatch| {
-            let pipeline = pipelines
-                .get(dispatch.pipeline)
+        let command = |&dispatch: &&Dispatch| {
+            let file = self.plan.pipelines.get(dispatch.pipeline);
+            let pipeline = file
+                .and_then(|file| pipelines.get(file))
                 .ok_or_else(|| self.damaged("names a pipeline that it lacks"))?;
             let range =
                 |buffer, offset, bytes| wgpu::BufferBinding { buffer, offset, size: NonZeroU64::new(bytes) };
@@ -159,7 +180,10 @@ impl Executor {
                 Ok(range(&uniforms, offset, 4 * dispatch.numbers.len().next_multiple_of(4) as u64))
             });
             let ranges = ranges.chain(numbers).collect::<Result<Vec<_>, Error>>()?;
-            Ok(Command::new(gpu, &dispatch.label, pipeline, ranges, dispatch.workgroups, dispatch.flops))
+            let command =
+                gpu.guarded(|device| Command::new(device, &dispatch.label, pipeline, ranges, dispatch.workgroups));
+            let work = dispatch.effort.unwrap_or(dispatch.flops) as f64 + BYTE_COST * dispatch.bytes() as f64;
+            Ok(Command { cost: command.cost + work, ..command })
         };
         dispatches.iter().map(command).collect()
     }
@@ -211,16 +235,13 @@ impl Executor {
         self.write(gpu, region, &vec![0.0; region.bytes as usize / 4])
     }
 
-    /// Queues a program without waiting for it.
+    /// Submits a program, and returns while its end is still in flight.
     pub(crate) fn submit(&self, gpu: &Gpu, program: Program) -> Result<(), Error> {
         let commands = &self.programs[program as usize];
         match program {
             Program::Setup if gpu.finds_fault => self.check_each(gpu, commands, &self.plan.setup),
             Program::Step if gpu.finds_fault => self.check_each(gpu, commands, &self.plan.step),
-            _ => {
-                submit(gpu, commands);
-                Ok(())
-            }
+            _ => gpu.queue.run(commands),
         }
     }
 
@@ -232,13 +253,13 @@ impl Executor {
         for (command, dispatch) in commands.iter().zip(dispatches) {
             let read = || match dispatch.result.and_then(|index| dispatch.bindings.get(index)) {
                 Some(region) => {
-                    let readback = gpu.buffer("readback", region.bytes, BufferUsages::MAP_READ);
-                    gpu.read::<u32>(self.buffer(region)?, region.offset, region.bytes, &readback)
+                    let readback = gpu.buffer("readback", region.bytes + TALLY_BYTES, BufferUsages::MAP_READ);
+                    gpu.queue.read::<u32>(&[(self.buffer(region)?, region.offset, region.bytes)], &readback)
                 }
                 None => Ok(Vec::new()),
             };
             let before = read()?;
-            submit(gpu, std::slice::from_ref(command));
+            gpu.queue.run(std::slice::from_ref(command))?;
             if read()?
                 .iter()
                 .zip(before)
@@ -258,29 +279,18 @@ impl Executor {
         timing::time(gpu, &self.programs[..=Program::Step as usize].concat())
     }
 
-    /// Waits for everything submitted, and copies a region to the host.
-    pub(crate) fn read(&self, gpu: &Gpu, region: &Region) -> Result<Vec<f32>, Error> {
-        gpu.read(self.buffer(region)?, region.offset, region.bytes, &self.readback)
-    }
-}
-
-/// The commands of each submission.
-pub(crate) fn batches(mut rest: &[Command]) -> impl Iterator<Item = &[Command]> {
-    std::iter::from_fn(move || {
-        let mut flops = 0u64;
-        let fitting = rest.iter().take(DISPATCHES_PER_SUBMISSION).take_while(|command| {
-            flops = flops.saturating_add(command.flops);
-            flops <= FLOP_BUDGET
-        });
-        rest.split_off(..fitting.count().max(1))
-    })
-}
-
-fn submit(gpu: &Gpu, commands: &[Command]) {
-    for batch in batches(commands) {
-        gpu.submit(|encoder| {
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            batch.iter().for_each(|command| command.record(&mut pass));
-        });
+    /// Waits for everything submitted, and copies regions to the host, end to end. They may be any one result,
+    /// and the sampler's state.
+    pub(crate) fn read(&self, gpu: &Gpu, regions: &[&Region]) -> Result<Vec<f32>, Error> {
+        let mut ranges = Vec::new();
+        let mut bytes = TALLY_BYTES;
+        for region in regions {
+            ranges.push((self.buffer(region)?, region.offset, region.bytes));
+            bytes += region.bytes;
+        }
+        match &self.readback {
+            Some(readback) if bytes <= readback.size() => gpu.queue.read(&ranges, readback),
+            _ => Err(self.damaged("has a result that is too large")),
+        }
     }
 }

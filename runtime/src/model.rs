@@ -9,13 +9,16 @@ use crate::gpu::Gpu;
 use crate::progress::Observer;
 use crate::sampling::{self, Listeners};
 use crate::stages::Stages;
-use crate::{Error, Failure, Picture, Preview, Progress, Settings, Tensor};
+use crate::{Delivery, Error, Failure, Files, Painting, Picture, Preview, Progress, Settings, Tensor};
 
 /// A compiled model, ready to paint.
 ///
 /// A stage's weights and shaders go to the device when it is first used. They stay until they are
-/// [unloaded](Self::unload), or another stage needs their memory. Using a stage at another size
-/// replaces its shaders and keeps its weights.
+/// [unloaded](Self::unload), or another stage needs their memory. They serve every size, with guidance and
+/// without.
+///
+/// After an [`Error::Device`] the model stays usable. Its next call opens a new device, if it had opened the lost
+/// one, and loads the stages again.
 pub struct Model {
     pub(crate) artifact: Artifact,
     pub(crate) stages: Stages,
@@ -27,7 +30,12 @@ impl Model {
     /// A discrete GPU comes before an integrated one, and a software adapter last. wgpu's
     /// `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` change the choice.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self, Error> {
-        let artifact = Artifact::open(folder.as_ref())?;
+        Self::from_files(Files::in_folder(folder))
+    }
+
+    /// Opens an artifact from memory or from any reader, as [`load`](Self::load) does from a folder.
+    pub fn from_files(files: Files) -> Result<Self, Error> {
+        let artifact = Artifact::new(files)?;
         let mut variants =
             artifact.index.stages.iter().flat_map(|stage| &stage.sizes).flat_map(|size| &size.variants);
         let with_matrices = variants.any(|variant| variant.needs.has_matrices());
@@ -44,8 +52,17 @@ impl Model {
         device: &wgpu::Device,
         queue: &wgpu::Queue,
     ) -> Result<Self, Error> {
+        Self::from_files_with_device(Files::in_folder(folder), device, queue)
+    }
+
+    /// Opens an artifact from memory or from any reader, as [`with_device`](Self::with_device) does from a folder.
+    pub fn from_files_with_device(
+        files: Files,
+        device: &wgpu::Device,
+        queue: &wgpu::Queue,
+    ) -> Result<Self, Error> {
         let gpu = Gpu::on(device.clone(), queue.clone());
-        Ok(Self { artifact: Artifact::open(folder.as_ref())?, stages: Stages::new(gpu) })
+        Ok(Self { artifact: Artifact::new(files)?, stages: Stages::new(gpu) })
     }
 
     /// The adapter's name, backend and driver, for people to read.
@@ -89,10 +106,31 @@ impl Model {
         mut on_progress: impl FnMut(Progress) -> ControlFlow<()>,
         on_preview: Option<&mut dyn FnMut(Preview)>,
     ) -> Result<Picture, Failure> {
-        // The cast shortens the callback's lifetime to that of the other listener.
-        let on_preview = on_preview.map(|callback| callback as &mut dyn FnMut(Preview));
+        let mut show = on_preview.map(|callback| {
+            |_: &Gpu, preview| {
+                callback(preview);
+                Ok(())
+            }
+        });
+        let on_preview = show.as_mut().map(|show| show as sampling::OnPreview<'_>);
         let listeners = Listeners { observer: Observer(&mut on_progress), on_preview, probe: None };
         sampling::paint(&self.artifact, &mut self.stages, settings, listeners)
+    }
+
+    /// Starts a picture, and returns at once. The [`Painting`] is polled from the app's own loop, and gives the
+    /// model back when it ends.
+    pub fn start(self, settings: Settings, delivery: Delivery) -> Painting {
+        Painting::start(self, settings, delivery)
+    }
+
+    /// Loads what a picture with these settings needs, as far as that fits the budget of memory together. Only
+    /// the size, the guidance and whether there is an image or a mask make a difference.
+    pub fn prepare(
+        &mut self,
+        settings: &Settings,
+        mut on_progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<(), Failure> {
+        sampling::prepare(&self.artifact, &mut self.stages, settings, Observer(&mut on_progress))
     }
 
     /// Runs one stage once, at the size that takes the inputs' shapes.
@@ -112,6 +150,7 @@ impl Model {
     ) -> Result<BTreeMap<String, Tensor>, Failure> {
         let stage = self.artifact.stage(stage).map_err(|error| Failure::from(error).in_stage(stage))?;
         let size = crate::inputs::size_for(stage, inputs)?;
+        self.stages.recover()?;
         let observer = &mut Observer(&mut |_| ControlFlow::Continue(()));
         self.stages.run_at(&self.artifact, stage, size, inputs, observer)
     }
@@ -122,10 +161,18 @@ impl Model {
         self.stages.retain(|name| name != stage)
     }
 
-    /// Keeps the stages that are loaded from now on within this much device memory, by unloading
-    /// others. A stage that needs more by itself gives [`Error::OutOfMemory`].
+    /// Keeps the stages that are loaded from now on within this much device memory, by choosing leaner variants
+    /// and unloading other stages. If a stage needs more by itself, a picture fails with [`Error::OutOfMemory`]
+    /// before any weight is read.
+    ///
+    /// Without a limit, the model keeps to a guess at what the device can hold, but refuses nothing for it.
     pub fn limit_memory(&mut self, bytes: u64) {
-        self.stages.limit = bytes;
+        self.stages.limit = Some(bytes);
+    }
+
+    /// The bytes of device memory that the model holds now.
+    pub fn memory_in_use(&self) -> u64 {
+        self.stages.residents.bytes()
     }
 
     /// Leaves wgpu's checks on bounds and loops, and its zeroing of workgroup memory, out of the stages
@@ -133,9 +180,10 @@ impl Model {
     ///
     /// # Safety
     ///
-    /// The artifact's shaders and plans must be as diffc wrote them. No hash covers those files, and a
-    /// changed one could reach any of the device's memory.
+    /// The artifact's shaders and plans must be as diffc wrote them. Their hashes show damage, but
+    /// not a forgery, and a changed one could reach any of the device's memory.
     pub unsafe fn trust_shaders(&mut self) {
         self.stages.gpu.trusts_shaders = true;
+        self.stages.residents.forget_pipelines();
     }
 }

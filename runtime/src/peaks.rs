@@ -50,10 +50,10 @@ impl Peaks {
 
 /// The nanoseconds of the quickest of a few runs of a shader, whose one binding is a buffer of zeros.
 fn time_shader(gpu: &Gpu, source: &str, bytes: u64, workgroups: u32) -> Result<f64, Error> {
-    let (pipeline, buffer) =
-        (gpu.pipeline("probe", source), gpu.buffer("probe", bytes, BufferUsages::STORAGE));
-    let command =
-        Command::new(gpu, "probe", &pipeline, [buffer.as_entire_buffer_binding()], [workgroups, 1, 1], 0);
+    let pipeline = gpu.pipeline("probe", source)?;
+    let buffer = gpu.buffer("probe", bytes, BufferUsages::STORAGE);
+    let ranges = [buffer.as_entire_buffer_binding()];
+    let command = gpu.guarded(|device| Command::new(device, "probe", &pipeline, ranges, [workgroups, 1, 1]));
     let spans = timing::time(gpu, &vec![command; 5])?;
     Ok(spans.iter().map(|[start, end]| end - start).fold(f64::MAX, f64::min))
 }

@@ -1,6 +1,7 @@
 //! Creates a plan's pipelines. Drivers take long over each shader, so that runs on every core, beside
 //! the upload of the weights.
 
+use std::collections::HashMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -11,6 +12,7 @@ use sha2::{Digest, Sha256};
 
 use crate::Error;
 use crate::artifact::Artifact;
+use crate::format::Plan;
 use crate::gpu::Gpu;
 
 /// A larger cache is started anew.
@@ -59,6 +61,12 @@ impl Cache {
         Some(Self { opened_bytes: cache.get_data()?.len(), cache, file })
     }
 
+    /// The same cache on a device that replaces a lost one.
+    pub(crate) fn reopen(&self, gpu: &Gpu) -> Option<Self> {
+        // SAFETY: whoever opened this cache vouched for its folder.
+        unsafe { Self::open(gpu, self.file.parent()?) }
+    }
+
     pub(crate) fn inner(&self) -> &wgpu::PipelineCache {
         &self.cache
     }
@@ -73,25 +81,51 @@ impl Cache {
     }
 }
 
-/// The pipelines of some shader files, and what `meanwhile` gives. If that fails, no more are started.
-pub(crate) fn create<T>(
+/// Pipelines, by the names of their shaders' files.
+pub(crate) type Pipelines = HashMap<String, wgpu::ComputePipeline>;
+
+/// Adds those of a plan's pipelines that are lacking, while `meanwhile` runs. If that fails, no more are started.
+/// If the driver refuses one, none is added.
+pub(crate) fn complete(
     gpu: &Gpu,
     artifact: &Artifact,
-    files: &[String],
-    meanwhile: impl FnOnce() -> Result<T, Error>,
-) -> Result<(Vec<wgpu::ComputePipeline>, T), Error> {
-    let (next, slots) = (AtomicUsize::new(0), Vec::from_iter(files.iter().map(|_| OnceLock::new())));
+    plan: &Plan,
+    pipelines: &mut Pipelines,
+    meanwhile: impl FnOnce() -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut files: Vec<&str> = plan.pipelines.iter().map(String::as_str).collect();
+    files.retain(|file| !pipelines.contains_key(*file));
+    if files.is_empty() {
+        return meanwhile();
+    }
+    let sources = artifact.shaders(&files, &plan.bundles)?;
+
+    let next = AtomicUsize::new(0);
+    let slots: Vec<OnceLock<_>> = files.iter().map(|_| OnceLock::new()).collect();
     let work = || {
-        while let Some((file, slot)) = files.iter().zip(&slots).nth(next.fetch_add(1, Ordering::Relaxed)) {
-            slot.get_or_init(|| artifact.shader(file).map(|source| gpu.pipeline(file, &source)));
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            if index >= files.len() || gpu.queue.is_cancelled() {
+                return;
+            }
+            if slots[index].get_or_init(|| gpu.pipeline(files[index], &sources[index])).is_err() {
+                next.store(files.len(), Ordering::Relaxed);
+            }
         }
     };
-    let result = thread::scope(|scope| {
+    thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(work);
         }
         meanwhile().inspect_err(|_| next.store(files.len(), Ordering::Relaxed))
     })?;
     gpu.cache.iter().for_each(Cache::save);
-    Ok((slots.into_iter().filter_map(OnceLock::into_inner).collect::<Result<_, _>>()?, result))
+
+    // The slots are filled in order, so one is empty only after a failure or a cancel.
+    let mut made = Pipelines::new();
+    for (file, slot) in files.into_iter().zip(slots) {
+        made.insert(file.into(), slot.into_inner().ok_or(Error::Cancelled)??);
+    }
+    pipelines.extend(made);
+    Ok(())
 }

@@ -1,6 +1,7 @@
-//! The stages that are on the device. One is loaded when it is needed, and others make room for it.
+//! Loads a stage when it is needed: in the best variant that fits the budget of memory, once others have made room.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use crate::artifact::Artifact;
 use crate::executor::{Executor, Program};
@@ -8,6 +9,7 @@ use crate::format::{MAX_BUFFER_SIZE, Manifest, Plan, Stage, StageSize, Variant};
 use crate::gpu::Gpu;
 use crate::inputs::{self, Tensors};
 use crate::progress::Observer;
+use crate::residents::{Resident, Residents};
 use crate::variants::{Chooser, wide_variants};
 use crate::{Error, Failure, Progress, Tensor, pipelines, weights};
 
@@ -16,43 +18,38 @@ const MIB: u64 = 1 << 20;
 pub(crate) struct Stages {
     pub(crate) gpu: Gpu,
     pub(crate) chooser: Chooser,
-    loaded: HashMap<String, Loaded>,
-    /// The most bytes that loaded stages may take together.
-    pub(crate) limit: u64,
+    pub(crate) residents: Residents,
+    /// The manifests and the plans that have been read, by their files.
+    manifests: HashMap<String, Arc<Manifest>>,
+    plans: HashMap<String, Arc<Plan>>,
+    /// The most bytes that the caller allows the stages together. Without it, the device's capacity is the budget.
+    pub(crate) limit: Option<u64>,
     /// Whether a stage stays when another is needed and both fit.
     pub(crate) keep: bool,
     /// Hears, in words, of each stage that has overflowed and is run again.
     pub(crate) on_overflow: fn(&str),
 }
 
-struct Loaded {
-    /// For the size last used.
-    executor: Executor,
-    bytes: u64,
-}
-
 /// What loading a stage at one size takes.
 struct Parts<'a> {
     stage: &'a Stage,
     variant: &'a Variant,
-    manifest: Manifest,
-    plan: Plan,
+    manifest: Arc<Manifest>,
+    plan: Arc<Plan>,
+    /// The most device memory that it holds.
+    bytes: u64,
 }
 
 impl Parts<'_> {
-    fn bytes(&self) -> u64 {
-        self.plan.weight_bytes(&self.manifest).saturating_add(self.plan.activation_bytes())
-    }
-
     fn too_large(&self, problem: &str) -> Failure {
         let error = Error::out_of_memory(format!(
             "stage `{}` needs {} MiB of device memory at this size, {} MiB of it for weights, but {problem}. \
-             Use a smaller size or f16 weights, or a device with more memory free",
+             Use a smaller size or smaller weights, or allow more memory",
             self.stage.name,
-            self.bytes().div_ceil(MIB),
+            self.bytes.div_ceil(MIB),
             self.plan.weight_bytes(&self.manifest).div_ceil(MIB),
         ));
-        Failure { needed: Some(self.bytes()), ..error.into() }
+        Failure { needed: Some(self.bytes), ..error.into() }
     }
 }
 
@@ -61,68 +58,101 @@ impl Stages {
         Self {
             gpu,
             chooser: Chooser::new(),
-            loaded: HashMap::new(),
-            limit: u64::MAX,
+            residents: Residents::default(),
+            manifests: HashMap::new(),
+            plans: HashMap::new(),
+            limit: None,
             keep: true,
             on_overflow: |_| {},
         }
     }
 
+    /// The bytes that the stages keep within, as far as unloading and leaner variants can make them.
+    pub(crate) fn budget(&self) -> u64 {
+        self.limit.or(self.gpu.capacity).unwrap_or(u64::MAX)
+    }
+
+    /// Starts afresh if the device has been lost. Every call of a model begins with this.
+    pub(crate) fn recover(&mut self) -> Result<(), Error> {
+        if self.gpu.is_lost() {
+            self.residents = Residents::default();
+            self.gpu = self.gpu.successor()?;
+        }
+        Ok(())
+    }
+
     /// Frees the stages that `is_kept` does not name.
     pub(crate) fn retain(&mut self, is_kept: impl Fn(&str) -> bool) -> Result<(), Error> {
-        self.loaded.retain(|name, _| is_kept(name));
+        self.recover()?;
+        self.residents.retain(is_kept);
         // wgpu frees a buffer only once it knows that no submission uses it.
         self.gpu.finish()
     }
 
     /// Fails if the stage could not be loaded even alone.
-    pub(crate) fn admit(&self, artifact: &Artifact, stage: &Stage, size: &StageSize) -> Result<(), Failure> {
-        let outcome = if self.is_ready(stage, size) {
-            let executor = &self.loaded[&stage.name].executor;
-            self.check_ports(size, &executor.variant, &executor.plan)
-        } else {
-            let runnable = self.chooser.runnable(&self.gpu, &artifact.index, stage, size);
-            runnable.and_then(|variants| self.within(self.limit, artifact, stage, size, &variants).map(drop))
+    pub(crate) fn admit(&mut self, artifact: &Artifact, stage: &Stage, size: &StageSize) -> Result<(), Failure> {
+        let outcome = match self.ready(stage, size) {
+            Some(executor) => self.check_ports(size, &executor.variant, &executor.plan),
+            None => {
+                let runnable = self.chooser.runnable(&self.gpu, &artifact.index, stage, size);
+                runnable.and_then(|variants| self.choose(artifact, stage, size, &variants).map(drop))
+            }
         };
         outcome.map_err(|failure| failure.in_stage(&stage.name))
     }
 
-    fn is_ready(&self, stage: &Stage, size: &StageSize) -> bool {
-        let Some(loaded) = self.loaded.get(&stage.name) else { return false };
-        let running = &loaded.executor.variant;
+    fn ready(&self, stage: &Stage, size: &StageSize) -> Option<&Executor> {
+        let executor = self.residents.executor(&stage.name)?;
+        let running = &executor.variant;
         let is_too_narrow = running.may_overflow
             && self.chooser.wide_stages.contains(&stage.name)
             && !wide_variants(&self.gpu, size).is_empty();
-        !is_too_narrow && size.variants.iter().any(|variant| variant.plan == running.plan)
+        let is_for_size = size.variants.iter().any(|variant| variant.plan == running.plan);
+        (is_for_size && !is_too_narrow).then_some(executor)
     }
 
-    /// The first of some variants that fits in this much memory.
-    fn within<'a>(
-        &self,
-        limit: u64,
+    /// The first of some variants that fits the budget. If none does, the caller's limit refuses them all. A mere
+    /// guess at the device's memory refuses nothing, and the smallest is tried.
+    fn choose<'a>(
+        &mut self,
         artifact: &Artifact,
         stage: &'a Stage,
         size: &StageSize,
         variants: &[&'a Variant],
     ) -> Result<Parts<'a>, Failure> {
-        let manifest = artifact.manifest(stage)?;
+        let parts = self.within(self.budget(), artifact, stage, size, variants)?;
+        match self.limit {
+            Some(limit) if parts.bytes > limit => {
+                let problem = format!("the limit is {} MiB", limit / MIB);
+                Err(Failure { limit: Some(limit), ..parts.too_large(&problem) })
+            }
+            _ => Ok(parts),
+        }
+    }
+
+    /// The first of some variants that fits in this much memory, or else the smallest.
+    fn within<'a>(
+        &mut self,
+        bytes: u64,
+        artifact: &Artifact,
+        stage: &'a Stage,
+        size: &StageSize,
+        variants: &[&'a Variant],
+    ) -> Result<Parts<'a>, Failure> {
+        let manifest = read_once(&mut self.manifests, &stage.pack, || artifact.manifest(stage))?;
         let mut smallest: Option<Parts<'_>> = None;
         for &variant in variants {
-            let parts = Parts { stage, variant, manifest: manifest.clone(), plan: artifact.plan(variant)? };
-            self.check_ports(size, variant, &parts.plan)?;
-            if parts.bytes() <= limit {
+            let plan = read_once(&mut self.plans, &variant.plan, || artifact.plan(variant))?;
+            self.check_ports(size, variant, &plan)?;
+            let parts = Parts { stage, variant, bytes: plan.peak_bytes(&manifest), manifest: Arc::clone(&manifest), plan };
+            if parts.bytes <= bytes {
                 return Ok(parts);
             }
-            if smallest.as_ref().is_none_or(|smallest| parts.bytes() < smallest.bytes()) {
+            if smallest.as_ref().is_none_or(|smallest| parts.bytes < smallest.bytes) {
                 smallest = Some(parts);
             }
         }
-        let problem = format!("the limit is {} MiB", limit / MIB);
-        let failure = match smallest {
-            Some(parts) => parts.too_large(&problem),
-            None => Error::out_of_memory(problem).into(),
-        };
-        Err(Failure { limit: Some(limit), ..failure })
+        smallest.ok_or_else(|| Error::Device("no variant is left to try".into()).into())
     }
 
     /// The host fills tensors of the ports' shapes before the stage is loaded, so those must be the plan's.
@@ -147,15 +177,34 @@ impl Stages {
         size: &StageSize,
         observer: &mut Observer<'_>,
     ) -> Result<(&Gpu, &Executor), Failure> {
-        if !self.is_ready(stage, size) {
+        if self.ready(stage, size).is_none() {
             self.make_ready(artifact, stage, size, observer)
                 .map_err(|failure| failure.in_stage(&stage.name))?;
         }
-        Ok((&self.gpu, &self.loaded[&stage.name].executor))
+        match self.residents.executor(&stage.name) {
+            Some(executor) => Ok((&self.gpu, executor)),
+            None => unreachable!("a stage that has been loaded has an executor"),
+        }
     }
 
-    /// When the device runs out of memory, the other stages go first, and then a leaner variant is tried.
-    /// When its driver rejects a variant with features, the next one is.
+    /// Loads stages in turn, for as long as they fit the budget together.
+    pub(crate) fn preload(
+        &mut self,
+        artifact: &Artifact,
+        wanted: &[(&Stage, &StageSize)],
+        observer: &mut Observer<'_>,
+    ) -> Result<(), Failure> {
+        for (index, &(stage, size)) in wanted.iter().enumerate() {
+            self.executor(artifact, stage, size, observer)?;
+            if wanted[..index].iter().any(|(earlier, _)| self.residents.of(&earlier.name).weights.is_empty()) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// If the device runs out of memory in spite of the budget, the other stages go first, and then a leaner
+    /// variant is tried. If its driver refuses a variant, the next one is.
     fn make_ready(
         &mut self,
         artifact: &Artifact,
@@ -163,72 +212,89 @@ impl Stages {
         size: &StageSize,
         observer: &mut Observer<'_>,
     ) -> Result<(), Failure> {
-        let mut variants = match self.chooser.ranked(&self.gpu, artifact, stage, size) {
-            // A trial takes a little memory of its own.
+        if !self.keep {
+            self.residents.retain(|name| name == stage.name);
+        }
+        let mut variants = match self.ranked(artifact, stage, size) {
             Err(Failure { error: Error::OutOfMemory { .. }, .. }) => {
                 self.retain(|_| false)?;
-                self.chooser.ranked(&self.gpu, artifact, stage, size)?
+                self.ranked(artifact, stage, size)?
             }
             ranked => ranked?,
         };
-        let mut parts = self.within(self.limit, artifact, stage, size, &variants)?;
-        let mut others_bytes = 0u64;
-        for (name, loaded) in &self.loaded {
-            if *name != stage.name {
-                others_bytes = others_bytes.saturating_add(loaded.bytes);
-            }
-        }
-        let mut is_alone = !self.keep;
+        let mut parts = self.choose(artifact, stage, size, &variants)?;
+        let mut budget = self.budget();
         loop {
-            is_alone |= others_bytes.saturating_add(parts.bytes()) > self.limit;
-            self.retain(|name| !is_alone || name == stage.name)?;
-            let outcome = self.load(artifact, &parts, observer);
+            let outcome = self.load(artifact, &parts, budget, observer);
             if outcome.is_err() {
-                // Pipelines that were still being made may have failed too. The next variant is not to blame.
+                // Other calls may have failed along with it. The next attempt is not to blame for those.
                 let _ = self.gpu.check();
             }
             match outcome {
-                Err(Error::OutOfMemory { problem }) if is_alone => {
-                    let leaner = self.within(parts.bytes() - 1, artifact, stage, size, &variants);
-                    parts = leaner.map_err(|_| parts.too_large(&problem))?;
-                }
-                Err(Error::OutOfMemory { .. }) => is_alone = true,
-                Err(error @ Error::Device(_)) => {
-                    artifact.check_shaders(&parts.plan)?;
-                    if parts.variant.needs.features.is_empty() {
-                        return Err(error.into());
+                Err(Error::OutOfMemory { .. }) if budget > 0 => budget = 0,
+                Err(Error::OutOfMemory { problem }) => {
+                    let leaner = self.within(parts.bytes - 1, artifact, stage, size, &variants)?;
+                    if leaner.bytes >= parts.bytes {
+                        return Err(parts.too_large(&problem));
                     }
+                    parts = leaner;
+                }
+                Err(error @ Error::Device(_)) if !self.gpu.is_lost() => {
+                    artifact.check_shaders(&parts.plan)?;
+                    self.chooser.refused_plans.insert(parts.variant.plan.clone());
                     variants.retain(|variant| variant.plan != parts.variant.plan);
-                    parts = self.within(self.limit, artifact, stage, size, &variants).map_err(|_| error)?;
+                    parts = self.choose(artifact, stage, size, &variants).map_err(|_| error)?;
                 }
                 outcome => return Ok(outcome?),
             }
         }
     }
 
+    /// The variants to try, best first. Their trials keep to the budget too.
+    fn ranked<'a>(
+        &mut self,
+        artifact: &Artifact,
+        stage: &Stage,
+        size: &'a StageSize,
+    ) -> Result<Vec<&'a Variant>, Failure> {
+        let budget = self.budget();
+        let Self { gpu, chooser, residents, .. } = self;
+        let mut make_room = |bytes: u64| {
+            let Some(room) = budget.checked_sub(bytes) else { return Ok(false) };
+            residents.make_room(room, &stage.name, &BTreeSet::new());
+            gpu.finish().map(|()| true)
+        };
+        chooser.ranked(gpu, artifact, stage, size, &mut make_room)
+    }
+
+    /// Loads only what the stage lacks on the device. What has been uploaded whole stays, even after a failure.
     fn load(
         &mut self,
         artifact: &Artifact,
         parts: &Parts<'_>,
+        budget: u64,
         observer: &mut Observer<'_>,
     ) -> Result<(), Error> {
-        let Parts { stage, variant, manifest, plan } = parts;
-        // Another size's buffers are freed before this one's are made, and its weights serve again.
-        let (mut wanted, earlier) = (plan.kept_weights(), self.loaded.remove(&stage.name));
-        let mut weights = earlier.map(|loaded| loaded.executor.weights).unwrap_or_default();
-        let lacking = plan.derived.iter().filter(|derived| !weights.contains_key(&derived.weight));
-        wanted.extend(lacking.flat_map(|derived| derived.dispatch.weights()));
-        weights.retain(|name, _| wanted.contains(name.as_str()));
-        wanted.retain(|name| !weights.contains_key(*name));
+        let Parts { stage, variant, manifest, plan, bytes } = parts;
+        let gpu = &self.gpu;
+        let present = &self.residents.of(&stage.name).weights;
+        let mut needed = plan.kept_weights();
+        for derived in plan.derived.iter().filter(|derived| !present.contains_key(&derived.weight)) {
+            needed.extend(derived.dispatch.weights());
+        }
+        self.residents.make_room(budget.saturating_sub(*bytes), &stage.name, &needed);
+        // wgpu frees a buffer only once it knows that no submission uses it.
+        gpu.finish()?;
 
-        let upload = || match wanted.is_empty() && !weights.is_empty() {
-            true => Ok(Default::default()),
-            false => weights::load(&self.gpu, artifact, stage, manifest, &wanted, observer),
-        };
-        let (pipelines, uploaded) = pipelines::create(&self.gpu, artifact, &plan.pipelines, upload)?;
-        weights.extend(uploaded);
-        let executor = Executor::new(&self.gpu, variant, plan, &pipelines, weights)?;
-        self.loaded.insert(stage.name.clone(), Loaded { executor, bytes: parts.bytes() });
+        let Resident { weights, pipelines, executor } = self.residents.of(&stage.name);
+        needed.retain(|name| !weights.contains_key(*name));
+        pipelines::complete(gpu, artifact, plan, pipelines, || {
+            if weights.is_empty() || !needed.is_empty() {
+                weights.extend(weights::load(gpu, artifact, stage, manifest, &needed, observer)?);
+            }
+            Ok(())
+        })?;
+        *executor = Some(Executor::new(gpu, variant, plan, pipelines, weights)?);
         Ok(())
     }
 
@@ -242,8 +308,8 @@ impl Stages {
         size: &StageSize,
         observer: &mut Observer<'_>,
     ) -> Result<(), Failure> {
-        let Some(loaded) = self.loaded.get(&stage.name) else { return Err(failure) };
-        let narrow = loaded.executor.variant.clone();
+        let Some(executor) = self.residents.executor(&stage.name) else { return Err(failure) };
+        let narrow = executor.variant.clone();
         let may_be_overflow = matches!(failure.error, Error::NotFinite { .. }) && narrow.may_overflow;
         if !may_be_overflow || self.gpu.finds_fault || wide_variants(&self.gpu, size).is_empty() {
             return Err(failure);
@@ -283,6 +349,17 @@ impl Stages {
     }
 }
 
+fn read_once<T>(
+    known: &mut HashMap<String, Arc<T>>,
+    file: &str,
+    read: impl FnOnce() -> Result<T, Error>,
+) -> Result<Arc<T>, Error> {
+    if !known.contains_key(file) {
+        known.insert(file.into(), Arc::new(read()?));
+    }
+    Ok(Arc::clone(&known[file]))
+}
+
 pub(crate) fn read_outputs(
     gpu: &Gpu,
     executor: &Executor,
@@ -291,7 +368,7 @@ pub(crate) fn read_outputs(
 ) -> Result<Tensors, Failure> {
     let mut outputs = Tensors::new();
     for port in &size.outputs {
-        let data = executor.read(gpu, executor.output(&port.name)?)?;
+        let data = executor.read(gpu, &[executor.output(&port.name)?])?;
         if !data.iter().all(|value| value.is_finite()) {
             let error = Error::NotFinite { stage: stage.into() };
             return Err(Failure { tensor: Some(port.name.clone()), ..error.into() });

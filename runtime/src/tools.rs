@@ -77,6 +77,7 @@ impl<'a> Tools<'a> {
 
     fn executor(self, stage: &str) -> Result<(&'a Gpu, &'a Executor), Error> {
         let Model { artifact, stages } = self.0;
+        stages.recover()?;
         let (stage, observer) = (artifact.stage(stage)?, &mut Observer(&mut |_| ControlFlow::Continue(())));
         Ok(stages.executor(artifact, stage, &stage.sizes[0], observer)?)
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::artifact::Artifact;
 use crate::format::{AdapterKind, Index, Stage, StageSize, Variant};
 use crate::gpu::{Gpu, variable};
-use crate::trial::Trials;
+use crate::trial::{MakeRoom, Trials};
 use crate::{Error, Failure};
 
 /// Names a variant to run in place of the one that suits the adapter.
@@ -17,12 +17,14 @@ pub(crate) struct Chooser {
     pub(crate) asked: Option<String>,
     /// The stages that must not run in a variant that may overflow.
     pub(crate) wide_stages: BTreeSet<String>,
+    /// The plans that the driver has refused. They are tried again only if nothing else is left.
+    pub(crate) refused_plans: BTreeSet<String>,
     pub(crate) trials: Trials,
 }
 
 impl Chooser {
     pub(crate) fn new() -> Self {
-        Self { asked: variable(VARIANT_VARIABLE), wide_stages: BTreeSet::new(), trials: Trials::default() }
+        Self { asked: variable(VARIANT_VARIABLE), wide_stages: BTreeSet::new(), refused_plans: BTreeSet::new(), trials: Trials::default() }
     }
 
     /// The variants to try, best first: at least one. It may run their trials.
@@ -32,9 +34,14 @@ impl Chooser {
         artifact: &Artifact,
         stage: &Stage,
         size: &'a StageSize,
+        make_room: MakeRoom<'_>,
     ) -> Result<Vec<&'a Variant>, Failure> {
-        let runnable = self.runnable(gpu, &artifact.index, stage, size)?;
-        Ok(self.trials.rank(gpu, artifact, runnable)?)
+        let mut runnable = self.runnable(gpu, &artifact.index, stage, size)?;
+        runnable.retain(|variant| !self.refused_plans.contains(&variant.plan));
+        if runnable.is_empty() {
+            runnable = self.runnable(gpu, &artifact.index, stage, size)?;
+        }
+        Ok(self.trials.rank(gpu, artifact, runnable, make_room)?)
     }
 
     /// The variants that the adapter can run, before any trial: at least one.

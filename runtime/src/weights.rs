@@ -1,14 +1,12 @@
 //! Streams a stage's shards to the device, and checks their sizes and hashes.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
 use std::io::Read;
-use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
 use crate::artifact::Artifact;
-use crate::format::{Manifest, RAW_ENCODING, ShardRange, Stage, hex};
+use crate::format::{self, Manifest, RAW_ENCODING, ShardRange, Stage, hex};
 use crate::gpu::Gpu;
 use crate::progress::Observer;
 use crate::{Error, Progress};
@@ -26,7 +24,8 @@ struct Piece<'a> {
     offset: u64,
 }
 
-/// Uploads those of a stage's weights that are `wanted`. They are returned only if every shard matches its hash.
+/// Uploads those of a stage's weights that are `wanted`, from the shards that hold any of them. They are returned
+/// only if each of those matches its hash.
 pub(crate) fn load(
     gpu: &Gpu,
     artifact: &Artifact,
@@ -38,29 +37,36 @@ pub(crate) fn load(
     let mut by_shard = pieces(manifest).map_err(|problem| Error::damaged(&stage.pack, problem))?;
     by_shard.iter_mut().for_each(|pieces| pieces.retain(|piece| wanted.contains(piece.weight)));
     let mut shards = Vec::new();
-    for shard in &manifest.shards {
+    let folder_end = stage.pack.rfind('/').map_or(0, |slash| slash + 1);
+    for (shard, pieces) in manifest.shards.iter().zip(&by_shard) {
         let (Some(file), Some(sha256)) = (&shard.file, &shard.sha256) else { return Err(Error::NoWeights) };
-        let path = artifact.path(Path::new(&stage.pack).with_file_name("").join(file))?;
-        let actual = path.metadata().map_err(|error| Error::unreadable(&path, error))?.len();
-        if actual != shard.bytes {
-            return Err(Error::damaged(path, format!("has {actual} bytes instead of {}", shard.bytes)));
+        if pieces.is_empty() {
+            continue;
         }
-        shards.push((path, shard.bytes, sha256));
+        let name = format!("{}{file}", &stage.pack[..folder_end]);
+        if let Some(actual) = artifact.files.size(&name)?.filter(|&actual| actual != shard.bytes) {
+            let problem = format!("has {actual} bytes instead of {}", shard.bytes);
+            return Err(Error::damaged(artifact.files.path(&name), problem));
+        }
+        shards.push((name, shard.bytes, sha256, pieces));
     }
 
     let mut sizes: HashMap<&str, u64> = HashMap::new();
     for piece in by_shard.iter().flatten() {
-        *sizes.entry(piece.weight).or_default() += piece.source.bytes;
+        let size = sizes.entry(piece.weight).or_default();
+        *size = size.saturating_add(piece.source.bytes);
     }
     let buffer =
         |(name, bytes): (&str, u64)| (name.to_owned(), gpu.buffer(name, bytes, wgpu::BufferUsages::STORAGE));
     let weights: Weights = sizes.into_iter().map(buffer).collect();
     gpu.check()?;
 
-    let (mut done, total) = (0, shards.iter().map(|(_, bytes, _)| bytes).sum());
+    let mut done = 0;
+    let total = format::total(shards.iter().map(|shard| shard.1));
     let mut chunk = Vec::new();
-    for ((path, bytes, sha256), pieces) in shards.into_iter().zip(&by_shard) {
-        let mut file = File::open(&path).map_err(|error| Error::unreadable(&path, error))?;
+    for (name, bytes, sha256, pieces) in shards {
+        let path = artifact.files.path(&name);
+        let mut file = artifact.files.open(&name)?;
         let mut hasher = Sha256::new();
         for start in (0..bytes).step_by(CHUNK_BYTES as usize) {
             observer.report(Progress::Loading { done, total })?;

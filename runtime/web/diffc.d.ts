@@ -18,6 +18,31 @@ export interface LoadOptions extends Control {
   cache?: boolean;
   /** Runs this variant of the shaders in place of the one that suits the adapter. Their names vary by artifact. A stage that lacks it runs its best of the same kind. */
   variant?: string;
+  /** The pictures to load the stages for, in place of the default one. */
+  prepare?: Preparation | Preparation[];
+  /** The most device memory to hold, in bytes. A model that cannot keep to it is refused before any shard is fetched. Default: a guess from the device. */
+  maxMemory?: number;
+  /** Makes every request, in place of the global `fetch`. It should pass the `init` on. */
+  fetch?: Fetch;
+  /** The folder that has the shards, at the same paths as in the artifact. Default: the artifact's own. */
+  weights?: string | URL;
+  /** The app's own `GPUDevice`, to run on in place of a new one. It is faster with the features `shader-f16` and `subgroups`. The model never destroys it. */
+  device?: Device;
+}
+
+export type Fetch = (url: string, init: RequestInit) => Promise<Response>;
+
+/** `GPUDevice` and `GPUTexture`, in a project that has WebGPU's types. These declarations do not need them. */
+export type Device = Instance<"GPUDevice">;
+export type Texture = Instance<"GPUTexture">;
+type Instance<Name extends string> = typeof globalThis extends Record<Name, { prototype: infer T }> ? T : unknown;
+
+/** What decides which stages and shaders a picture needs. What is not set is the artifact's default. */
+export interface Preparation {
+  size?: Size;
+  guidance?: number;
+  /** Whether it starts from an image. */
+  image?: boolean;
 }
 
 /** In bytes, whether they come from the network or the cache. */
@@ -73,6 +98,11 @@ export interface Info {
   stages: Record<string, number>;
   /** The bytes of the shards that a picture needs at the default settings, and those that an `image` adds. */
   download: { picture: number; edit: number };
+  /**
+   * In bytes of device memory, at the default settings. The stages of a `picture` take that much together, and the
+   * model can run within the `least` by loading one at a time. Its `budget` is {@link LoadOptions.maxMemory}, or the guess.
+   */
+  memory: { picture: number; least: number; budget: number };
   /** The rest are empty or false for a model that cannot paint. The first size and sampler are the defaults. */
   sizes: Size[];
   /** A model that does not sample, such as an autoencoder, has no samplers and 0 steps. */
@@ -91,11 +121,13 @@ export interface Info {
 export interface Model {
   readonly info: Info;
   generate(settings?: Settings): Promise<ImageData>;
+  /** Paints into a new `rgba8unorm` texture of {@link LoadOptions.device}, which the caller then owns. */
+  generateTexture(settings?: Settings): Promise<Texture>;
   /** Runs one stage once. */
   run(stage: string, inputs: Record<string, Input>, control?: Control): Promise<Record<string, Float32Array>>;
   /** Frees a stage's device memory, until it is next needed. */
   unload(stage: string): Promise<void>;
-  /** Ends every call, and frees the device. */
+  /** Ends every call, and frees the device, or only its own buffers on an app's device. */
   dispose(): void;
 }
 
@@ -124,8 +156,8 @@ export class DiffcError extends Error {
   readonly stage?: string;
   /** The input, output or weight that is at fault. */
   readonly tensor?: string;
-  /** The most that is allowed: tokens, steps, an id, a format's version, or the value of a device's limit. */
+  /** The most that is allowed: tokens, steps, an id, a format's version, bytes of memory, or the value of a device's limit. */
   readonly limit?: number;
-  /** How much the call needed, in the same unit. For `out-of-memory`, it is about the bytes that the stage takes. */
+  /** How much the call needed, in the same unit. For `out-of-memory`, it is the bytes that the stage takes. */
   readonly needed?: number;
 }

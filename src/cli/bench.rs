@@ -47,6 +47,10 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "FILE.json")]
     trace: Option<PathBuf>,
 
+    /// Leave out wgpu's safety checks, to see what they cost. Only for an artifact that you compiled yourself
+    #[arg(long)]
+    trust_shaders: bool,
+
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -65,6 +69,10 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
 
     let start = Instant::now();
     let mut model = super::artifact::open(&arguments.artifact)?;
+    if arguments.trust_shaders {
+        // SAFETY: by the flag, the user vouches for the artifact.
+        unsafe { model.trust_shaders() };
+    }
     Tools(&mut model).prepare(stage)?;
     let load_ms = milliseconds(start);
 

@@ -1,6 +1,7 @@
 //! The flags that say how to compile, which several commands take.
 
 use std::ffi::OsString;
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -74,6 +75,10 @@ pub(super) struct CompileFlags {
     #[arg(long, value_name = "N")]
     max_tokens: Option<u32>,
 
+    /// The most that any file of the artifact may take, for a host that has a limit [default: 64 for shards]
+    #[arg(long, value_name = "MiB")]
+    shard_size: Option<NonZeroU32>,
+
     /// The sign of int8 weights, where their archive gives no types [default: unsigned, unless they look signed]
     #[arg(long, value_name = "SIGN", value_parser = one_of([true, false], |signed| if signed { "signed" } else { "unsigned" }))]
     int8_bytes: Option<bool>,
@@ -129,6 +134,7 @@ impl CompileFlags {
             loras: self.loras.clone(),
             ema: (self.ema || self.no_ema).then_some(self.ema),
             max_tokens: self.max_tokens,
+            shard_size: self.shard_size,
             signed_bytes: self.int8_bytes,
             timestep_divisor: self.timestep_divisor,
             skip_passes: self.skip_passes.clone(),
@@ -164,6 +170,7 @@ impl CompileFlags {
             ("--ema", self.ema),
             ("--no-ema", self.no_ema),
             ("--max-tokens", self.max_tokens.is_some()),
+            ("--shard-size", self.shard_size.is_some()),
             ("--int8-bytes", self.int8_bytes.is_some()),
             ("--timestep-divisor", self.timestep_divisor.is_some()),
             ("--no-pass", !self.skip_passes.is_empty()),

@@ -34,7 +34,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     count: u32,
 
-    /// Keep within this much device memory, by loading stages again for each picture
+    /// Keep within this much device memory, by loading stages again for each picture [default: a guess from the device]
     #[arg(long, value_name = "MiB")]
     max_memory: Option<u32>,
 
@@ -114,7 +114,10 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     arguments.tuning.apply(&model, &program, &mut platform, &options)?;
     let entry = cache::Entry::new(&model, platform, &options)?;
     let name = arguments.model.file_name().map(|name| name.to_string_lossy());
-    let produce = || produce(&arguments, &painting, &files, &entry.folder, name.as_deref());
+    let produce = || {
+        let _in_use = entry.take_into_use();
+        produce(&arguments, &painting, &files, &entry.folder, name.as_deref())
+    };
     if entry.folder.exists() && options.dump_ir.is_none() {
         let damaged = match written::first_damaged(&entry.folder) {
             Some(file) => file,

@@ -52,6 +52,11 @@ struct Summary {
 struct CompileSettings {
     target: String,
     precision: String,
+    /// Of all stages together.
+    download_bytes: u64,
+    /// What all stages hold together, and what the largest holds, which is the least budget that runs them.
+    memory_bytes: u64,
+    least_memory_bytes: u64,
 }
 
 #[derive(Serialize)]
@@ -77,6 +82,7 @@ struct PlanSummary {
     download_bytes: u64,
     weight_bytes: u64,
     activation_bytes: u64,
+    memory_bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     kernels: Option<Vec<Kernel>>,
 }
@@ -160,21 +166,36 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
             variant: variant.name.clone(),
             dispatches: plan.run().count(),
             pipelines: plan.pipelines.len(),
-            download_bytes: manifest.shards.iter().fold(0, |total, shard| total.saturating_add(shard.bytes)),
+            download_bytes: manifest.shard_bytes(),
             weight_bytes: plan.weight_bytes(&manifest),
-            activation_bytes: plan.activation_bytes(),
+            // The release of format 1 left out a few small buffers, and its artifacts keep their figures.
+            activation_bytes: if variant.memory.is_some() { plan.working_bytes() } else { plan.activation_bytes() },
+            memory_bytes: plan.peak_bytes(&manifest),
             kernels: with_kernels.then(|| profile::modelled(&plan)),
         });
         let sizes = stage.pictures();
         let &Stage { tensors, parameters, inferred, .. } = stage;
         Ok(StageSummary { name: stage.name.clone(), tensors, parameters, inferred, sizes, plan })
     };
-    let stages = artifact.index.public_stages().map(stage).collect::<Result<_>>()?;
+    let mut stages = Vec::new();
+    let (mut download_bytes, mut memory_bytes, mut least_memory_bytes) = (0u64, 0u64, 0);
+    for own in &artifact.index.stages {
+        let summary: Result<StageSummary> = stage(own);
+        let summary = summary?;
+        if let Some(plan) = &summary.plan {
+            download_bytes = download_bytes.saturating_add(plan.download_bytes);
+            memory_bytes = memory_bytes.saturating_add(plan.memory_bytes);
+            least_memory_bytes = least_memory_bytes.max(plan.memory_bytes);
+        }
+        if !own.internal {
+            stages.push(summary);
+        }
+    }
     let index = artifact.index;
     Ok(Summary {
         architecture: index.architecture,
         reason: None,
-        compiled: Some(CompileSettings { target: index.target, precision: index.precision }),
+        compiled: Some(CompileSettings { target: index.target, precision: index.precision, download_bytes, memory_bytes, least_memory_bytes }),
         stages,
         assumptions: index.assumptions,
         unused: index.unused,
@@ -184,12 +205,17 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
 impl Summary {
     fn lines(&self) -> Vec<String> {
         let mut lines = vec![match &self.compiled {
-            Some(CompileSettings { target, precision }) => {
+            Some(CompileSettings { target, precision, .. }) => {
                 format!("{}, compiled for {target} at {precision}", self.architecture)
             }
             None => self.architecture.clone(),
         }];
         lines.extend(self.reason.iter().map(|reason| format!("  because {reason}")));
+        if let Some(compiled) = &self.compiled {
+            lines.push(format!("  {:<13}{}", "download", HumanBytes(compiled.download_bytes)));
+            let (all, least) = (HumanBytes(compiled.memory_bytes), HumanBytes(compiled.least_memory_bytes));
+            lines.push(format!("  {:<13}{all} with every stage loaded, and {least} with one at a time", "memory"));
+        }
         for stage in &self.stages {
             let mut rows = vec![
                 ("sizes", stage.sizes.join(", ")),
@@ -209,6 +235,7 @@ impl Summary {
                     ("download", HumanBytes(plan.download_bytes).to_string()),
                     ("weights", HumanBytes(plan.weight_bytes).to_string()),
                     ("activations", HumanBytes(plan.activation_bytes).to_string()),
+                    ("memory", HumanBytes(plan.memory_bytes).to_string()),
                 ]);
             }
             lines.push(format!("\nstage {}", stage.name));

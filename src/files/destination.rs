@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use diffc_codegen::web::PAGE_FILE;
 use diffc_codegen::{Folder, to_json_text};
+use diffc_runtime::internal::Manifest;
 
+use super::shared_packs::{KEY_FILE, SharedPacks};
 use super::written::{self, LIST_FILE, List, Written};
 use super::{Inputs, Workspace, access, remove_abandoned};
 use crate::error::{Failure, IoContext, Result};
@@ -150,7 +152,7 @@ impl Destination {
         if let Ok(old) = self.path.metadata() {
             access::inherit(&old, &folder).writing(&self.path)?;
         }
-        Ok(Staging { workspace, folder, destination: self, list: RefCell::new(List::new()) })
+        Ok(Staging { workspace, folder, destination: self, list: RefCell::new(List::new()), packs: None })
     }
 }
 
@@ -171,6 +173,7 @@ pub(crate) struct Staging {
     folder: PathBuf,
     destination: Destination,
     list: RefCell<List>,
+    packs: Option<SharedPacks>,
 }
 
 impl Folder for Staging {
@@ -197,9 +200,20 @@ impl Folder for Staging {
     fn record_file(&self, file: &str) {
         self.list.borrow_mut().files.insert(file.into());
     }
+
+    fn adopt_pack(&self, stage: &str, layout: &str) -> Result<Option<Manifest>, diffc_codegen::Error> {
+        let Some(packs) = &self.packs else { return Ok(None) };
+        let key = packs.key(layout);
+        self.write_file(&format!("{stage}/{KEY_FILE}"), key.as_bytes())?;
+        Ok(packs.link(stage, &key, &self.folder.join(stage)))
+    }
 }
 
 impl Staging {
+    pub(crate) fn share(&mut self, packs: SharedPacks) {
+        self.packs = Some(packs);
+    }
+
     /// Writes a file at the top of the folder, or one level down.
     pub(crate) fn write(&self, file: &str, contents: impl AsRef<[u8]>) -> Result<()> {
         Ok(self.write_file(file, contents.as_ref())?)

@@ -13,11 +13,13 @@ mod access;
 mod destination;
 mod inputs;
 mod output_file;
+mod shared_packs;
 mod workspace;
 pub(crate) mod written;
 
 pub(crate) use self::destination::{Contents, Destination, Staging};
 pub(crate) use self::inputs::Inputs;
 pub(crate) use self::output_file::{OutputFile, Place};
+pub(crate) use self::shared_packs::SharedPacks;
 use self::workspace::Workspace;
 pub(crate) use self::workspace::{Scratch, clean_up_on_interrupt, remove_abandoned};

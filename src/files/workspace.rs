@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use super::access;
 use crate::error::{IoContext, Result};
@@ -59,7 +60,8 @@ impl Workspace {
     /// Moves the work to a place that is free, or holds a file or an empty folder.
     pub(super) fn publish(&self, place: &Path) -> io::Result<()> {
         let _uninterrupted = live();
-        fs::rename(self.work(), place)
+        // A folder that is in the way is no passing hindrance.
+        if place.is_dir() { fs::rename(self.work(), place) } else { rename(&self.work(), place) }
     }
 
     /// Swaps the work with a folder: in one step where the system can, and else in two. `inspect` is then shown
@@ -75,11 +77,32 @@ impl Workspace {
             }
         }
         let aside = self.path.join(OLD);
-        fs::rename(place, &aside)?;
-        fs::rename(self.work(), place).inspect_err(|_| drop(fs::rename(&aside, place)))?;
+        rename(place, &aside)?;
+        rename(&self.work(), place).inspect_err(|_| drop(rename(&aside, place)))?;
         inspect(&aside);
         Ok(())
     }
+}
+
+/// Windows refuses to rename a folder while any file in it is open, and virus scanners open every new file.
+fn rename(from: &Path, to: &Path) -> io::Result<()> {
+    let attempts = if cfg!(windows) { 100 } else { 1 };
+    while_held(attempts, || fs::rename(from, to))
+}
+
+/// Tries an action again while it fails as it does on a file that another program holds.
+fn while_held(attempts: usize, mut action: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    /// `ERROR_SHARING_VIOLATION`
+    const IN_USE: i32 = 32;
+    for _ in 1..attempts {
+        match action() {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied || error.raw_os_error() == Some(IN_USE) => {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            outcome => return outcome,
+        }
+    }
+    action()
 }
 
 impl Drop for Workspace {
@@ -201,4 +224,24 @@ pub(crate) fn clean_up_on_interrupt() {
         let _live = remove_live();
         std::process::exit(130);
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_refusal_that_may_pass_is_tried_again() {
+        use io::ErrorKind::{NotFound, PermissionDenied};
+        for (failures, expected_calls, succeeds) in
+            [(&[PermissionDenied; 2][..], 3, true), (&[PermissionDenied; 3], 3, false), (&[NotFound], 1, false)]
+        {
+            let mut calls = 0;
+            let outcome = while_held(3, || {
+                calls += 1;
+                failures.get(calls - 1).map_or(Ok(()), |&kind| Err(kind.into()))
+            });
+            assert_eq!((calls, outcome.is_ok()), (expected_calls, succeeds));
+        }
+    }
 }

@@ -62,6 +62,10 @@ pub(crate) struct Written {
 }
 
 impl Written {
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(PathBuf::as_path)
+    }
+
     /// Whether diffc made a subfolder, for files of its own.
     pub(super) fn has_files_in(&self, subfolder: &Path) -> bool {
         self.files.range(subfolder.to_owned()..).next().is_some_and(|file| file.starts_with(subfolder))
@@ -124,24 +128,28 @@ pub(crate) fn in_artifact(folder: &Path) -> Option<Written> {
 fn trace(folder: &Path) -> Written {
     let mut manifests = Vec::new();
     let mut plans = Vec::new();
-    let mut tables = BTreeSet::new();
+    let mut others = BTreeSet::new();
     let artifact = Artifact::open(folder);
     match &artifact {
         Ok(artifact) => {
             for stage in &artifact.index.stages {
                 manifests.push(PathBuf::from(&stage.pack));
-                for size in &stage.sizes {
-                    plans.extend(size.variants.iter().map(|variant| PathBuf::from(&variant.plan)));
+                for variant in stage.sizes.iter().flat_map(|size| &size.variants) {
+                    plans.push(PathBuf::from(&variant.plan));
+                    if let Some(trial) = &variant.trial {
+                        others.insert(PathBuf::from(&trial.shader));
+                        others.extend(trial.bundles.iter().map(|bundle| PathBuf::from(&bundle.file)));
+                    }
                 }
             }
             for recipe in artifact.index.recipe.iter() {
-                tables.extend(recipe.tokenizers.values().map(|tokenizer| PathBuf::from(&tokenizer.file)));
+                others.extend(recipe.tokenizers.values().map(|tokenizer| PathBuf::from(&tokenizer.file)));
             }
         }
         Err(_) => find_stages(folder, &mut manifests, &mut plans),
     }
 
-    let mut written = Written { files: tables, is_complete: artifact.is_ok() };
+    let mut written = Written { files: others, is_complete: artifact.is_ok() };
     for path in manifests {
         match read_json::<Manifest>(&folder.join(&path)) {
             Some(manifest) => {
@@ -155,7 +163,10 @@ fn trace(folder: &Path) -> Written {
     }
     for path in plans {
         match read_json::<Plan>(&folder.join(&path)) {
-            Some(plan) => written.files.extend(plan.pipelines.into_iter().map(PathBuf::from)),
+            Some(plan) => {
+                written.files.extend(plan.pipelines.into_iter().map(PathBuf::from));
+                written.files.extend(plan.bundles.into_iter().map(|bundle| PathBuf::from(bundle.file)));
+            }
             None => written.is_complete = false,
         }
         written.files.insert(path);

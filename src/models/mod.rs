@@ -161,18 +161,23 @@ impl Model {
         given::metadata(self.description.as_ref().unwrap_or_default(), &self.vocabularies)
     }
 
-    /// Feeds a hash everything about the model that its artifact depends on.
-    pub(crate) fn hash_into(&self, hasher: &mut Sha256) -> Result<()> {
+    /// Feeds a hash everything about the model that its artifact depends on, but for the tensors' values.
+    pub(crate) fn hash_program(&self, hasher: &mut Sha256) {
         let Report { assumptions, unused, .. } = &self.report;
         hasher.update(
             serde_json::json!([self.architecture, self.recipe, self.cannot_paint, assumptions, unused])
                 .to_string(),
         );
+        for instance in self.stages.iter().flat_map(|stage| &stage.instances) {
+            hasher.update(diffc_ir::print([&instance.graph]) + &instance.suffix());
+        }
+    }
+
+    /// Hashes the values of the tensors, which are the same at every size.
+    pub(crate) fn hash_values(&self, hasher: &mut Sha256) -> Result<()> {
         let mut hashed_files = Vec::new();
         for stage in &self.stages {
-            for instance in &stage.instances {
-                hasher.update(diffc_ir::print([&instance.graph]) + &instance.suffix());
-            }
+            hasher.update(format!("{:?}", stage.name()));
             stage.values.hash_into(hasher, &mut hashed_files)?;
         }
         Ok(())

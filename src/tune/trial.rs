@@ -110,7 +110,7 @@ impl Trial {
         // has f16 products, so one that does is compiled at f16.
         let storage =
             if tuning.uses.f16 && self.matrix.dtype != DType::F32 { DType::F16 } else { DType::F32 };
-        let settings = Settings { storage, skip_passes: &[] };
+        let settings = Settings { storage, ..Settings::default() };
         let destination = Destination::new(&artifact, Contents::Artifact)?;
         Build::start(&program, &[], destination, None)?.finish(&platform, settings)?;
 

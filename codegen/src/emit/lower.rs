@@ -103,6 +103,7 @@ pub(super) fn plan(
     let plan = Plan {
         buffers: placement.buffers.clone(),
         pipelines,
+        bundles: Vec::new(),
         enable: if tuning.uses.subgroups { vec![format::SUBGROUPS.into()] } else { Vec::new() },
         inputs: placed.ports(&inputs),
         outputs: placed.ports(&outputs),

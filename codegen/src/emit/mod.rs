@@ -7,8 +7,10 @@
 //! net/plan-64x64.hardware.json     net/conv3x3_8_to_1x64x64x8_bias.hardware.wgsl
 //! net/plan-64x64.software.json     net/conv3x3_8_to_1x64x64x8_bias.software.wgsl
 //! net/manifest.json                net/stage-000-<sha256>.bin
+//! net/shaders-<sha256>.json
 //! ```
 
+mod bounded;
 mod json;
 mod lower;
 mod memory;
@@ -25,13 +27,14 @@ mod variants;
 pub mod web;
 
 use diffc_ir::DType;
-use diffc_runtime::internal::{self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize};
+use diffc_runtime::internal::{self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize, text_sha256};
 
+pub(crate) use self::bounded::Bounded;
 pub use self::json::to_json_text;
 use self::pack::Pack;
 pub use self::platform::{Adapter, Platform};
 use self::shaders::Shaders;
-use crate::{Folder, Program, Result, Stage};
+use crate::{Folder, Program, Result, Settings, Stage};
 
 /// Writes a stage's folder: a plan for each instance and variant, their shaders, and one pack. The stage's
 /// graphs have been through the passes.
@@ -39,11 +42,12 @@ pub(crate) fn write_stage(
     folder: &dyn Folder,
     stage: &Stage,
     platform: &Platform,
-    storage: DType,
+    settings: Settings<'_>,
 ) -> Result<format::Stage> {
     let name = stage.name();
-    let mut pack = Pack::default();
-    let mut shaders = Shaders::new(name);
+    let storage = settings.storage;
+    let mut pack = Pack::new(name, settings.shard_bytes());
+    let mut shaders = Shaders::new(name, settings.shard_bytes());
     let mut sizes = Vec::new();
     for instance in &stage.instances {
         let graph = &instance.graph;
@@ -56,18 +60,17 @@ pub(crate) fn write_stage(
             variants,
         });
     }
-    for (file, source) in shaders.files() {
-        folder.write_file(file, source.as_bytes())?;
-    }
+    shaders.write_files(folder)?;
 
-    let manifest = pack.write(&folder.path().join(name), name, stage.weights.as_deref())?;
+    let manifest = pack.write(folder, stage.weights.as_deref())?;
     for shard in &manifest.shards {
         if let Some(file) = &shard.file {
             folder.record_file(&format!("{name}/{file}"));
         }
     }
     let manifest_file = format!("{name}/manifest.json");
-    folder.write_file(&manifest_file, to_json_text(&manifest)?.as_bytes())?;
+    let manifest_text = to_json_text(&manifest)?;
+    folder.write_file(&manifest_file, manifest_text.as_bytes())?;
     Ok(format::Stage {
         name: name.into(),
         internal: stage.is_internal,
@@ -75,6 +78,7 @@ pub(crate) fn write_stage(
         parameters: stage.parameters,
         inferred: stage.inferred,
         pack: manifest_file,
+        pack_sha256: Some(text_sha256(manifest_text.as_bytes())),
         sizes,
     })
 }

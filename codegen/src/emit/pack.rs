@@ -3,16 +3,16 @@
 //! Weights are evaluated one at a time and streamed out, so memory does not grow with the model.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::Path;
 
 use diffc_ir::{DType, Type, Weight, WeightError, Weights};
 use diffc_runtime::internal::{
-    MAX_SHARD_BYTES, Manifest, PACK_SCHEMA, PACK_VERSION, PackedTensor, Part, RAW_ENCODING, ShardRange,
+    Manifest, PACK_SCHEMA, PACK_VERSION, PackedTensor, Part, RAW_ENCODING, ShardRange, text_sha256,
 };
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::shards::{ShardWriter, append};
+use crate::Folder;
 use crate::error::{Error, Result};
 use crate::kernels::BlockedMatrix;
 
@@ -32,14 +32,26 @@ struct Entry {
     ty: Type,
 }
 
-#[derive(Default)]
 pub(super) struct Pack {
+    stage: String,
+    /// The most bytes in a shard.
+    shard_bytes: u64,
     entries: Vec<Entry>,
     by_expression: HashMap<(String, Layout), usize>,
     names: HashSet<String>,
 }
 
 impl Pack {
+    pub(super) fn new(stage: &str, shard_bytes: u64) -> Self {
+        Self {
+            stage: stage.into(),
+            shard_bytes,
+            entries: Vec::new(),
+            by_expression: HashMap::new(),
+            names: HashSet::new(),
+        }
+    }
+
     /// Adds a weight unless it is there already, and returns its number. So all sizes and variants share it.
     pub(super) fn add(&mut self, weight: &Weight, ty: &Type, layout: Layout) -> usize {
         let key = (weight.to_string(), layout);
@@ -86,14 +98,14 @@ impl Pack {
         ty.shape.iter().map(|&extent| extent as u64).product::<u64>() * ty.dtype.bytes() as u64
     }
 
-    /// Writes the shards into `folder`, if the weights have values, and returns the manifest.
-    pub(super) fn write(
-        &self,
-        folder: &Path,
-        stage: &str,
-        weights: Option<&dyn Weights>,
-    ) -> Result<Manifest> {
-        let (mut manifest, ranges) = self.arrange(stage);
+    /// The manifest of the weights so far, without hashes.
+    pub(super) fn draft(&self) -> Manifest {
+        self.arrange().0
+    }
+
+    /// Writes the shards, if the weights have values, and returns the manifest.
+    pub(super) fn write(&self, folder: &dyn Folder, weights: Option<&dyn Weights>) -> Result<Manifest> {
+        let (mut manifest, ranges) = self.arrange();
         let is_constant = self.entries.iter().all(|entry| entry.weight.sources().is_empty());
         let weights = match weights {
             Some(weights) => weights,
@@ -101,7 +113,10 @@ impl Pack {
             None => return Ok(manifest),
         };
 
-        let mut writer = ShardWriter::new(folder.into(), &mut manifest.shards, ranges);
+        if let Some(adopted) = folder.adopt_pack(&self.stage, &self.layout_hash())? {
+            return Ok(adopted);
+        }
+        let mut writer = ShardWriter::new(folder.path().join(&self.stage), &mut manifest.shards, ranges);
         for entry in &self.entries {
             let tensor = entry.weight.evaluate(weights)?;
             match entry.layout {
@@ -120,17 +135,26 @@ impl Pack {
         Ok(manifest)
     }
 
+    /// A hash of how the pack's bytes come from the source's tensors.
+    fn layout_hash(&self) -> String {
+        let mut text = format!("{}\n", self.shard_bytes);
+        for Entry { name, weight, layout, ty } in &self.entries {
+            text += &format!("{name:?} {weight} {layout:?} {ty:?}\n");
+        }
+        text_sha256(text.as_bytes())
+    }
+
     /// The manifest without hashes, and every tensor's range in the order that they are written.
-    fn arrange(&self, stage: &str) -> (Manifest, Vec<ShardRange>) {
+    fn arrange(&self) -> (Manifest, Vec<ShardRange>) {
         let mut shards = Vec::new();
         let mut tensors = BTreeMap::new();
         let mut ranges = Vec::new();
         for (index, Entry { name, ty, .. }) in self.entries.iter().enumerate() {
-            let parts = parts(&ty.shape, self.bytes(index));
+            let parts = parts(&ty.shape, self.bytes(index), self.shard_bytes);
             let is_split = parts.len() > 1;
             let mut offset_in_weight = 0;
             for (number, (shape, bytes)) in parts.into_iter().enumerate() {
-                let data = append(&mut shards, bytes);
+                let data = append(&mut shards, bytes, self.shard_bytes);
                 ranges.push(data);
 
                 let mut key = name.clone();
@@ -148,7 +172,7 @@ impl Pack {
         let manifest = Manifest {
             schema: PACK_SCHEMA.into(),
             version: PACK_VERSION,
-            stage: stage.into(),
+            stage: self.stage.clone(),
             shards,
             tensors,
         };
@@ -156,16 +180,21 @@ impl Pack {
     }
 }
 
-/// Cuts a tensor into ranges of rows that each fit a shard, and gives their shapes and sizes. If one row is
-/// too large, the two outer axes count as one.
-fn parts(shape: &[usize], bytes: u64) -> Vec<(Vec<usize>, u64)> {
+/// Cuts a tensor into ranges of rows that each fit a shard, and gives their shapes and sizes. If rows are too
+/// large, the two outer axes count as one.
+fn parts(shape: &[usize], bytes: u64, shard_bytes: u64) -> Vec<(Vec<usize>, u64)> {
+    if bytes <= shard_bytes {
+        return vec![(shape.to_vec(), bytes)];
+    }
+    // A device is written to in whole words, so every part starts at one.
     let row_bytes = bytes / shape[0] as u64;
-    if row_bytes > MAX_SHARD_BYTES {
+    let rows_together = if row_bytes.is_multiple_of(4) { 1 } else { 4 };
+    let most_rows = (shard_bytes / row_bytes / rows_together * rows_together) as usize;
+    if most_rows == 0 {
         let mut merged = shape[1..].to_vec();
         merged[0] *= shape[0];
-        return parts(&merged, bytes);
+        return parts(&merged, bytes, shard_bytes);
     }
-    let most_rows = (MAX_SHARD_BYTES / row_bytes) as usize;
     let mut parts = Vec::new();
     for first in (0..shape[0]).step_by(most_rows) {
         let rows = most_rows.min(shape[0] - first);

@@ -1,13 +1,18 @@
 //! This module collects a stage's shader files, and has naga validate each. Shaders with equal text share one
 //! file, which is named after the first variant that has it.
+//!
+//! Those files are for people and tools. A runtime reads a plan's shaders from a *bundle*, which has them all and is
+//! named by its hash. A browser then makes one request where it would make hundreds, and cannot get a stale one.
 
 use std::collections::HashMap;
 
+use diffc_runtime::internal::{Bundle, text_sha256};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
+use serde_json::Value;
 
 use super::sharing::Text;
 use crate::kernels::Tuning;
-use crate::{Error, Result};
+use crate::{Error, Folder, Result};
 
 /// Leaves room in a file name for the variant, a number and the extension.
 const MAX_NAME_BYTES: usize = 120;
@@ -24,13 +29,23 @@ pub(super) struct Shaders {
     stage: String,
     /// Every shader so far, by its text.
     shaders: HashMap<String, Shader>,
+    /// Their texts, by their files.
+    sources: HashMap<String, String>,
+    /// The most bytes in a bundle.
+    bundle_bytes: usize,
     /// How many different shaders have asked for each name.
     name_uses: HashMap<String, usize>,
 }
 
 impl Shaders {
-    pub(super) fn new(stage: &str) -> Self {
-        Self { stage: stage.into(), shaders: HashMap::new(), name_uses: HashMap::new() }
+    pub(super) fn new(stage: &str, bundle_bytes: u64) -> Self {
+        Self {
+            stage: stage.into(),
+            shaders: HashMap::new(),
+            sources: HashMap::new(),
+            bundle_bytes: bundle_bytes as usize,
+            name_uses: HashMap::new(),
+        }
     }
 
     /// Validates a shader and gives it a file, unless one with the same text is there already.
@@ -44,6 +59,7 @@ impl Shaders {
         let shader =
             Shader { file, invocations: invocations(&module), workgroup_bytes: workgroup_bytes(&module) };
         self.shaders.insert(text.source.clone(), shader.clone());
+        self.sources.insert(shader.file.clone(), text.source.clone());
         Ok(shader)
     }
 
@@ -56,9 +72,37 @@ impl Shaders {
         format!("{}/{name}{number}.wgsl", self.stage)
     }
 
-    /// Each file's path in the artifact, and its text.
-    pub(super) fn files(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.shaders.iter().map(|(source, shader)| (shader.file.as_str(), source.as_str()))
+    /// Writes some of the shaders as bundles: one, unless that would be too large.
+    pub(super) fn write_bundles(&self, folder: &dyn Folder, files: &[String]) -> Result<Vec<Bundle>> {
+        const END: &str = "\n}\n";
+        let mut texts: Vec<String> = Vec::new();
+        for file in files {
+            let field = format!("{}: {}", Value::from(file.as_str()), Value::from(self.sources[file].as_str()));
+            match texts.last_mut() {
+                Some(text) if text.len() + 2 + field.len() + END.len() <= self.bundle_bytes => {
+                    *text += &format!(",\n{field}");
+                }
+                _ => texts.push(format!("{{\n{field}")),
+            }
+        }
+
+        let mut bundles = Vec::new();
+        for text in texts {
+            let text = text + END;
+            let sha256 = text_sha256(text.as_bytes());
+            let file = format!("{}/shaders-{sha256}.json", self.stage);
+            folder.write_file(&file, text.as_bytes())?;
+            bundles.push(Bundle { file, sha256 });
+        }
+        Ok(bundles)
+    }
+
+    /// Writes each shader as a file of its own.
+    pub(super) fn write_files(&self, folder: &dyn Folder) -> Result<()> {
+        for (file, source) in &self.sources {
+            folder.write_file(file, source.as_bytes())?;
+        }
+        Ok(())
     }
 }
 

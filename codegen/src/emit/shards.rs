@@ -5,16 +5,16 @@ use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
-use diffc_runtime::internal::{ALIGNMENT, MAX_SHARD_BYTES, Shard, ShardRange, hex};
+use diffc_runtime::internal::{ALIGNMENT, Shard, ShardRange, hex};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Error, IoContext, Result};
 
 /// Places a tensor after the one before it. It starts a new shard if the last shard has no room for it.
-pub fn append(shards: &mut Vec<Shard>, bytes: u64) -> ShardRange {
+pub fn append(shards: &mut Vec<Shard>, bytes: u64, shard_bytes: u64) -> ShardRange {
     if let Some(last) = shards.last_mut() {
         let offset = last.bytes.next_multiple_of(ALIGNMENT);
-        if offset + bytes <= MAX_SHARD_BYTES {
+        if offset + bytes <= shard_bytes {
             last.bytes = offset + bytes;
             return ShardRange { shard: shards.len() - 1, offset, bytes };
         }

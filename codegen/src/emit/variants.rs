@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use diffc_ir::DType;
-use diffc_runtime::internal::{AdapterKind, Trial, TrialBuffer, Variant};
+use diffc_runtime::internal::{AdapterKind, Trial, TrialBuffer, Variant, text_sha256};
 
 use super::lower::{self, Lowered, Role};
 use super::pack::Pack;
@@ -31,10 +31,12 @@ pub(super) fn write(
     let mut variants = Vec::new();
     let mut wide_twin = None;
     while let Some(tuning) = tunings.pop_front().or_else(|| wide_twin.take()) {
-        let Lowered { plan, needs, may_overflow } =
+        let Lowered { mut plan, needs, may_overflow } =
             lower::plan(&instance.graph, role, &tuning, platform, pack, shaders)?;
         let file = format!("{}/plan{}.{}.json", stage.name(), instance.suffix(), tuning.name());
-        folder.write_file(&file, to_json_text(&plan)?.as_bytes())?;
+        plan.bundles = shaders.write_bundles(folder, &plan.pipelines)?;
+        let text = to_json_text(&plan)?;
+        folder.write_file(&file, text.as_bytes())?;
 
         let is_for_gpu = tuning.kind == AdapterKind::Hardware;
         // Derived weights take more memory than the pack, so the loader gets a variant without them too.
@@ -51,16 +53,18 @@ pub(super) fn write(
             tuned_for: tuning.kind,
             needs,
             plan: file,
+            plan_sha256: Some(text_sha256(text.as_bytes())),
+            memory: Some(plan.peak_bytes(&pack.draft())),
             former_names: tuning.former_names(),
             may_overflow,
-            trial: if is_timed { Some(trial(&tuning, shaders)?) } else { None },
+            trial: if is_timed { Some(trial(folder, &tuning, shaders)?) } else { None },
         });
     }
     Ok(variants)
 }
 
 /// A variant's trial, whose shader is added to `shaders`.
-fn trial(tuning: &Tuning, shaders: &mut Shaders) -> Result<Trial> {
+fn trial(folder: &dyn Folder, tuning: &Tuning, shaders: &mut Shaders) -> Result<Trial> {
     let trial = kernels::trial(tuning);
     let mut buffers = Vec::new();
     for (binding, fill) in trial.launch.bindings.iter().zip(trial.fills) {
@@ -68,5 +72,6 @@ fn trial(tuning: &Tuning, shaders: &mut Shaders) -> Result<Trial> {
     }
     let (texts, _) = sharing::share(&[trial.launch.kernel], tuning.kind);
     let shader = shaders.add(&texts[0], tuning)?.file;
-    Ok(Trial { shader, workgroups: trial.launch.workgroups, buffers, expected: trial.expected })
+    let bundles = shaders.write_bundles(folder, std::slice::from_ref(&shader))?;
+    Ok(Trial { shader, bundles, workgroups: trial.launch.workgroups, buffers, expected: trial.expected })
 }

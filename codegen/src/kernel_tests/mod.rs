@@ -119,7 +119,7 @@ impl<'a> Compiled<'a> {
 
         let platform = Platform { tunings: vec![tuning.using(tuning.uses)], limits, ..Platform::portable() };
         let skip_passes: Vec<String> = skip.iter().map(|&pass| pass.into()).collect();
-        let settings = Settings { storage, skip_passes: &skip_passes };
+        let settings = Settings { storage, skip_passes: &skip_passes, file_bytes: None };
         let folder = tempfile::tempdir().unwrap();
         crate::compile(&program, &platform, settings, &folder, |_, _, _| {}).unwrap();
         Self { text, folder }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::recipe::Recipe;
-use super::{AdapterKind, Capabilities};
+use super::{AdapterKind, Bundle, Capabilities};
 use crate::Error;
 
 pub const INDEX_FILE: &str = "artifact.json";
@@ -84,6 +84,8 @@ pub struct Stage {
     pub parameters: u64,
     pub inferred: u64,
     pub pack: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pack_sha256: Option<String>,
     /// The first is the default.
     pub sizes: Vec<StageSize>,
 }
@@ -162,6 +164,11 @@ pub struct Variant {
     pub tuned_for: AdapterKind,
     pub needs: Capabilities,
     pub plan: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plan_sha256: Option<String>,
+    /// The plan's [`peak_bytes`](super::Plan::peak_bytes), so that a browser can choose without fetching it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
     /// The names that earlier releases gave it. A caller may still ask for it by those.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub former_names: Vec<String>,
@@ -178,6 +185,8 @@ pub struct Variant {
 pub struct Trial {
     /// A WGSL file, which needs no `enable` to be prepended.
     pub shader: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bundles: Vec<Bundle>,
     pub workgroups: [u32; 3],
     /// The shader's storage buffers, in the order of their `@binding` numbers. It writes the last one.
     pub buffers: Vec<TrialBuffer>,

@@ -17,6 +17,16 @@ pub use needs::*;
 pub use pack::*;
 pub use plan::*;
 pub use sampling::*;
+use sha2::{Digest, Sha256};
+
+/// The SHA-256 of a text file. Carriage returns do not count, since git may add them on Windows.
+pub fn text_sha256(text: &[u8]) -> String {
+    let mut hasher = Sha256::new();
+    for piece in text.split(|&byte| byte == b'\r') {
+        hasher.update(piece);
+    }
+    hex(&hasher.finalize())
+}
 
 /// Bytes as lower-case hexadecimal, which is how hashes are written.
 pub fn hex(bytes: &[u8]) -> String {

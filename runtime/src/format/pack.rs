@@ -54,6 +54,23 @@ pub struct Part {
     pub offset: u64,
 }
 
+impl Manifest {
+    /// The bytes of all its shards.
+    pub fn shard_bytes(&self) -> u64 {
+        super::total(self.shards.iter().map(|shard| shard.bytes))
+    }
+
+    /// The bytes of each weight, which is all its parts together.
+    pub(crate) fn weight_sizes(&self) -> BTreeMap<&str, u64> {
+        let mut sizes = BTreeMap::new();
+        for (name, tensor) in &self.tensors {
+            let size: &mut u64 = sizes.entry(tensor.weight(name)).or_default();
+            *size = size.saturating_add(tensor.data.bytes);
+        }
+        sizes
+    }
+}
+
 impl PackedTensor {
     /// The weight that the tensor of this name is, or is a part of.
     pub fn weight<'a>(&'a self, name: &'a str) -> &'a str {

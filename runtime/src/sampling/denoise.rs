@@ -64,7 +64,7 @@ impl Job<'_, '_> {
 
         // One step is always queued behind the one being waited for, so the device never idles.
         let total = table.steps.len() as u64;
-        let mut previous = gpu.submit(|_| {});
+        let mut previous = gpu.queue.submit(|_| {});
         for (index, step) in table.steps.iter().enumerate() {
             executor.write(gpu, time, &vec![step.timestep; time.bytes as usize / 4])?;
             executor.write(gpu, &plan.coefficients, &table.row(index, guidance))?;
@@ -77,20 +77,20 @@ impl Job<'_, '_> {
             }
             // The update has not run yet, so the state is the one that the prediction was made from.
             if let Some((previewer, on_preview)) = &mut previewing {
-                let state = executor.read(gpu, &plan.state)?;
-                let predicted = executor.read(gpu, prediction)?;
-                if !is_finite(&state) || !is_finite(&predicted) {
+                let values = executor.read(gpu, &[&plan.state, prediction])?;
+                let (state, predicted) = values.split_at(first.data.len());
+                if !is_finite(&values) {
                     return Err(Error::NotFinite { stage: stage.name.clone() }.into());
                 }
-                on_preview(previewer.preview(index, &state, &predicted));
+                on_preview(gpu, previewer.preview(index, state, predicted))?;
             }
             executor.submit(gpu, Program::SamplerUpdate)?;
-            gpu.wait(std::mem::replace(&mut previous, gpu.submit(|_| {})))?;
+            gpu.queue.outwait(&std::mem::replace(&mut previous, gpu.queue.submit(|_| {})))?;
             observer.report(Progress::Sampling { done: index as u64, total })?;
         }
 
-        let data = executor.read(gpu, &plan.state)?;
-        let has_faulted = executor.read(gpu, &plan.fault)?.iter().any(|word| word.to_bits() != 0);
+        let mut data = executor.read(gpu, &[&plan.state, &plan.fault])?;
+        let has_faulted = data.split_off(first.data.len()).iter().any(|word| word.to_bits() != 0);
         if has_faulted || !is_finite(&data) {
             return Err(Error::NotFinite { stage: stage.name.clone() }.into());
         }

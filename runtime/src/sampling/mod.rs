@@ -32,6 +32,7 @@ use self::shapes::{Run, Task};
 use crate::artifact::Artifact;
 use crate::format::recipe::{Action, GUIDANCE, STRENGTH};
 use crate::format::{INDEX_FILE, StageSize};
+use crate::gpu::Gpu;
 use crate::inputs::{self, Tensors};
 use crate::progress::Observer;
 use crate::stages::Stages;
@@ -43,10 +44,13 @@ const MASK_THRESHOLD: u8 = 128;
 /// A function that is shown all of the denoiser's outputs at every step.
 pub(crate) type Probe<'a> = &'a mut dyn FnMut(Tensors);
 
+/// A function that is shown each preview, and may draw it on the device.
+pub(crate) type OnPreview<'a> = &'a mut dyn FnMut(&Gpu, Preview) -> Result<(), Error>;
+
 /// The caller's functions that hear how a picture is coming on.
 pub(crate) struct Listeners<'a> {
     pub(crate) observer: Observer<'a>,
-    pub(crate) on_preview: Option<&'a mut dyn FnMut(Preview)>,
+    pub(crate) on_preview: Option<OnPreview<'a>>,
     pub(crate) probe: Option<Probe<'a>>,
 }
 
@@ -69,6 +73,7 @@ pub(crate) fn paint(
     settings: &Settings,
     listeners: Listeners<'_>,
 ) -> Result<Picture, Failure> {
+    stages.recover()?;
     let recipe = artifact.index.recipe()?;
     let request = Request::new(recipe, settings, &|tokenizer| artifact.table(tokenizer))?;
     let picture = request.size()?;
@@ -113,6 +118,29 @@ pub(crate) fn paint(
         guidance: request.number(GUIDANCE).map(|guidance| guidance as f32),
         strength: request.number(STRENGTH),
     })
+}
+
+/// Loads the stages that a picture with these settings would run.
+pub(crate) fn prepare(
+    artifact: &Artifact,
+    stages: &mut Stages,
+    settings: &Settings,
+    mut observer: Observer<'_>,
+) -> Result<(), Failure> {
+    stages.recover()?;
+    let request = Request::new(artifact.index.recipe()?, settings, &|tokenizer| artifact.table(tokenizer))?;
+    let mut wanted = Vec::new();
+    for task in shapes::rehearse(artifact, stages, &request, request.size()?)? {
+        if let Task::Run(Run { stage, size, .. }) | Task::Sample { stage, size, .. } = task {
+            wanted.push((stage, size));
+        }
+    }
+    stages.preload(artifact, &wanted, &mut observer)
+}
+
+/// The width and height of the picture that these settings would give.
+pub(crate) fn picture_size(artifact: &Artifact, settings: &Settings) -> Result<(u32, u32), Failure> {
+    request::size_in(artifact.index.recipe()?, settings)
 }
 
 /// The failure for a recipe that contradicts itself or its stages. The problem continues "a recipe that".

@@ -136,10 +136,7 @@ impl<'a> Request<'a> {
 
     /// The width and height to paint. Fails unless the picture and the mask have that size.
     pub(super) fn size(&self) -> Result<(u32, u32), Failure> {
-        let size = self.recipe.size(self.settings.size).map_err(|error| match error {
-            Error::Request(problem) => Failure::of_setting("size", problem),
-            other => other.into(),
-        })?;
+        let size = size_in(self.recipe, self.settings)?;
         for (name, control) in &self.recipe.controls {
             let Some(bytes) = self.settings.pixels(name) else { continue };
             let channels = if let ControlKind::Picture { channels } = control.kind { channels } else { 1 };
@@ -176,6 +173,14 @@ impl<'a> Request<'a> {
         }
         framed.into_iter().map(|id| id as f32).collect()
     }
+}
+
+/// The width and height that the settings ask for, or else the recipe's default.
+pub(super) fn size_in(recipe: &Recipe, settings: &Settings) -> Result<(u32, u32), Failure> {
+    recipe.size(settings.size).map_err(|error| match error {
+        Error::Request(problem) => Failure::of_setting("size", problem),
+        other => other.into(),
+    })
 }
 
 /// Refuses a control that the recipe lacks, and a request that lacks a control.

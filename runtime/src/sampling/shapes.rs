@@ -47,7 +47,7 @@ pub(super) struct Run<'a> {
 
 struct Rehearsal<'a, 'b> {
     artifact: &'a Artifact,
-    stages: &'b Stages,
+    stages: &'b mut Stages,
     request: &'b Request<'a>,
     picture: (u32, u32),
     shapes: BTreeMap<&'a str, Vec<usize>>,
@@ -61,7 +61,7 @@ struct Rehearsal<'a, 'b> {
 /// The request's actions as tasks, for a picture of this width and height.
 pub(super) fn rehearse<'a>(
     artifact: &'a Artifact,
-    stages: &Stages,
+    stages: &mut Stages,
     request: &Request<'a>,
     picture: (u32, u32),
 ) -> Result<Vec<Task<'a>>, Failure> {

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use crate::Error;
 use crate::artifact::Artifact;
-use crate::format::{INDEX_FILE, Trial, Variant, hex};
+use crate::format::{INDEX_FILE, TALLY_BYTES, Trial, Variant, hex};
 use crate::gpu::Gpu;
 
 /// Far more than any trial takes. They keep a damaged one from filling or hanging the device.
@@ -38,6 +38,9 @@ struct Entrant<'a> {
     source: String,
 }
 
+/// Frees this many bytes of device memory within the budget, and says whether it could.
+pub(crate) type MakeRoom<'a> = &'a mut dyn FnMut(u64) -> Result<bool, Error>;
+
 /// The verdicts that a model has reached.
 #[derive(Default)]
 pub(crate) struct Trials {
@@ -54,6 +57,7 @@ impl Trials {
         gpu: &Gpu,
         artifact: &Artifact,
         variants: Vec<&'a Variant>,
+        make_room: MakeRoom<'_>,
     ) -> Result<Vec<&'a Variant>, Error> {
         let mut trials: Vec<&Trial> = Vec::new();
         for trial in variants.iter().filter_map(|variant| variant.trial.as_ref()) {
@@ -65,7 +69,7 @@ impl Trials {
             return Ok(variants);
         }
 
-        let verdicts = self.verdicts(gpu, artifact, &trials)?;
+        let verdicts = self.verdicts(gpu, artifact, &trials, make_room)?;
         let verdict_of = |variant: &Variant| {
             let own = variant.trial.as_ref()?;
             Some(verdicts[trials.iter().position(|trial| trial.shader == own.shader)?])
@@ -80,13 +84,14 @@ impl Trials {
         Ok(ranked)
     }
 
-    fn verdicts(&mut self, gpu: &Gpu, artifact: &Artifact, trials: &[&Trial]) -> Result<Vec<Verdict>, Error> {
+    fn verdicts(&mut self, gpu: &Gpu, artifact: &Artifact, trials: &[&Trial], make_room: MakeRoom<'_>) -> Result<Vec<Verdict>, Error> {
         let mut entrants = Vec::new();
         for &trial in trials {
             if !is_possible(trial) {
                 return Err(Error::damaged(INDEX_FILE, "lists a trial of an impossible size"));
             }
-            entrants.push(Entrant { trial, source: artifact.shader(&trial.shader)? });
+            let source = artifact.shaders(&[&trial.shader], &trial.bundles)?.concat();
+            entrants.push(Entrant { trial, source });
         }
         let key = key(gpu, &entrants);
         if let Some(verdicts) = self.known.get(&key) {
@@ -97,6 +102,12 @@ impl Trials {
         let saved = file.as_deref().and_then(memory::read).filter(|saved| saved.len() == entrants.len());
         let verdicts = match saved {
             Some(verdicts) => verdicts,
+            None if !make_room(memory_for(trials))? => {
+                // Only the plainest is known to work without a trial.
+                let mut verdicts = vec![Verdict::Slow; trials.len() - 1];
+                verdicts.push(Verdict::Fast);
+                return Ok(verdicts);
+            }
             None => {
                 let verdicts = race::run(gpu, &entrants)?;
                 // Where nothing works, the fault may be the device's, and may pass.
@@ -109,6 +120,16 @@ impl Trials {
         self.known.insert(key, verdicts.clone());
         Ok(verdicts)
     }
+}
+
+/// The most that a race holds: each trial's buffers, and a copy of its result.
+fn memory_for(trials: &[&Trial]) -> u64 {
+    let mut bytes = TALLY_BYTES;
+    for trial in trials {
+        let sizes = trial.buffers.iter().chain(trial.buffers.last()).map(|buffer| buffer.bytes);
+        bytes += sizes.sum::<u64>() + TALLY_BYTES;
+    }
+    bytes
 }
 
 fn is_possible(trial: &Trial) -> bool {

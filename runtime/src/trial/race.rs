@@ -8,6 +8,7 @@ use wgpu::BufferUsages;
 use super::{Entrant, Verdict};
 use crate::Error;
 use crate::executor::Command;
+use crate::format::TALLY_BYTES;
 use crate::gpu::Gpu;
 
 /// How many times as fast as a plainer trial another must be.
@@ -51,7 +52,8 @@ pub(super) fn run(gpu: &Gpu, entrants: &[Entrant<'_>]) -> Result<Vec<Verdict>, E
     for (place, entrant) in entrants.iter().enumerate().rev() {
         match checked_command(gpu, entrant) {
             Ok(Some(command)) => runners.push(Runner { place, command, dispatches: 1, laps: Vec::new() }),
-            Ok(None) | Err(Error::Device(_)) => {}
+            Ok(None) => {}
+            Err(Error::Device(_)) if !gpu.is_lost() => {}
             Err(error) => return Err(error),
         }
     }
@@ -80,8 +82,7 @@ fn is_clearly_faster(runner: &Runner, plainer: &Runner, wait_ms: f64) -> bool {
 
 /// A trial's dispatch, if it gives what is expected. This first run also warms the driver up.
 fn checked_command(gpu: &Gpu, Entrant { trial, source }: &Entrant<'_>) -> Result<Option<Command>, Error> {
-    let pipeline = gpu.pipeline(&trial.shader, source);
-    gpu.check()?;
+    let pipeline = gpu.pipeline(&trial.shader, source)?;
     let mut buffers = Vec::new();
     for wanted in &trial.buffers {
         let buffer = gpu.buffer("trial", wanted.bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC);
@@ -89,13 +90,13 @@ fn checked_command(gpu: &Gpu, Entrant { trial, source }: &Entrant<'_>) -> Result
         buffers.push(buffer);
     }
     let Some(result) = buffers.last() else { return Ok(None) };
-    let readback = gpu.buffer("readback", result.size(), BufferUsages::MAP_READ);
+    let readback = gpu.buffer("readback", result.size() + TALLY_BYTES, BufferUsages::MAP_READ);
     let ranges = buffers.iter().map(wgpu::Buffer::as_entire_buffer_binding);
-    let command = Command::new(gpu, "trial", &pipeline, ranges, trial.workgroups, 0);
+    let command = gpu.guarded(|device| Command::new(device, "trial", &pipeline, ranges, trial.workgroups));
     gpu.check()?;
 
     lap(gpu, &command, 1)?;
-    let values: Vec<f32> = gpu.read(result, 0, result.size(), &readback)?;
+    let values: Vec<f32> = gpu.queue.read(&[(result, 0, result.size())], &readback)?;
     Ok(values.iter().all(|&value| value == trial.expected).then_some(command))
 }
 
@@ -128,7 +129,7 @@ fn time(gpu: &Gpu, runners: &mut [Runner]) -> Result<f64, Error> {
 /// The milliseconds that the device takes over some equal dispatches.
 fn lap(gpu: &Gpu, command: &Command, dispatches: u32) -> Result<f64, Error> {
     let start = Instant::now();
-    gpu.wait(gpu.submit(|encoder| {
+    gpu.queue.wait(&gpu.queue.submit(|encoder| {
         let mut pass = encoder.begin_compute_pass(&Default::default());
         for _ in 0..dispatches {
             command.record(&mut pass);

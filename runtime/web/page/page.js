@@ -90,7 +90,7 @@ async function paintOne(model, settings) {
 /** @param {Model} model */
 function offer(model) {
   const { architecture, adapter, stages, download, sizes, samplers, steps, guidance } = model.info;
-  const { edits, needsImage, needsMask } = model.info;
+  const { edits, needsImage, needsMask, memory } = model.info;
   element("about", HTMLElement).textContent = `${architecture}, compiled by diffc, on ${adapter}`;
   if (!sizes.length)
     throw new Error(
@@ -114,8 +114,11 @@ function offer(model) {
   // A form is not submitted while a hidden field is out of range, unless that field is disabled.
   stepsField.disabled = !steps;
   element("edit", HTMLDetailsElement).open = needsImage;
+  const forEdits = download.edit ? ` Starting from a picture adds ${spellBytes(download.edit)}.` : "";
+  const held = Math.max(memory.least, Math.min(memory.picture, memory.budget));
+  const warning = memory.least > memory.budget ? " That may be more than this device has." : "";
   element("download", HTMLElement).textContent =
-    `The first picture downloads ${spellBytes(download.picture)}, which your browser keeps for next time.${download.edit ? ` Starting from a picture adds ${spellBytes(download.edit)}.` : ""}`;
+    `The first picture downloads ${spellBytes(download.picture)}, which your browser keeps for next time.${forEdits} Painting takes up to ${spellBytes(held)} of GPU memory.${warning}`;
 
   const size = () => sizes[sizeChoice.selectedIndex];
   const editor = new Editor(size, showProblem);

@@ -1,8 +1,9 @@
 // An artifact's files. Nothing here needs a device.
 
-/** @import { Index, Manifest, Plan, Stage, Tokenizer, Variant } from "./format.js" */
-import { download, hashOf } from "./download.js";
-import { DiffcError, damaged, damagedRecipe, fail, INDEX_FILE, refuse } from "./errors.js";
+/** @import { Fetch, LoadOptions } from "../diffc.js" */
+/** @import { Bundle, Index, Manifest, Plan, Stage, Tokenizer, Variant } from "./format.js" */
+import { checkHash, download } from "./download.js";
+import { damaged, damagedRecipe, fail, INDEX_FILE, refuse } from "./errors.js";
 import { upgrade } from "./legacy.js";
 import { sum } from "./numbers.js";
 import { checkRecipe } from "./recipe.js";
@@ -43,29 +44,40 @@ function checkedIndex(stored) {
 /** The field of an error that names a stage. Callers never see an internal one. @param {Stage} stage */
 export const stageField = ({ name, internal }) => (internal ? {} : { stage: name });
 
+/** The address of a folder, which may be given by its index's. @param {string | URL} url */
+function folderAt(url) {
+  const folder = new URL(url, globalThis.location?.href);
+  folder.pathname = folder.pathname.replace(/(\/artifact\.json|\/)?$/, "/");
+  return folder;
+}
+
 export class Artifact {
   /** @type {Record<string, Manifest>} */
   manifests = Object.create(null);
+  /** The plans that have been fetched. @type {Map<Variant, Plan>} */
+  #plans = new Map();
+  #folder;
 
-  /** @param {URL} folder @param {Index} index */
-  constructor(folder, index) {
-    this.folder = folder;
+  /** @param {URL} folder @param {Index} index @param {Fetch} send @param {LoadOptions} options */
+  constructor(folder, index, send, options) {
+    this.#folder = folder;
     this.index = index;
+    this.send = send;
+    this.shardFolder = folderAt(options.weights ?? folder);
+    this.isCached = options.cache ?? true;
   }
 
-  /** @param {string | URL} url @param {AbortSignal} signal */
-  static async open(url, signal) {
-    const folder = new URL(url, globalThis.location?.href);
-    folder.pathname = folder.pathname.replace(/(\/artifact\.json|\/)?$/, "/");
-    /** @type {Index} */
-    const stored = await download(new URL(INDEX_FILE, folder), "no-cache", signal, async (response) => {
-      const index = await response.json().catch(() => {});
-      if (index?.format !== "diffc-artifact")
-        throw new DiffcError("not-an-artifact", "it is not a model that diffc compiled");
+  /** @param {string | URL} url @param {LoadOptions} options @param {AbortSignal} signal */
+  static async open(url, options, signal) {
+    const folder = folderAt(url);
+    const send = options.fetch ?? fetch;
+    const stored = await download(send, { url: `${new URL(INDEX_FILE, folder)}` }, signal, async (data) => {
+      const index = await new Response(data).json().catch(() => {});
+      if (index?.format !== "diffc-artifact") fail("not-an-artifact", "it is not a model that diffc compiled");
       return index;
     });
     const index = checkedIndex(stored);
-    const artifact = new Artifact(folder, index);
+    const artifact = new Artifact(folder, index, send, options);
     await Promise.all(index.stages.map((stage) => artifact.#readManifest(stage, signal)));
     return artifact;
   }
@@ -75,7 +87,7 @@ export class Artifact {
     const { name, pack } = stage;
     const fields = stageField(stage);
     /** @type {Manifest} */
-    const manifest = await this.#read(pack, signal, JSON.parse);
+    const manifest = await this.#read(pack, stage.pack_sha256, signal);
     if (manifest?.schema !== "diffc-pack") damaged(pack, "is not a diffc pack", fields);
     checkVersion(manifest, PACK_VERSION);
     if (!Array.isArray(manifest.shards) || !manifest.tensors) damaged(pack, "is not whole", fields);
@@ -88,52 +100,55 @@ export class Artifact {
   }
 
   /** No name reaches outside the folder. @param {string} file */
-  url(file) {
+  url(file, folder = this.#folder) {
     const segments = file.split("/");
     if (segments.some((segment) => /^\.{0,2}$/.test(segment))) damaged(file, "is outside its folder");
-    return new URL(segments.map(encodeURIComponent).join("/"), this.folder);
+    return `${new URL(segments.map(encodeURIComponent).join("/"), folder)}`;
   }
 
   /**
-   * These files keep their names from one compile to the next, so a cached copy is never taken on trust.
-   * @template T @param {string} file @param {AbortSignal} signal @param {(text: string) => T} parse
+   * A text file. Format 1 gives no hash of one.
+   * @param {string} file @param {string | undefined} sha256 @param {AbortSignal} signal @param {(text: string) => any} parse
    */
-  #read(file, signal, parse) {
-    return download(this.url(file), "no-cache", signal, async (response) => {
-      const text = await response.text();
-      if (text.trimStart().startsWith("<"))
-        throw new DiffcError("damaged", "the server sent a web page in its place");
+  #read(file, sha256, signal, parse = JSON.parse) {
+    return download(this.send, { url: this.url(file), sha256 }, signal, async (data) => {
+      // git may add carriage returns on Windows, so those do not count.
+      const text = new TextDecoder().decode(data).replaceAll("\r", "");
+      if (/^\s*</.test(text)) fail("damaged", "the server sent a web page in its place");
+      if (sha256) await checkHash(new TextEncoder().encode(text), sha256);
       return parse(text);
     });
   }
 
   /** @param {Variant} variant @param {AbortSignal} signal @returns {Promise<Plan>} */
   async plan(variant, signal) {
-    const plan = await this.#read(variant.plan, signal, JSON.parse);
+    const plan = this.#plans.get(variant) ?? (await this.#read(variant.plan, variant.plan_sha256, signal));
     const isWhole =
       ["buffers", "pipelines", "setup", "step"].every((key) => Array.isArray(plan?.[key])) &&
       plan.inputs &&
       plan.outputs;
-    return isWhole ? plan : damaged(variant.plan, "is not whole");
+    if (!isWhole) damaged(variant.plan, "is not whole");
+    this.#plans.set(variant, plan);
+    return plan;
   }
 
-  /** @param {string} file @param {AbortSignal} signal */
-  shader(file, signal) {
-    return this.#read(file, signal, (code) => {
-      // A device accepts a module without an entry point, and its later failure would look like the driver's.
-      if (!/@compute[\s\S]*\}/.test(code)) fail("damaged", "it is empty or cut short");
-      return code;
-    });
+  /**
+   * A function that gives a shader's text: from one of the bundles, or where there are none from its own file.
+   * @param {{ bundles?: Bundle[] }} owner @param {AbortSignal} signal
+   * @returns {Promise<(file: string, signal: AbortSignal) => Promise<string>>}
+   */
+  async shaders({ bundles = [] }, signal) {
+    const parts = await Promise.all(bundles.map(({ file, sha256 }) => this.#read(file, sha256, signal)));
+    const bundled = Object.assign({}, ...parts);
+    /** A device accepts a module without an entry point, and its later failure would look like the driver's. @param {string} code */
+    const checkWhole = (code) => (/@compute[\s\S]*\}/.test(code) ? code : fail("damaged", "it is empty or cut short"));
+    return async (file, signal) => bundled[file] ?? this.#read(file, undefined, signal, checkWhole);
   }
 
   /** @param {Tokenizer} tokenizer @param {AbortSignal} signal */
-  table({ file, sha256 }, signal) {
-    return download(this.url(file), "default", signal, async (response) => {
-      const data = await response.arrayBuffer();
-      if ((await hashOf(new Uint8Array(data))) !== sha256)
-        throw new DiffcError("damaged", "it does not match its SHA-256");
-      return new Uint32Array(data);
-    });
+  async table({ file, sha256 }, signal) {
+    const data = await download(this.send, { url: this.url(file), sha256 }, signal, (data) => checkHash(data, sha256));
+    return new Uint32Array(data.slice().buffer);
   }
 
   /** The stages that callers can see. */

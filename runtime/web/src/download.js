@@ -1,6 +1,7 @@
-// Fetches files, and fetches again what comes back wrong.
+// Fetches files. It goes on where a download was cut, and fetches again what comes back wrong.
 
-import { DiffcError } from "./errors.js";
+/** @import { Fetch } from "../diffc.js" */
+import { DiffcError, fail } from "./errors.js";
 import { sleep, until } from "./tasks.js";
 
 const ATTEMPTS = 3;
@@ -9,51 +10,122 @@ const RETRY_MS = 300;
 const STALL_MS = 30_000;
 const CACHE_NAME = "diffc-shards";
 
+/** @typedef {Uint8Array<ArrayBuffer>} Bytes */
+
 /**
- * @template T @param {URL} url @param {RequestCache} cache @param {AbortSignal} signal
- * @param {(response: Response) => Promise<T>} read Throws if the file is wrong.
+ * A file to fetch. Only one whose size is known can be resumed.
+ * @typedef {{ url: string, bytes?: number, sha256?: string, onBytes?: (bytes: number) => void }} Wanted
  */
-export async function download(url, cache, signal, read) {
-  for (let attempt = 1; ; attempt++) {
+
+/** The bytes of one file, which may come in several responses. */
+class Transfer {
+  filled = 0;
+  #wanted;
+  #data;
+
+  /** @param {Wanted} wanted */
+  constructor(wanted) {
+    this.#wanted = wanted;
+    this.#data = new Uint8Array(wanted.bytes ?? 0);
+  }
+
+  /** Asks for the rest of the file, and gives all of it. @param {Fetch} send @param {string} url @param {RequestCache} cache @param {AbortSignal} outer */
+  async complete(send, url, cache, outer) {
     const ended = new AbortController();
-    /** @type {ReturnType<typeof setTimeout> | undefined} */
-    let timer;
-    const onActivity = () => {
-      clearTimeout(timer);
-      timer = setTimeout(() => ended.abort(new Error("the server stopped answering")), STALL_MS);
+    const signal = AbortSignal.any([outer, ended.signal]);
+    /** @template T @param {Promise<T>} promise */
+    const unlessStalled = (promise) => {
+      const timer = setTimeout(() => ended.abort(new Error("the server stopped answering")), STALL_MS);
+      return until(promise, signal).finally(() => clearTimeout(timer));
     };
     try {
-      onActivity();
-      const response = await fetch(url, {
-        cache: attempt > 1 ? "reload" : cache,
-        signal: AbortSignal.any([signal, ended.signal]),
-      });
+      /** @type {Record<string, string>} */
+      const headers = this.filled ? { Range: `bytes=${this.filled}-` } : {};
+      const response = await unlessStalled(send(url, { cache, headers, signal }));
       if (!response.ok) throw new Error(`the server answered ${response.status}`);
-      const watch = new TransformStream({
-        transform(chunk, stream) {
-          onActivity();
-          stream.enqueue(chunk);
-        },
-      });
-      return await read(new Response(response.body?.pipeThrough(watch)));
-    } catch (error) {
-      signal.throwIfAborted();
-      if (attempt === ATTEMPTS) {
-        const cause = error instanceof Error ? error.message : error;
-        throw new DiffcError(
-          error instanceof DiffcError ? error.code : error instanceof SyntaxError ? "damaged" : "download",
-          `${url} could not be loaded: ${cause}.`,
-        );
+      // A server that does not know ranges sends the whole file.
+      if (response.status !== 206) this.filled = 0;
+      const reader = response.body?.getReader();
+      while (reader) {
+        const { value } = await unlessStalled(reader.read());
+        if (!value) break;
+        this.#append(value);
       }
     } finally {
-      clearTimeout(timer);
       ended.abort();
+    }
+    const { bytes = this.filled } = this.#wanted;
+    if (this.filled !== bytes) fail("damaged", `it has ${this.filled} bytes instead of ${bytes}`);
+    return this.#data.subarray(0, bytes);
+  }
+
+  /** @param {Uint8Array} chunk */
+  #append(chunk) {
+    const { bytes, onBytes } = this.#wanted;
+    const end = this.filled + chunk.length;
+    if (end > this.#data.length) {
+      if (bytes) fail("damaged", `it has more than ${bytes} bytes`);
+      const earlier = this.#data;
+      this.#data = new Uint8Array(2 * end);
+      this.#data.set(earlier);
+    }
+    this.#data.set(chunk, this.filled);
+    this.filled = end;
+    onBytes?.(end);
+  }
+}
+
+/**
+ * @template T @param {Fetch} send @param {Wanted} wanted @param {AbortSignal} signal
+ * @param {(data: Bytes) => Promise<T>} accept Throws a `DiffcError` or a `SyntaxError` if the file is wrong.
+ */
+export async function download(send, wanted, signal, accept) {
+  const { url, bytes, sha256 } = wanted;
+  const transfer = new Transfer(wanted);
+  // A file that no hash covers is never taken from the browser's cache on trust.
+  /** @type {RequestCache} */
+  let cache = sha256 ? "default" : "no-cache";
+  let query = "";
+  let furthest = 0;
+  for (let attempt = 1; ; attempt++) {
+    try {
+      return await accept(await transfer.complete(send, url + query, cache, signal));
+    } catch (error) {
+      signal.throwIfAborted();
+      const isWrong = error instanceof DiffcError || error instanceof SyntaxError;
+      if (isWrong || !bytes) transfer.filled = 0;
+      // A connection that brings more each time is worth keeping on with.
+      if (transfer.filled > furthest) {
+        furthest = transfer.filled;
+        attempt = 1;
+      }
+      if (attempt === ATTEMPTS) throw failure(url, error, isWrong);
+      // The range itself may be what the server refuses, so the last attempt does without.
+      if (attempt === ATTEMPTS - 1) transfer.filled = 0;
+      cache = "reload";
+      // Most CDNs ignore a request to reload, but have no stale copy under a new address.
+      query = isWrong && sha256 && attempt === 1 ? `?sha256=${sha256}` : "";
     }
     await until(sleep(RETRY_MS * attempt), signal);
   }
 }
 
-/** The SHA-256 in hexadecimal. @param {Uint8Array<ArrayBuffer>} data */
+/** @param {string} url @param {any} error @param {boolean} isWrong */
+function failure(url, error, isWrong) {
+  // A browser tells a script nothing more about a refusal by CORS than about a server that is down.
+  const mayBeCors = error instanceof TypeError && new URL(url).origin !== globalThis.origin;
+  const hint = mayBeCors ? " If the server is up, CORS is the cause: it must send Access-Control-Allow-Origin." : "";
+  const code = error instanceof DiffcError ? error.code : isWrong ? "damaged" : "download";
+  return new DiffcError(code, `${url} could not be loaded: ${error?.message}.${hint}`);
+}
+
+/** Gives the data back if it has this hash. @param {Bytes} data @param {string} [sha256] */
+export async function checkHash(data, sha256) {
+  if ((await hashOf(data)) !== sha256) fail("damaged", "it does not match its SHA-256, so it is stale or damaged");
+  return data;
+}
+
+/** The SHA-256 in hexadecimal. @param {Bytes} data */
 export async function hashOf(data) {
   const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", data));
   return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
@@ -75,32 +147,20 @@ export function inCache(isCached, signal, use) {
 /**
  * A shard that has the right size and hash: from the cache, else from the server and into the cache.
  * A cache that is absent, full or damaged only costs a download.
- * @param {URL} url @param {{ bytes: number, sha256: string }} shard @param {string[] | undefined} hashes Of all the artifact's shards, unless none is to be cached.
- * @param {AbortSignal} signal @param {(bytes: number) => void} onBytes
+ * @param {Fetch} send @param {Wanted & { sha256: string }} shard
+ * @param {string[] | undefined} hashes Of all the artifact's shards, unless none is to be cached.
+ * @param {AbortSignal} signal
  */
-export async function fetchShard(url, { bytes, sha256 }, hashes, signal, onBytes) {
-  /** @param {Response} response */
-  const read = async (response) => {
-    const data = new Uint8Array(bytes);
-    const reader = response.body?.getReader();
-    let filled = 0;
-    for (let chunk = await reader?.read(); chunk?.value; chunk = await reader?.read()) {
-      if (filled + chunk.value.length > bytes)
-        throw new DiffcError("damaged", `it has more than ${bytes} bytes`);
-      data.set(chunk.value, filled);
-      filled += chunk.value.length;
-      onBytes(filled);
-    }
-    if (filled < bytes) throw new DiffcError("damaged", `it has ${filled} bytes instead of ${bytes}`);
-    if ((await hashOf(data)) !== sha256) throw new DiffcError("damaged", "it does not match its SHA-256");
-    return data;
-  };
-  const key = cacheKey(sha256);
-  const kept = await inCache(!!hashes, signal, (cache) =>
-    cache.match(key).then((response) => response && read(response)),
-  );
+export async function fetchShard(send, shard, hashes, signal) {
+  /** @param {Bytes} data */
+  const accept = (data) => checkHash(data, shard.sha256);
+  const key = cacheKey(shard.sha256);
+  const kept = await inCache(!!hashes, signal, async (cache) => {
+    const response = await cache.match(key);
+    return response && accept(new Uint8Array(await response.arrayBuffer()));
+  });
   if (kept) return kept;
-  const data = await download(url, "default", signal, read);
+  const data = await download(send, shard, signal, accept);
   await inCache(!!hashes, signal, (cache) =>
     cache.put(key, new Response(data)).catch(async () => {
       // Other artifacts' shards make room.

@@ -2,195 +2,148 @@
 
 /** @import { Dispatch, Plan, Region, Variant } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
-/** @import { Weights } from "./weights.js" */
+/** @import { Command } from "./queue.js" */
+/** @import { Resident } from "./residents.js" */
 import { damaged } from "./errors.js";
+import { sum } from "./numbers.js";
+import { TALLY_BYTES } from "./queue.js";
 
-/** Short submissions keep a GPU's watchdog quiet, and let the page draw between them. */
-const DISPATCHES_PER_SUBMISSION = 64;
-const FLOPS_PER_SUBMISSION = 2 ** 36;
 /** Of a uniform's offset, in words. */
 const UNIFORM_ALIGNMENT = 64;
-
-/** @typedef {Dispatch & { compiled: GPUComputePipeline, group: GPUBindGroup }} Command */
+/** What a GPU spends on moving a byte and on starting a dispatch, as the FLOP that it could do meanwhile. */
+const BYTE_COST = 30;
+const LAUNCH_COST = 3e7;
 
 /** @param {Dispatch[]} dispatches */
 export const weightsOf = (dispatches) =>
   new Set(dispatches.flatMap(({ bindings }) => bindings.flatMap(({ weight }) => weight ?? [])));
 
+/** The derived weights that a stage lacks. @param {Plan} plan @param {Resident} resident */
+export const lackingDerived = ({ derived = [] }, { weights }) => derived.filter(({ weight }) => !weights.has(weight));
+
+/** The weights that a plan keeps, and the sources of some that are derived. @param {Plan} plan @param {{ dispatch: Dispatch }[]} derived */
+export const neededWeights = (plan, derived) =>
+  weightsOf([...plan.setup, ...plan.step, ...derived.map(({ dispatch }) => dispatch)]);
+
+/** One read takes any result, the sampler's state and the tally. @param {Plan} plan */
+export function readbackBytes({ outputs, sampler }) {
+  const stateBytes = sampler?.state.bytes ?? 0;
+  return Math.max(stateBytes, ...Object.values(outputs).map(({ bytes }) => bytes)) + stateBytes + TALLY_BYTES;
+}
+
 export class Executor {
-  /** The plan's buffers, then the executor's own. @type {GPUBuffer[]} */
-  #buffers = [];
-  /** @type {GPUBuffer | undefined} */
-  #readback;
+  /** The plan's buffers, then the uniforms, then the one for reading back. @type {GPUBuffer[]} */
+  buffers = [];
   /** @type {Record<"setup" | "step" | "update", Command[]>} */
   programs = { setup: [], step: [], update: [] };
-  /** The end of the submission before the last. @type {Promise<unknown>} */
-  #earlier = Promise.resolve();
+  #resident;
 
-  /** @param {Gpu} gpu @param {Variant} variant @param {Plan} plan @param {Weights} weights */
-  constructor(gpu, variant, plan, weights) {
+  /** @param {Gpu} gpu @param {Variant} variant @param {Plan} plan @param {Resident} resident Its weights and pipelines. */
+  constructor(gpu, variant, plan, resident) {
     this.gpu = gpu;
     this.variant = variant;
     this.plan = plan;
-    this.weights = weights;
+    this.#resident = resident;
   }
 
-  /** Makes the derived weights that are lacking, the buffers and the bind groups. @param {GPUComputePipeline[]} pipelines @param {AbortSignal} signal */
-  async prepare(pipelines, signal) {
-    const { gpu, plan, weights } = this;
-    const kept = weightsOf([...plan.setup, ...plan.step]);
-    const lacking = (plan.derived ?? []).filter(({ weight }) => !weights.has(weight));
+  /** Makes the derived weights that are lacking, and then the buffers and the bind groups. @param {AbortSignal} signal */
+  async prepare(signal) {
+    const { gpu, plan } = this;
+    await this.#derive(signal);
     await gpu.checked(this.variant.plan, signal, () => {
-      this.#buffers = plan.buffers.map((bytes) =>
-        gpu.buffer("activations", bytes, GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC),
-      );
-      const largest = Math.max(...Object.values(plan.outputs).map(({ bytes }) => bytes));
-      this.#readback = gpu.buffer("readback", largest, GPUBufferUsage.MAP_READ);
-    });
-    for (const [index, { weight, bytes, dispatch }] of lacking.entries()) {
-      const commands = await gpu.checked(this.variant.plan, signal, () => {
-        weights.set(weight, gpu.buffer(weight, bytes, GPUBufferUsage.STORAGE));
-        return this.#bind(pipelines, [dispatch]);
-      });
-      await this.submit(commands, signal);
-      // Each source is freed as soon as it has served.
-      this.keepWeights(
-        new Set([...kept, ...weightsOf(lacking.slice(index + 1).map(({ dispatch }) => dispatch))]),
-      );
-    }
-    await gpu.checked(this.variant.plan, signal, () => {
-      const [setup, step, update] = [plan.setup, plan.step, plan.sampler?.update ?? []].map((dispatches) =>
-        this.#bind(pipelines, dispatches),
-      );
+      for (const bytes of plan.buffers) {
+        this.buffers.push(gpu.buffer("activations", bytes, GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC));
+      }
+      const update = this.#bind([...plan.setup, ...plan.step, ...(plan.sampler?.update ?? [])]);
+      const setup = update.splice(0, plan.setup.length);
+      const step = update.splice(0, plan.step.length);
       this.programs = { setup, step, update };
+      this.buffers.push(gpu.buffer("readback", readbackBytes(plan), GPUBufferUsage.MAP_READ));
     });
   }
 
-  /** @param {GPUComputePipeline[]} pipelines @param {Dispatch[]} dispatches @returns {Command[]} */
-  #bind(pipelines, dispatches) {
-    const { device } = this.gpu;
+  /** Each source is freed as soon as it has served. @param {AbortSignal} signal */
+  async #derive(signal) {
+    const { gpu, plan } = this;
+    const resident = this.#resident;
+    const lacking = lackingDerived(plan, resident);
+    for (const [index, { weight, bytes, dispatch }] of lacking.entries()) {
+      try {
+        const commands = await gpu.checked(this.variant.plan, signal, () => {
+          resident.weights.set(weight, gpu.buffer(weight, bytes, GPUBufferUsage.STORAGE));
+          return this.#bind([dispatch]);
+        });
+        await gpu.queue.run(commands, signal);
+      } catch (error) {
+        // The weights outlast this executor, so one that was not filled must not stay among them.
+        resident.dropWeights((name) => name === weight);
+        throw error;
+      }
+      this.free();
+      const sources = weightsOf([dispatch]);
+      const needed = neededWeights(plan, lacking.slice(index + 1));
+      resident.dropWeights((name) => sources.has(name) && !needed.has(name));
+    }
+  }
+
+  /** @param {Dispatch[]} dispatches */
+  #bind(dispatches) {
+    const { gpu } = this;
     /** @type {number[]} */
     const words = [];
-    const starts = dispatches.map(({ numbers = [] }) => {
-      const start = words.length;
+    // Equal lists of numbers share a place in one uniform buffer.
+    const places = new Map();
+    for (const { numbers } of dispatches) {
+      if (!numbers || places.has(`${numbers}`)) continue;
+      places.set(`${numbers}`, 4 * words.length);
       words.push(...numbers);
       while (words.length % UNIFORM_ALIGNMENT) words.push(0);
-      return 4 * start;
-    });
-    const uniforms = this.gpu.buffer("numbers", 4 * words.length, GPUBufferUsage.UNIFORM);
-    this.#buffers.push(uniforms);
-    device.queue.writeBuffer(uniforms, 0, new Uint32Array(words));
+    }
+    const uniforms = gpu.buffer("numbers", 4 * words.length, GPUBufferUsage.UNIFORM);
+    this.buffers.push(uniforms);
+    gpu.device.queue.writeBuffer(uniforms, 0, new Uint32Array(words));
 
-    return dispatches.map((dispatch, index) => {
-      const { label, bindings, numbers } = dispatch;
+    return dispatches.map(({ pipeline, bindings, numbers, workgroups, flops = 0, effort = flops }) => {
       const compiled =
-        pipelines[dispatch.pipeline] ?? damaged(this.variant.plan, "names a pipeline that it lacks");
-      const ranges = bindings.map((region) => ({
-        buffer: this.#buffer(region),
-        offset: region.offset,
-        size: region.bytes,
-      }));
-      if (numbers)
-        ranges.push({ buffer: uniforms, offset: starts[index], size: 16 * Math.ceil(numbers.length / 4) });
-      const entries = ranges.map((resource, binding) => ({ binding, resource }));
-      return {
-        ...dispatch,
-        compiled,
-        group: device.createBindGroup({ label, layout: compiled.getBindGroupLayout(0), entries }),
-      };
+        this.#resident.pipelines.get(this.plan.pipelines[pipeline]) ??
+        damaged(this.variant.plan, "names a pipeline that it lacks");
+      const ranges = bindings.map((region) => this.#range(region));
+      const cost = LAUNCH_COST + effort + BYTE_COST * sum(ranges.map(({ size }) => size));
+      if (numbers) {
+        ranges.push({ buffer: uniforms, offset: places.get(`${numbers}`), size: 16 * Math.ceil(numbers.length / 4) });
+      }
+      return gpu.command(compiled, ranges, workgroups, cost);
     });
   }
 
   /** @param {Region} region */
-  #buffer(region) {
+  #range(region) {
     const buffer =
-      region?.weight === undefined ? this.#buffers[region?.buffer ?? -1] : this.weights.get(region.weight);
+      region?.weight === undefined ? this.buffers[region?.buffer ?? -1] : this.#resident.weights.get(region.weight);
     return buffer && region.offset + region.bytes <= buffer.size
-      ? buffer
+      ? { buffer, offset: region.offset, size: region.bytes }
       : damaged(this.variant.plan, "points outside its buffers");
   }
 
   /** Fills a region with values, or else zeros, before whatever is submitted next. @param {Region} region @param {ArrayLike<number>} [values] */
   write(region, values) {
-    const buffer = this.#buffer(region);
-    const data = values ? new Float32Array(values) : new Float32Array(region.bytes / 4);
-    if (data.byteLength !== region.bytes) damaged(this.variant.plan, "gives an input the wrong size");
-    this.gpu.device.queue.writeBuffer(buffer, region.offset, data);
+    const { buffer, offset, size } = this.#range(region);
+    const data = values ? new Float32Array(values) : new Float32Array(size / 4);
+    if (data.byteLength !== size) damaged(this.variant.plan, "gives an input the wrong size");
+    this.gpu.device.queue.writeBuffer(buffer, offset, data);
   }
 
   /**
-   * One submission is always queued behind the one being waited for, so the device never idles, and a
-   * cancel has little to outwait.
-   * @param {Command[]} commands @param {AbortSignal} signal
+   * Waits for everything submitted, and copies regions to the host, end to end.
+   * @param {Region[]} regions Any one result, and the sampler's state. @param {AbortSignal} signal
    */
-  async submit(commands, signal) {
-    const { device } = this.gpu;
-    for (let next = 0; next < commands.length; ) {
-      signal.throwIfAborted();
-      const batch = [];
-      let work = 0;
-      for (const command of commands.slice(next, next + DISPATCHES_PER_SUBMISSION)) {
-        const { flops = 0 } = command;
-        if (work > 0 && work + flops > FLOPS_PER_SUBMISSION) break;
-        batch.push(command);
-        work += flops;
-      }
-      this.enqueue(batch);
-      next += batch.length;
-      const earlier = this.#earlier;
-      this.#earlier = device.queue.onSubmittedWorkDone().catch(() => {});
-      await this.gpu.wait(earlier, signal);
-    }
+  read(regions, signal) {
+    const ranges = regions.map((region) => this.#range(region));
+    return this.gpu.queue.read(ranges, this.buffers[this.buffers.length - 1], signal);
   }
 
-  /** Makes one submission of some commands, and does not wait. @param {Command[]} commands */
-  enqueue(commands) {
-    const { device } = this.gpu;
-    const encoder = device.createCommandEncoder();
-    const pass = encoder.beginComputePass();
-    for (const { compiled, group, workgroups } of commands) {
-      pass.setPipeline(compiled);
-      pass.setBindGroup(0, group);
-      pass.dispatchWorkgroups(...workgroups);
-    }
-    pass.end();
-    device.queue.submit([encoder.finish()]);
-  }
-
-  /** Waits for everything submitted, and copies a region to the host. @param {Region} region @param {AbortSignal} signal */
-  async read(region, signal) {
-    const { device } = this.gpu;
-    const [buffer, readback] = [this.#buffer(region), /** @type {GPUBuffer} */ (this.#readback)];
-    const encoder = device.createCommandEncoder();
-    encoder.copyBufferToBuffer(buffer, region.offset, readback, 0, region.bytes);
-    device.queue.submit([encoder.finish()]);
-    try {
-      const mapped = readback.mapAsync(GPUMapMode.READ, 0, region.bytes);
-      return await this.gpu.wait(
-        mapped.then(() => new Float32Array(readback.getMappedRange(0, region.bytes).slice(0))),
-        signal,
-      );
-    } finally {
-      readback.unmap();
-    }
-  }
-
-  /** @param {Set<string>} names */
-  keepWeights(names) {
-    for (const [name, buffer] of this.weights) {
-      if (names.has(name)) continue;
-      buffer.destroy();
-      this.weights.delete(name);
-    }
-  }
-
-  /** Frees all but the weights. */
-  freeBuffers() {
-    for (const buffer of [...this.#buffers, this.#readback]) buffer?.destroy();
-  }
-
+  /** Frees its buffers. The weights are the stage's, and stay. */
   free() {
-    this.freeBuffers();
-    this.keepWeights(new Set());
+    for (const buffer of this.buffers.splice(0)) buffer.destroy();
   }
 }

@@ -1,7 +1,10 @@
 // Opens a device, says what it lacks, and turns WebGPU's failures into errors.
 
 /** @import { Variant } from "./format.js" */
+/** @import { LoadOptions } from "../diffc.js" */
+/** @import { Command, Range } from "./queue.js" */
 import { DiffcError, Rejection } from "./errors.js";
+import { Queue } from "./queue.js";
 import { sleep, until } from "./tasks.js";
 
 /** @type {GPUFeatureName[]} */
@@ -40,26 +43,47 @@ export class Gpu {
   /** Aborts once the device cannot be used. */
   signal = this.#failure.signal;
 
-  /** @param {GPUDevice} device @param {GPUAdapterInfo} info @param {string} [variant] */
-  constructor(device, info, variant) {
+  #isOwn;
+
+  /** @param {GPUDevice} device @param {GPUAdapterInfo} info @param {LoadOptions} options @param {number} submissionMs */
+  constructor(device, info, options, submissionMs) {
+    this.#isOwn = !options.device;
     this.device = device;
     this.info = info;
-    this.variant = variant;
+    this.variant = options.variant;
     this.description =
       info.description || [info.vendor, info.architecture].join(" ").trim() || "an unnamed adapter";
     this.kind =
       info.isFallbackAdapter || /swiftshader|llvmpipe/i.test(this.description) ? "software" : "hardware";
-    device.lost.then(({ message }) => this.#failure.abort(lostError(message)));
-    device.onuncapturederror = ({ error }) =>
+    this.queue = new Queue(this, submissionMs);
+    device.lost.then(({ message }) => this.lose(message));
+    // The errors of an app's device are mostly the app's. If one is from a submission, the tally shows it.
+    if (!this.#isOwn) return;
+    // Safari has no `onuncapturederror`.
+    device.addEventListener("uncapturederror", ({ error }) =>
       this.#failure.abort(
         error instanceof GPUOutOfMemoryError
           ? Gpu.#outOfMemory()
           : new DiffcError("damaged", `The GPU rejected the model: ${error.message}`),
-      );
+      ),
+    );
   }
 
-  /** @param {string} [variant] */
-  static async open(variant) {
+  /** Ends all work on the device, and gives the error that it ends with. @param {string} cause */
+  lose(cause) {
+    this.#failure.abort(lostError(cause));
+    return this.signal.reason;
+  }
+
+  /** An app's device stays open. */
+  close() {
+    this.queue.free();
+    if (this.#isOwn) this.device.destroy();
+  }
+
+  /** @param {LoadOptions} options @param {number} submissionMs */
+  static async open(options, submissionMs) {
+    if (options.device) return new Gpu(options.device, options.device.adapterInfo ?? {}, options, submissionMs);
     const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
     if (!adapter) {
       throw new DiffcError(
@@ -76,7 +100,7 @@ export class Gpu {
       .catch((error) => {
         throw lostError(error.message);
       });
-    return new Gpu(device, adapter.info, variant);
+    return new Gpu(device, adapter.info, options, submissionMs);
   }
 
   static #outOfMemory() {
@@ -110,6 +134,16 @@ export class Gpu {
   }
 
   /**
+   * @param {GPUComputePipeline} compiled @param {Range[]} ranges @param {Command["workgroups"]} workgroups
+   * @param {number} cost @returns {Command}
+   */
+  command(compiled, ranges, workgroups, cost) {
+    const entries = ranges.map((resource, binding) => ({ binding, resource }));
+    const group = this.device.createBindGroup({ layout: compiled.getBindGroupLayout(0), entries });
+    return { compiled, group, workgroups, cost };
+  }
+
+  /**
    * Makes calls that a file's contents steer, and fails if the device rejects one.
    * @template T @param {string} file @param {AbortSignal} signal @param {() => T} calls
    */
@@ -139,7 +173,7 @@ export class Gpu {
       return await until(promise, signal);
     } catch (error) {
       await until(sleep(100), signal);
-      throw lostError(error instanceof Error ? error.message : String(error));
+      throw this.lose(error instanceof Error ? error.message : String(error));
     }
   }
 

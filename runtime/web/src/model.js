@@ -8,22 +8,31 @@
 
 /** @import * as api from "../diffc.js" */
 /** @import { Stage, StageSize } from "./format.js" */
-/** @import { Call } from "./stages.js" */
 import { Artifact } from "./artifact.js";
-import { DiffcError } from "./errors.js";
+import { chooseBudget } from "./budget.js";
+import { Call } from "./call.js";
+import { DiffcError, refuse } from "./errors.js";
 import { checkPlatform, Gpu } from "./gpu.js";
 import { matchInputs } from "./inputs.js";
+import { sum } from "./numbers.js";
 import { checkLinked, paint } from "./paint.js";
-import { defaultRequest, nearestSizes, pictureSizes, stagesToRun } from "./recipe.js";
+import { SUBMISSION_MS } from "./queue.js";
+import { choosePictureSize, nearestSizes, pictureSizes, plannedRequest, stagesToRun } from "./recipe.js";
 import { Stages } from "./stages.js";
 import { until } from "./tasks.js";
 import { Trials } from "./trial.js";
 
+/** Each loss of the device divides the time of a submission by this, in case a watchdog was the cause. */
+const SHRINKING = 4;
+
 /** @type {typeof api.load} */
 export async function load(url, options = {}) {
   checkPlatform();
-  const artifact = await Artifact.open(url, options.signal ?? new AbortController().signal);
-  const wanted = stagesToLoad(artifact, options.stages);
+  const artifact = await Artifact.open(url, options, options.signal ?? new AbortController().signal);
+  const { recipe } = artifact.index;
+  if (recipe?.sampling && !options.stages) checkLinked(plannedRequest(recipe));
+  const preparations = [options.prepare ?? {}].flat();
+  const wanted = preparations.map((preparation) => stagesToLoad(artifact, preparation, options.stages));
   const model = new Model(artifact, options);
   try {
     await Model.preload(model, wanted, options);
@@ -34,25 +43,22 @@ export async function load(url, options = {}) {
   return model;
 }
 
-/** The named stages, or else those of the default request, or else all. @param {Artifact} artifact @param {string[]} [names] */
-function stagesToLoad(artifact, names) {
+/** The named stages, or else those of a picture, or else all. @param {Artifact} artifact @param {api.Preparation} preparation @param {string[]} [names] */
+function stagesToLoad(artifact, preparation, names) {
   const { recipe, stages } = artifact.index;
-  const request = recipe && defaultRequest(recipe);
-  const [picture] = recipe ? pictureSizes(recipe) : [];
-  if (request && recipe.sampling && !names) {
-    checkLinked(request);
-    return stagesToRun(artifact, request, picture);
-  }
+  const request = recipe && plannedRequest(recipe, preparation);
+  const picture = recipe && choosePictureSize(recipe, preparation.size);
+  if (request && picture && recipe.sampling && !names) return stagesToRun(artifact, request, picture);
   /** @type {Map<Stage, StageSize>} */
   const wanted = new Map();
   for (const stage of names?.map((name) => artifact.stage(name)) ?? stages) {
-    const sizes = request ? nearestSizes(stage, picture, request.isGuided) : stage.sizes;
+    const sizes = request && picture ? nearestSizes(stage, picture, request.isGuided) : stage.sizes;
     wanted.set(stage, sizes[0]);
   }
   return wanted;
 }
 
-/** What a model offers, apart from its adapter. @param {Artifact} artifact @returns {Omit<api.Info, "adapter">} */
+/** What a model offers, whatever its device. @param {Artifact} artifact @returns {Omit<api.Info, "adapter" | "memory">} */
 function describe(artifact) {
   const { architecture, recipe } = artifact.index;
   const { controls = {}, sampling } = recipe ?? {};
@@ -64,8 +70,8 @@ function describe(artifact) {
 
   const download = { picture: 0, edit: 0 };
   if (recipe) {
-    const plain = stagesToRun(artifact, defaultRequest(recipe), sizes[0]);
-    const edit = stagesToRun(artifact, defaultRequest(recipe, "image"), sizes[0]);
+    const plain = stagesToRun(artifact, plannedRequest(recipe), sizes[0]);
+    const edit = stagesToRun(artifact, plannedRequest(recipe, { image: true }), sizes[0]);
     download.picture = artifact.shardBytes(plain.keys());
     download.edit = artifact.shardBytes([...edit.keys()].filter((stage) => !plain.has(stage)));
   }
@@ -102,6 +108,9 @@ class Model {
   #options;
   /** What is learnt of the variants outlasts a device. */
   #lessons;
+  #submissionMs = SUBMISSION_MS;
+  #budget;
+  #memory = { picture: 0, least: 0, budget: 0 };
   /** @type {Stages | undefined} */
   #stages;
   #disposal = new AbortController();
@@ -112,16 +121,28 @@ class Model {
   constructor(artifact, options) {
     this.#artifact = artifact;
     this.#options = options;
-    this.#lessons = { trials: new Trials(artifact, options.cache ?? true), wideStages: new Set() };
+    this.#budget = chooseBudget(options.maxMemory);
+    this.#lessons = { trials: new Trials(artifact), wideStages: new Set(), refused: new Set() };
   }
 
-  /** @param {Model} model @param {Map<Stage, StageSize>} wanted @param {api.Control} control */
+  /** @param {Model} model @param {Map<Stage, StageSize>[]} wanted @param {api.Control} control */
   static preload(model, wanted, control) {
-    return model.#call(control, (stages, call) => stages.preload(wanted, call));
+    return model.#call(control, async (stages, call) => {
+      const needs = await stages.survey(stagesToLoad(model.#artifact, {}), call.signal);
+      model.#memory = {
+        picture: sum(needs.map(({ likely }) => likely)),
+        least: Math.max(...needs.map(({ least }) => least)),
+        budget: model.#budget.bytes,
+      };
+      // A stage has buffers for one size at a time, so the first goes last.
+      for (const sizes of wanted.toReversed()) await stages.preload(sizes, call);
+      await stages.gpu.queue.timeWaits(call.signal);
+    });
   }
 
   get info() {
-    return { ...describe(this.#artifact), adapter: this.#stages?.gpu.description ?? "" };
+    const adapter = this.#stages?.gpu.description ?? "";
+    return { ...describe(this.#artifact), adapter, memory: { ...this.#memory } };
   }
 
   /**
@@ -133,20 +154,22 @@ class Model {
     const result = this.#queue.then(async () => {
       cancel.throwIfAborted();
       if (!this.#stages || this.#stages.gpu.signal.aborted) this.#stages = await this.#open();
-      return work(this.#stages, { signal: AbortSignal.any([cancel, this.#stages.gpu.signal]), onProgress });
+      const ended = AbortSignal.any([cancel, this.#stages.gpu.signal]);
+      return work(this.#stages, new Call(this.#artifact, ended, onProgress));
     });
     this.#queue = result.catch(() => {});
     return until(result, cancel);
   }
 
   async #open() {
-    this.#stages?.gpu.device.destroy();
-    const gpu = await Gpu.open(this.#options.variant);
+    if (this.#stages) this.#submissionMs /= SHRINKING;
+    this.#stages?.close();
+    const gpu = await Gpu.open(this.#options, this.#submissionMs);
     try {
       this.#disposal.signal.throwIfAborted();
-      return new Stages(gpu, this.#artifact, this.#options.cache ?? true, this.#lessons);
+      return new Stages(gpu, this.#artifact, this.#budget, this.#lessons);
     } catch (error) {
-      gpu.device.destroy();
+      gpu.close();
       throw error;
     }
   }
@@ -155,6 +178,17 @@ class Model {
   generate(settings = {}) {
     const copy = { ...settings };
     return this.#call(copy, (stages, call) => paint(stages, copy, call));
+  }
+
+  /** @param {api.Settings} [settings] */
+  async generateTexture(settings) {
+    const device = this.#options.device ?? refuse("A texture needs your own device. Give it to load.", { setting: "device" });
+    const { data, width, height } = await this.generate(settings);
+    const { COPY_SRC, COPY_DST, TEXTURE_BINDING, RENDER_ATTACHMENT } = GPUTextureUsage;
+    const usage = COPY_SRC | COPY_DST | TEXTURE_BINDING | RENDER_ATTACHMENT;
+    const texture = device.createTexture({ size: [width, height], format: "rgba8unorm", usage });
+    device.queue.writeTexture({ texture }, data, { bytesPerRow: 4 * width }, [width, height]);
+    return texture;
   }
 
   /** @param {string} name @param {Record<string, api.Input>} given @param {api.Control} control */
@@ -171,11 +205,11 @@ class Model {
   /** @param {string} name */
   async unload(name) {
     const stage = this.#artifact.stage(name);
-    return this.#call({}, async (stages) => stages.unload((other) => other === stage));
+    return this.#call({}, async (stages) => stages.unload(stage));
   }
 
   dispose() {
     this.#disposal.abort(new DiffcError("disposed", "The model has been disposed of. Load it again."));
-    this.#stages?.gpu.device.destroy();
+    this.#stages?.close();
   }
 }

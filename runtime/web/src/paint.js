@@ -13,7 +13,8 @@
 /** @import { Action, PortOf, Run, Sample, StageSize, Tokenize } from "./format.js" */
 /** @import { Tensors } from "./inputs.js" */
 /** @import { Request } from "./recipe.js" */
-/** @import { Call, Stages } from "./stages.js" */
+/** @import { Call } from "./call.js" */
+/** @import { Stages } from "./stages.js" */
 /** @import { Table } from "./table/coefficients.js" */
 /** @import { Tensor } from "./tensors.js" */
 import { damagedRecipe, fail, refuse } from "./errors.js";
@@ -81,6 +82,7 @@ export async function paint(stages, settings, call) {
   if (tokenizeAll) job.ids = await tokenizeAll(artifact, request, call.signal);
 
   await stages.preload(stagesToRun(artifact, request, picture), call);
+  await stages.gpu.queue.timeWaits(call.signal);
   for (const action of request.actions) {
     if (action.do === "run") await job.run(action);
     else if (action.do === "sample") job.values.set(action.into, await job.sample(action));

@@ -1,4 +1,4 @@
-// Compiles a plan's shaders, each as soon as it has arrived.
+// Compiles a plan's shaders.
 
 /** @import { Artifact } from "./artifact.js" */
 /** @import { Plan } from "./format.js" */
@@ -6,30 +6,31 @@
 import { Rejection } from "./errors.js";
 import { inPool, until } from "./tasks.js";
 
-/** Enough to keep a browser's compiler threads busy, without starving the shards of connections. */
+/** Enough to keep a browser's compiler threads busy. */
 const SHADERS_AT_ONCE = 8;
 
-/** @param {Gpu} gpu @param {Artifact} artifact @param {Plan} plan @param {AbortSignal} signal */
-export async function createPipelines(gpu, artifact, plan, signal) {
+/** By the names of their shaders' files. @typedef {Map<string, GPUComputePipeline>} Pipelines */
+
+/** Adds those of a plan's pipelines that are lacking. @param {Gpu} gpu @param {Artifact} artifact @param {Plan} plan @param {Pipelines} pipelines @param {AbortSignal} signal */
+export async function completePipelines(gpu, artifact, plan, pipelines, signal) {
+  const lacking = plan.pipelines.filter((file) => !pipelines.has(file));
+  if (!lacking.length) return;
   const directives = (plan.enable ?? []).map((extension) => `enable ${extension};\n`).join("");
-  /** @type {GPUComputePipeline[]} */
-  const pipelines = [];
-  await inPool(plan.pipelines, SHADERS_AT_ONCE, signal, async (label, index, signal) => {
-    const code = directives + (await artifact.shader(label, signal));
-    pipelines[index] = await createPipeline(gpu, label, code, signal);
+  const readShader = await artifact.shaders(plan, signal);
+  await inPool(lacking, SHADERS_AT_ONCE, signal, async (file, _, signal) => {
+    pipelines.set(file, await createPipeline(gpu, file, directives + (await readShader(file, signal)), signal));
   });
-  return pipelines;
 }
 
 /** @param {Gpu} gpu @param {string} label @param {string} code @param {AbortSignal} signal */
-export async function createPipeline(gpu, label, code, signal) {
-  const module = await gpu.checked(label, signal, () => gpu.device.createShaderModule({ label, code }));
-  const created = gpu.device.createComputePipelineAsync({ label, layout: "auto", compute: { module } });
-  return until(created, signal).catch((error) => {
-    signal.throwIfAborted();
-    throw new Rejection(
-      "unsupported-device",
-      `This GPU's driver could not compile ${label}: ${error.message}`,
-    );
+export async function createPipeline({ device }, label, code, signal) {
+  // A module that is refused fails its pipeline too, so its error is only needed for the message.
+  device.pushErrorScope("validation");
+  const module = device.createShaderModule({ label, code });
+  const moduleError = device.popErrorScope().catch(() => {});
+  const created = device.createComputePipelineAsync({ label, layout: "auto", compute: { module } });
+  return until(created, signal).catch(async (error) => {
+    const { message } = (await until(moduleError, signal)) ?? error;
+    throw new Rejection("unsupported-device", `This GPU's driver could not compile ${label}: ${message}`);
   });
 }

@@ -6,6 +6,7 @@
 import { Rejection } from "./errors.js";
 import { Executor } from "./executor.js";
 import { createPipeline } from "./pipelines.js";
+import { Resident } from "./residents.js";
 
 /** It is the plainest that works, or clearly faster than those that are plainer. */
 export const FAST = "fast";
@@ -41,6 +42,7 @@ class Runner {
   laps = [];
   #entrant;
   #regions;
+  #resident = new Resident();
 
   /** @param {Gpu} gpu @param {Entrant} entrant */
   constructor(gpu, entrant) {
@@ -58,7 +60,7 @@ class Runner {
     this.#entrant = entrant;
     this.#regions = bindings;
     // An executor reads only the name of the plan's file from its variant, for its messages.
-    this.executor = new Executor(gpu, /** @type {Variant} */ ({ plan: shader }), plan, new Map());
+    this.executor = new Executor(gpu, /** @type {Variant} */ ({ plan: shader }), plan, this.#resident);
   }
 
   /** Whether it gives what is expected. This first run also warms the driver up. @param {AbortSignal} signal */
@@ -66,7 +68,8 @@ class Runner {
     const { executor } = this;
     const { shader, code, buffers, expected } = this.#entrant;
     try {
-      await executor.prepare([await createPipeline(executor.gpu, shader, code, signal)], signal);
+      this.#resident.pipelines.set(shader, await createPipeline(executor.gpu, shader, code, signal));
+      await executor.prepare(signal);
     } catch (error) {
       if (error instanceof Rejection && !signal.aborted) return false;
       throw error;
@@ -75,7 +78,7 @@ class Runner {
       executor.write(this.#regions[index], new Float32Array(new Uint32Array(bytes / 4).fill(fill).buffer));
     }
     await this.lap(1, signal);
-    const values = await executor.read(executor.plan.outputs.result, signal);
+    const values = await executor.read([executor.plan.outputs.result], signal);
     return values.every((value) => value === Math.fround(expected));
   }
 
@@ -83,7 +86,7 @@ class Runner {
   async lap(dispatches, signal) {
     const { executor } = this;
     const start = performance.now();
-    executor.enqueue(Array(dispatches).fill(executor.programs.step[0]));
+    executor.gpu.queue.submit(Array(dispatches).fill(executor.programs.step[0]));
     await executor.gpu.idle(signal);
     return performance.now() - start;
   }

@@ -2,7 +2,7 @@
 // Nothing here needs a device. docs/artifact.md specifies recipes.
 
 /** @import { Artifact } from "./artifact.js" */
-/** @import { Settings, Size } from "../diffc.js" */
+/** @import { Preparation, Settings, Size } from "../diffc.js" */
 /** @import { Action, Recipe, Stage, StageSize } from "./format.js" */
 import { damagedRecipe, refuse } from "./errors.js";
 
@@ -115,11 +115,12 @@ export function readRequest(recipe, settings) {
   return settle(recipe, given);
 }
 
-/** The request that gives only the required controls and some others, without their values. @param {Recipe} recipe @param {string[]} others */
-export function defaultRequest(recipe, ...others) {
+/** The request that gives the required controls and those that are wanted. It has no picture or text. @param {Recipe} recipe @param {Preparation} wanted */
+export function plannedRequest(recipe, { guidance, image } = {}) {
   const given = new Map();
   for (const [name, control] of Object.entries(recipe.controls)) {
-    if (control.required || others.includes(name)) given.set(name, undefined);
+    if (name === "guidance" && guidance !== undefined) given.set(name, guidance);
+    else if (control.required || (name === "image" && image)) given.set(name, undefined);
   }
   return settle(recipe, given);
 }

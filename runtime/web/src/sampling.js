@@ -95,26 +95,27 @@ export async function denoise(job, action, table, stage, size, inputs) {
   executor.write(sampler.edit, action.edit ? job.value(action.edit).data : undefined);
   // Steps multiply what they do not use by zero, so none of it may hold a stale NaN.
   for (const region of [sampler.noise, sampler.history, sampler.fault]) executor.write(region);
-  await executor.submit(programs.setup, signal);
+  await executor.gpu.queue.run(programs.setup, signal);
 
   let state = first.data;
   for (const [index, step] of table.steps.entries()) {
     executor.write(plan.inputs[ports.time], timeInput.data.fill(step.timestep));
     executor.write(sampler.coefficients, tableRow(table, index, guidance));
     if (step.drawsNoise) executor.write(sampler.noise, job.draw(state.length));
-    await executor.submit([...programs.step, ...programs.update], signal);
+    await executor.gpu.queue.run([...programs.step, ...programs.update], signal);
     if (onStep) {
-      const predictions = await executor.read(plan.outputs[ports.prediction], signal);
+      const values = await executor.read([sampler.state, plan.outputs[ports.prediction]], signal);
+      const predictions = values.subarray(state.length);
       checkFinite(stage, ports.prediction, predictions);
       const guess = guessFinalState(job.request.recipe.sampling, step.level, state, predictions, guidance);
       const preview = drawPreview(action.preview, { shape: first.shape, data: guess }, job.picture);
-      state = await executor.read(sampler.state, signal);
+      state = values.subarray(0, state.length);
       onStep({ step: index + 1, steps: table.steps.length, preview });
     }
   }
 
-  const [fault] = await executor.read(sampler.fault, signal);
-  const data = fault ? Float32Array.of(Number.NaN) : await executor.read(sampler.state, signal);
+  const values = await executor.read([sampler.fault, sampler.state], signal);
+  const data = values[0] ? Float32Array.of(Number.NaN) : values.subarray(-state.length);
   checkFinite(stage, ports.prediction, data);
   return { shape: first.shape, data };
 }

@@ -1,23 +1,25 @@
-// The stages that are on one device. One is loaded when it is needed, and others make room for it.
+// Loads a stage when it is needed: in the best variant that fits the budget of memory, once others have made room.
 
 /** @import { Artifact } from "./artifact.js" */
-/** @import { Progress } from "../diffc.js" */
-/** @import { Plan, Stage, StageSize, Variant } from "./format.js" */
+/** @import { Budget } from "./budget.js" */
+/** @import { Call } from "./call.js" */
+/** @import { Stage, StageSize, Variant } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
 /** @import { Inputs, Tensors } from "./inputs.js" */
 /** @import { Trials } from "./trial.js" */
-/** @import { Loading } from "./weights.js" */
 import { stageField } from "./artifact.js";
+import { boundMemory } from "./budget.js";
 import { DiffcError, damaged, fail, hasCode, Rejection } from "./errors.js";
-import { Executor, weightsOf } from "./executor.js";
+import { Executor, lackingDerived, neededWeights } from "./executor.js";
 import { writeInputs } from "./inputs.js";
-import { elements, sum } from "./numbers.js";
-import { createPipelines } from "./pipelines.js";
+import { elements } from "./numbers.js";
+import { completePipelines } from "./pipelines.js";
+import { makeRoom, Resident } from "./residents.js";
 import { together } from "./tasks.js";
 import { runnableVariants, wideVariants } from "./variants.js";
 import { uploadWeights } from "./weights.js";
 
-/** @typedef {{ signal: AbortSignal, onProgress?: (progress: Progress) => void }} Call */
+/** What a model has learnt. It outlasts a device. @typedef {{ trials: Trials, wideStages: Set<Stage>, refused: Set<Variant> }} Lessons */
 
 /** @param {Stage} stage @param {string} tensor @param {Float32Array} values */
 export function checkFinite(stage, tensor, values) {
@@ -27,161 +29,205 @@ export function checkFinite(stage, tensor, values) {
   fail("not-finite", message, stage.internal ? {} : { stage: stage.name, tensor });
 }
 
-/** The bytes that differ most between the variants of a stage. @param {Plan} plan */
-const bytesBesidePack = ({ buffers, derived = [] }) => sum(buffers) + sum(derived.map(({ bytes }) => bytes));
+/** @param {Variant} variant */
+const memoryOf = (variant) => variant.memory ?? 0;
 
 export class Stages {
-  /** For the size last used. @type {Map<Stage, Executor>} */
-  #loaded = new Map();
-  /** Set once the stages have not fitted together. */
+  /** @type {Map<Stage, Resident>} */
+  #residents = new Map();
+  /** Set once the device has run out of memory in spite of the budget. Each stage then runs alone. */
   #isCramped = false;
-  #trials;
-  /** The stages that have overflowed. */
-  #wideStages;
+  #budget;
+  #lessons;
 
-  /**
-   * Fails unless the device can run every stage.
-   * @param {Gpu} gpu @param {Artifact} artifact @param {boolean} isCached
-   * @param {{ trials: Trials, wideStages: Set<Stage> }} lessons
-   */
-  constructor(gpu, artifact, isCached, { trials, wideStages }) {
+  /** Fails unless the device can run every stage. @param {Gpu} gpu @param {Artifact} artifact @param {Budget} budget @param {Lessons} lessons */
+  constructor(gpu, artifact, budget, lessons) {
     this.gpu = gpu;
     this.artifact = artifact;
-    this.isCached = isCached;
-    this.#trials = trials;
-    this.#wideStages = wideStages;
+    this.#budget = budget;
+    this.#lessons = lessons;
     for (const stage of artifact.index.stages) this.#runnable(stage, stage.sizes[0]);
   }
 
   /** @param {Stage} stage @param {StageSize} size */
   #runnable(stage, size) {
-    const wide = this.#wideStages.has(stage) ? wideVariants(this.gpu, size) : [];
-    return wide.length ? wide : runnableVariants(this.gpu, this.artifact.index, stage, size);
+    const wide = this.#lessons.wideStages.has(stage) ? wideVariants(this.gpu, size) : [];
+    const variants = wide.length ? wide : runnableVariants(this.gpu, this.artifact.index, stage, size);
+    // Those that the driver has refused are tried again only if nothing else is left.
+    const accepted = variants.filter((variant) => !this.#lessons.refused.has(variant));
+    return accepted.length ? accepted : variants;
   }
 
-  /** @param {(stage: Stage) => boolean} isDropped */
-  unload(isDropped) {
-    for (const [stage, executor] of this.#loaded) {
-      if (!isDropped(stage)) continue;
-      executor.free();
-      this.#loaded.delete(stage);
-    }
+  /** @param {Stage} stage */
+  #resident(stage) {
+    const resident = this.#residents.get(stage) ?? new Resident();
+    this.#residents.set(stage, resident);
+    return resident;
+  }
+
+  /** @param {Stage} stage */
+  unload(stage) {
+    this.#resident(stage).free();
+    this.#residents.delete(stage);
+  }
+
+  /** Frees everything, and the device too unless it is an app's. */
+  close() {
+    for (const resident of this.#residents.values()) resident.free();
+    this.gpu.close();
   }
 
   /** @param {Stage} stage @param {StageSize} size */
   #ready(stage, size) {
-    const executor = this.#loaded.get(stage);
+    const { executor } = this.#resident(stage);
     return executor && this.#runnable(stage, size).includes(executor.variant) ? executor : undefined;
   }
 
-  /** Loads some stages, for as long as they fit together, under one total of bytes. @param {Map<Stage, StageSize>} wanted @param {Call} call */
-  async preload(wanted, call) {
-    /** @type {Map<Stage, StageSize>} */
-    const lacking = new Map();
+  /** The first of some variants that fits the budget, or else the smallest. @param {Variant[]} variants */
+  #fitting(variants) {
+    const enough = Math.max(this.#budget.bytes, Math.min(...variants.map(memoryOf)));
+    return variants.find((variant) => memoryOf(variant) <= enough) ?? variants[0];
+  }
+
+  /** The bytes that each stage is likely to take, and the least that it can. @param {Map<Stage, StageSize>} wanted @param {AbortSignal} signal */
+  async survey(wanted, signal) {
+    const needs = [];
     for (const [stage, size] of wanted) {
-      // A device that cannot run one of the stages is refused before any shard is fetched.
-      this.#runnable(stage, size);
-      if (!this.#ready(stage, size)) lacking.set(stage, size);
+      const variants = this.#runnable(stage, size);
+      for (const variant of variants) variant.memory ??= await boundMemory(this.artifact, stage, variant, signal);
+      const least = Math.min(...variants.map(memoryOf));
+      needs.push({ stage, size, likely: memoryOf(this.#fitting(variants)), least });
     }
-    const loading = this.#loading(lacking.keys(), call);
-    for (const [stage, size] of lacking) {
-      if (!this.#isCramped) await this.#fit(stage, size, loading);
+    return needs;
+  }
+
+  /** Fails if a stage cannot keep to a firm budget. @param {Stage} stage @param {number} needed */
+  #admit(stage, needed) {
+    const { bytes: limit, isFirm } = this.#budget;
+    if (!isFirm || needed <= limit) return;
+    const message = `The model's ${stage.name} needs ${Math.ceil(needed / 1e6)} MB of GPU memory, but the limit is ${Math.floor(limit / 1e6)} MB. Choose a smaller size or model, or raise maxMemory.`;
+    fail("out-of-memory", message, { ...stageField(stage), setting: "maxMemory", limit, needed });
+  }
+
+  /**
+   * Loads some stages, for as long as they fit together. If one cannot run at all, no shard is fetched.
+   * @param {Map<Stage, StageSize>} wanted @param {Call} call
+   */
+  async preload(wanted, call) {
+    const needs = await this.survey(wanted, call.signal);
+    for (const { stage, least } of needs.toSorted((a, b) => b.least - a.least)) this.#admit(stage, least);
+    let room = this.#budget.bytes;
+    const fitting = [];
+    for (const need of needs) {
+      room -= need.likely;
+      if (room >= 0) fitting.push(need);
+    }
+    call.expect(fitting.map(({ stage }) => stage).filter((stage) => !this.#resident(stage).weights.size));
+    for (const { stage, size } of fitting) {
+      if (!this.#isCramped) await this.executor(stage, size, call);
     }
   }
 
   /** @param {Stage} stage @param {StageSize} size @param {Call} call */
   async executor(stage, size, call) {
-    return this.#ready(stage, size) ?? this.#fit(stage, size, this.#loading([stage], call));
+    return this.#ready(stage, size) ?? this.#fit(stage, size, call);
   }
 
-  /** Progress never goes back, though a shard may be fetched again. @param {Iterable<Stage>} stages @param {Call} call @returns {Loading} */
-  #loading(stages, { signal, onProgress }) {
-    const total = this.artifact.shardBytes(stages);
-    /** @type {Map<string, number>} */
-    const seen = new Map();
-    let loaded = 0;
-    if (total) onProgress?.({ loaded, total });
-    /** @type {Loading["onBytes"]} */
-    const onBytes = (shard, bytes) => {
-      const more = bytes - (seen.get(shard) ?? 0);
-      if (more <= 0) return;
-      seen.set(shard, bytes);
-      loaded += more;
-      const progress = { loaded, total };
-      // Apart from the download, so that what the callback throws is not taken for the server's fault.
-      queueMicrotask(() => onProgress?.(progress));
-    };
-    return { signal, isCached: this.isCached, onBytes };
+  /** Leaves this many bytes of the budget for a stage. @param {number} bytes @param {Stage} stage @param {Set<string>} needed Its weights that count towards those. */
+  #makeRoom(bytes, stage, needed) {
+    const own = this.#resident(stage);
+    const room = this.#isCramped ? 0 : this.#budget.bytes - bytes;
+    makeRoom([...this.#residents.values()], room, own, needed);
   }
 
   /**
-   * When the device runs out of memory, the other stages go first, and then a leaner variant is tried. When its
-   * driver rejects a variant with features, the next one is.
-   * @param {Stage} stage @param {StageSize} size @param {Loading} loading @returns {Promise<Executor>}
+   * If the device runs out of memory in spite of the budget, the other stages go first, and then a leaner variant is
+   * tried. If its driver refuses a variant, the next one is.
+   * @param {Stage} stage @param {StageSize} size @param {Call} call @returns {Promise<Executor>}
    */
-  async #fit(stage, size, loading) {
-    const { signal } = loading;
+  async #fit(stage, size, call) {
+    const { signal } = call;
+    const [{ least }] = await this.survey(new Map([[stage, size]]), signal);
+    this.#admit(stage, least);
+    /** @param {number} bytes */
+    const findRoom = (bytes) => {
+      const fits = bytes <= this.#budget.bytes;
+      if (fits) this.#makeRoom(bytes, stage, new Set());
+      return fits;
+    };
     /** Those that are still to be tried. @type {Variant[] | undefined} */
     let variants;
     for (;;) {
-      if (this.#isCramped) this.unload((other) => other !== stage);
+      /** @type {Variant | undefined} */
+      let variant;
       try {
-        variants ??= await this.#trials.rank(this.gpu, this.#runnable(stage, size), signal);
-        return await this.#load(stage, variants[0], loading);
+        variants ??= await this.#lessons.trials.rank(this.gpu, this.#runnable(stage, size), findRoom, signal);
+        variant = this.#fitting(variants);
+        this.#admit(stage, memoryOf(variant));
+        return await this.#load(stage, variant, call);
       } catch (error) {
         // The reason of a signal is shared between calls, so it gets no stage.
-        if (signal.aborted) throw error;
-        if (error instanceof DiffcError) Object.assign(error, stageField(stage));
-        if (error instanceof Rejection && variants?.[0].needs.features.length) variants = variants.slice(1);
-        else if (!hasCode(error, "out-of-memory")) throw error;
-        else if (this.#loaded.size > Number(this.#loaded.has(stage))) this.#isCramped = true;
-        else variants = await this.#leanerThanFirst(variants ?? [], signal);
-        if (variants?.length === 0) throw error;
+        if (signal.aborted || !(error instanceof DiffcError)) throw error;
+        Object.assign(error, stageField(stage));
+        const isFull = hasCode(error, "out-of-memory") && !error.limit;
+        if (error instanceof Rejection && variant) {
+          this.#lessons.refused.add(variant);
+          variants = variants?.filter((other) => other !== variant);
+        } else if (isFull && !this.#isCramped) {
+          this.#isCramped = true;
+          continue;
+        } else if (isFull && variant) {
+          const needed = memoryOf(variant);
+          error.needed = needed;
+          variants = variants?.filter((other) => memoryOf(other) < needed);
+        } else {
+          throw error;
+        }
+        if (!variants?.length) throw error;
       }
     }
   }
 
-  /** @param {Variant[]} variants @param {AbortSignal} signal */
-  async #leanerThanFirst(variants, signal) {
-    const plans = await Promise.all(variants.map((variant) => this.artifact.plan(variant, signal)));
-    const sizes = plans.map(bytesBesidePack);
-    return variants.filter((_, index) => sizes[index] < sizes[0]);
-  }
-
-  /** @param {Stage} stage @param {Variant} variant @param {Loading} loading */
-  async #load(stage, variant, loading) {
+  /** Loads only what the stage lacks on the device. @param {Stage} stage @param {Variant} variant @param {Call} call */
+  async #load(stage, variant, call) {
     const { gpu, artifact } = this;
-    const plan = await artifact.plan(variant, loading.signal);
-    // Another size's or variant's buffers are freed before this one's are made, and its weights serve again.
-    const earlier = this.#loaded.get(stage);
-    earlier?.freeBuffers();
-    this.#loaded.delete(stage);
-    const executor = new Executor(gpu, variant, plan, earlier?.weights ?? new Map());
+    const plan = await artifact.plan(variant, call.signal);
+    const resident = this.#resident(stage);
+    const { weights, pipelines } = resident;
+    const needed = neededWeights(plan, lackingDerived(plan, resident));
+    this.#makeRoom(memoryOf(variant), stage, needed);
+
+    const wanted = new Set([...needed].filter((name) => !weights.has(name)));
+    /** @param {AbortSignal} signal */
+    const upload = async (signal) => {
+      if (!wanted.size) return;
+      call.expect([stage]);
+      try {
+        await uploadWeights(gpu, artifact, stage, wanted, weights, (shard, bytes) => call.arrive(shard, bytes), signal);
+      } catch (error) {
+        resident.dropWeights((name) => wanted.has(name));
+        throw error;
+      }
+    };
+    /** The weights serve the next variant too, so a refusal does not stop their upload. @type {unknown} */
+    let refusal;
+    /** @param {AbortSignal} signal */
+    const compile = (signal) =>
+      completePipelines(gpu, artifact, plan, pipelines, signal).catch((error) => {
+        if (!(error instanceof Rejection)) throw error;
+        refusal = error;
+      });
+    await together(call.signal, [upload, compile]);
+    if (refusal) throw refusal;
+
+    const executor = new Executor(gpu, variant, plan, resident);
     try {
-      const { weights } = executor;
-      const sources = (plan.derived ?? [])
-        .filter(({ weight }) => !weights.has(weight))
-        .map(({ dispatch }) => dispatch);
-      const needed = weightsOf([...plan.setup, ...plan.step, ...sources]);
-      executor.keepWeights(needed);
-      const wanted = new Set([...needed].filter((name) => !weights.has(name)));
-      /** @type {GPUComputePipeline[]} */
-      let pipelines = [];
-      await together(loading.signal, [
-        (signal) => uploadWeights(gpu, artifact, stage, wanted, weights, { ...loading, signal }),
-        async (signal) => {
-          pipelines = await createPipelines(gpu, artifact, plan, signal);
-        },
-      ]);
-      await executor.prepare(pipelines, loading.signal);
+      await executor.prepare(call.signal);
     } catch (error) {
       executor.free();
-      if (hasCode(error, "out-of-memory")) {
-        Object.assign(Object(error), { needed: sum(plan.buffers) + artifact.shardBytes([stage]) });
-      }
       throw error;
     }
-    this.#loaded.set(stage, executor);
+    resident.executor = executor;
     return executor;
   }
 
@@ -193,10 +239,10 @@ export class Stages {
     try {
       return await work();
     } catch (error) {
-      const narrow = this.#loaded.get(stage)?.variant;
+      const narrow = this.#resident(stage).executor?.variant;
       const mayBeOverflow = hasCode(error, "not-finite") && narrow?.may_overflow;
       if (!mayBeOverflow || !wideVariants(this.gpu, size).length) throw error;
-      this.#wideStages.add(stage);
+      this.#lessons.wideStages.add(stage);
       const { variant } = await this.executor(stage, size, call);
       console.warn(
         `diffc: The model's ${stage.name} gave a value that is not finite in the variant "${narrow.name}", which uses f16, so it runs again in "${variant.name}".`,
@@ -214,11 +260,11 @@ export class Stages {
   async #runOnce(stage, size, inputs, call) {
     const executor = await this.executor(stage, size, call);
     writeInputs(executor, size, inputs);
-    await executor.submit([...executor.programs.setup, ...executor.programs.step], call.signal);
+    await this.gpu.queue.run([...executor.programs.setup, ...executor.programs.step], call.signal);
     /** @type {Tensors} */
     const outputs = new Map();
     for (const { name, shape } of size.outputs) {
-      const data = await executor.read(executor.plan.outputs[name], call.signal);
+      const data = await executor.read([executor.plan.outputs[name]], call.signal);
       if (data.length !== elements(shape)) damaged(executor.variant.plan, "gives an output the wrong size");
       checkFinite(stage, name, data);
       outputs.set(name, { shape, data });

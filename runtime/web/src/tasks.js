@@ -43,3 +43,12 @@ export function inPool(items, width, signal, work) {
   };
   return together(signal, Array(width).fill(worker));
 }
+
+/** Lets the page draw and take input. A timer would do, but a tab in the background holds those for a second. */
+export function breathe() {
+  const { port1, port2 } = new MessageChannel();
+  port2.postMessage(0);
+  return new Promise((resolve) => {
+    port1.onmessage = () => resolve(port1.close());
+  });
+}

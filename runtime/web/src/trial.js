@@ -33,24 +33,24 @@ function isPossible({ shader, workgroups, buffers }) {
   );
 }
 
+/** Frees this many bytes of device memory within the budget, and says whether it could. @typedef {(bytes: number) => boolean} FindRoom */
+
 /** The verdicts that a model has reached. They outlast its devices. */
 export class Trials {
   /** One verdict for each entrant, by a hash of all that they depend on. @type {Map<string, string[]>} */
   #known = new Map();
   #artifact;
-  #isCached;
 
-  /** @param {Artifact} artifact @param {boolean} isCached */
-  constructor(artifact, isCached) {
+  /** @param {Artifact} artifact */
+  constructor(artifact) {
     this.#artifact = artifact;
-    this.#isCached = isCached;
   }
 
   /**
    * The variants without those that are broken, and with the slow ones last. At least one is left.
-   * @param {Gpu} gpu @param {Variant[]} variants @param {AbortSignal} signal
+   * @param {Gpu} gpu @param {Variant[]} variants @param {FindRoom} findRoom @param {AbortSignal} signal
    */
-  async rank(gpu, variants, signal) {
+  async rank(gpu, variants, findRoom, signal) {
     /** @type {Map<string, Trial>} */
     const trials = new Map();
     for (const { trial } of variants) {
@@ -58,7 +58,7 @@ export class Trials {
     }
     if (trials.size < 2 || !variants[0].trial) return variants;
 
-    const verdicts = await this.#verdicts(gpu, [...trials.values()], signal);
+    const verdicts = await this.#verdicts(gpu, [...trials.values()], findRoom, signal);
     const shaders = [...trials.keys()];
     /** @param {string} verdict */
     const having = (verdict) =>
@@ -68,25 +68,30 @@ export class Trials {
     return ranked.length ? ranked : variants.slice(-1);
   }
 
-  /** @param {Gpu} gpu @param {Trial[]} trials @param {AbortSignal} signal */
-  async #verdicts(gpu, trials, signal) {
+  /** @param {Gpu} gpu @param {Trial[]} trials @param {FindRoom} findRoom @param {AbortSignal} signal */
+  async #verdicts(gpu, trials, findRoom, signal) {
     /** @type {Entrant[]} */
     const entrants = [];
     for (const trial of trials) {
       if (!isPossible(trial)) damaged(INDEX_FILE, "lists a trial of an impossible size");
-      entrants.push({ ...trial, code: await this.#artifact.shader(trial.shader, signal) });
+      const readShader = await this.#artifact.shaders(trial, signal);
+      entrants.push({ ...trial, code: await readShader(trial.shader, signal) });
     }
     // A browser tells little of the driver, but has a shader compiler of its own. No file's name counts, so the
     // artifacts of an origin share their verdicts.
     const { vendor, architecture, device, description } = gpu.info;
-    const nameless = entrants.map((entrant) => ({ ...entrant, shader: "" }));
+    const nameless = entrants.map((entrant) => ({ ...entrant, shader: "", bundles: [] }));
     const facts = JSON.stringify([vendor, architecture, device, description, navigator.userAgent, nameless]);
     const key = cacheKey(`trial-${await hashOf(new TextEncoder().encode(facts))}`);
 
-    const verdicts =
+    let verdicts =
       this.#known.get(key) ??
-      (await inCache(this.#isCached, signal, (cache) => savedVerdicts(cache, key, entrants.length))) ??
-      (await this.#raceAndSave(gpu, key, entrants, signal));
+      (await inCache(this.#artifact.isCached, signal, (cache) => savedVerdicts(cache, key, entrants.length)));
+    // A result's copy is at most as large as all of a trial's buffers.
+    const bytes = 2 * sum(trials.flatMap(({ buffers }) => buffers.map(({ bytes }) => bytes)));
+    // Only the plainest is known to work without a trial.
+    if (!verdicts && !findRoom(bytes)) return trials.map(() => SLOW).with(-1, FAST);
+    verdicts ??= await this.#raceAndSave(gpu, key, entrants, signal);
     this.#known.set(key, verdicts);
     return verdicts;
   }
@@ -95,7 +100,7 @@ export class Trials {
   async #raceAndSave(gpu, key, entrants, signal) {
     const verdicts = await race(gpu, entrants, signal);
     // Where nothing works, the fault may be the device's, and may pass.
-    const isWorthSaving = this.#isCached && verdicts.includes(FAST);
+    const isWorthSaving = this.#artifact.isCached && verdicts.includes(FAST);
     await inCache(isWorthSaving, signal, (cache) => cache.put(key, new Response(verdicts.join())));
     return verdicts;
   }

@@ -5,29 +5,19 @@
 /** @import { Gpu } from "./gpu.js" */
 import { fetchShard } from "./download.js";
 import { damaged } from "./errors.js";
-import { inPool } from "./tasks.js";
+import { breathe, inPool } from "./tasks.js";
 
 /** The shards in memory at once. */
 const SHARDS_AT_ONCE = 3;
 /** Longer copies would hold up the page. */
 const UPLOAD_BYTES = 8 << 20;
 
-/** @typedef {Map<string, GPUBuffer>} Weights */
-/** @typedef {{ signal: AbortSignal, isCached: boolean, onBytes: (shard: string, bytes: number) => void }} Loading */
-
 /**
- * Adds the `wanted` weights to `weights`, which the caller frees if this fails.
+ * Adds the `wanted` weights to `weights`. If this fails, the caller frees them.
  * @param {Gpu} gpu @param {Artifact} artifact @param {Stage} stage @param {Set<string>} wanted
- * @param {Weights} weights @param {Loading} loading
+ * @param {Map<string, GPUBuffer>} weights @param {(shard: string, bytes: number) => void} onBytes @param {AbortSignal} signal
  */
-export async function uploadWeights(
-  gpu,
-  artifact,
-  { name, pack },
-  wanted,
-  weights,
-  { signal, isCached, onBytes },
-) {
+export async function uploadWeights(gpu, artifact, { name, pack }, wanted, weights, onBytes, signal) {
   const { shards, tensors } = artifact.manifests[name];
   const pieces = Object.entries(tensors)
     .map(([name, { data, part_of, encoding }]) => ({
@@ -55,25 +45,31 @@ export async function uploadWeights(
   await inPool(shards, SHARDS_AT_ONCE, signal, async ({ file, bytes, sha256 }, index, signal) => {
     const inShard = pieces.filter(({ shard }) => shard === index);
     const path = pack.replace(/[^/]*$/, () => file ?? "");
-    if (!inShard.length) return onBytes(path, bytes);
-    const data = await fetchShard(
-      artifact.url(path),
-      { bytes, sha256: sha256 ?? "" },
-      isCached ? hashes : undefined,
-      signal,
-      (filled) => onBytes(path, filled),
-    );
-    for (let first = 0; first < bytes; first += UPLOAD_BYTES) {
-      await gpu.checked(pack, signal, () => {
-        for (const { weight, offset, bytes, start } of inShard) {
-          const [from, to] = [Math.max(offset, first), Math.min(offset + bytes, first + UPLOAD_BYTES)];
-          const buffer = weights.get(weight);
-          if (buffer && from < to)
-            gpu.device.queue.writeBuffer(buffer, start + from - offset, data, from, to - from);
-        }
-      });
-      // Waiting frees the browser's staging copy.
-      await gpu.idle(signal);
+    if (inShard.length) {
+      const url = artifact.url(path, artifact.shardFolder);
+      /** @param {number} filled */
+      const onArrival = (filled) => onBytes(path, filled);
+      const shard = { url, bytes, sha256: sha256 ?? "", onBytes: onArrival };
+      const data = await fetchShard(artifact.send, shard, artifact.isCached ? hashes : undefined, signal);
+      const checks = [];
+      for (let first = 0; first < bytes; first += UPLOAD_BYTES) {
+        const written = gpu.checked(pack, signal, () => {
+          for (const { weight, offset, bytes, start } of inShard) {
+            const [from, to] = [Math.max(offset, first), Math.min(offset + bytes, first + UPLOAD_BYTES)];
+            const buffer = weights.get(weight);
+            if (buffer && from < to)
+              gpu.device.queue.writeBuffer(buffer, start + from - offset, data, from, to - from);
+          }
+        });
+        checks.push(written);
+        // Its failure is heard of below.
+        written.catch(() => {});
+        await breathe();
+      }
+      // Waiting frees the browser's staging copy. The submission lets the tally vouch for these writes.
+      gpu.queue.submit([]);
+      await Promise.all([...checks, gpu.idle(signal)]);
     }
+    onBytes(path, bytes);
   });
 }

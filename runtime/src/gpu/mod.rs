@@ -1,9 +1,18 @@
-//! Chooses an adapter, opens its device, and turns wgpu's failures into errors.
+//! An open device, whose failures are errors and never panics.
 
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+mod adapter;
+mod capacity;
+mod faults;
+mod pace;
+mod queue;
 
-use wgpu::{CooperativeScalarType, DeviceType, ErrorFilter, Features, PowerPreference};
+use std::sync::Arc;
 
+use wgpu::{CooperativeScalarType, DeviceType, Features};
+
+use self::adapter::{best_adapter, open_device};
+use self::faults::{Faults, caught};
+use self::queue::Queue;
 use crate::Error;
 use crate::format::{AdapterKind, Capabilities, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature};
 use crate::pipelines::Cache;
@@ -15,7 +24,7 @@ const FAULT_VARIABLE: &str = "DIFFC_FIND_FAULT";
 pub struct Gpu {
     /// wgpu's own.
     pub device: wgpu::Device,
-    pub(crate) queue: wgpu::Queue,
+    pub(crate) queue: Queue,
     /// The adapter's name, backend and driver.
     pub description: String,
     /// Whether it is a GPU or a CPU.
@@ -26,8 +35,17 @@ pub struct Gpu {
     /// Set only by [`crate::Model::trust_shaders`].
     pub(crate) trusts_shaders: bool,
     pub(crate) cache: Option<Cache>,
-    /// The first failure since the last [`Self::check`].
-    failure: Arc<Mutex<Option<Error>>>,
+    /// A careful guess at the bytes that a model may hold, where the device gives grounds for one.
+    pub(crate) capacity: Option<u64>,
+    origin: Origin,
+    faults: Arc<Faults>,
+}
+
+#[derive(Clone, Copy)]
+enum Origin {
+    Opened { with_matrices: bool },
+    /// The device is an app's, so diffc cannot open another in its place.
+    Given,
 }
 
 impl Gpu {
@@ -45,10 +63,10 @@ impl Gpu {
         let (device, queue) = opened?;
 
         let mut gpu = Self::on(device, queue);
-        let failure = Arc::clone(&gpu.failure);
-        gpu.device.set_device_lost_callback(move |_, cause| {
-            record(&failure, Error::Device(format!("it was lost ({cause})")))
-        });
+        gpu.origin = Origin::Opened { with_matrices };
+        gpu.capacity = gpu.capacity.or_else(|| capacity::of_adapter(&adapter));
+        let faults = Arc::clone(&gpu.faults);
+        gpu.device.set_device_lost_callback(move |_, cause| faults.lose(format!("it was lost ({cause})")));
         if gpu.device.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX) {
             let is_usable = |own: &wgpu::CooperativeMatrixProperties| {
                 (own.ab_type, own.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
@@ -79,17 +97,38 @@ impl Gpu {
         let description = format!("{} ({})", info.name, details.join(", "));
         let kind =
             if info.device_type == DeviceType::Cpu { AdapterKind::Software } else { AdapterKind::Hardware };
+        let faults = Arc::<Faults>::default();
         Self {
+            queue: Queue::new(&device, queue, &faults),
+            capacity: capacity::of_device(&device),
             device,
-            queue,
             description,
             kind,
             capabilities,
             finds_fault: variable(FAULT_VARIABLE).is_some_and(|value| value != "0"),
             trusts_shaders: false,
             cache: None,
-            failure: Arc::default(),
+            origin: Origin::Given,
+            faults,
         }
+    }
+
+    /// Whether nothing on the device can be trusted any more.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.faults.is_lost()
+    }
+
+    /// A fresh start after a loss, with the same settings and shorter submissions. An app's device is used again,
+    /// since it may only have dropped some work.
+    pub(crate) fn successor(&self) -> Result<Self, Error> {
+        let mut gpu = match self.origin {
+            Origin::Opened { with_matrices } => Self::open(with_matrices)?,
+            Origin::Given => Self::on(self.device.clone(), self.queue.inner.clone()),
+        };
+        gpu.trusts_shaders = self.trusts_shaders;
+        gpu.cache = self.cache.as_ref().and_then(|cache| cache.reopen(&gpu));
+        gpu.queue.succeed(&self.queue);
+        Ok(gpu)
     }
 
     /// Whether a software adapter loads a value only once when all lanes of a subgroup ask for it.
@@ -106,19 +145,7 @@ impl Gpu {
     /// Makes calls on the device, and keeps their failure for [`Self::check`]. Every call goes through
     /// here, since wgpu would otherwise hand it to the device's owner, or panic.
     pub(crate) fn guarded<T>(&self, calls: impl FnOnce(&wgpu::Device) -> T) -> T {
-        let scopes = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory]
-            .map(|filter| self.device.push_error_scope(filter));
-        let result = calls(&self.device);
-        for error in scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())) {
-            record(
-                &self.failure,
-                match error {
-                    wgpu::Error::OutOfMemory { .. } => Error::out_of_memory("the device ran out of memory"),
-                    other => Error::Device(other.to_string().trim_end().to_owned()),
-                },
-            );
-        }
-        result
+        self.faults.guard(&self.device, calls)
     }
 
     pub(crate) fn buffer(&self, label: &str, size: u64, usage: wgpu::BufferUsages) -> wgpu::Buffer {
@@ -133,9 +160,10 @@ impl Gpu {
         })
     }
 
-    pub(crate) fn pipeline(&self, label: &str, source: &str) -> wgpu::ComputePipeline {
+    /// A shader's pipeline. A refusal is this call's alone, so work on other threads goes on.
+    pub(crate) fn pipeline(&self, label: &str, source: &str) -> Result<wgpu::ComputePipeline, Error> {
         let (label, source) = (Some(label), wgpu::ShaderSource::Wgsl(source.into()));
-        self.guarded(|device| {
+        let (pipeline, refusal) = caught(&self.device, |device| {
             let shader = wgpu::ShaderModuleDescriptor { label, source };
             let module = &match self.trusts_shaders {
                 // SAFETY: the caller of `trust_shaders` has vouched for every shader of the artifact.
@@ -155,127 +183,26 @@ impl Gpu {
                 },
                 cache: self.cache.as_ref().map(Cache::inner),
             })
-        })
+        });
+        refusal.map_or(Ok(pipeline), Err)
     }
 
     /// Writes to a buffer, before whatever is submitted next.
     pub(crate) fn write(&self, buffer: &wgpu::Buffer, offset: u64, data: &[u8]) {
-        self.guarded(|_| self.queue.write_buffer(buffer, offset, data));
-    }
-
-    pub(crate) fn submit(
-        &self,
-        record: impl FnOnce(&mut wgpu::CommandEncoder),
-    ) -> Option<wgpu::SubmissionIndex> {
-        self.guarded(|device| {
-            let mut encoder = device.create_command_encoder(&Default::default());
-            record(&mut encoder);
-            self.queue.submit([encoder.finish()])
-        })
+        self.guarded(|_| self.queue.inner.write_buffer(buffer, offset, data));
     }
 
     /// Submits the writes so far, and waits for everything.
     pub(crate) fn finish(&self) -> Result<(), Error> {
-        self.wait(self.submit(|_| {}))
+        self.queue.wait(&self.queue.submit(|_| {}))
     }
 
-    /// Waits for everything submitted, and copies a range of a buffer to the host by way of `readback`.
-    pub(crate) fn read<T: bytemuck::Pod>(
-        &self,
-        buffer: &wgpu::Buffer,
-        offset: u64,
-        bytes: u64,
-        readback: &wgpu::Buffer,
-    ) -> Result<Vec<T>, Error> {
-        let submission =
-            self.submit(|encoder| encoder.copy_buffer_to_buffer(buffer, offset, readback, 0, bytes));
-        self.check()?;
-
-        let (sender, mapped) = mpsc::channel();
-        self.guarded(|_| {
-            readback.map_async(wgpu::MapMode::Read, .., move |result| drop(sender.send(result)))
-        });
-        let values = self.wait(submission).and_then(|()| {
-            let view = mapped.recv().ok().and_then(|_| readback.get_mapped_range(..).ok());
-            let view = view.ok_or_else(|| Error::Device("a result could not be read back".into()))?;
-            Ok(bytemuck::pod_collect_to_vec(&view[..bytes as usize]))
-        });
-        self.guarded(|_| readback.unmap());
-        values
-    }
-
-    /// Waits for a submission and everything before it. A submission that failed has no index.
-    pub(crate) fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<(), Error> {
-        self.check()?;
-        let waited = self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None });
-        self.check()?;
-        waited.map(drop).map_err(|error| Error::Device(error.to_string()))
-    }
-
-    /// Fails if wgpu has reported anything.
+    /// Fails if wgpu has reported anything, or the device is lost.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        self.failure.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), Err)
+        self.faults.check()
     }
-}
-
-fn record(failure: &Mutex<Option<Error>>, error: Error) {
-    failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
 }
 
 pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-fn open_device(adapter: &wgpu::Adapter, with_matrices: bool) -> Result<(wgpu::Device, wgpu::Queue), Error> {
-    let mut wanted =
-        Features::SUBGROUP | Features::SHADER_F16 | Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE;
-    let mut experimental_features = wgpu::ExperimentalFeatures::disabled();
-    if with_matrices {
-        wanted |= Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
-        // SAFETY: the token accepts that wgpu's experimental features may have faults. diffc uses this one
-        // only in shapes that the adapter lists, and only on workgroup memory within its bounds.
-        experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
-    }
-    let request = adapter.request_device(&wgpu::DeviceDescriptor {
-        required_features: adapter.features() & wanted,
-        experimental_features,
-        required_limits: adapter.limits(),
-        memory_hints: wgpu::MemoryHints::MemoryUsage,
-        ..Default::default()
-    });
-    pollster::block_on(request)
-        .map_err(|error| Error::Device(format!("{} could not be opened: {error}", adapter.get_info().name)))
-}
-
-/// wgpu's own helper for these variables panics when no name matches.
-fn best_adapter(instance: &wgpu::Instance) -> Result<wgpu::Adapter, Error> {
-    let adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
-    if adapters.is_empty() {
-        let restriction =
-            variable("WGPU_BACKEND").map(|backends| format!("WGPU_BACKEND is {backends:?}: unset it, or "));
-        return Err(Error::NoAdapter(format!(
-            "no Vulkan, Metal or DirectX 12 adapter was found; {}install your GPU's driver. Without a GPU, \
-             install Mesa's software driver (`mesa-vulkan-drivers` on Debian, Ubuntu and Fedora)",
-            restriction.unwrap_or_default()
-        )));
-    }
-
-    let save_power = PowerPreference::from_env() == Some(PowerPreference::LowPower);
-    let rank = |adapter: &&wgpu::Adapter| match adapter.get_info().device_type {
-        DeviceType::IntegratedGpu if save_power => 0,
-        DeviceType::DiscreteGpu => 1,
-        DeviceType::IntegratedGpu => 2,
-        DeviceType::Other | DeviceType::VirtualGpu => 3,
-        DeviceType::Cpu => 4,
-    };
-    let wanted = variable("WGPU_ADAPTER_NAME").unwrap_or_default();
-    let matches =
-        |adapter: &&wgpu::Adapter| adapter.get_info().name.to_lowercase().contains(&wanted.to_lowercase());
-    adapters.iter().filter(matches).min_by_key(rank).cloned().ok_or_else(|| {
-        let names: Vec<String> = adapters.iter().map(|adapter| adapter.get_info().name).collect();
-        Error::NoAdapter(format!(
-            "no adapter matches WGPU_ADAPTER_NAME={wanted:?}; there are: {}",
-            names.join(", ")
-        ))
-    })
 }
