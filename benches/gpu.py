@@ -93,7 +93,9 @@ def stage_times(diffc: str, model: list[str], folder: Path) -> Iterator[dict[str
     for stage in ("text_encoder", "unet", "vae_decoder"):
         measure([diffc, "compile", *model, f"--stage={stage}", "--target=native", "-o", artifact])
         bench = [diffc, "bench", artifact, f"--stage={stage}", "--runs=3", "--profile", "--json"]
-        yield json.loads(measure(bench).output)
+        figures = json.loads(measure(bench).output)
+        figures["trusted_ms"] = json.loads(measure([*bench, "--trust-shaders"]).output)["median_ms"]
+        yield figures
 
 
 def row(name: str, figures: dict[str, Any]) -> str:
@@ -102,7 +104,7 @@ def row(name: str, figures: dict[str, Any]) -> str:
     peak = 1e6 * figures["limits"]["gflop_per_s"]
     return (
         f"| {name} | `{figures['stage']}` | `{figures['variant']}` | {figures['load_ms']:,.0f} ms "
-        f"| {figures['median_ms']:,.1f} ms "
+        f"| {figures['median_ms']:,.1f} ms | {figures['trusted_ms']:,.1f} ms "
         f"| {flops / figures['median_ms'] / peak:.0%} | {flops / busy / peak:.0%} |"
     )
 
@@ -113,8 +115,8 @@ def report(diffc: str, is_small: bool, folder: Path) -> Iterator[str]:
 
     yield "\n## Speed\n"
     yield "At batch 1 and f16. Shares are of the measured `fma` peak, by the FLOPs that are executed.\n"
-    yield "| Model | Stage | Variant | Load | Run | Share | Share in contractions |"
-    yield "|---|---|---|--:|--:|--:|--:|"
+    yield "| Model | Stage | Variant | Load | Run | Run without checks | Share | Share in contractions |"
+    yield "|---|---|---|--:|--:|--:|--:|--:|"
     models = {
         f"{name} at {size}": [str(ROOT / "examples" / file), "--random-weights=1", f"--size={size}"]
         for name, file, size in [("SD 1", "sd1.json", "512x512"), ("SDXL", "sdxl.json", "1024x1024")]

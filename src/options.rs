@@ -64,7 +64,11 @@ pub struct Options {
 impl Options {
     /// The settings that the back end takes.
     pub(crate) fn codegen(&self) -> diffc_codegen::Settings<'_> {
-        diffc_codegen::Settings { storage: self.precision.storage(), skip_passes: &self.skip_passes, file_bytes: self.shard_size.map(|mebibytes| u64::from(mebibytes.get()) << 20) }
+        diffc_codegen::Settings {
+            storage: self.precision.storage(),
+            skip_passes: &self.skip_passes,
+            file_bytes: self.shard_size.map(|mebibytes| u64::from(mebibytes.get()) << 20),
+        }
     }
 
     /// The options that the front end reads.

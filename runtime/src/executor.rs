@@ -180,8 +180,9 @@ impl Executor {
                 Ok(range(&uniforms, offset, 4 * dispatch.numbers.len().next_multiple_of(4) as u64))
             });
             let ranges = ranges.chain(numbers).collect::<Result<Vec<_>, Error>>()?;
-            let command =
-                gpu.guarded(|device| Command::new(device, &dispatch.label, pipeline, ranges, dispatch.workgroups));
+            let command = gpu.guarded(|device| {
+                Command::new(device, &dispatch.label, pipeline, ranges, dispatch.workgroups)
+            });
             let work = dispatch.effort.unwrap_or(dispatch.flops) as f64 + BYTE_COST * dispatch.bytes() as f64;
             Ok(Command { cost: command.cost + work, ..command })
         };

@@ -79,7 +79,9 @@ impl Files {
 
     pub(crate) fn read(&self, name: &str) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
-        self.open(name)?.read_to_end(&mut bytes).map_err(|error| Error::unreadable(self.path(name), error))?;
+        self.open(name)?
+            .read_to_end(&mut bytes)
+            .map_err(|error| Error::unreadable(self.path(name), error))?;
         Ok(bytes)
     }
 

@@ -121,7 +121,9 @@ impl Painting {
     /// Gives the model back, with the picture or its failure. It blocks until the painting has ended.
     pub fn finish(mut self) -> (Model, Result<Picture, Failure>) {
         self.permits = None;
-        let Some(worker) = self.worker.take() else { unreachable!("only this call and a drop take the worker") };
+        let Some(worker) = self.worker.take() else {
+            unreachable!("only this call and a drop take the worker")
+        };
         let ended = worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         self.cancel.store(false, Ordering::Relaxed);
         ended

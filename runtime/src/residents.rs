@@ -85,7 +85,8 @@ impl Residents {
         // A picture takes its stages in a cycle, so the one that was used longest ago is the next to be needed.
         // It is better to keep the largest.
         while self.bytes() > allowed {
-            let others = self.0.iter_mut().filter(|(name, other)| *name != stage && !other.weights.is_empty());
+            let others =
+                self.0.iter_mut().filter(|(name, other)| *name != stage && !other.weights.is_empty());
             let Some((_, smallest)) = others.min_by_key(|(_, other)| other.weight_bytes()) else { return };
             smallest.free();
         }

@@ -90,7 +90,12 @@ impl Stages {
     }
 
     /// Fails if the stage could not be loaded even alone.
-    pub(crate) fn admit(&mut self, artifact: &Artifact, stage: &Stage, size: &StageSize) -> Result<(), Failure> {
+    pub(crate) fn admit(
+        &mut self,
+        artifact: &Artifact,
+        stage: &Stage,
+        size: &StageSize,
+    ) -> Result<(), Failure> {
         let outcome = match self.ready(stage, size) {
             Some(executor) => self.check_ports(size, &executor.variant, &executor.plan),
             None => {
@@ -144,7 +149,13 @@ impl Stages {
         for &variant in variants {
             let plan = read_once(&mut self.plans, &variant.plan, || artifact.plan(variant))?;
             self.check_ports(size, variant, &plan)?;
-            let parts = Parts { stage, variant, bytes: plan.peak_bytes(&manifest), manifest: Arc::clone(&manifest), plan };
+            let parts = Parts {
+                stage,
+                variant,
+                bytes: plan.peak_bytes(&manifest),
+                manifest: Arc::clone(&manifest),
+                plan,
+            };
             if parts.bytes <= bytes {
                 return Ok(parts);
             }
@@ -194,11 +205,13 @@ impl Stages {
         wanted: &[(&Stage, &StageSize)],
         observer: &mut Observer<'_>,
     ) -> Result<(), Failure> {
-        for (index, &(stage, size)) in wanted.iter().enumerate() {
+        let mut room = self.budget();
+        for &(stage, size) in wanted {
+            let variants = self.chooser.runnable(&self.gpu, &artifact.index, stage, size)?;
+            let likely_bytes = self.choose(artifact, stage, size, &variants)?.bytes;
+            let Some(left) = room.checked_sub(likely_bytes) else { break };
+            room = left;
             self.executor(artifact, stage, size, observer)?;
-            if wanted[..index].iter().any(|(earlier, _)| self.residents.of(&earlier.name).weights.is_empty()) {
-                break;
-            }
         }
         Ok(())
     }

@@ -61,7 +61,8 @@ impl Surface {
                 if matches!(texture.format(), Bgra8Unorm | Bgra8UnormSrgb) {
                     rgba.iter_mut().for_each(|pixel| pixel.swap(0, 2));
                 }
-                let layout = wgpu::TexelCopyBufferLayout { bytes_per_row: Some(4 * size.0), ..Default::default() };
+                let layout =
+                    wgpu::TexelCopyBufferLayout { bytes_per_row: Some(4 * size.0), ..Default::default() };
                 let extent = wgpu::Extent3d { width: size.0, height: size.1, depth_or_array_layers: 1 };
                 let place = texture.as_image_copy();
                 gpu.guarded(|_| gpu.queue.inner.write_texture(place, rgba.as_flattened(), layout, extent));

@@ -17,7 +17,8 @@ pub(crate) fn time(gpu: &Gpu, commands: &[Command]) -> Result<Vec<[f64; 2]>, Err
             gpu.description
         )));
     }
-    let (count, period) = (2 * DISPATCHES_PER_SUBMISSION as u32, f64::from(gpu.queue.inner.get_timestamp_period()));
+    let (count, period) =
+        (2 * DISPATCHES_PER_SUBMISSION as u32, f64::from(gpu.queue.inner.get_timestamp_period()));
     let query_set = &gpu.guarded(|device| {
         device.create_query_set(&wgpu::QuerySetDescriptor {
             label: None,

@@ -24,7 +24,12 @@ pub(crate) struct Chooser {
 
 impl Chooser {
     pub(crate) fn new() -> Self {
-        Self { asked: variable(VARIANT_VARIABLE), wide_stages: BTreeSet::new(), refused_plans: BTreeSet::new(), trials: Trials::default() }
+        Self {
+            asked: variable(VARIANT_VARIABLE),
+            wide_stages: BTreeSet::new(),
+            refused_plans: BTreeSet::new(),
+            trials: Trials::default(),
+        }
     }
 
     /// The variants to try, best first: at least one. It may run their trials.

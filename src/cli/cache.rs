@@ -82,7 +82,9 @@ fn allowed_bytes() -> Result<u64> {
     let mebibytes = match given.trim() {
         "" => DEFAULT_MEBIBYTES,
         text => text.parse().map_err(|_| {
-            Failure::options(format!("{SIZE_VARIABLE} is {given:?}; set it to a whole number of MiB, such as 10240"))
+            Failure::options(format!(
+                "{SIZE_VARIABLE} is {given:?}; set it to a whole number of MiB, such as 10240"
+            ))
         })?,
     };
     Ok(mebibytes.saturating_mul(1 << 20))

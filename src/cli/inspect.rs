@@ -54,7 +54,7 @@ struct CompileSettings {
     precision: String,
     /// Of all stages together.
     download_bytes: u64,
-    /// What all stages hold together, and what the largest holds, which is the least budget that runs them.
+    /// What all stages hold together, and what the largest holds, in the variants that are shown.
     memory_bytes: u64,
     least_memory_bytes: u64,
 }
@@ -169,7 +169,11 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
             download_bytes: manifest.shard_bytes(),
             weight_bytes: plan.weight_bytes(&manifest),
             // The release of format 1 left out a few small buffers, and its artifacts keep their figures.
-            activation_bytes: if variant.memory.is_some() { plan.working_bytes() } else { plan.activation_bytes() },
+            activation_bytes: if variant.memory.is_some() {
+                plan.working_bytes()
+            } else {
+                plan.activation_bytes()
+            },
             memory_bytes: plan.peak_bytes(&manifest),
             kernels: with_kernels.then(|| profile::modelled(&plan)),
         });
@@ -195,7 +199,13 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
     Ok(Summary {
         architecture: index.architecture,
         reason: None,
-        compiled: Some(CompileSettings { target: index.target, precision: index.precision, download_bytes, memory_bytes, least_memory_bytes }),
+        compiled: Some(CompileSettings {
+            target: index.target,
+            precision: index.precision,
+            download_bytes,
+            memory_bytes,
+            least_memory_bytes,
+        }),
         stages,
         assumptions: index.assumptions,
         unused: index.unused,
@@ -214,7 +224,10 @@ impl Summary {
         if let Some(compiled) = &self.compiled {
             lines.push(format!("  {:<13}{}", "download", HumanBytes(compiled.download_bytes)));
             let (all, least) = (HumanBytes(compiled.memory_bytes), HumanBytes(compiled.least_memory_bytes));
-            lines.push(format!("  {:<13}{all} with every stage loaded, and {least} with one at a time", "memory"));
+            lines.push(format!(
+                "  {:<13}{all} with every stage loaded, and {least} with one at a time",
+                "memory"
+            ));
         }
         for stage in &self.stages {
             let mut rows = vec![

@@ -66,5 +66,9 @@ fn link_shard(shard: &Shard, from: &Path, into: &Path) -> io::Result<()> {
             length => hasher.update(&chunk[..length]),
         }
     }
-    if Some(hex(&hasher.finalize())) == shard.sha256 { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+    if Some(hex(&hasher.finalize())) == shard.sha256 {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::InvalidData.into())
+    }
 }

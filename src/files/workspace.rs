@@ -96,7 +96,10 @@ fn while_held(attempts: usize, mut action: impl FnMut() -> io::Result<()>) -> io
     const IN_USE: i32 = 32;
     for _ in 1..attempts {
         match action() {
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied || error.raw_os_error() == Some(IN_USE) => {
+            Err(error)
+                if error.kind() == io::ErrorKind::PermissionDenied
+                    || error.raw_os_error() == Some(IN_USE) =>
+            {
                 std::thread::sleep(Duration::from_millis(100));
             }
             outcome => return outcome,
@@ -233,9 +236,11 @@ mod tests {
     #[test]
     fn only_a_refusal_that_may_pass_is_tried_again() {
         use io::ErrorKind::{NotFound, PermissionDenied};
-        for (failures, expected_calls, succeeds) in
-            [(&[PermissionDenied; 2][..], 3, true), (&[PermissionDenied; 3], 3, false), (&[NotFound], 1, false)]
-        {
+        for (failures, expected_calls, succeeds) in [
+            (&[PermissionDenied; 2][..], 3, true),
+            (&[PermissionDenied; 3], 3, false),
+            (&[NotFound], 1, false),
+        ] {
             let mut calls = 0;
             let outcome = while_held(3, || {
                 calls += 1;

@@ -8,7 +8,11 @@ mod bad_input;
 mod cache;
 #[path = "../released/clients/client.rs"]
 mod client;
+#[cfg(target_os = "linux")]
+mod driver;
+mod embedding;
 mod failures;
+mod hosting;
 #[cfg(feature = "hub")]
 mod hub;
 mod inputs;

@@ -27,8 +27,11 @@ fn a_native_step() {
 }
 
 #[test]
-fn a_portable_step() {
-    check_step("--precision f32", "", 1e-4);
+fn a_portable_step_from_small_files() {
+    let sandbox = sandbox();
+    sandbox.ok(&format!("compile {MODEL} --precision f32 --shard-size 3 -o out"));
+    assert!(sandbox.tree("out").values().all(|bytes| bytes.len() <= 3 << 20));
+    assert!(sandbox.step_error("out", "real-ddpm") < 1e-4);
 }
 
 #[test]

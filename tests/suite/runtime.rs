@@ -12,7 +12,7 @@ use crate::support::{
     Sandbox, cases, description, encode, in_repository, read_png, reference, seed, unet_config, weights,
 };
 
-fn model(sandbox: &Sandbox) -> Model {
+pub(crate) fn model(sandbox: &Sandbox) -> Model {
     sandbox.write("model.json", description("one-level", &json!({})));
     let mut options = Options::default();
     options.weights = Weights::Random(seed());
@@ -23,7 +23,7 @@ fn model(sandbox: &Sandbox) -> Model {
     Model::load(sandbox.path("out")).unwrap()
 }
 
-fn settings() -> Settings {
+pub(crate) fn settings() -> Settings {
     Settings::default().seed(3).sampler(Sampler::Ddpm).steps(cases()["steps"].as_u64().unwrap() as u32)
 }
 
@@ -81,6 +81,7 @@ fn an_apps_own_device_paints_and_hears_of_no_error() {
     let paint = || Model::with_device(sandbox.path("out"), &device, &queue)?.generate(&settings());
     assert!(paint().unwrap().pixels.iter().zip(expected.pixels).all(|(a, b)| a.abs_diff(b) <= 1));
 
+    sandbox.unseal("out");
     let replace_update = |shader: &str| {
         for file in
             sandbox.tree("out").keys().filter(|file| file.to_str().unwrap().contains("sampler_update"))
@@ -107,7 +108,7 @@ fn trusted_shaders_paint_the_same() {
 }
 
 #[test]
-fn a_lost_device_is_an_error_and_loading_again_works() {
+fn a_lost_device_is_an_error_and_the_next_call_recovers() {
     let sandbox = Sandbox::new();
     let mut model = model(&sandbox);
     let expected = model.generate(&settings()).unwrap();
@@ -117,8 +118,7 @@ fn a_lost_device_is_an_error_and_loading_again_works() {
         ControlFlow::Continue(())
     });
     assert!(matches!(outcome, Err(Error::Device(_))), "{outcome:?}");
-    assert!(matches!(model.generate(&settings()), Err(Error::Device(_))));
-    assert_eq!(Model::load(sandbox.path("out")).unwrap().generate(&settings()).unwrap(), expected);
+    assert_eq!(model.generate(&settings()).unwrap(), expected);
 }
 
 #[test]

@@ -91,6 +91,25 @@ impl Sandbox {
         self.write(name, document.to_string());
     }
 
+    /// Lets a test edit an artifact's text files. As in format 1, they then have no hashes, and each shader is
+    /// read from its own file.
+    pub(crate) fn unseal(&self, artifact: &str) {
+        let remove = |object: &mut Value, key: &str| drop(object.as_object_mut().map(|own| own.remove(key)));
+        self.edit_json(&format!("{artifact}/artifact.json"), |index| {
+            for stage in index["stages"].as_array_mut().unwrap() {
+                remove(stage, "pack_sha256");
+                for size in stage["sizes"].as_array_mut().unwrap() {
+                    for variant in size["variants"].as_array_mut().unwrap() {
+                        remove(variant, "plan_sha256");
+                        remove(&mut variant["trial"], "bundles");
+                        let plan = format!("{artifact}/{}", variant["plan"].as_str().unwrap());
+                        self.edit_json(&plan, |plan| remove(plan, "bundles"));
+                    }
+                }
+            }
+        });
+    }
+
     /// Every file under a folder, by relative path. Folders are listed as empty files.
     pub(crate) fn tree(&self, name: &str) -> BTreeMap<PathBuf, Vec<u8>> {
         let (root, mut files) = (self.path(name), BTreeMap::new());
@@ -106,6 +125,11 @@ impl Sandbox {
     pub(crate) fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_diffc"));
         command.args(arguments.split(' ').map(|argument| argument.replace('␣', " ")));
+        self.within(command)
+    }
+
+    /// Has any command run in the sandbox, with its variables.
+    pub(crate) fn within(&self, mut command: Command) -> Command {
         command
             .current_dir(self.folder.path())
             .env("DIFFC_CACHE", self.path("cache"))
@@ -249,6 +273,13 @@ pub(crate) fn read_png(path: &Path) -> (png::Info<'static>, Vec<u8>) {
     let mut pixels = vec![0; reader.output_buffer_size().unwrap()];
     reader.next_frame(&mut pixels).unwrap();
     (reader.info().clone(), pixels)
+}
+
+/// Two right pictures differ only in how they were rounded.
+#[track_caller]
+pub(crate) fn assert_within_a_level(actual: &[u8], expected: &[u8]) {
+    assert_eq!(actual.len(), expected.len());
+    assert!(actual.iter().zip(expected).all(|(a, b)| a.abs_diff(*b) <= 1));
 }
 
 /// The peak signal-to-noise ratio of two pictures, in decibels.

@@ -34,6 +34,7 @@ fn edit_variants(sandbox: &Sandbox, artifact: &str, edit: impl FnOnce(&mut Vec<V
 /// first two need a feature that every adapter has.
 fn with_three_variants() -> Sandbox {
     let sandbox = Sandbox::with_tiny_artifact();
+    sandbox.unseal("tiny");
     edit_variants(&sandbox, "tiny", |variants| {
         let hardware = variants.iter().find(|variant| variant["name"] == "hardware").unwrap().clone();
         let plan = sandbox.json(&format!("tiny/{}", hardware["plan"].as_str().unwrap()));

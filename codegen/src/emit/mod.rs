@@ -27,7 +27,9 @@ mod variants;
 pub mod web;
 
 use diffc_ir::DType;
-use diffc_runtime::internal::{self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize, text_sha256};
+use diffc_runtime::internal::{
+    self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize, text_sha256,
+};
 
 pub(crate) use self::bounded::Bounded;
 pub use self::json::to_json_text;

@@ -77,7 +77,8 @@ impl Shaders {
         const END: &str = "\n}\n";
         let mut texts: Vec<String> = Vec::new();
         for file in files {
-            let field = format!("{}: {}", Value::from(file.as_str()), Value::from(self.sources[file].as_str()));
+            let field =
+                format!("{}: {}", Value::from(file.as_str()), Value::from(self.sources[file].as_str()));
             match texts.last_mut() {
                 Some(text) if text.len() + 2 + field.len() + END.len() <= self.bundle_bytes => {
                     *text += &format!(",\n{field}");

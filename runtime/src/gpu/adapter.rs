@@ -5,7 +5,10 @@ use wgpu::{DeviceType, Features, PowerPreference};
 use super::variable;
 use crate::Error;
 
-pub(super) fn open_device(adapter: &wgpu::Adapter, with_matrices: bool) -> Result<(wgpu::Device, wgpu::Queue), Error> {
+pub(super) fn open_device(
+    adapter: &wgpu::Adapter,
+    with_matrices: bool,
+) -> Result<(wgpu::Device, wgpu::Queue), Error> {
     let mut wanted =
         Features::SUBGROUP | Features::SHADER_F16 | Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE;
     let mut experimental_features = wgpu::ExperimentalFeatures::disabled();

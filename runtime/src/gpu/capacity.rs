@@ -21,7 +21,10 @@ pub(super) fn of_device(device: &wgpu::Device) -> Option<u64> {
     // SAFETY: the handles are live for as long as the guard is, and the call only reads from them.
     let memory = unsafe {
         let vulkan = device.as_hal::<wgpu::hal::api::Vulkan>()?;
-        vulkan.shared_instance().raw_instance().get_physical_device_memory_properties(vulkan.raw_physical_device())
+        vulkan
+            .shared_instance()
+            .raw_instance()
+            .get_physical_device_memory_properties(vulkan.raw_physical_device())
     };
     let heaps = memory.memory_heaps_as_slice().iter();
     if device.adapter_info().device_type == wgpu::DeviceType::DiscreteGpu {

@@ -43,7 +43,9 @@ pub struct Gpu {
 
 #[derive(Clone, Copy)]
 enum Origin {
-    Opened { with_matrices: bool },
+    Opened {
+        with_matrices: bool,
+    },
     /// The device is an app's, so diffc cannot open another in its place.
     Given,
 }

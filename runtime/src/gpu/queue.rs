@@ -77,8 +77,13 @@ impl Mark {
 
 impl Queue {
     pub(super) fn new(device: &wgpu::Device, inner: wgpu::Queue, faults: &Arc<Faults>) -> Self {
-        let state =
-            State { tally: None, count: 0, in_flight: VecDeque::new(), last_end: Instant::now(), pace: Pace::new() };
+        let state = State {
+            tally: None,
+            count: 0,
+            in_flight: VecDeque::new(),
+            last_end: Instant::now(),
+            pace: Pace::new(),
+        };
         let faults = Arc::clone(faults);
         Self { inner, device: device.clone(), faults, cancel: Arc::default(), state: Mutex::new(state) }
     }
@@ -273,7 +278,8 @@ impl Tally {
             usage: wgpu::BufferUsages::STORAGE | wgpu::BufferUsages::COPY_SRC | wgpu::BufferUsages::COPY_DST,
             mapped_at_creation: false,
         });
-        let command = Command::new(device, "tally", &pipeline, [buffer.as_entire_buffer_binding()], [1, 1, 1]);
+        let command =
+            Command::new(device, "tally", &pipeline, [buffer.as_entire_buffer_binding()], [1, 1, 1]);
         Self { buffer, command }
     }
 }

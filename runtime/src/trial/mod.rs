@@ -84,7 +84,13 @@ impl Trials {
         Ok(ranked)
     }
 
-    fn verdicts(&mut self, gpu: &Gpu, artifact: &Artifact, trials: &[&Trial], make_room: MakeRoom<'_>) -> Result<Vec<Verdict>, Error> {
+    fn verdicts(
+        &mut self,
+        gpu: &Gpu,
+        artifact: &Artifact,
+        trials: &[&Trial],
+        make_room: MakeRoom<'_>,
+    ) -> Result<Vec<Verdict>, Error> {
         let mut entrants = Vec::new();
         for &trial in trials {
             if !is_possible(trial) {

@@ -168,7 +168,11 @@ impl Tile {
             return row_tiles;
         }
         let is_staged = schedule.stage_depth(problem).is_some();
-        if is_staged && quad_tiles > BLOCK_TILES && row_tiles.is_multiple_of(BLOCK_TILES) { BLOCK_TILES } else { 1 }
+        if is_staged && quad_tiles > BLOCK_TILES && row_tiles.is_multiple_of(BLOCK_TILES) {
+            BLOCK_TILES
+        } else {
+            1
+        }
     }
 
     /// Whether each row's terms are summed too, which integer sums need to correct for the zero points.
