@@ -33,6 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             | wgpu::TextureUsages::COPY_SRC
             | wgpu::TextureUsages::TEXTURE_BINDING,
         view_formats: &[],
+        texture_binding_view_dimension: None,
     });
 
     let model = Model::with_device(artifact, &device, &queue)?;

@@ -121,9 +121,9 @@ unsafe extern "system" fn vkGetInstanceProcAddr(
     instance: vk::Instance,
     name: *const c_char,
 ) -> vk::PFN_vkVoidFunction {
-    // SAFETY: the arguments are the loader's, and there is a next layer once there is an instance.
+    let is_created = state().next.contains_key("vkCreateInstance");
+    // SAFETY: the arguments are the loader's, and the next layer is known once there is an instance.
     unsafe {
-        let is_created = instance != vk::Instance::null();
         let find = is_created.then(|| next::<vk::PFN_vkGetInstanceProcAddr>("vkGetInstanceProcAddr"));
         intercept(name, find.and_then(|find| find(instance, name)))
     }

@@ -51,7 +51,7 @@ fn a_model_paints_from_memory_and_names_a_file_that_is_lacking_or_cut() {
     let mut files = files(&sandbox);
     assert_within_a_level(&paint(files.clone()).unwrap().pixels, &diffusers_picture());
 
-    let shard = files.iter().position(|(name, _)| name.ends_with(".bin")).unwrap();
+    let shard = files.iter().position(|(name, _)| name.contains("/stage-")).unwrap();
     let name = files[shard].0.clone();
     files[shard].1.pop();
     assert!(paint(files.clone()).unwrap_err().to_string().contains(&name));
@@ -145,12 +145,12 @@ fn another_size_or_guidance_uploads_no_weight_and_going_back_reads_nothing() {
     let take = || std::mem::take(&mut *opened.lock().unwrap());
 
     model.prepare(&first, |_| ControlFlow::Continue(())).unwrap();
-    assert_eq!(take().iter().filter(|name| name.ends_with(".bin")).count(), 3);
+    assert_eq!(take().iter().filter(|name| name.contains("/stage-")).count(), 3);
     for settings in &others {
         model.generate(settings).unwrap();
     }
     let names = take();
-    assert!(!names.is_empty() && !names.iter().any(|name| name.ends_with(".bin")), "{names:?}");
+    assert!(!names.is_empty() && !names.iter().any(|name| name.contains("/stage-")), "{names:?}");
 
     model.generate(&others[0]).unwrap();
     let picture = model.generate(&first).unwrap();
@@ -169,6 +169,6 @@ fn a_limit_that_cannot_be_kept_is_refused_before_any_weight_is_read() {
     let failure = model.paint(&Settings::default(), |_| ControlFlow::Continue(()), None).unwrap_err();
     assert_eq!(failure.limit, Some(least * 9 / 10));
     assert!(failure.needed > failure.limit && failure.needed <= Some(least), "{failure:?}");
-    assert!(!opened.lock().unwrap().iter().any(|name| name.ends_with(".bin")));
+    assert!(!opened.lock().unwrap().iter().any(|name| name.contains("/stage-")));
     assert_eq!(model.memory_in_use(), 0);
 }

@@ -53,10 +53,10 @@ fn a_site_paints_without_the_files_that_are_for_tools() {
 fn a_stale_file_never_paints() {
     let mut sandbox = Sandbox::with_tiny_artifact();
     sandbox.set("DIFFC_VARIANT", "hardware");
-    let plan = sandbox.json("tiny/unet/plan.hardware.json");
+    let plan = sandbox.json("tiny/unet/plan-6x4.hardware.json");
     // Each change leaves a file that would still load.
     for (file, old, new) in [
-        ("unet/plan.hardware.json", "\"workgroups\"", " \"workgroups\""),
+        ("unet/plan-6x4.hardware.json", "\"workgroups\"", " \"workgroups\""),
         ("unet/manifest.json", "\"offset\"", " \"offset\""),
         (plan["bundles"][0]["file"].as_str().unwrap(), " + ", " - "),
     ] {
