@@ -35,7 +35,8 @@ export type Fetch = (url: string, init: RequestInit) => Promise<Response>;
 /** `GPUDevice` and `GPUTexture`, in a project that has WebGPU's types. These declarations do not need them. */
 export type Device = Instance<"GPUDevice">;
 export type Texture = Instance<"GPUTexture">;
-type Instance<Name extends string> = typeof globalThis extends Record<Name, { prototype: infer T }> ? T : unknown;
+type Instance<Name extends string> =
+  typeof globalThis extends Record<Name, { prototype: infer T }> ? T : unknown;
 
 /** What decides which stages and shaders a picture needs. What is not set is the artifact's default. */
 export interface Preparation {

@@ -73,7 +73,8 @@ export class Artifact {
     const send = options.fetch ?? fetch;
     const stored = await download(send, { url: `${new URL(INDEX_FILE, folder)}` }, signal, async (data) => {
       const index = await new Response(data).json().catch(() => {});
-      if (index?.format !== "diffc-artifact") fail("not-an-artifact", "it is not a model that diffc compiled");
+      if (index?.format !== "diffc-artifact")
+        fail("not-an-artifact", "it is not a model that diffc compiled");
       return index;
     });
     const index = checkedIndex(stored);
@@ -141,13 +142,16 @@ export class Artifact {
     const parts = await Promise.all(bundles.map(({ file, sha256 }) => this.#read(file, sha256, signal)));
     const bundled = Object.assign({}, ...parts);
     /** A device accepts a module without an entry point, and its later failure would look like the driver's. @param {string} code */
-    const checkWhole = (code) => (/@compute[\s\S]*\}/.test(code) ? code : fail("damaged", "it is empty or cut short"));
+    const checkWhole = (code) =>
+      /@compute[\s\S]*\}/.test(code) ? code : fail("damaged", "it is empty or cut short");
     return async (file, signal) => bundled[file] ?? this.#read(file, undefined, signal, checkWhole);
   }
 
   /** @param {Tokenizer} tokenizer @param {AbortSignal} signal */
   async table({ file, sha256 }, signal) {
-    const data = await download(this.send, { url: this.url(file), sha256 }, signal, (data) => checkHash(data, sha256));
+    const data = await download(this.send, { url: this.url(file), sha256 }, signal, (data) =>
+      checkHash(data, sha256),
+    );
     return new Uint32Array(data.slice().buffer);
   }
 

@@ -20,10 +20,13 @@ const MOST_GIBIBYTES = 16;
 /** The caller's budget, or else a guess. @param {number} [maxMemory] @returns {Budget} */
 export function chooseBudget(maxMemory) {
   if (maxMemory !== undefined) {
-    if (!(maxMemory > 0)) refuse(`The maxMemory is ${maxMemory}. It must be above 0.`, { setting: "maxMemory" });
+    if (!(maxMemory > 0))
+      refuse(`The maxMemory is ${maxMemory}. It must be above 0.`, { setting: "maxMemory" });
     return { bytes: Number(maxMemory), isFirm: true };
   }
-  const { userAgent, deviceMemory = USUAL_GIBIBYTES } = /** @type {Navigator & { deviceMemory?: number }} */ (navigator);
+  const { userAgent, deviceMemory = USUAL_GIBIBYTES } = /** @type {Navigator & { deviceMemory?: number }} */ (
+    navigator
+  );
   if (/iPhone/.test(userAgent)) return { bytes: IPHONE_BYTES, isFirm: true };
   return { bytes: Math.min(deviceMemory, MOST_GIBIBYTES) * 2 ** 29, isFirm: false };
 }

@@ -114,14 +114,17 @@ export async function download(send, wanted, signal, accept) {
 function failure(url, error, isWrong) {
   // A browser tells a script nothing more about a refusal by CORS than about a server that is down.
   const mayBeCors = error instanceof TypeError && new URL(url).origin !== globalThis.origin;
-  const hint = mayBeCors ? " If the server is up, CORS is the cause: it must send Access-Control-Allow-Origin." : "";
+  const hint = mayBeCors
+    ? " If the server is up, CORS is the cause: it must send Access-Control-Allow-Origin."
+    : "";
   const code = error instanceof DiffcError ? error.code : isWrong ? "damaged" : "download";
   return new DiffcError(code, `${url} could not be loaded: ${error?.message}.${hint}`);
 }
 
 /** Gives the data back if it has this hash. @param {Bytes} data @param {string} [sha256] */
 export async function checkHash(data, sha256) {
-  if ((await hashOf(data)) !== sha256) fail("damaged", "it does not match its SHA-256, so it is stale or damaged");
+  if ((await hashOf(data)) !== sha256)
+    fail("damaged", "it does not match its SHA-256, so it is stale or damaged");
   return data;
 }
 

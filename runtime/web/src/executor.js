@@ -19,7 +19,8 @@ export const weightsOf = (dispatches) =>
   new Set(dispatches.flatMap(({ bindings }) => bindings.flatMap(({ weight }) => weight ?? [])));
 
 /** The derived weights that a stage lacks. @param {Plan} plan @param {Resident} resident */
-export const lackingDerived = ({ derived = [] }, { weights }) => derived.filter(({ weight }) => !weights.has(weight));
+export const lackingDerived = ({ derived = [] }, { weights }) =>
+  derived.filter(({ weight }) => !weights.has(weight));
 
 /** The weights that a plan keeps, and the sources of some that are derived. @param {Plan} plan @param {{ dispatch: Dispatch }[]} derived */
 export const neededWeights = (plan, derived) =>
@@ -110,7 +111,11 @@ export class Executor {
       const ranges = bindings.map((region) => this.#range(region));
       const cost = LAUNCH_COST + effort + BYTE_COST * sum(ranges.map(({ size }) => size));
       if (numbers) {
-        ranges.push({ buffer: uniforms, offset: places.get(`${numbers}`), size: 16 * Math.ceil(numbers.length / 4) });
+        ranges.push({
+          buffer: uniforms,
+          offset: places.get(`${numbers}`),
+          size: 16 * Math.ceil(numbers.length / 4),
+        });
       }
       return gpu.command(compiled, ranges, workgroups, cost);
     });
@@ -119,7 +124,9 @@ export class Executor {
   /** @param {Region} region */
   #range(region) {
     const buffer =
-      region?.weight === undefined ? this.buffers[region?.buffer ?? -1] : this.#resident.weights.get(region.weight);
+      region?.weight === undefined
+        ? this.buffers[region?.buffer ?? -1]
+        : this.#resident.weights.get(region.weight);
     return buffer && region.offset + region.bytes <= buffer.size
       ? { buffer, offset: region.offset, size: region.bytes }
       : damaged(this.variant.plan, "points outside its buffers");

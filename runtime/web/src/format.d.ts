@@ -13,6 +13,7 @@ export interface Stage {
   name: string;
   internal?: boolean;
   pack: string;
+  pack_sha256?: string;
   sizes: StageSize[];
 }
 
@@ -38,6 +39,8 @@ export interface Variant {
   tuned_for: "hardware" | "software";
   needs: { features: string[]; subgroup_size: number | null; limits: Record<string, number> };
   plan: string;
+  plan_sha256?: string;
+  memory?: number;
   former_names?: string[];
   may_overflow?: boolean;
   trial?: Trial;
@@ -45,6 +48,7 @@ export interface Variant {
 
 export interface Trial {
   shader: string;
+  bundles?: Bundle[];
   workgroups: [number, number, number];
   buffers: TrialBuffer[];
   expected: number;
@@ -71,6 +75,7 @@ export interface PackedTensor {
 export interface Plan {
   buffers: number[];
   pipelines: string[];
+  bundles?: Bundle[];
   enable?: string[];
   inputs: Record<string, Region>;
   outputs: Record<string, Region>;
@@ -80,6 +85,11 @@ export interface Plan {
   sampler: (Record<SamplerRegion, Region> & { update: Dispatch[] }) | null;
 }
 
+export interface Bundle {
+  file: string;
+  sha256: string;
+}
+
 type SamplerRegion = "coefficients" | "state" | "noise" | "history" | "edit" | "fault";
 
 export interface Dispatch {
@@ -87,6 +97,7 @@ export interface Dispatch {
   pipeline: number;
   workgroups: [number, number, number];
   flops?: number;
+  effort?: number;
   bindings: Region[];
   numbers?: number[];
 }

@@ -83,7 +83,8 @@ export class Gpu {
 
   /** @param {LoadOptions} options @param {number} submissionMs */
   static async open(options, submissionMs) {
-    if (options.device) return new Gpu(options.device, options.device.adapterInfo ?? {}, options, submissionMs);
+    if (options.device)
+      return new Gpu(options.device, options.device.adapterInfo ?? {}, options, submissionMs);
     const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
     if (!adapter) {
       throw new DiffcError(

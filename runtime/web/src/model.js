@@ -182,7 +182,9 @@ class Model {
 
   /** @param {api.Settings} [settings] */
   async generateTexture(settings) {
-    const device = this.#options.device ?? refuse("A texture needs your own device. Give it to load.", { setting: "device" });
+    const device =
+      this.#options.device ??
+      refuse("A texture needs your own device. Give it to load.", { setting: "device" });
     const { data, width, height } = await this.generate(settings);
     const { COPY_SRC, COPY_DST, TEXTURE_BINDING, RENDER_ATTACHMENT } = GPUTextureUsage;
     const usage = COPY_SRC | COPY_DST | TEXTURE_BINDING | RENDER_ATTACHMENT;

@@ -18,7 +18,10 @@ export async function completePipelines(gpu, artifact, plan, pipelines, signal) 
   const directives = (plan.enable ?? []).map((extension) => `enable ${extension};\n`).join("");
   const readShader = await artifact.shaders(plan, signal);
   await inPool(lacking, SHADERS_AT_ONCE, signal, async (file, _, signal) => {
-    pipelines.set(file, await createPipeline(gpu, file, directives + (await readShader(file, signal)), signal));
+    pipelines.set(
+      file,
+      await createPipeline(gpu, file, directives + (await readShader(file, signal)), signal),
+    );
   });
 }
 

@@ -63,7 +63,12 @@ export class Queue {
     this.#tally = gpu.buffer("tally", TALLY_BYTES, GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC);
     const module = device.createShaderModule({ code: TALLY_SHADER });
     const pipeline = device.createComputePipeline({ layout: "auto", compute: { module } });
-    this.#raise = gpu.command(pipeline, [{ buffer: this.#tally, offset: 0, size: TALLY_BYTES }], [1, 1, 1], 0);
+    this.#raise = gpu.command(
+      pipeline,
+      [{ buffer: this.#tally, offset: 0, size: TALLY_BYTES }],
+      [1, 1, 1],
+      0,
+    );
   }
 
   free() {
@@ -81,7 +86,10 @@ export class Queue {
 
   /** Submits commands, and returns while the last of them are in flight. @param {Command[]} commands @param {AbortSignal} signal */
   async run(commands, signal) {
-    const windowMs = Math.min(Math.max(WAITS_PER_WINDOW * this.#waitMs, SHORTEST_WINDOW_MS), LONGEST_WINDOW_MS);
+    const windowMs = Math.min(
+      Math.max(WAITS_PER_WINDOW * this.#waitMs, SHORTEST_WINDOW_MS),
+      LONGEST_WINDOW_MS,
+    );
     for (let next = 0; next < commands.length; ) {
       signal.throwIfAborted();
       const rate = this.#cost / this.#ms;
@@ -145,7 +153,10 @@ export class Queue {
   async read(ranges, readback, signal) {
     let filled = 0;
     this.submit([], (encoder) => {
-      for (const { buffer, offset, size } of [...ranges, { buffer: this.#tally, offset: 0, size: TALLY_BYTES }]) {
+      for (const { buffer, offset, size } of [
+        ...ranges,
+        { buffer: this.#tally, offset: 0, size: TALLY_BYTES },
+      ]) {
         encoder.copyBufferToBuffer(buffer, offset, readback, filled, size);
         filled += size;
       }

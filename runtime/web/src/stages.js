@@ -94,7 +94,8 @@ export class Stages {
     const needs = [];
     for (const [stage, size] of wanted) {
       const variants = this.#runnable(stage, size);
-      for (const variant of variants) variant.memory ??= await boundMemory(this.artifact, stage, variant, signal);
+      for (const variant of variants)
+        variant.memory ??= await boundMemory(this.artifact, stage, variant, signal);
       const least = Math.min(...variants.map(memoryOf));
       needs.push({ stage, size, likely: memoryOf(this.#fitting(variants)), least });
     }
@@ -203,7 +204,15 @@ export class Stages {
       if (!wanted.size) return;
       call.expect([stage]);
       try {
-        await uploadWeights(gpu, artifact, stage, wanted, weights, (shard, bytes) => call.arrive(shard, bytes), signal);
+        await uploadWeights(
+          gpu,
+          artifact,
+          stage,
+          wanted,
+          weights,
+          (shard, bytes) => call.arrive(shard, bytes),
+          signal,
+        );
       } catch (error) {
         resident.dropWeights((name) => wanted.has(name));
         throw error;
