@@ -45,6 +45,8 @@ pub const MODULES: &[(&str, &str)] = modules![
     "src/variants.js",
     "src/weights.js",
 ];
+/// The names of the properties that the minifier may shorten, with white space between them. `#` starts a comment.
+pub const INTERNAL_PROPERTIES: &str = include_str!("../web/internal-properties.txt");
 /// The page, which names `page.css` and `page.js`.
 pub const PAGE: &str = include_str!("../web/page/index.html");
 /// The page's style.

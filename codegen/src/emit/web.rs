@@ -13,9 +13,9 @@ use std::path::Path;
 
 use diffc_runtime::internal::Index;
 use diffc_runtime::internal::recipe::{Action, Process, Recipe};
-use diffc_runtime::internal::web::{MODULES, PAGE, STYLE};
+use diffc_runtime::internal::web::{INTERNAL_PROPERTIES, MODULES, PAGE, STYLE};
 
-use super::minify::{declared_name, minify};
+use super::minify::minify;
 use crate::{Folder, Result};
 
 /// The browser runtime's file in an artifact.
@@ -44,7 +44,7 @@ pub(super) fn write(folder: &dyn Folder, index: &Index) -> Result<()> {
     let version = env!("CARGO_PKG_VERSION");
     let heading = format!("{RUNTIME_MARK}{version}: the browser runtime, under the MIT licence.");
     let needed = index.recipe.as_ref().map(needed_modules).unwrap_or_default();
-    let runtime = minify(&link(RUNTIME_ENTRY, &needed), &EXPORTS);
+    let runtime = minify(&link(RUNTIME_ENTRY, &needed), &EXPORTS, &internal_properties());
     let exports = EXPORTS.join(", ");
     folder.write_file(RUNTIME_FILE, format!("{heading}\n{runtime}\nexport {{ {exports} }};\n").as_bytes())?;
 
@@ -63,6 +63,14 @@ pub fn is_own_page(path: &Path) -> bool {
 /// Whether a script is diffc's browser runtime.
 pub fn is_own_runtime(path: &Path) -> bool {
     std::fs::read_to_string(path).is_ok_and(|text| text.starts_with(RUNTIME_MARK))
+}
+
+fn internal_properties() -> Vec<&'static str> {
+    INTERNAL_PROPERTIES
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .flat_map(str::split_whitespace)
+        .collect()
 }
 
 /// The optional modules that some request to a recipe may use.
@@ -180,6 +188,16 @@ fn resolve(importer: &str, relative_path: &str) -> String {
         }
     }
     segments.join("/")
+}
+
+/// The name that a line declares, if it starts with a declaration.
+fn declared_name(line: &str) -> Option<&str> {
+    for keyword in ["const ", "let ", "class ", "function ", "async function "] {
+        if let Some(rest) = line.strip_prefix(keyword) {
+            return rest.split([' ', '(', ';']).next();
+        }
+    }
+    None
 }
 
 fn is_blank_or_comment(text: &str) -> bool {

@@ -1,0 +1,92 @@
+//! Spells some statements and expressions in fewer tokens. Each function gives the texts of the new code, among
+//! which a token that goes is empty.
+
+use super::scopes::find_scopes;
+use super::tokens::{Role, Tokens};
+
+fn texts_of(tokens: &Tokens<'_>) -> Vec<String> {
+    tokens.0.iter().map(|token| token.text.to_owned()).collect()
+}
+
+/// Puts each top-level constant that is a string, or is made of numbers alone, in the place of its name.
+pub(super) fn inline_constants(tokens: &Tokens<'_>, kept: &[&str]) -> Vec<String> {
+    let declared: Vec<&str> = find_scopes(tokens).into_iter().flat_map(|scope| scope.variables).collect();
+    let mut texts = texts_of(tokens);
+    for keyword in tokens.siblings_from(0).filter(|&index| tokens.text(index) == "const") {
+        let name = tokens.text(keyword + 1);
+        let Some((value, semicolon)) = literal_after(tokens, keyword + 2) else { continue };
+        let uses: Vec<usize> = (0..texts.len())
+            .filter(|&index| tokens.text(index) == name && tokens.role(index) != Some(Role::Property))
+            .collect();
+        let is_only_an_operand =
+            |&index: &usize| tokens.role(index) == Some(Role::Variable) && tokens.text(index + 1) != ".";
+        let is_declared_once = declared.iter().filter(|other| **other == name).count() == 1;
+        if is_declared_once && !kept.contains(&name) && uses.iter().all(is_only_an_operand) {
+            for index in uses {
+                texts[index] = value.clone();
+            }
+            texts[keyword..=semicolon].fill(String::new());
+        }
+    }
+    texts
+}
+
+/// The literal that an equals sign assigns, as one operand, and the index of the semicolon after it.
+fn literal_after(tokens: &Tokens<'_>, equals: usize) -> Option<(String, usize)> {
+    let semicolon = tokens.siblings_from(equals).find(|&index| tokens.text(index) == ";")?;
+    let is_number = |text: &str| text.starts_with(|first: char| first.is_ascii_digit());
+    let parts: Vec<&str> = (equals + 1..semicolon).map(|index| tokens.text(index)).collect();
+    let is_arithmetic = parts.iter().all(|part| is_number(part) || ["*", "/", "<"].contains(part));
+    match parts[..] {
+        _ if tokens.text(equals) != "=" => None,
+        [part] if is_number(part) || part.starts_with('"') => Some((part.to_owned(), semicolon)),
+        _ => is_arithmetic.then(|| (format!("({})", parts.concat()), semicolon)),
+    }
+}
+
+/// Puts the top-level functions first, where JavaScript takes them to be anyway. The declarations between them can
+/// then be joined.
+pub(super) fn hoist_functions(tokens: &Tokens<'_>) -> Vec<String> {
+    let mut others = texts_of(tokens);
+    let mut functions = Vec::new();
+    for keyword in tokens.siblings_from(0).filter(|&index| tokens.text(index) == "function") {
+        let start = keyword - usize::from(tokens.before(keyword, 1) == "async");
+        let starts_a_statement = ["", ";", "}"].contains(&tokens.before(start, 1));
+        if starts_a_statement
+            && let Some(end) = tokens.siblings_from(keyword).find(|&at| tokens.text(at) == "}")
+        {
+            functions.extend(others[start..=end].iter_mut().map(std::mem::take));
+        }
+    }
+    [functions, others].concat()
+}
+
+/// Joins declarations that follow each other, and drops the signs that change nothing.
+pub(super) fn tighten(tokens: &Tokens<'_>) -> Vec<String> {
+    let is_keyword =
+        |index| ["const", "let"].contains(&tokens.text(index)) && tokens.role(index) == Some(Role::Variable);
+    let mut texts = texts_of(tokens);
+    for index in 0..texts.len() {
+        if is_keyword(index) {
+            if !texts[index].is_empty() {
+                texts[index] = "let".into();
+            }
+            let semicolon = tokens.siblings_from(index).find(|&at| tokens.text(at) == ";");
+            if let Some(semicolon) = semicolon.filter(|semicolon| is_keyword(semicolon + 1)) {
+                texts[semicolon] = ",".into();
+                texts[semicolon + 1].clear();
+            }
+        }
+        match (tokens.text(index), tokens.text(index + 1)) {
+            // In `[a, ,]` the last comma makes a hole.
+            (",", ")" | "]" | "}") if ![",", "["].contains(&tokens.before(index, 1)) => texts[index].clear(),
+            (";", "}") => texts[index].clear(),
+            (")", "=>") if index >= 2 && tokens.0[index - 2].end == index => {
+                texts[index - 2].clear();
+                texts[index].clear();
+            }
+            _ => {}
+        }
+    }
+    texts
+}
