@@ -44,6 +44,9 @@ function checkedIndex(stored) {
 /** The field of an error that names a stage. Callers never see an internal one. @param {Stage} stage */
 export const stageField = ({ name, internal }) => (internal ? {} : { stage: name });
 
+/** A stage as messages name it. @param {Stage} stage */
+export const spellStage = ({ name, internal }) => (internal ? "model" : `model's ${name}`);
+
 /** The address of a folder, which may be given by its index's. @param {string | URL} url */
 function folderAt(url) {
   const folder = new URL(url, globalThis.location?.href);

@@ -5,7 +5,8 @@
 
 /** @import { Artifact } from "./artifact.js" */
 /** @import { Stage, Variant } from "./format.js" */
-import { refuse } from "./errors.js";
+import { spellStage, stageField } from "./artifact.js";
+import { fail, refuse } from "./errors.js";
 import { readbackBytes } from "./executor.js";
 import { sum } from "./numbers.js";
 
@@ -32,13 +33,37 @@ export function chooseBudget(maxMemory) {
 }
 
 /**
- * No less than a variant holds at any moment. It is for format 1, whose index does not say.
+ * The most bytes that a variant holds at any moment. The index of format 1 does not say, so there it is a bound that
+ * is made from the plan.
  * @param {Artifact} artifact @param {Stage} stage @param {Variant} variant @param {AbortSignal} signal
  */
-export async function boundMemory(artifact, stage, variant, signal) {
+export async function memoryOf(artifact, stage, variant, signal) {
+  if (variant.memory) return variant.memory;
   const plan = await artifact.plan(variant, signal);
   const derived = (plan.derived ?? []).map(({ bytes }) => bytes);
   // Each dispatch may have 256 bytes of numbers. The spare ones are for the sampler and the tally.
   const numbers = 256 * (plan.setup.length + plan.step.length + 4);
   return sum([artifact.shardBytes([stage]), ...derived, ...plan.buffers, readbackBytes(plan), numbers]);
+}
+
+/**
+ * The first of some variants that fits the budget, or else the smallest, and its bytes. No later one is looked at,
+ * since that may cost a download.
+ * @param {Budget} budget @param {Artifact} artifact @param {Stage} stage @param {Variant[]} variants @param {AbortSignal} signal
+ */
+export async function fittingVariant(budget, artifact, stage, variants, signal) {
+  let best = { variant: variants[0], bytes: Infinity };
+  for (const variant of variants) {
+    const bytes = await memoryOf(artifact, stage, variant, signal);
+    if (bytes < best.bytes) best = { variant, bytes };
+    if (bytes <= budget.bytes) break;
+  }
+  return best;
+}
+
+/** Fails if a stage cannot keep to a firm budget. @param {Budget} budget @param {Stage} stage @param {number} needed */
+export function admit({ bytes: limit, isFirm }, stage, needed) {
+  if (!isFirm || needed <= limit) return;
+  const message = `The ${spellStage(stage)} needs ${Math.ceil(needed / 1e6)} MB of GPU memory, but the limit is ${Math.floor(limit / 1e6)} MB. Choose a smaller size or model, or raise maxMemory.`;
+  fail("out-of-memory", message, { ...stageField(stage), setting: "maxMemory", limit, needed });
 }

@@ -115,7 +115,7 @@ function failure(url, error, isWrong) {
   // A browser tells a script nothing more about a refusal by CORS than about a server that is down.
   const mayBeCors = error instanceof TypeError && new URL(url).origin !== globalThis.origin;
   const hint = mayBeCors
-    ? " If the server is up, CORS is the cause: it must send Access-Control-Allow-Origin."
+    ? " If the server is up, CORS may be the cause: it must send Access-Control-Allow-Origin."
     : "";
   const code = error instanceof DiffcError ? error.code : isWrong ? "damaged" : "download";
   return new DiffcError(code, `${url} could not be loaded: ${error?.message}.${hint}`);

@@ -3,7 +3,7 @@
 /** @import { Variant } from "./format.js" */
 /** @import { LoadOptions } from "../diffc.js" */
 /** @import { Command, Range } from "./queue.js" */
-import { DiffcError, Rejection } from "./errors.js";
+import { DiffcError, fail, Rejection } from "./errors.js";
 import { Queue } from "./queue.js";
 import { sleep, until } from "./tasks.js";
 
@@ -21,22 +21,25 @@ const LIMITS = /** @type {const} */ ([
 /** Fails where no model could run. */
 export function checkPlatform() {
   if (globalThis.isSecureContext === false) {
-    throw new DiffcError(
+    fail(
       "insecure-origin",
       "Browsers allow WebGPU only on secure pages. Open this one over https, or from localhost.",
     );
   }
   if (!globalThis.navigator?.gpu) {
-    throw new DiffcError(
-      "no-webgpu",
-      "This browser has no WebGPU. Use a current Chrome, Edge, Safari or Firefox.",
-    );
+    fail("no-webgpu", "This browser has no WebGPU. Use a current Chrome, Edge, Safari or Firefox.");
   }
 }
 
 /** @param {string} cause */
 const lostError = (cause) =>
   new DiffcError("device-lost", `The connection to the GPU was lost (${cause}). Try again.`);
+
+const outOfMemoryError = () =>
+  new DiffcError(
+    "out-of-memory",
+    "The GPU ran out of memory. Close other tabs and programs, or choose a smaller size.",
+  );
 
 export class Gpu {
   #failure = new AbortController();
@@ -63,7 +66,7 @@ export class Gpu {
     device.addEventListener("uncapturederror", ({ error }) =>
       this.#failure.abort(
         error instanceof GPUOutOfMemoryError
-          ? Gpu.#outOfMemory()
+          ? outOfMemoryError()
           : new DiffcError("damaged", `The GPU rejected the model: ${error.message}`),
       ),
     );
@@ -87,7 +90,7 @@ export class Gpu {
       return new Gpu(options.device, options.device.adapterInfo ?? {}, options, submissionMs);
     const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
     if (!adapter) {
-      throw new DiffcError(
+      fail(
         "no-webgpu",
         "This browser has WebGPU, but no GPU that it may use. Turn on hardware acceleration, or update the graphics driver.",
       );
@@ -102,13 +105,6 @@ export class Gpu {
         throw lostError(error.message);
       });
     return new Gpu(device, adapter.info, options, submissionMs);
-  }
-
-  static #outOfMemory() {
-    return new DiffcError(
-      "out-of-memory",
-      "The GPU ran out of memory. Close other tabs and programs, or choose a smaller size.",
-    );
   }
 
   /** The first of a variant's needs that the device does not meet. @param {Variant} variant @returns {{ words: string, limit?: number, needed?: number } | undefined} */
@@ -160,7 +156,7 @@ export class Gpu {
       errors = Promise.all([device.popErrorScope(), device.popErrorScope()]);
     }
     const [memory, invalid] = await this.wait(errors, signal);
-    if (memory) throw Gpu.#outOfMemory();
+    if (memory) throw outOfMemoryError();
     if (invalid) throw new Rejection("damaged", `The GPU rejected ${file}: ${invalid.message}`);
     return result;
   }

@@ -131,7 +131,7 @@ class Model {
       const needs = await stages.survey(stagesToLoad(model.#artifact, {}), call.signal);
       model.#memory = {
         picture: sum(needs.map(({ likely }) => likely)),
-        least: Math.max(...needs.map(({ least }) => least)),
+        least: Math.max(0, ...needs.map(({ least }) => least)),
         budget: model.#budget.bytes,
       };
       // A stage has buffers for one size at a time, so the first goes last.

@@ -7,8 +7,8 @@
 /** @import { Gpu } from "./gpu.js" */
 /** @import { Inputs, Tensors } from "./inputs.js" */
 /** @import { Trials } from "./trial.js" */
-import { stageField } from "./artifact.js";
-import { boundMemory } from "./budget.js";
+import { spellStage, stageField } from "./artifact.js";
+import { admit, fittingVariant, memoryOf } from "./budget.js";
 import { DiffcError, damaged, fail, hasCode, Rejection } from "./errors.js";
 import { Executor, lackingDerived, neededWeights } from "./executor.js";
 import { writeInputs } from "./inputs.js";
@@ -24,13 +24,9 @@ import { uploadWeights } from "./weights.js";
 /** @param {Stage} stage @param {string} tensor @param {Float32Array} values */
 export function checkFinite(stage, tensor, values) {
   if (values.every(Number.isFinite)) return;
-  const culprit = stage.internal ? "model" : `model's ${stage.name}`;
-  const message = `The ${culprit} gave a value that is not finite, so there is no result. Check its weights, or compile it with f32 precision.`;
+  const message = `The ${spellStage(stage)} gave a value that is not finite, so there is no result. Check its weights, or compile it with f32 precision.`;
   fail("not-finite", message, stage.internal ? {} : { stage: stage.name, tensor });
 }
-
-/** @param {Variant} variant */
-const memoryOf = (variant) => variant.memory ?? 0;
 
 export class Stages {
   /** @type {Map<Stage, Resident>} */
@@ -83,31 +79,16 @@ export class Stages {
     return executor && this.#runnable(stage, size).includes(executor.variant) ? executor : undefined;
   }
 
-  /** The first of some variants that fits the budget, or else the smallest. @param {Variant[]} variants */
-  #fitting(variants) {
-    const enough = Math.max(this.#budget.bytes, Math.min(...variants.map(memoryOf)));
-    return variants.find((variant) => memoryOf(variant) <= enough) ?? variants[0];
-  }
-
   /** The bytes that each stage is likely to take, and the least that it can. @param {Map<Stage, StageSize>} wanted @param {AbortSignal} signal */
   async survey(wanted, signal) {
     const needs = [];
     for (const [stage, size] of wanted) {
       const variants = this.#runnable(stage, size);
-      for (const variant of variants)
-        variant.memory ??= await boundMemory(this.artifact, stage, variant, signal);
-      const least = Math.min(...variants.map(memoryOf));
-      needs.push({ stage, size, likely: memoryOf(this.#fitting(variants)), least });
+      const { bytes } = await fittingVariant(this.#budget, this.artifact, stage, variants, signal);
+      const least = Math.min(...variants.map(({ memory = bytes }) => memory));
+      needs.push({ stage, size, likely: bytes, least });
     }
     return needs;
-  }
-
-  /** Fails if a stage cannot keep to a firm budget. @param {Stage} stage @param {number} needed */
-  #admit(stage, needed) {
-    const { bytes: limit, isFirm } = this.#budget;
-    if (!isFirm || needed <= limit) return;
-    const message = `The model's ${stage.name} needs ${Math.ceil(needed / 1e6)} MB of GPU memory, but the limit is ${Math.floor(limit / 1e6)} MB. Choose a smaller size or model, or raise maxMemory.`;
-    fail("out-of-memory", message, { ...stageField(stage), setting: "maxMemory", limit, needed });
   }
 
   /**
@@ -116,7 +97,8 @@ export class Stages {
    */
   async preload(wanted, call) {
     const needs = await this.survey(wanted, call.signal);
-    for (const { stage, least } of needs.toSorted((a, b) => b.least - a.least)) this.#admit(stage, least);
+    for (const { stage, least } of needs.toSorted((a, b) => b.least - a.least))
+      admit(this.#budget, stage, least);
     let room = this.#budget.bytes;
     const fitting = [];
     for (const need of needs) {
@@ -148,8 +130,7 @@ export class Stages {
    */
   async #fit(stage, size, call) {
     const { signal } = call;
-    const [{ least }] = await this.survey(new Map([[stage, size]]), signal);
-    this.#admit(stage, least);
+    const { gpu, artifact } = this;
     /** @param {number} bytes */
     const findRoom = (bytes) => {
       const fits = bytes <= this.#budget.bytes;
@@ -159,44 +140,53 @@ export class Stages {
     /** Those that are still to be tried. @type {Variant[] | undefined} */
     let variants;
     for (;;) {
-      /** @type {Variant | undefined} */
-      let variant;
+      /** @type {{ variant: Variant, bytes: number } | undefined} */
+      let choice;
       try {
-        variants ??= await this.#lessons.trials.rank(this.gpu, this.#runnable(stage, size), findRoom, signal);
-        variant = this.#fitting(variants);
-        this.#admit(stage, memoryOf(variant));
-        return await this.#load(stage, variant, call);
+        variants ??= await this.#lessons.trials.rank(gpu, this.#runnable(stage, size), findRoom, signal);
+        choice = await fittingVariant(this.#budget, artifact, stage, variants, signal);
+        admit(this.#budget, stage, choice.bytes);
+        return await this.#load(stage, choice.variant, choice.bytes, call);
       } catch (error) {
         // The reason of a signal is shared between calls, so it gets no stage.
         if (signal.aborted || !(error instanceof DiffcError)) throw error;
         Object.assign(error, stageField(stage));
-        const isFull = hasCode(error, "out-of-memory") && !error.limit;
-        if (error instanceof Rejection && variant) {
-          this.#lessons.refused.add(variant);
-          variants = variants?.filter((other) => other !== variant);
-        } else if (isFull && !this.#isCramped) {
-          this.#isCramped = true;
-          continue;
-        } else if (isFull && variant) {
-          const needed = memoryOf(variant);
-          error.needed = needed;
-          variants = variants?.filter((other) => memoryOf(other) < needed);
+        // An error that names a setting is the budget's own refusal.
+        const isFull = hasCode(error, "out-of-memory") && !error.setting;
+        if (isFull && this.#cramp(stage)) continue;
+        if (!variants || !choice) throw error;
+
+        const { variant: failed, bytes } = choice;
+        if (error instanceof Rejection) {
+          this.#lessons.refused.add(failed);
+          variants = variants.filter((other) => other !== failed);
+        } else if (isFull) {
+          error.needed = bytes;
+          const sizes = await Promise.all(variants.map((other) => memoryOf(artifact, stage, other, signal)));
+          variants = variants.filter((_, index) => sizes[index] < bytes);
         } else {
           throw error;
         }
-        if (!variants?.length) throw error;
+        if (!variants.length) throw error;
       }
     }
   }
 
-  /** Loads only what the stage lacks on the device. @param {Stage} stage @param {Variant} variant @param {Call} call */
-  async #load(stage, variant, call) {
+  /** Has each stage run alone from now on, and says whether that frees any memory for this one. @param {Stage} stage */
+  #cramp(stage) {
+    const wasCramped = this.#isCramped;
+    this.#isCramped = true;
+    return !wasCramped && [...this.#residents].some(([other, { bytes }]) => other !== stage && bytes);
+  }
+
+  /** Loads only what the stage lacks on the device. @param {Stage} stage @param {Variant} variant @param {number} bytes The most that it takes. @param {Call} call */
+  async #load(stage, variant, bytes, call) {
     const { gpu, artifact } = this;
     const plan = await artifact.plan(variant, call.signal);
     const resident = this.#resident(stage);
     const { weights, pipelines } = resident;
     const needed = neededWeights(plan, lackingDerived(plan, resident));
-    this.#makeRoom(memoryOf(variant), stage, needed);
+    this.#makeRoom(bytes, stage, needed);
 
     const wanted = new Set([...needed].filter((name) => !weights.has(name)));
     /** @param {AbortSignal} signal */
@@ -204,15 +194,7 @@ export class Stages {
       if (!wanted.size) return;
       call.expect([stage]);
       try {
-        await uploadWeights(
-          gpu,
-          artifact,
-          stage,
-          wanted,
-          weights,
-          (shard, bytes) => call.arrive(shard, bytes),
-          signal,
-        );
+        await uploadWeights(gpu, artifact, stage, wanted, weights, call, signal);
       } catch (error) {
         resident.dropWeights((name) => wanted.has(name));
         throw error;
@@ -254,7 +236,7 @@ export class Stages {
       this.#lessons.wideStages.add(stage);
       const { variant } = await this.executor(stage, size, call);
       console.warn(
-        `diffc: The model's ${stage.name} gave a value that is not finite in the variant "${narrow.name}", which uses f16, so it runs again in "${variant.name}".`,
+        `diffc: The ${spellStage(stage)} gave a value that is not finite in the variant "${narrow.name}", which uses f16, so it runs again in "${variant.name}".`,
       );
       return work();
     }

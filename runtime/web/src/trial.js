@@ -37,7 +37,7 @@ function isPossible({ shader, workgroups, buffers }) {
 
 /** The verdicts that a model has reached. They outlast its devices. */
 export class Trials {
-  /** One verdict for each entrant, by a hash of all that they depend on. @type {Map<string, string[]>} */
+  /** One verdict for each entrant, by the adapter and the trials' shaders. @type {Map<string, string[]>} */
   #known = new Map();
   #artifact;
 
@@ -58,8 +58,11 @@ export class Trials {
     }
     if (trials.size < 2 || !variants[0].trial) return variants;
 
-    const verdicts = await this.#verdicts(gpu, [...trials.values()], findRoom, signal);
     const shaders = [...trials.keys()];
+    const contest = `${[gpu.description, ...shaders]}`;
+    const verdicts =
+      this.#known.get(contest) ?? (await this.#verdicts(gpu, [...trials.values()], findRoom, signal));
+    this.#known.set(contest, verdicts);
     /** @param {string} verdict */
     const having = (verdict) =>
       variants.filter(({ trial }) => (trial ? verdicts[shaders.indexOf(trial.shader)] : FAST) === verdict);
@@ -84,20 +87,15 @@ export class Trials {
     const facts = JSON.stringify([vendor, architecture, device, description, navigator.userAgent, nameless]);
     const key = cacheKey(`trial-${await hashOf(new TextEncoder().encode(facts))}`);
 
-    let verdicts =
-      this.#known.get(key) ??
-      (await inCache(this.#artifact.isCached, signal, (cache) => savedVerdicts(cache, key, entrants.length)));
+    const saved = await inCache(this.#artifact.isCached, signal, (cache) =>
+      savedVerdicts(cache, key, entrants.length),
+    );
+    if (saved) return saved;
+
     // A result's copy is at most as large as all of a trial's buffers.
     const bytes = 2 * sum(trials.flatMap(({ buffers }) => buffers.map(({ bytes }) => bytes)));
     // Only the plainest is known to work without a trial.
-    if (!verdicts && !findRoom(bytes)) return trials.map(() => SLOW).with(-1, FAST);
-    verdicts ??= await this.#raceAndSave(gpu, key, entrants, signal);
-    this.#known.set(key, verdicts);
-    return verdicts;
-  }
-
-  /** @param {Gpu} gpu @param {string} key @param {Entrant[]} entrants @param {AbortSignal} signal */
-  async #raceAndSave(gpu, key, entrants, signal) {
+    if (!findRoom(bytes)) return trials.map(() => SLOW).with(-1, FAST);
     const verdicts = await race(gpu, entrants, signal);
     // Where nothing works, the fault may be the device's, and may pass.
     const isWorthSaving = this.#artifact.isCached && verdicts.includes(FAST);

@@ -1,6 +1,7 @@
 // Streams a stage's shards to the device.
 
 /** @import { Artifact } from "./artifact.js" */
+/** @import { Call } from "./call.js" */
 /** @import { Stage } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
 import { fetchShard } from "./download.js";
@@ -15,9 +16,9 @@ const UPLOAD_BYTES = 8 << 20;
 /**
  * Adds the `wanted` weights to `weights`. If this fails, the caller frees them.
  * @param {Gpu} gpu @param {Artifact} artifact @param {Stage} stage @param {Set<string>} wanted
- * @param {Map<string, GPUBuffer>} weights @param {(shard: string, bytes: number) => void} onBytes @param {AbortSignal} signal
+ * @param {Map<string, GPUBuffer>} weights @param {Call} call @param {AbortSignal} signal
  */
-export async function uploadWeights(gpu, artifact, { name, pack }, wanted, weights, onBytes, signal) {
+export async function uploadWeights(gpu, artifact, { name, pack }, wanted, weights, call, signal) {
   const { shards, tensors } = artifact.manifests[name];
   const pieces = Object.entries(tensors)
     .map(([name, { data, part_of, encoding }]) => ({
@@ -48,8 +49,8 @@ export async function uploadWeights(gpu, artifact, { name, pack }, wanted, weigh
     if (inShard.length) {
       const url = artifact.url(path, artifact.shardFolder);
       /** @param {number} filled */
-      const onArrival = (filled) => onBytes(path, filled);
-      const shard = { url, bytes, sha256: sha256 ?? "", onBytes: onArrival };
+      const onBytes = (filled) => call.arrive(path, filled);
+      const shard = { url, bytes, sha256: sha256 ?? "", onBytes };
       const data = await fetchShard(artifact.send, shard, artifact.isCached ? hashes : undefined, signal);
       const checks = [];
       for (let first = 0; first < bytes; first += UPLOAD_BYTES) {
@@ -70,6 +71,6 @@ export async function uploadWeights(gpu, artifact, { name, pack }, wanted, weigh
       gpu.queue.submit([]);
       await Promise.all([...checks, gpu.idle(signal)]);
     }
-    onBytes(path, bytes);
+    call.arrive(path, bytes);
   });
 }
