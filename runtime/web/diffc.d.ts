@@ -118,7 +118,7 @@ export interface Info {
   needsImage: boolean;
 }
 
-/** Calls run one after another. After a lost device, the next call opens a new one. */
+/** Calls run one after another. After a lost device, the next call opens a new one, unless the device is an app's. */
 export interface Model {
   readonly info: Info;
   generate(settings?: Settings): Promise<ImageData>;

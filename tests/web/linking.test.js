@@ -111,6 +111,43 @@ test("a diffc.js says what it lacks before it fetches a shard, and still runs st
   });
 });
 
+test("no property that is shortened belongs to a file format, the public interface, a web API or a string", () => {
+  const read = (path) => readFileSync(join(ROOT, path), "utf8");
+  const withoutComments = (code) => code.replace(/\/\*[\s\S]*?\*\/|^\s*\/\/.*/gm, "");
+  const filesIn = (folder, pattern) =>
+    readdirSync(join(ROOT, folder), { recursive: true })
+      .filter((file) => pattern.test(file))
+      .map((file) => read(join(folder, file)));
+
+  const webApis = [
+    ...filesIn("node_modules/@typescript", /lib\.(es|dom).*\.d\.ts$/),
+    read("node_modules/@webgpu/types/dist/index.d.ts"),
+  ];
+  const sources = filesIn("runtime/web/src", /\.js$/).join("\n");
+  const foreign = new Set([
+    ...withoutComments(webApis.join("\n")).match(/(?<=^\s*(readonly |get |set )?)\w+(?=\??[:(<])/gm),
+    ...withoutComments(filesIn("runtime/web", /\.d\.ts$/).join("\n")).match(/(?<![\w-])\w+/g),
+    ...withoutComments(sources).match(/(?<=")\w+(?=")/g),
+    // Format 1's own fields are in no declaration file.
+    ...JSON.stringify(readJson(frozen("sdxl/artifact.json"))).match(/(?<=")\w+(?=":)/g),
+  ]);
+  for (const known of [
+    "toSorted",
+    "userAgent",
+    "mapAsync",
+    "maxMemory",
+    "bundles",
+    "prompt",
+    "zero_negative",
+  ]) {
+    assert.ok(foreign.has(known), known);
+  }
+  for (const name of read("runtime/web/internal-properties.txt").match(/^\w+/gm)) {
+    assert.ok(!foreign.has(name), `${name} is not internal`);
+    assert.match(sources, new RegExp(`\\b${name}\\b`), `${name} is not used`);
+  }
+});
+
 test("only legacy.js names a stage, a port or a family, and no file names a flag", () => {
   const names =
     /unet|vae|\bCLIP|sdxl|\bSD\b|stable diffusion|text_encoder|out_sample|latent_sample|hidden_states|input_ids|text_embeds/i;

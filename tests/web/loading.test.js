@@ -9,7 +9,9 @@ import {
   blankPage,
   compileTiny,
   diffc,
+  dropHashes,
   giveThreeVariants,
+  isShard,
   launch,
   readJson,
   readPng,
@@ -27,7 +29,6 @@ const [server, other, browser] = await Promise.all([
 await compileTiny("tiny");
 await diffc("generate", "tiny", "--sampler=ddpm", "-o", "native.png");
 const [expected, shard] = [readPng("native.png"), readJson("tiny/unet/manifest.json").shards[0]];
-const isShard = (path) => path.endsWith(".bin");
 const shardRequests = () => server.requests.splice(0).filter(isShard).length;
 
 let page;
@@ -55,12 +56,14 @@ const loadError = (folder = "tiny") =>
     folder,
   );
 
-/** Serves a JSON file with a change. */
+/** Serves a JSON file with a change, and the index without the hashes that would refuse it. */
 function editing(file, edit) {
   server.intercept = (path, response) => {
-    if (!path.endsWith(file)) return false;
+    const isIndex = path.endsWith("artifact.json");
+    if (!isIndex && !path.endsWith(file)) return false;
     const document = readJson(`.${path}`);
-    edit(document);
+    if (isIndex) dropHashes(document);
+    if (path.endsWith(file)) edit(document);
     return response.end(JSON.stringify(document));
   };
 }
@@ -153,6 +156,23 @@ test("a Worker's trial is remembered in the cache, unless that is damaged or not
 test("an artifact on another origin needs only to allow reading", async () => {
   other.intercept = (_, response) => void response.setHeader("Access-Control-Allow-Origin", "*");
   await paints(`${other.url}/tiny/artifact.json`);
+});
+
+test("an origin that does not allow reading is told to, and a missing file is not blamed on that", async () => {
+  const failure = (url, options) =>
+    page.evaluate(
+      ([url, options]) => load(url, options).catch(({ code, message }) => `${code}: ${message}`),
+      [url, options],
+    );
+  other.intercept = () => false;
+  const messages = await Promise.all([
+    failure(`${other.url}/tiny/`),
+    failure("tiny", { weights: `${other.url}/tiny/` }),
+    failure("missing"),
+  ]);
+  assert.match(messages[0], /^download: .*artifact\.json.*CORS.*Access-Control-Allow-Origin/);
+  assert.match(messages[1], /^download: .*\.bin.*CORS.*Access-Control-Allow-Origin/);
+  assert.match(messages[2], /^download: .*answered 404\.$/);
 });
 
 test("after a cancel or a lost device, the next picture is a fresh run's", async () => {

@@ -11,6 +11,8 @@ import {
   compileSeeded,
   compileTiny,
   diffc,
+  editVariants,
+  isShard,
   launch,
   readJson,
   readPng,
@@ -22,8 +24,8 @@ import {
 const [server, browser] = await Promise.all([serve(), launch()]);
 const MARKUP = "<img src=x onerror=alert(1)>";
 
-async function open(folder) {
-  const page = await browser.newPage({ viewport: { width: 360, height: 740 } });
+async function open(folder, options) {
+  const page = await browser.newPage({ viewport: { width: 360, height: 740 }, ...options });
   page.setDefaultTimeout(300_000);
   await page.goto(`${server.url}/${folder}/`);
   await page.getByRole("button", { name: "Paint" }).waitFor();
@@ -52,7 +54,14 @@ test("a model without text has few controls, states its size, and paints by keyb
   await diffc("generate", "tiny", "--seed=5", "-o", "native.png");
   const page = await open("tiny");
   assert.deepEqual(await controls(page), ["seed", "steps", "sampler"]);
-  assert.match(await page.locator("#download").textContent(), /downloads [\d.]+ [kM]B/);
+  const { memory } = readJson("tiny/artifact.json").stages[0].sizes[0].variants.find(
+    ({ name }) => name === "software",
+  );
+  const [shard] = readJson("tiny/unet/manifest.json").shards;
+  assert.equal(
+    await page.locator("#download").textContent(),
+    `The first picture downloads ${Math.ceil(shard.bytes / 1e3)} kB, which your browser keeps for next time. Painting takes up to ${Math.ceil(memory / 1e3)} kB of GPU memory.`,
+  );
   assert.ok(!server.requests.some((path) => path.endsWith(".bin")));
   assert.ok((await page.locator("footer").textContent()).startsWith(MARKUP));
 
@@ -69,8 +78,27 @@ test("a missing shard is shown in words", async () => {
   server.intercept = () => false;
 });
 
-test("Stable Diffusion paints from a prompt, is cancelled, and repaints a mask, on a phone's width", async () => {
+test("an iPhone is warned of a model that is too large, and downloads none of it", async () => {
+  await compileTiny("large");
+  editVariants("large", (variants) => {
+    for (const variant of variants) variant.memory = 1.8e9;
+  });
+  const page = await open("large", { userAgent: "Mozilla/5.0 (iPhone; CPU iPhone OS 18_6 like Mac OS X)" });
+  assert.match(
+    await page.locator("#download").textContent(),
+    /1\.8 GB of GPU memory\. That may be more than/,
+  );
+  await page.getByRole("button", { name: "Paint" }).click();
+  await page
+    .locator("[role=alert][data-code=out-of-memory]")
+    .getByText(/1800 MB.*1200 MB/)
+    .waitFor();
+  assert.ok(!server.requests.some((path) => /^\/large\/.*\.bin$/.test(path)));
+});
+
+test("Stable Diffusion paints from a prompt, is cancelled, and repaints a mask, on a phone's width", async (context) => {
   const { prompt, steps } = await compileJob("sd1", "sd", "--precision=f32", "--size=16x24");
+  server.requests.length = 0;
   const page = await open("sd");
   assert.deepEqual(await controls(page), [
     "prompt",
@@ -88,6 +116,9 @@ test("Stable Diffusion paints from a prompt, is cancelled, and repaints a mask, 
   await page.getByRole("button", { name: "Paint" }).click();
   const plain = await saved(page);
   assertClose(plain, readPng(reference("stable-diffusion/sd1.png")));
+  const requests = server.requests.filter((path) => !isShard(path));
+  context.diagnostic(`${new Set(requests).size} files besides the shards`);
+  assert.ok(requests.length <= 30, requests.join("\n"));
 
   await page.getByText("Start from a picture").click();
   await page.locator("#file").setInputFiles(reference("stable-diffusion/ddim.png"));

@@ -35,12 +35,13 @@ test("a model tells and loads what it did under the released runtime", async () 
     const { info, files } = await open(undefined);
     assert.deepEqual(files, released.files);
 
-    const { download, needsImage, ...releasedFields } = info;
+    const { download, memory, needsImage, ...releasedFields } = info;
     const isAutoencoder = artifact === "autoencoder";
     // An autoencoder could not paint, and so had no sizes.
     if (isAutoencoder) released.info.sizes = [{ width: image.width, height: image.height }];
     assert.deepEqual(releasedFields, released.info);
     assert.equal(needsImage, isAutoencoder || info.needsMask);
+    assert.ok(memory.least > Math.max(...Object.values(info.stages)) && memory.least <= memory.picture);
     const edit = needsImage ? 0 : (info.stages.vae_encoder ?? 0);
     const total = Object.values(info.stages).reduce((sum, bytes) => sum + bytes);
     assert.deepEqual(download, { picture: total - edit, edit });

@@ -32,6 +32,9 @@ export const reference = (file) => join(ROOT, "tests/references", file);
 export const cases = readJson(reference("cases.json"));
 export const pipelines = readJson(reference("stable-diffusion/cases.json"));
 
+/** Whether a path or an address is a shard's. */
+export const isShard = (path) => /\/stage-\d+-\w+\.bin/.test(path);
+
 export const frozen = (path) => join(ROOT, "tests/released/format-1", path);
 
 /** The settings of an entry of the frozen `pictures.json`, with its picture files read. */
@@ -52,6 +55,14 @@ export function editIndex(folder, edit) {
 export const editVariants = (folder, edit) =>
   editIndex(folder, ({ stages }) => edit(stages[0].sizes[0].variants));
 
+/** Takes the hashes of manifests and plans out of an index, so that a test may change those files. */
+export function dropHashes({ stages }) {
+  for (const stage of stages) {
+    delete stage.pack_sha256;
+    for (const variant of stage.sizes.flatMap(({ variants }) => variants)) delete variant.plan_sha256;
+  }
+}
+
 const THREE_VARIANTS = ["fancy", "middle", "plain"];
 const quickTrial = readFileSync(join(import.meta.dirname, "trial.wgsl"), "utf8");
 export const TRIALS = {
@@ -62,7 +73,10 @@ export const TRIALS = {
   rejected: "@compute @workgroup_size(1) fn main() {}",
 };
 
-/** Replaces the variants by three copies of `hardware`. The first two need a feature that every adapter has. */
+/**
+ * Replaces the variants by three copies of `hardware`. The first two need a feature that every adapter has.
+ * The index has neither the hash nor the memory of their plans, so a test may change those.
+ */
 export function giveThreeVariants(folder) {
   editVariants(folder, (variants) => {
     const hardware = variants.splice(0).find(({ name }) => name === "hardware");

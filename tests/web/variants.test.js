@@ -6,6 +6,7 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import test from "node:test";
 import { ownRuntime, publish, server, withModel } from "./dawn.js";
+import { poseAsGpu } from "./stand-ins.js";
 import {
   assertClose,
   compileJob,
@@ -43,19 +44,6 @@ function fetchedPlans() {
 async function chosen(folder, options = {}) {
   await withModel(folder, { runtime, ...options }, (model) => model.generate({ steps: 1 }));
   return fetchedPlans().at(-1).split("/")[1];
-}
-
-/** Makes the runtime take the adapter for a GPU, until the test ends. */
-function poseAsGpu(context) {
-  const { gpu } = navigator;
-  const requestAdapter = async () => {
-    const adapter = await gpu.requestAdapter();
-    const { limits, features } = adapter;
-    const requestDevice = (options) => adapter.requestDevice(options);
-    return { limits, features, requestDevice, info: { description: "a GPU" } };
-  };
-  navigator.gpu = { requestAdapter, wgslLanguageFeatures: gpu.wgslLanguageFeatures };
-  context.after(() => Object.assign(navigator, { gpu }));
 }
 
 test("a stage that lacks the named variant runs its best of that kind", async () => {
@@ -109,8 +97,13 @@ test("on a GPU the compiler's own trials give what they expect, once in a model'
   context.after(() => delete globalThis.caches);
   await withModel("tiny", { runtime }, async (model) => {
     await model.unload("unet");
+    server.requests.length = 0;
     await model.generate({ steps: 1 });
   });
+  const { variants } = readJson("tiny/artifact.json").stages[0].sizes[0];
+  for (const { file } of variants.flatMap(({ trial }) => trial?.bundles ?? [])) {
+    assert.ok(!server.requests.includes(`/tiny/${file}`), file);
+  }
   assert.match(saved.join(" "), /^(fast|slow),fast$/);
 });
 

@@ -26,7 +26,7 @@ export class Resident {
     this.executor = undefined;
   }
 
-  /** @param {(name: string) => boolean} isDropped */
+  /** @param {(name: string) => boolean | undefined} isDropped */
   dropWeights(isDropped) {
     for (const [name, buffer] of this.weights) {
       if (!isDropped(name)) continue;

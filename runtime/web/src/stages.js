@@ -185,6 +185,10 @@ export class Stages {
     const plan = await artifact.plan(variant, call.signal);
     const resident = this.#resident(stage);
     const { weights, pipelines } = resident;
+    // The bound on its bytes holds only if a plan derives all its weights, in order, or none.
+    if (lackingDerived(plan, resident).length) {
+      resident.dropWeights((name) => plan.derived?.some(({ weight }) => weight === name));
+    }
     const needed = neededWeights(plan, lackingDerived(plan, resident));
     this.#makeRoom(bytes, stage, needed);
 
