@@ -35,7 +35,8 @@ export type Fetch = (url: string, init: RequestInit) => Promise<Response>;
 /** `GPUDevice` and `GPUTexture`, in a project that has WebGPU's types. These declarations do not need them. */
 export type Device = Instance<"GPUDevice">;
 export type Texture = Instance<"GPUTexture">;
-type Instance<Name extends string> = typeof globalThis extends Record<Name, { prototype: infer T }> ? T : unknown;
+type Instance<Name extends string> =
+  typeof globalThis extends Record<Name, { prototype: infer T }> ? T : unknown;
 
 /** What decides which stages and shaders a picture needs. What is not set is the artifact's default. */
 export interface Preparation {
@@ -117,7 +118,7 @@ export interface Info {
   needsImage: boolean;
 }
 
-/** Calls run one after another. After a lost device, the next call opens a new one. */
+/** Calls run one after another. After a lost device, the next call opens a new one, unless the device is an app's. */
 export interface Model {
   readonly info: Info;
   generate(settings?: Settings): Promise<ImageData>;

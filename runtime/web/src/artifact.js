@@ -44,6 +44,9 @@ function checkedIndex(stored) {
 /** The field of an error that names a stage. Callers never see an internal one. @param {Stage} stage */
 export const stageField = ({ name, internal }) => (internal ? {} : { stage: name });
 
+/** A stage as messages name it. @param {Stage} stage */
+export const spellStage = ({ name, internal }) => (internal ? "model" : `model's ${name}`);
+
 /** The address of a folder, which may be given by its index's. @param {string | URL} url */
 function folderAt(url) {
   const folder = new URL(url, globalThis.location?.href);
@@ -73,7 +76,8 @@ export class Artifact {
     const send = options.fetch ?? fetch;
     const stored = await download(send, { url: `${new URL(INDEX_FILE, folder)}` }, signal, async (data) => {
       const index = await new Response(data).json().catch(() => {});
-      if (index?.format !== "diffc-artifact") fail("not-an-artifact", "it is not a model that diffc compiled");
+      if (index?.format !== "diffc-artifact")
+        fail("not-an-artifact", "it is not a model that diffc compiled");
       return index;
     });
     const index = checkedIndex(stored);
@@ -141,13 +145,16 @@ export class Artifact {
     const parts = await Promise.all(bundles.map(({ file, sha256 }) => this.#read(file, sha256, signal)));
     const bundled = Object.assign({}, ...parts);
     /** A device accepts a module without an entry point, and its later failure would look like the driver's. @param {string} code */
-    const checkWhole = (code) => (/@compute[\s\S]*\}/.test(code) ? code : fail("damaged", "it is empty or cut short"));
+    const checkWhole = (code) =>
+      /@compute[\s\S]*\}/.test(code) ? code : fail("damaged", "it is empty or cut short");
     return async (file, signal) => bundled[file] ?? this.#read(file, undefined, signal, checkWhole);
   }
 
   /** @param {Tokenizer} tokenizer @param {AbortSignal} signal */
   async table({ file, sha256 }, signal) {
-    const data = await download(this.send, { url: this.url(file), sha256 }, signal, (data) => checkHash(data, sha256));
+    const data = await download(this.send, { url: this.url(file), sha256 }, signal, (data) =>
+      checkHash(data, sha256),
+    );
     return new Uint32Array(data.slice().buffer);
   }
 

@@ -131,7 +131,7 @@ class Model {
       const needs = await stages.survey(stagesToLoad(model.#artifact, {}), call.signal);
       model.#memory = {
         picture: sum(needs.map(({ likely }) => likely)),
-        least: Math.max(...needs.map(({ least }) => least)),
+        least: Math.max(0, ...needs.map(({ least }) => least)),
         budget: model.#budget.bytes,
       };
       // A stage has buffers for one size at a time, so the first goes last.
@@ -182,7 +182,9 @@ class Model {
 
   /** @param {api.Settings} [settings] */
   async generateTexture(settings) {
-    const device = this.#options.device ?? refuse("A texture needs your own device. Give it to load.", { setting: "device" });
+    const device =
+      this.#options.device ??
+      refuse("A texture needs your own device. Give it to load.", { setting: "device" });
     const { data, width, height } = await this.generate(settings);
     const { COPY_SRC, COPY_DST, TEXTURE_BINDING, RENDER_ATTACHMENT } = GPUTextureUsage;
     const usage = COPY_SRC | COPY_DST | TEXTURE_BINDING | RENDER_ATTACHMENT;
