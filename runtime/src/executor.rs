@@ -162,8 +162,12 @@ impl Executor {
                 4 * start as u64
             });
         }
-        let uniforms = gpu.buffer("numbers", 4 * words.len() as u64, BufferUsages::UNIFORM);
-        gpu.write(&uniforms, 0, bytemuck::cast_slice(&words));
+        // Even an empty buffer takes a few bytes, which the plan's figure does not count.
+        let uniforms = (!words.is_empty()).then(|| {
+            let buffer = gpu.buffer("numbers", 4 * words.len() as u64, BufferUsages::UNIFORM);
+            gpu.write(&buffer, 0, bytemuck::cast_slice(&words));
+            buffer
+        });
 
         let command = |&dispatch: &&Dispatch| {
             let file = self.plan.pipelines.get(dispatch.pipeline);
@@ -176,8 +180,8 @@ impl Executor {
                 .bindings
                 .iter()
                 .map(|region| Ok(range(self.buffer(region)?, region.offset, region.bytes)));
-            let numbers = places.get(&dispatch.numbers).map(|&offset| {
-                Ok(range(&uniforms, offset, 4 * dispatch.numbers.len().next_multiple_of(4) as u64))
+            let numbers = places.get(&dispatch.numbers).zip(uniforms.as_ref()).map(|(&offset, buffer)| {
+                Ok(range(buffer, offset, 4 * dispatch.numbers.len().next_multiple_of(4) as u64))
             });
             let ranges = ranges.chain(numbers).collect::<Result<Vec<_>, Error>>()?;
             let command = gpu.guarded(|device| {

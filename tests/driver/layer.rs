@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::{Mutex, MutexGuard};
 
-use ash::vk;
+use ash::vk::{self, BufferUsageFlags as Usage};
 
 struct State {
     /// The next layer's or the driver's function of each name. Every device is of one driver, and has the same.
@@ -178,11 +178,17 @@ unsafe extern "system" fn create_buffer(
     let (result, info, buffer) = unsafe {
         (next::<vk::PFN_vkCreateBuffer>("vkCreateBuffer")(device, info, allocator, buffer), &*info, *buffer)
     };
-    // The others are wgpu's own: its staging copies in the host's memory, and its buffer of zeros.
-    let is_bound =
-        info.usage.intersects(vk::BufferUsageFlags::STORAGE_BUFFER | vk::BufferUsageFlags::UNIFORM_BUFFER);
-    if result == vk::Result::SUCCESS && (is_bound || info.usage == vk::BufferUsageFlags::TRANSFER_DST) {
-        let mut state = state();
+    let mut state = state();
+    // wgpu has buffers of its own: staging copies in the host's memory, and three that it makes as it opens a device.
+    // Those are one of zeros, one for indirect dispatches, and a uniform one, which comes before any of diffc's.
+    let is_counted = if info.usage.contains(Usage::UNIFORM_BUFFER) {
+        !state.buffers.is_empty()
+    } else if info.usage.contains(Usage::STORAGE_BUFFER) {
+        !info.usage.contains(Usage::INDIRECT_BUFFER)
+    } else {
+        info.usage == Usage::TRANSFER_DST
+    };
+    if result == vk::Result::SUCCESS && is_counted {
         state.buffers.insert(buffer, info.size);
         state.peak_bytes = state.peak_bytes.max(state.buffers.values().sum());
     }

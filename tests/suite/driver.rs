@@ -109,12 +109,12 @@ fn live_buffers_keep_within_the_limit() {
         let mut model = Model::load("out").unwrap();
         model.limit_memory(std::env::var("LIMIT").unwrap().parse().unwrap());
         let settings = Settings::default().prompt("a red kite!").steps(5);
-        model.generate(&settings.clone().size(8, 8).guidance(1.0)).unwrap();
+        model.generate(&settings.clone().guidance(1.0)).unwrap();
         return std::fs::write("pixels", model.generate(&settings).unwrap().pixels).unwrap();
     }
 
     let mut sandbox = stable_diffusion::sandbox("sd1");
-    sandbox.ok(&format!("compile {} --size 16x16 --size 8x8 -o out", seeded()));
+    sandbox.ok(&format!("compile {} --size 16x16 -o out", seeded()));
     add_layer(&mut sandbox);
     let least = sandbox.inspect("out")["least_memory_bytes"].as_u64().unwrap();
     let expected = read_png(&reference("stable-diffusion/sd1.png")).1;

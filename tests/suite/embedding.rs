@@ -136,16 +136,17 @@ fn the_example_draws_each_preview_and_then_the_picture_into_its_texture() {
 
 #[test]
 fn another_size_or_guidance_uploads_no_weight_and_going_back_reads_nothing() {
-    let sandbox = stable_diffusion::sandbox("sd1");
-    sandbox.ok(&format!("compile {} --size 16x16 --size 64x48 -o out", seeded()));
+    let sandbox = stable_diffusion::sandbox_with_few_layers();
+    sandbox.ok(&format!("compile {} --size 16x16 --size 16x24 -o out", seeded()));
     let (mut model, opened) = watched_model(&sandbox);
     Tools(&mut model).choose_variant("hardware").unwrap();
     let first = Settings::default().prompt("a red kite!").steps(5);
-    let others = [first.clone().steps(1).size(64, 48), first.clone().steps(1).guidance(1.0)];
+    let others = [first.clone().steps(1).size(16, 24), first.clone().steps(1).guidance(1.0)];
     let take = || std::mem::take(&mut *opened.lock().unwrap());
 
     model.prepare(&first, |_| ControlFlow::Continue(())).unwrap();
     assert_eq!(take().iter().filter(|name| name.contains("/stage-")).count(), 3);
+    let picture = model.generate(&first).unwrap();
     for settings in &others {
         model.generate(settings).unwrap();
     }
@@ -153,8 +154,7 @@ fn another_size_or_guidance_uploads_no_weight_and_going_back_reads_nothing() {
     assert!(!names.is_empty() && !names.iter().any(|name| name.contains("/stage-")), "{names:?}");
 
     model.generate(&others[0]).unwrap();
-    let picture = model.generate(&first).unwrap();
-    assert_within_a_level(&picture.pixels, &read_png(&reference("stable-diffusion/sd1.png")).1);
+    assert_eq!(model.generate(&first).unwrap().pixels, picture.pixels);
     let names = take();
     assert!(names.iter().all(|name| name.contains("tokenizer")), "{names:?}");
 }

@@ -40,6 +40,24 @@ pub(crate) fn sandbox(job: &str) -> Sandbox {
     sandbox
 }
 
+/// A sandbox whose `model.json` has as few layers as a pipeline can, for a test whose time goes on compiling shaders.
+pub(crate) fn sandbox_with_few_layers() -> Sandbox {
+    let mut model = description("sd1");
+    model["text_encoder"]["num_hidden_layers"] = json!(1);
+    model["unet"] = json!({
+        "block_out_channels": [4], "norm_num_groups": 1, "layers_per_block": 1, "mid_block_type": null,
+        "down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["UpBlock2D"],
+        "cross_attention_dim": 24, "attention_head_dim": 1,
+    });
+    model["vae"] = json!({
+        "_class_name": "AutoencoderKL", "block_out_channels": [4], "norm_num_groups": 1, "layers_per_block": 1,
+        "mid_block_add_attention": false,
+    });
+    let sandbox = Sandbox::new();
+    sandbox.write("model.json", model.to_string());
+    sandbox
+}
+
 pub(crate) fn seeded() -> String {
     format!("model.json --random-weights {} --precision f32", seed())
 }
