@@ -12,7 +12,7 @@ type Opener = dyn Fn(&str) -> io::Result<Box<dyn Read>> + Send + Sync;
 
 /// An artifact's files: in a folder, in memory, or behind any reader, such as an app's asset system.
 ///
-/// A file is named by its path in the artifact, with `/` between its parts, such as `unet/manifest.json`. Only
+/// A file is named by its path in the artifact, with `/` between its parts, such as `STAGE/manifest.json`. Only
 /// the files that a call needs are read, and a file may be read again after its stage has been unloaded.
 pub struct Files {
     /// It is absent where the files are not in a folder.

@@ -42,6 +42,13 @@ def test_real_pictures(diffc, tmp_path, real, sampler, precision):
         assert psnr(tmp_path / f"out-{index}.png", expected) > 45
 
 
+def test_a_real_picture_with_products_in_f16(diffc, tmp_path, real):
+    diffc("compile", REAL_MODEL, "-o", "out")
+    diffc("generate", "out", "-o", "out.png", "--seed", 1, variant="hardware-half")
+    expected = paint(real, DDPMScheduler.load_config(REAL_MODEL), "ddim", 1, 20)
+    assert psnr(tmp_path / "out.png", expected) > 45
+
+
 def test_the_real_weights_alone(diffc, step_error, tmp_path, real):
     (tmp_path / "model").symlink_to(hf_hub_download(REAL_MODEL, "diffusion_pytorch_model.safetensors"))
     notes = diffc("compile", "model", "-o", "out", "--precision", "f32", "--target", "native").stderr

@@ -226,6 +226,8 @@ fn damaged_artifacts() {
     let refuses = |damage: &dyn Fn(&Sandbox, &str), phrases: &[&str]| {
         let mut sandbox = Sandbox::with_tiny_artifact();
         sandbox.set("DIFFC_VARIANT", "software");
+        // Hashes would catch most of this damage first.
+        sandbox.unseal("tiny");
         damage(
             &sandbox,
             &format!(

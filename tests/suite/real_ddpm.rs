@@ -78,14 +78,10 @@ fn both_samplers_paint_the_pipelines_picture() {
     }
 }
 
+/// A software adapter takes minutes over a whole picture in this variant, so the conformance tests paint that.
 #[test]
-fn products_in_f16_paint_the_pipelines_picture() {
-    let mut sandbox = sandbox();
-    sandbox.ok(&format!("compile {MODEL} -o out"));
-    sandbox.set("DIFFC_VARIANT", "hardware-half");
-    sandbox.ok("generate out --seed 1 --sampler ddim -o out.png");
-    let decibels = psnr(&sandbox.path("out.png"), &reference("real-ddpm-ddim.png"));
-    assert!(decibels > 45.0, "{decibels} dB");
+fn a_step_with_products_in_f16() {
+    check_step("", "hardware-half", 5e-3);
 }
 
 #[test]

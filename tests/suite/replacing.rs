@@ -113,14 +113,19 @@ fn a_damaged_artifact_is_called_so_and_can_be_compiled_again() {
         let bytes = fs::read(sandbox.path(file)).unwrap();
         sandbox.write(file, &bytes[..(bytes.len() as f64 * share) as usize]);
     };
-    let shader = "tiny/unet/sampler_update_1x3x4x6.software.wgsl";
+    // Format 1 has no bundles.
+    let shaders = |sandbox: &Sandbox| {
+        let plan = sandbox.json("tiny/unet/plan-6x4.software.json");
+        let bundle = plan["bundles"][0]["file"].as_str();
+        format!("tiny/{}", bundle.unwrap_or("unet/sampler_update_1x3x4x6.software.wgsl"))
+    };
     let damages: [&dyn Fn(&Sandbox); 6] = [
         &|sandbox| cut(sandbox, "tiny/artifact.json", 0.5),
         &|sandbox| cut(sandbox, "tiny/artifact.json", 0.0),
         &|sandbox| sandbox.edit_json("tiny/artifact.json", |index| index["stages"][0]["sizes"] = json!([])),
         &|sandbox| cut(sandbox, "tiny/unet/plan-6x4.software.json", 0.5),
-        &|sandbox| cut(sandbox, shader, 0.5),
-        &|sandbox| cut(sandbox, shader, 0.0),
+        &|sandbox| cut(sandbox, &shaders(sandbox), 0.5),
+        &|sandbox| cut(sandbox, &shaders(sandbox), 0.0),
     ];
     for damage in damages {
         for mut sandbox in [Sandbox::with_tiny_artifact(), with_released_artifact()] {
