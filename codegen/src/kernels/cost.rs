@@ -65,10 +65,6 @@ fn unstaged_terms(schedule: Schedule) -> usize {
     /// A load of one address by every lane costs as little as a broadcast.
     const BROADCAST: usize = 1;
     let Schedule { rows, quads, .. } = schedule;
-    if schedule.team[1] > 1 {
-        let x: usize = std::env::var("X_BC").map_or(3, |v| v.parse().unwrap()); // EXPERIMENT
-        return 4 * rows * quads + STORAGE_LOAD * 4 * quads + x * rows;
-    }
     let mut loads = rows;
     if schedule.sharing == Sharing::Subgroup {
         loads += 4 * quads.div_ceil(schedule.threads());

@@ -117,17 +117,6 @@ fn halves(rows: usize, quads: usize, team: [usize; 2], depth: usize) -> Schedule
     Schedule { rows, quads, team, sharing: Sharing::Halves { depth } }
 }
 
-/// A software adapter's schedules that share nothing, for teams of `lanes` threads.
-fn in_registers(lanes: usize) -> Vec<Schedule> {
-    let mut schedules = Vec::new();
-    for (rows, quads) in [(4, 4), (2, 4), (1, 8), (4, 2), (4, 1)] {
-        schedules.push(Schedule { rows, quads, team: [lanes, 1], sharing: Sharing::None });
-    }
-    // Where rows are few, the lanes go across the columns, so that each weight is loaded only once.
-    schedules.push(Schedule { rows: 16, quads: 2, team: [1, lanes], sharing: Sharing::None });
-    schedules
-}
-
 impl Tuning {
     /// For GPUs. It needs nothing beyond WebGPU's defaults.
     pub fn hardware() -> Self {
@@ -196,21 +185,21 @@ impl Tuning {
 
     /// For software adapters. It needs nothing beyond WebGPU's defaults.
     pub(crate) fn software() -> Self {
-        Self::direct(8, in_registers(8))
+        let tiles = [(4, 4), (2, 4), (1, 8), (4, 2), (4, 1)];
+        Self::direct(8, &tiles.map(|(rows, quads)| (rows, quads, Sharing::None)))
     }
 
     /// For software adapters whose subgroups have exactly `lanes` threads.
     pub(crate) fn software_subgroups(lanes: u32) -> Self {
+        let tiles = [
+            (4, 8, Sharing::Subgroup),
+            (2, 8, Sharing::Subgroup),
+            (1, 8, Sharing::Subgroup),
+            (4, 2, Sharing::None),
+            (4, 1, Sharing::None),
+        ];
         let uses = Features { subgroups: true, subgroup_size: Some(lanes), ..Features::default() };
-        let lanes = lanes as usize;
-        let mut schedules = Vec::new();
-        for rows in [4, 2, 1] {
-            schedules.push(Schedule { rows, quads: 8, team: [lanes, 1], sharing: Sharing::Subgroup });
-        }
-        for quads in [2, 1] {
-            schedules.push(Schedule { rows: 4, quads, team: [lanes, 1], sharing: Sharing::None });
-        }
-        Self { uses, ..Self::direct(lanes, schedules) }
+        Self { uses, ..Self::direct(lanes as usize, &tiles) }
     }
 
     /// The same tuning with subgroups only in its reductions. The schedules that broadcast become
@@ -218,14 +207,22 @@ impl Tuning {
     pub(crate) fn without_broadcasts(self) -> Self {
         let mut alternatives = self.schedules.clone();
         alternatives.retain(|schedule| schedule.sharing == Sharing::Subgroup);
-        Self { schedules: in_registers(self.reducers), alternatives, ..self }
+        let mut schedules = Self::software().schedules;
+        for schedule in &mut schedules {
+            schedule.team = [self.reducers, 1];
+        }
+        Self { schedules, alternatives, ..self }
     }
 
-    /// A software tuning with these schedules, whose teams have `lanes` threads.
+    /// A software tuning whose tiles have these rows, quads and sharing.
     ///
     /// No tile has more than 128 sums in a thread. Twice as many gain little, and Mesa 22.3 takes four times
     /// as long to compile them.
-    fn direct(lanes: usize, schedules: Vec<Schedule>) -> Self {
+    fn direct(lanes: usize, tiles: &[(usize, usize, Sharing)]) -> Self {
+        let mut schedules = Vec::new();
+        for &(rows, quads, sharing) in tiles {
+            schedules.push(Schedule { rows, quads, team: [lanes, 1], sharing });
+        }
         Self {
             family: "software".into(),
             kind: AdapterKind::Software,

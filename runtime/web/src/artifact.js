@@ -146,7 +146,9 @@ export class Artifact {
     const bundled = Object.assign({}, ...parts);
     /** A device accepts a module without an entry point, and its later failure would look like the driver's. @param {string} code */
     const checkWhole = (code) =>
-      /@compute[\s\S]*\}/.test(code) ? code : fail("damaged", "it is empty or cut short");
+      /@compute[\s\S]*\}/.test(code) && code.split("{").length === code.split("}").length
+        ? code
+        : fail("damaged", "it is empty or cut short");
     return async (file, signal) => bundled[file] ?? this.#read(file, undefined, signal, checkWhole);
   }
 

@@ -157,7 +157,8 @@ export class Stages {
         if (!variants || !choice) throw error;
 
         const { variant: failed, bytes } = choice;
-        if (error instanceof Rejection) {
+        // A plan that the device rejects is damaged, and no other variant should hide that.
+        if (error instanceof Rejection && !hasCode(error, "damaged")) {
           this.#lessons.refused.add(failed);
           variants = variants.filter((other) => other !== failed);
         } else if (isFull) {
