@@ -2,9 +2,17 @@
 
 use std::path::Path;
 
+use crate::cli::record::Record;
 pub use crate::models::sharktank::Seeded;
 use crate::models::{self, Model};
 use crate::{Error, Failure, Options};
+
+/// Whether a text is the record of a picture's settings. One that is must still be one when it is written again.
+pub fn is_record(text: &str) -> bool {
+    let Some(record) = Record::parse(text) else { return false };
+    assert!(Record::parse(&record.to_string()).is_some(), "{record:?}");
+    true
+}
 
 /// Reads a file as every command would, values included, and writes nothing.
 pub fn read_through(path: &Path) -> Result<(), Error> {

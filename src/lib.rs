@@ -30,13 +30,14 @@ mod tune;
 use std::path::Path;
 
 use diffc_codegen::{Platform, Program};
+pub use diffc_runtime::{PromptSyntax, Sampler, Sigmas, Spacing};
 
 use self::build::Build;
 use self::error::Result;
 pub use self::error::{Error, Failure};
 use self::files::{Contents, Destination};
 use self::models::Model;
-pub use self::options::{Lora, Options, Precision, Prediction, Size, Target, Weights};
+pub use self::options::{Defaults, Lora, Options, Precision, Prediction, Size, Target, Weights};
 
 /// What a user should know about a finished compile. The artifact records the first two lists too.
 #[derive(Clone, Debug)]

@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use diffc_ir::DType;
+use diffc_runtime::{PromptSyntax, Sampler, Settings, Sigmas, Spacing};
 
 use crate::Error;
 use crate::models::{Choices, Reading, Request};
+use crate::source::Downloads;
 
 const DEFAULT_MAX_TOKENS: u32 = 225;
 
@@ -38,6 +40,13 @@ pub struct Options {
     pub text_encoder_2: Option<PathBuf>,
     /// LoRAs to merge into the weights.
     pub loras: Vec<Lora>,
+    /// Textual inversions. A prompt calls each by its file's stem.
+    pub embeddings: Vec<PathBuf>,
+    /// Which layer of the text encoders gives their states, counted from the last as in A1111. 2 leaves out SD 1's
+    /// last layer, and is what SD 2 and SDXL do anyway.
+    pub clip_skip: Option<u32>,
+    /// What the artifact paints with where a request does not say.
+    pub defaults: Defaults,
     /// Whether to take a checkpoint's moving averages over its plain weights. With none, only DDPM's own
     /// checkpoints give theirs.
     pub ema: Option<bool>,
@@ -57,7 +66,8 @@ pub struct Options {
     pub(crate) skip_passes: Vec<String>,
     /// A folder to write the graph to after each pass.
     pub(crate) dump_ir: Option<PathBuf>,
-    /// The size of a picture for a round trip. Without `sizes`, the nearest size below it is compiled.
+    /// The size of a picture to start from. Without `sizes`, a round trip is compiled for the nearest size below it,
+    /// and an edit for its shape.
     pub(crate) picture_size: Option<Size>,
 }
 
@@ -86,11 +96,16 @@ impl Options {
             weights: &self.weights,
             replacements,
             loras: &self.loras,
+            embeddings: &self.embeddings,
+            defaults: &self.defaults,
             stages: &self.stages,
             reading: Reading {
                 ema: self.ema,
                 signed_bytes: self.signed_bytes,
-                show_downloads: self.show_downloads,
+                downloads: Downloads {
+                    shows_progress: self.show_downloads,
+                    prefers_half: self.precision != Precision::F32,
+                },
             },
             choices: Choices {
                 sizes: self.sizes.clone(),
@@ -98,8 +113,39 @@ impl Options {
                 prediction: self.prediction,
                 max_tokens: self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS) as usize,
                 timestep_divisor: self.timestep_divisor,
+                clip_skip: self.clip_skip,
+                inversions: Vec::new(),
             },
         }
+    }
+}
+
+/// An artifact's defaults for the [`Settings`] of the same names. What is not set is the model's own.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "`Settings` describes each")]
+pub struct Defaults {
+    pub steps: Option<u32>,
+    pub guidance: Option<f32>,
+    pub sampler: Option<Sampler>,
+    pub spacing: Option<Spacing>,
+    pub sigmas: Option<Sigmas>,
+    pub prompt: Option<String>,
+    pub negative: Option<String>,
+    pub prompt_syntax: Option<PromptSyntax>,
+}
+
+impl Defaults {
+    /// A request that gives each of them.
+    pub(crate) fn settings(&self) -> Settings {
+        let mut settings = self.steps.into_iter().fold(Settings::default(), Settings::steps);
+        settings = self.guidance.into_iter().fold(settings, Settings::guidance);
+        settings = self.sampler.into_iter().fold(settings, Settings::sampler);
+        settings = self.spacing.into_iter().fold(settings, Settings::spacing);
+        settings = self.sigmas.into_iter().fold(settings, Settings::sigmas);
+        settings = self.prompt.iter().fold(settings, Settings::prompt);
+        settings = self.negative.iter().fold(settings, Settings::negative);
+        self.prompt_syntax.into_iter().fold(settings, Settings::prompt_syntax)
     }
 }
 
@@ -162,6 +208,8 @@ pub enum Prediction {
     Epsilon,
     /// The velocity.
     V,
+    /// The clean sample, as SDXL-Lightning's UNet for one step gives it.
+    Sample,
 }
 
 impl Precision {
@@ -196,12 +244,13 @@ impl Target {
 }
 
 impl Prediction {
-    pub(crate) const ALL: [Self; 2] = [Self::Epsilon, Self::V];
+    pub(crate) const ALL: [Self; 3] = [Self::Epsilon, Self::V, Self::Sample];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Epsilon => "epsilon",
             Self::V => "v",
+            Self::Sample => "sample",
         }
     }
 }

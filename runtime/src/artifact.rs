@@ -145,7 +145,7 @@ impl Artifact {
     }
 
     /// A tokenizer's table, checked against its hash.
-    pub(crate) fn table(&self, tokenizer: &Tokenizer) -> Result<Vec<u8>, Error> {
+    pub fn table(&self, tokenizer: &Tokenizer) -> Result<Vec<u8>, Error> {
         let bytes = self.files.read(&tokenizer.file)?;
         if hex(&Sha256::digest(&bytes)) == tokenizer.sha256 {
             Ok(bytes)

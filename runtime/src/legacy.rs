@@ -326,8 +326,8 @@ fn sampled(stages: &[Stage], sampling: Sampling) -> Result<Recipe, String> {
 /// A long prompt is encoded in chunks, each between its own start and end token, and their states are joined.
 /// The first chunk of the last encoder that pools gives the pooled state.
 fn encode_prompts(draft: &mut Draft, stages: &[Stage], text: &Text, takes_pooled: bool) -> bool {
-    draft.control(PROMPT, ControlKind::Text);
-    draft.control(NEGATIVE, ControlKind::Text);
+    draft.control(PROMPT, ControlKind::Text { default: String::new() });
+    draft.control(NEGATIVE, ControlKind::Text { default: String::new() });
     let guidance =
         ControlKind::Number { default: text.default_guidance.into(), default_with: BTreeMap::new() };
     draft.control(recipe::GUIDANCE, guidance);
@@ -349,7 +349,7 @@ fn encode_prompts(draft: &mut Draft, stages: &[Stage], text: &Text, takes_pooled
                 overflow: Overflow::Rows { max_tokens: text.max_tokens },
             };
             let tokenize = Action::Tokenize {
-                control: control.into(),
+                control: Some(control.into()),
                 tokenizer: stage.clone(),
                 frame,
                 into: "ids".into(),
@@ -525,7 +525,15 @@ impl Draft {
 
     fn finish(self, sampling: Option<recipe::Sampling>, picture: &str) -> Recipe {
         let Self { sizes, controls, tokenizers, actions } = self;
-        Recipe { sizes, controls, tokenizers, sampling, actions, picture: picture.into() }
+        Recipe {
+            sizes,
+            controls,
+            tokenizers,
+            prompt_syntax: None,
+            sampling,
+            actions,
+            picture: picture.into(),
+        }
     }
 }
 

@@ -46,6 +46,7 @@ mod weights;
 
 pub use error::{Error, Failure};
 pub use files::Files;
+pub use format::{PromptSyntax, Sigmas, Spacing};
 pub use model::Model;
 pub use painting::{Delivery, Event, Painting};
 pub use progress::Progress;
@@ -64,7 +65,7 @@ pub mod internal {
     pub use crate::legacy::TOKENIZER_FILE;
     pub use crate::peaks::Peaks;
     pub use crate::pipelines::is_pipeline_cache;
-    pub use crate::sampling::{Coefficients, SAMPLERS, check_settings};
+    pub use crate::sampling::{Coefficients, SAMPLERS, check_settings, parse_prompt, respaced};
     pub use crate::tokenizer::Encoder;
     pub use crate::tools::Tools;
     pub use crate::trial::is_trial_record;

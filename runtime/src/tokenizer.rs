@@ -47,6 +47,11 @@ impl<'a> Encoder<'a> {
         ids
     }
 
+    /// How many ids a textual inversion has, if this is its first.
+    pub(crate) fn vectors(&self, id: u32) -> Option<usize> {
+        self.added.iter().find(|token| token.id == id)?.vectors.map(usize::from)
+    }
+
     /// Takes the added tokens of one kind, leftmost and longest first, and hands on the rest.
     fn around_added(
         &self,
@@ -57,16 +62,22 @@ impl<'a> Encoder<'a> {
     ) {
         let tokens =
             self.added.iter().filter(|token| token.normalized == normalized && !token.text.is_empty());
-        let tokens: Vec<(String, u32)> = tokens
-            .map(|token| (if normalized { normalize(&token.text) } else { token.text.clone() }, token.id))
+        let tokens: Vec<(String, &AddedToken)> = tokens
+            .map(|token| (if normalized { normalize(&token.text) } else { token.text.clone() }, token))
             .collect();
+        let is_in_word = |c: char| c.is_ascii_alphanumeric();
         let mut taken = 0;
         for (at, _) in text.char_indices() {
-            let here = tokens.iter().filter(|(token, _)| at >= taken && text[at..].starts_with(token));
-            if let Some((token, id)) = here.max_by_key(|(token, _)| token.len()) {
+            let is_here = |(own, token): &&(String, &AddedToken)| {
+                let Some(after) = text[at..].strip_prefix(own).filter(|_| at >= taken) else { return false };
+                token.vectors.is_none() || !text[..at].ends_with(is_in_word) && !after.starts_with(is_in_word)
+            };
+            if let Some((own, token)) = tokens.iter().filter(is_here).max_by_key(|(own, _)| own.len()) {
                 between(&text[taken..at], ids);
-                ids.push(*id);
-                taken = at + token.len();
+                ids.extend(
+                    (0..token.vectors.unwrap_or(1)).map(|index| token.id.saturating_add(index.into())),
+                );
+                taken = at + own.len();
             }
         }
         between(&text[taken..], ids);

@@ -61,6 +61,8 @@ export interface Size {
 export interface Settings extends Control {
   prompt?: string;
   negative?: string;
+  /** What the brackets in both prompts mean. Under `a1111` and `comfy` they give weights, as in `(a cat:1.4)`. */
+  promptSyntax?: PromptSyntax;
   /** The noise is that of `torch.Generator().manual_seed(seed)`. Default: 0. */
   seed?: number | bigint;
   steps?: number;
@@ -68,16 +70,22 @@ export interface Settings extends Control {
   guidance?: number;
   /** One of {@link Info.samplers}. Case, spaces and hyphens do not matter. */
   sampler?: string;
+  /** Which timesteps to visit. A model for one to four steps, such as a Turbo, needs `trailing`. */
+  spacing?: "leading" | "trailing" | "linspace";
+  /** How to space the levels of noise, for a sampler whose scheduler in diffusers can. `trained` follows the timesteps. */
+  sigmas?: "karras" | "exponential" | "beta" | "trained";
   /** One of {@link Info.sizes}. Default: the image's own if that is one, else the first. */
   size?: Size;
   /** A picture to start from, or to take through an autoencoder. One of another size is stretched. */
   image?: ImageBitmapSource;
-  /** White where `image` is to be repainted. Give an opaque one, since a browser may read transparent pixels as black. */
+  /** White where `image` is to be repainted. It may also be a copy of `image` with that part erased to transparency. */
   mask?: ImageBitmapSource;
   /** The share of the steps that an edit takes. Default: 0.8, or 1 with a mask. */
   strength?: number;
   onStep?: (step: Step) => void;
 }
+
+export type PromptSyntax = "plain" | "a1111" | "comfy";
 
 export interface Step {
   /** From 1 to `steps`. It starts at 1 again if a value is too large for f16, and the picture is painted in a wider variant. */
@@ -111,6 +119,11 @@ export interface Info {
   steps: number;
   /** The default, for a model that takes text. */
   guidance?: number;
+  /** The defaults, where the artifact was compiled with them. */
+  prompt?: string;
+  negative?: string;
+  /** The default, for a model that can weigh a prompt's words. */
+  promptSyntax?: PromptSyntax;
   /** Whether it takes an `image` and a `mask`, and whether it must have both. */
   edits: boolean;
   needsMask: boolean;

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::flags::{CompileFlags, MODEL_HELP};
+use super::flags::{CompileFlags, MODEL_HELP, SettingFlags};
 use super::output;
 use super::tuning::TuningFlags;
-use crate::{Result, Target};
+use crate::{Options, Result, Target};
 
 /// Compile a model into a folder of shaders, plans and packed weights
 #[derive(clap::Args)]
@@ -20,12 +20,16 @@ pub(super) struct Arguments {
     #[command(flatten)]
     flags: CompileFlags,
 
+    #[command(flatten, next_help_heading = "The artifact's defaults for a picture")]
+    defaults: SettingFlags,
+
     #[command(flatten)]
     tuning: TuningFlags,
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
-    let options = arguments.flags.options(Target::Portable);
+    let options =
+        Options { defaults: arguments.defaults.values(), ..arguments.flags.options(Target::Portable) };
     let model =
         crate::compile_model(&arguments.model, &arguments.output, &options, |model, program, platform| {
             arguments.tuning.apply(model, program, platform, &options)

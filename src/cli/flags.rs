@@ -1,4 +1,4 @@
-//! The flags that say how to compile, which several commands take.
+//! The flags that several commands take: how to compile, and the settings that an artifact can have defaults for.
 
 use std::ffi::OsString;
 use std::num::NonZeroU32;
@@ -8,20 +8,74 @@ use clap::Args;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use diffc_passes::OPTIONAL_PASSES;
 
-use crate::{Failure, Lora, Options, Precision, Prediction, Result, Size, Target, Weights};
+use crate::{
+    Defaults, Failure, Lora, Options, Precision, Prediction, PromptSyntax, Result, Sampler, Sigmas, Size,
+    Spacing, Target, Weights,
+};
 
-pub(super) const MODEL_HELP: &str = "A checkpoint, a diffusers folder, a Hugging Face name, a listing, a pack manifest, a description, or a graph in the IR's text form";
+pub(super) const MODEL_HELP: &str = "A checkpoint, a diffusers folder, a model or a file on Hugging Face, a listing, a pack manifest, a description, or a graph in the IR's text form";
 
+/// `generate` paints with these, and `compile` makes them an artifact's defaults.
 #[derive(Args)]
+pub(super) struct SettingFlags {
+    /// What to paint
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(super) prompt: Option<String>,
+
+    /// What to steer away from
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(super) negative: Option<String>,
+
+    /// plain, a1111 or comfy. The last two read weights, as in (a cat:1.4), as those tools do [default: plain]
+    #[arg(long, value_name = "NAME")]
+    pub(super) prompt_syntax: Option<PromptSyntax>,
+
+    /// How many denoising steps to take [default: 20; for an LCM pipeline, 4]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub(super) steps: Option<u32>,
+
+    /// How hard to steer towards the prompt; 1 or less is no guidance [default: the pipeline's own, such as 7.5 for SD 1 and 5 for SDXL]
+    #[arg(long, value_name = "G", allow_negative_numbers = true)]
+    pub(super) guidance: Option<f32>,
+
+    /// ddpm, ddim, pndm, euler, euler-a, dpm++2m, dpm++2m-karras, dpm++2m-sde, unipc, deis, heun, lms, lcm or tcd [default: the model's own]
+    #[arg(long, value_name = "NAME")]
+    pub(super) sampler: Option<Sampler>,
+
+    /// Which timesteps to visit: leading, trailing or linspace. Turbo and Lightning models need trailing [default: the model's own]
+    #[arg(long, value_name = "NAME")]
+    pub(super) spacing: Option<Spacing>,
+
+    /// How to space the levels of noise: karras, exponential, beta, or trained, which follows the timesteps [default: the model's own]
+    #[arg(long, value_name = "NAME")]
+    pub(super) sigmas: Option<Sigmas>,
+}
+
+impl SettingFlags {
+    pub(super) fn values(&self) -> Defaults {
+        Defaults {
+            steps: self.steps,
+            guidance: self.guidance,
+            sampler: self.sampler,
+            spacing: self.spacing,
+            sigmas: self.sigmas,
+            prompt: self.prompt.clone(),
+            negative: self.negative.clone(),
+            prompt_syntax: self.prompt_syntax,
+        }
+    }
+}
+
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Compile options")]
 pub(super) struct CompileFlags {
     /// The values for a listing, description or graph: safetensors, PyTorch, .npz, IRPA, a pack manifest or a diffusers folder
     #[arg(long, value_name = "PATH")]
-    weights: Option<PathBuf>,
+    pub(super) weights: Option<PathBuf>,
 
     /// Use seeded random values in place of weights
     #[arg(long, value_name = "SEED", conflicts_with = "weights")]
-    random_weights: Option<u64>,
+    pub(super) random_weights: Option<u64>,
 
     /// The picture's size in pixels; may repeat [default: the model's own]
     #[arg(long = "size", value_name = "WxH")]
@@ -33,7 +87,7 @@ pub(super) struct CompileFlags {
 
     /// How float weights are stored [default: f16]
     #[arg(long, value_parser = one_of(Precision::ALL, Precision::name))]
-    precision: Option<Precision>,
+    pub(super) precision: Option<Precision>,
 
     /// Shaders for any WebGPU device, or for this machine's adapter [default: portable; for `generate`, native]
     #[arg(long, value_parser = one_of(Target::ALL, Target::name))]
@@ -41,39 +95,47 @@ pub(super) struct CompileFlags {
 
     /// What the model predicts [default: as its scheduler config says]
     #[arg(long, value_parser = one_of(Prediction::ALL, Prediction::name))]
-    prediction: Option<Prediction>,
+    pub(super) prediction: Option<Prediction>,
 
     /// A UNet in place of the model's own
     #[arg(long, value_name = "PATH")]
-    unet: Option<PathBuf>,
+    pub(super) unet: Option<PathBuf>,
 
     /// An autoencoder in place of the model's own
     #[arg(long, value_name = "PATH")]
-    vae: Option<PathBuf>,
+    pub(super) vae: Option<PathBuf>,
 
     /// A text encoder in place of the model's own
     #[arg(long, value_name = "PATH")]
-    text_encoder: Option<PathBuf>,
+    pub(super) text_encoder: Option<PathBuf>,
 
     /// A second text encoder in place of SDXL's own
     #[arg(long = "text-encoder-2", value_name = "PATH")]
-    text_encoder_2: Option<PathBuf>,
+    pub(super) text_encoder_2: Option<PathBuf>,
 
-    /// A LoRA to merge into the weights, at a weight of 1 unless one is given; may repeat
+    /// A LoRA, DoRA, LoHa or LoKr to merge into the weights, at a weight of 1 unless one is given; may repeat
     #[arg(long = "lora", value_name = "FILE[:WEIGHT]", value_parser = OsStringValueParser::new().map(with_weight))]
-    loras: Vec<Lora>,
+    pub(super) loras: Vec<Lora>,
+
+    /// A textual inversion, which a prompt calls by its file's stem; may repeat
+    #[arg(long = "embedding", value_name = "FILE")]
+    pub(super) embeddings: Vec<PathBuf>,
+
+    /// As in A1111: 2 leaves out the last layer of SD 1's text encoder, and is what SD 2 and SDXL do anyway
+    #[arg(long, value_name = "N")]
+    pub(super) clip_skip: Option<u32>,
 
     /// Take the checkpoint's moving averages in place of its plain weights
     #[arg(long)]
-    ema: bool,
+    pub(super) ema: bool,
 
     /// Take the plain weights [default, but for DDPM's own checkpoints]
     #[arg(long, conflicts_with = "ema")]
-    no_ema: bool,
+    pub(super) no_ema: bool,
 
     /// The longest prompt, in tokens [default: 225]
     #[arg(long, value_name = "N")]
-    max_tokens: Option<u32>,
+    pub(super) max_tokens: Option<u32>,
 
     /// The most that any file of the artifact may take, for a host that has a limit [default: 64 for shards]
     #[arg(long, value_name = "MiB")]
@@ -81,11 +143,11 @@ pub(super) struct CompileFlags {
 
     /// The sign of int8 weights, where their archive gives no types [default: unsigned, unless they look signed]
     #[arg(long, value_name = "SIGN", value_parser = one_of([true, false], |signed| if signed { "signed" } else { "unsigned" }))]
-    int8_bytes: Option<bool>,
+    pub(super) int8_bytes: Option<bool>,
 
     /// What the UNet's timestep embedding divides by: 159 in sharktank's SDXL, 160 in diffusers [default: 159 for an int8 SDXL UNet without a config]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(159..=160))]
-    timestep_divisor: Option<u32>,
+    pub(super) timestep_divisor: Option<u32>,
 
     /// Leave out an optional pass, to find a fault; may repeat
     #[arg(long = "no-pass", value_name = "NAME", value_parser = OPTIONAL_PASSES)]
@@ -132,6 +194,9 @@ impl CompileFlags {
             text_encoder: self.text_encoder.clone(),
             text_encoder_2: self.text_encoder_2.clone(),
             loras: self.loras.clone(),
+            embeddings: self.embeddings.clone(),
+            clip_skip: self.clip_skip,
+            defaults: Defaults::default(),
             ema: (self.ema || self.no_ema).then_some(self.ema),
             max_tokens: self.max_tokens,
             shard_size: self.shard_size,
@@ -167,6 +232,8 @@ impl CompileFlags {
             ("--text-encoder", self.text_encoder.is_some()),
             ("--text-encoder-2", self.text_encoder_2.is_some()),
             ("--lora", !self.loras.is_empty()),
+            ("--embedding", !self.embeddings.is_empty()),
+            ("--clip-skip", self.clip_skip.is_some()),
             ("--ema", self.ema),
             ("--no-ema", self.no_ema),
             ("--max-tokens", self.max_tokens.is_some()),

@@ -1,19 +1,23 @@
 //! `diffc generate`
 
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use diffc_runtime::internal::recipe::Recipe;
-use diffc_runtime::internal::{Artifact, Tools};
+use diffc_runtime::internal::{Artifact, Tools, check_settings};
+use image::ImageFormat;
 
 use super::flags::{CompileFlags, MODEL_HELP};
-use super::output;
+use super::like::{Likeness, Origin};
 use super::paint::{Painting, PictureFlags};
 use super::tuning::TuningFlags;
-use super::{artifact, cache};
+use super::{artifact, cache, output, picture_file};
 use crate::build;
 use crate::files::{Inputs, OutputFile, Place, written};
 use crate::models::Model;
 use crate::{Error, Failure, Options, Result, Size, Target};
+
+const MOST_PICTURES: usize = 10_000;
 
 /// Paint pictures with a model or an artifact
 ///
@@ -26,12 +30,12 @@ pub(super) struct Arguments {
     #[arg(value_name = "MODEL|DIR", help = format!("{MODEL_HELP}; or a folder from `diffc compile`"))]
     model: PathBuf,
 
-    /// The PNG to write. With --count above 1, each name gets its number: out-0.png, out-1.png
+    /// The picture to write: a JPEG or a WebP by its extension, or else a PNG. With several, each name gets its number: out-0.png, out-1.png
     #[arg(short, long, value_name = "FILE.png")]
     output: PathBuf,
 
-    /// How many pictures to paint
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    /// How many pictures to paint of each prompt
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=MOST_PICTURES as i64))]
     count: u32,
 
     /// Keep within this much device memory, by loading stages again for each picture [default: a guess from the device]
@@ -50,16 +54,17 @@ pub(super) struct Arguments {
 
 impl Arguments {
     /// The place of each picture.
-    fn places(&self) -> Result<Vec<Place>> {
-        let mut places = vec![Place::new(&numbered(&self.output, 0, self.count))?];
-        for index in 1..self.count {
-            places.push(places[0].sibling(&numbered(&self.output, index, self.count))?);
+    fn places(&self, prompts: usize) -> Result<Vec<Place>> {
+        let count = prompts * self.count as usize;
+        if count > MOST_PICTURES {
+            let message = format!(
+                "that is {count} pictures, and the limit is {MOST_PICTURES}; give fewer prompts, or a lower --count"
+            );
+            return Err(Failure::options(message).with_limit(MOST_PICTURES as u64));
         }
-        let extension = self.output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        if ["jpg", "jpeg", "webp", "avif", "gif", "bmp", "tif", "tiff"].contains(&extension.as_str()) {
-            output::note(&format!(
-                "note: the picture is written as a PNG, though its name ends in .{extension}"
-            ));
+        let mut places = vec![Place::new(&numbered(&self.output, 0, count))?];
+        for index in 1..count {
+            places.push(places[0].sibling(&numbered(&self.output, index, count))?);
         }
         Ok(places)
     }
@@ -82,23 +87,53 @@ impl Arguments {
     }
 }
 
-pub(super) fn run(arguments: Arguments) -> Result<()> {
-    let places = arguments.places()?;
+/// What every picture of a run has in common.
+struct Run<'a> {
+    arguments: &'a Arguments,
+    painting: Painting<'a>,
+    likeness: Option<Likeness>,
+    format: ImageFormat,
+}
+
+pub(super) fn run(mut arguments: Arguments) -> Result<()> {
+    let start = Instant::now();
     arguments.flags.size()?;
+    let is_artifact = artifact::is_meant(&arguments.model);
+    let likeness =
+        arguments.picture.like.as_deref().map(|path| Likeness::read(path, &arguments.model)).transpose()?;
+    if let Some(likeness) = &likeness {
+        likeness.fill_picture(&mut arguments.picture, &mut arguments.flags.sizes)?;
+        if !is_artifact {
+            likeness.fill_compile(&mut arguments.flags)?;
+        }
+    }
     let painting = Painting::read(&arguments.picture)?;
-    if artifact::is_meant(&arguments.model) {
+    let places = arguments.places(painting.prompts.len())?;
+    let count = places.len();
+    let run =
+        Run { arguments: &arguments, painting, likeness, format: picture_file::format_of(&arguments.output) };
+    if is_artifact {
         arguments.flags.refuse_for_artifact()?;
         arguments.tuning.refuse_for_artifact()?;
         let inputs = Inputs::of_files(arguments.picture.inputs()).and_artifact(&arguments.model);
-        return produce(&arguments, &painting, &files_at(places, &inputs)?, &arguments.model, None);
+        run.produce(&files_at(places, &inputs)?, &arguments.model, None)?;
+    } else {
+        paint_with_model(&run, places)?;
     }
+    let pictures = if count == 1 { "1 picture".into() } else { format!("{count} pictures") };
+    output::note(&format!("painted {pictures} in {:.1} s", start.elapsed().as_secs_f64()));
+    Ok(())
+}
 
+/// Compiles the model into the cache, unless it is there, and paints with that.
+fn paint_with_model(run: &Run<'_>, places: Vec<Place>) -> Result<()> {
+    let Run { arguments, painting, .. } = run;
     let picture_size =
         painting.image.as_ref().map(|image| Size { width: image.width(), height: image.height() });
     let options = Options { picture_size, ..arguments.flags.options(Target::Native) };
     let model = Model::load(&arguments.model, options.request())?;
     arguments.check_round_trip(model.recipe.as_ref())?;
-    model.check(&painting.sizeless())?;
+    painting.check(|settings| model.check(settings))?;
     if let Some(why) = model.lacks_weights() {
         return Err(Failure::options(format!(
             "{:?} has no weights ({why}); give --weights or --random-weights",
@@ -113,10 +148,9 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     platform.admit(&program)?;
     arguments.tuning.apply(&model, &program, &mut platform, &options)?;
     let entry = cache::Entry::new(&model, platform, &options)?;
-    let name = arguments.model.file_name().map(|name| name.to_string_lossy());
     let produce = || {
         let _in_use = entry.take_into_use();
-        produce(&arguments, &painting, &files, &entry.folder, name.as_deref())
+        run.produce(&files, &entry.folder, Some(&model))
     };
     if entry.folder.exists() && options.dump_ir.is_none() {
         let damaged = match written::first_damaged(&entry.folder) {
@@ -138,43 +172,48 @@ fn files_at(places: Vec<Place>, inputs: &Inputs) -> Result<Vec<OutputFile>> {
     places.into_iter().map(|place| place.apart_from(inputs)).collect()
 }
 
-fn save(file: &OutputFile, png: &[u8]) -> Result<()> {
-    file.write(png)?;
-    output::print_saved("", file)
-}
+impl Run<'_> {
+    /// Paints with the artifact in a folder. `source` is the model that it was just compiled from.
+    fn produce(&self, files: &[OutputFile], folder: &Path, source: Option<&Model>) -> Result<()> {
+        let Self { arguments, painting, .. } = self;
+        let artifact = Artifact::open(folder)?;
+        let recipe = artifact.index.recipe()?;
+        arguments.check_round_trip(Some(recipe))?;
+        let mut origin = Origin::new(&arguments.output, &arguments.picture, &artifact.index.precision)?;
+        match source {
+            Some(model) => origin.add_model(&arguments.model, model, &arguments.flags)?,
+            None => origin.add_artifact(&artifact.index),
+        }
+        if let Some(likeness) = &self.likeness {
+            likeness.note_differences(&origin.record);
+        }
+        for note in
+            painting.check(|settings| Ok(check_settings(recipe, settings, &|own| artifact.table(own))?))?
+        {
+            output::note(&format!("note: {note}"));
+        }
 
-fn produce(
-    arguments: &Arguments,
-    painting: &Painting<'_>,
-    files: &[OutputFile],
-    folder: &Path,
-    model_name: Option<&str>,
-) -> Result<()> {
-    let artifact = Artifact::open(folder)?;
-    // It ends each picture's record of its settings.
-    let mut origin = format!("Precision: {}", artifact.index.precision);
-    if let Some(name) = model_name {
-        origin += &format!(", Model: {}", serde_json::Value::from(name));
+        let mut model = artifact::open_and_announce(folder)?;
+        if let Some(mebibytes) = arguments.max_memory {
+            model.limit_memory(u64::from(mebibytes) << 20);
+        }
+        if files.len() == 1 {
+            Tools(&mut model).keep_one_stage();
+        }
+        let settings = painting.settings(recipe, arguments.flags.size()?)?;
+        for (index, file) in files.iter().enumerate() {
+            let (picture, mut record) =
+                painting.paint(&mut model, recipe, &settings, (index, files.len()))?;
+            record.append(&origin.record);
+            file.write(picture_file::encode(&picture, self.format, &record)?)?;
+            output::print_saved("", file)?;
+        }
+        Ok(())
     }
-    let recipe = artifact.index.recipe()?;
-    arguments.check_round_trip(Some(recipe))?;
-    let mut model = artifact::open_and_announce(folder)?;
-    if let Some(mebibytes) = arguments.max_memory {
-        model.limit_memory(u64::from(mebibytes) << 20);
-    }
-    if arguments.count == 1 {
-        Tools(&mut model).keep_one_stage();
-    }
-
-    let settings = painting.settings(recipe, arguments.flags.size()?)?;
-    for (index, file) in (0..).zip(files) {
-        save(file, &painting.paint(&mut model, &settings, (index, arguments.count), &origin)?)?;
-    }
-    Ok(())
 }
 
 /// `out.png` as `out-3.png`, padded so that the names sort.
-fn numbered(path: &Path, index: u32, count: u32) -> PathBuf {
+fn numbered(path: &Path, index: usize, count: usize) -> PathBuf {
     if count == 1 {
         return path.into();
     }

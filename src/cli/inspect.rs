@@ -7,13 +7,15 @@ use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 
 use super::flags::{CompileFlags, MODEL_HELP};
-use super::output;
 use super::profile::{self, Kernel};
+use super::{output, picture_file};
 use crate::files::{Inputs, Place};
 use crate::models::{self, Model};
 use crate::{Failure, Result, Size, Target};
 
 /// Describe a model or an artifact: its family, its stages, and what diffc had to assume
+///
+/// Given a picture, it shows the settings that are stored in that.
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[arg(value_name = "MODEL|DIR", help = format!("{MODEL_HELP}; or a folder from `diffc compile`"))]
@@ -88,6 +90,14 @@ struct PlanSummary {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
+    if picture_file::is_picture(&arguments.model) {
+        let record = picture_file::record(&arguments.model)?;
+        return output::print(&if arguments.json {
+            format!("{:#}", record.to_json())
+        } else {
+            record.to_table()
+        });
+    }
     let options = arguments.flags.options(Target::Portable);
     let place = arguments.write_description.as_deref().map(Place::new).transpose()?;
     let (mut summary, description) = if super::artifact::is_meant(&arguments.model) {

@@ -12,11 +12,13 @@ mod convert;
 mod flags;
 mod generate;
 mod inspect;
+mod like;
 mod output;
 mod paint;
 mod picture_file;
 mod profile;
 mod quantize;
+pub(crate) mod record;
 mod run;
 mod serve;
 mod tuning;
@@ -39,6 +41,8 @@ Examples:
   diffc generate model.safetensors --prompt \"a red kite\" -o kite.png
   diffc generate model.safetensors --prompt \"a cat\" --image in.jpg --mask mask.png -o out.png
   diffc generate model.ckpt --lora style.safetensors:0.8 --prompt \"a fox\" -o fox.png
+  diffc generate turbo.safetensors --steps 1 --guidance 0 --spacing trailing --prompt \"a fox\" -o fox.jpg
+  diffc generate model.safetensors --like fox.png --seed random -o another.png
   diffc compile my-model/ --size 64x64 -o site/
   diffc serve site/
   diffc generate site/ --seed 7 --count 4 -o out.png

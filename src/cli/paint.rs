@@ -1,61 +1,74 @@
-//! What `generate` paints: from flags to the runtime's settings, and from a picture to a PNG.
+//! What `generate` paints: from flags to the runtime's settings, and from a picture to its record.
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use diffc_runtime::internal::Offer;
-use diffc_runtime::internal::recipe::{ControlKind, GUIDANCE, IMAGE, PROMPT, Process, Recipe};
-use diffc_runtime::{Model, Picture, Progress, Sampler, Settings};
+use diffc_runtime::internal::recipe::{
+    ControlKind, GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, Process, Recipe,
+};
+use diffc_runtime::{Model, Picture, Progress, PromptSyntax, Settings};
 use image::DynamicImage;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::flags::SettingFlags;
+use super::record::Record;
 use super::{output, picture_file};
 use crate::progress::bar_style;
-use crate::{Result, Size};
+use crate::{Failure, Result, Size, source};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Picture options")]
 pub(super) struct PictureFlags {
-    /// What to paint
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: Option<String>,
+    #[command(flatten)]
+    pub(super) settings: SettingFlags,
 
-    /// What to steer away from
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    negative: Option<String>,
+    /// A text file with a prompt on each line, to paint them all with one load
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompts: Option<PathBuf>,
 
-    /// The seed of the noise. Picture i uses seed + i
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    seed: u64,
-
-    /// How many denoising steps to take [default: 20]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    steps: Option<u32>,
-
-    /// How hard to steer towards the prompt; 1 or less is no guidance [default: 7.5]
-    #[arg(long, value_name = "G", allow_negative_numbers = true)]
-    guidance: Option<f32>,
-
-    /// ddpm, ddim, pndm, euler, euler-a, dpm++2m, dpm++2m-karras or lcm [default: the model's own]
-    #[arg(long, value_name = "NAME")]
-    sampler: Option<Sampler>,
+    /// The seed of the noise, or `random`, which is then printed. Picture i uses seed + i [default: 0]
+    #[arg(long, value_name = "N")]
+    pub(super) seed: Option<Seed>,
 
     /// The PNG, JPEG or WebP picture to start from
     #[arg(long, value_name = "FILE")]
-    image: Option<PathBuf>,
+    pub(super) image: Option<PathBuf>,
 
     /// How much of --image to repaint, up to 1 [default: 0.8; with --mask, 1]
     #[arg(long, value_name = "S", allow_negative_numbers = true)]
-    strength: Option<f64>,
+    pub(super) strength: Option<f64>,
 
-    /// A picture that is white where --image is to be repainted, and black where it is kept
+    /// A picture that is white where --image is to be repainted, or a copy of --image with that part erased
     #[arg(long, value_name = "FILE")]
-    mask: Option<PathBuf>,
+    pub(super) mask: Option<PathBuf>,
+
+    /// Take the settings that are stored in this picture. Other flags override them
+    #[arg(long, value_name = "FILE")]
+    pub(super) like: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Seed {
+    Given(u64),
+    Random,
+}
+
+impl FromStr for Seed {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.eq_ignore_ascii_case("random") {
+            return Ok(Self::Random);
+        }
+        text.parse().map(Self::Given).map_err(|_| "a seed is a whole number from 0 up, or `random`")
+    }
 }
 
 impl PictureFlags {
     pub(super) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
-        self.image.iter().chain(&self.mask)
+        self.image.iter().chain(&self.mask).chain(&self.prompts).chain(&self.like)
     }
 
     pub(super) fn is_edit(&self) -> bool {
@@ -63,50 +76,65 @@ impl PictureFlags {
     }
 
     pub(super) fn needs_a_denoiser(&self) -> bool {
-        let has_text = self.prompt.is_some() || self.negative.is_some() || self.guidance.is_some();
+        let SettingFlags { prompt, negative, guidance, .. } = &self.settings;
+        let has_text = prompt.is_some() || self.prompts.is_some() || negative.is_some() || guidance.is_some();
         has_text || self.mask.is_some() || self.strength.is_some()
     }
 
     fn chooses_a_schedule(&self) -> bool {
-        self.steps.is_some() || self.sampler.is_some()
+        let SettingFlags { steps, sampler, spacing, sigmas, .. } = self.settings;
+        steps.is_some() || sampler.is_some() || spacing.is_some() || sigmas.is_some()
+    }
+
+    /// Each line of `--prompts` that is not blank, or else `--prompt` alone.
+    fn read_prompts(&self) -> Result<Vec<Option<String>>> {
+        let Some(path) = &self.prompts else { return Ok(vec![self.settings.prompt.clone()]) };
+        let text = source::read_lines(path)?;
+        let prompts: Vec<_> =
+            text.lines().filter(|line| !line.trim().is_empty()).map(|line| Some(line.into())).collect();
+        if prompts.is_empty() {
+            return Err(Failure::options(format!("{path:?} has no prompts; write one on each line")));
+        }
+        Ok(prompts)
     }
 }
 
-/// The flags, with the pictures that they name.
+/// The flags, with the files that they name.
 pub(super) struct Painting<'a> {
     flags: &'a PictureFlags,
+    /// There is at least one. `None` is the model's default.
+    pub(super) prompts: Vec<Option<String>>,
+    /// Of the first picture.
+    seed: u64,
     pub(super) image: Option<DynamicImage>,
     mask: Option<DynamicImage>,
 }
 
 impl<'a> Painting<'a> {
     pub(super) fn read(flags: &'a PictureFlags) -> Result<Self> {
+        let seed = match flags.seed.unwrap_or(Seed::Given(0)) {
+            Seed::Given(seed) => seed,
+            Seed::Random => {
+                // The page takes seeds of up to 32 bits.
+                let seed = fastrand::u32(..).into();
+                output::note(&format!("seed: {seed}"));
+                seed
+            }
+        };
         let read = |path: &Option<PathBuf>| path.as_deref().map(picture_file::read).transpose();
-        Ok(Self { flags, image: read(&flags.image)?, mask: read(&flags.mask)? })
+        Ok(Self {
+            flags,
+            prompts: flags.read_prompts()?,
+            seed,
+            image: read(&flags.image)?,
+            mask: read(&flags.mask)?,
+        })
     }
 
     /// The settings, with empty pictures in place of the flags' own.
-    pub(super) fn sizeless(&self) -> Settings {
-        let flags = self.flags;
-        let mut settings = Settings::default();
-        if let Some(prompt) = &flags.prompt {
-            settings = settings.prompt(prompt);
-        }
-        if let Some(negative) = &flags.negative {
-            settings = settings.negative(negative);
-        }
-        if let Some(steps) = flags.steps {
-            settings = settings.steps(steps);
-        }
-        if let Some(guidance) = flags.guidance {
-            settings = settings.guidance(guidance);
-        }
-        if let Some(sampler) = flags.sampler {
-            settings = settings.sampler(sampler);
-        }
-        if let Some(strength) = flags.strength {
-            settings = settings.strength(strength);
-        }
+    fn sizeless(&self) -> Settings {
+        let mut settings =
+            self.flags.strength.into_iter().fold(self.flags.settings.values().settings(), Settings::strength);
         if self.image.is_some() {
             settings = settings.image(Vec::new());
         }
@@ -114,6 +142,23 @@ impl<'a> Painting<'a> {
             settings = settings.mask(Vec::new());
         }
         settings
+    }
+
+    /// Checks the settings with every prompt, and gives their notes, each once.
+    pub(super) fn check(&self, check: impl Fn(&Settings) -> Result<Vec<String>>) -> Result<Vec<String>> {
+        let mut notes = Vec::new();
+        for (index, prompt) in self.prompts.iter().enumerate() {
+            let outcome = check(&prompt.iter().fold(self.sizeless(), Settings::prompt));
+            if let (Err(_), Some(path)) = (&outcome, &self.flags.prompts) {
+                output::note(&format!("note: prompt {} of {path:?} cannot be painted", index + 1));
+            }
+            for note in outcome? {
+                if !notes.contains(&note) {
+                    notes.push(note);
+                }
+            }
+        }
+        Ok(notes)
     }
 
     /// The settings at the size that is `wanted`, else at the picture's own if the recipe has that, else at its
@@ -134,25 +179,17 @@ impl<'a> Painting<'a> {
             let image = picture_file::resized(image, size, "picture");
             settings = settings.image(picture_file::bytes(&image, channels));
         }
-        if let Some(mask) = &self.mask {
-            let mask = picture_file::resized(mask, size, "mask").to_luma8().into_raw();
-            if mask.iter().all(|&byte| (byte < 128) == (mask[0] < 128)) {
-                let (shade, effect) =
-                    if mask[0] < 128 { ("black", "nothing") } else { ("white", "everything") };
-                output::note(&format!(
-                    "note: the mask is all {shade}, so {effect} is repainted; its transparency does not count"
-                ));
-            }
-            settings = settings.mask(mask);
+        if let Some(mask) = self.mask.as_ref().filter(|_| recipe.controls.contains_key(MASK)) {
+            settings = settings.mask(picture_file::mask_bytes(mask, size));
         }
         Ok(settings.size(width, height))
     }
 
     /// Says where the picture will follow diffusers, and yet is unlikely to be what was meant.
     fn note_surprises(&self, recipe: &Recipe) {
-        let flags = self.flags;
+        let flags = &self.flags.settings;
         let Some(sampling) = &recipe.sampling else {
-            if flags.chooses_a_schedule() {
+            if self.flags.chooses_a_schedule() {
                 output::note("note: a round trip does not sample, so --steps and --sampler have no effect");
             }
             return;
@@ -160,7 +197,7 @@ impl<'a> Painting<'a> {
         if !recipe.controls.contains_key(PROMPT) {
             return;
         }
-        if flags.prompt.is_none() {
+        if self.prompts[0].is_none() && default_text(recipe, PROMPT).is_none() {
             output::note("note: without --prompt, the prompt is empty");
         }
         if flags.negative.is_some()
@@ -182,15 +219,17 @@ impl<'a> Painting<'a> {
         }
     }
 
-    /// The PNG of one of `count` pictures. `origin` ends its record of its settings.
+    /// Paints one of `count` pictures, which take the prompts in turn. It also gives the record of its settings.
     pub(super) fn paint(
         &self,
         model: &mut Model,
+        recipe: &Recipe,
         settings: &Settings,
-        (index, count): (u32, u32),
-        origin: &str,
-    ) -> Result<Vec<u8>> {
-        let settings = settings.clone().seed(self.flags.seed.wrapping_add(index.into()));
+        (index, count): (usize, usize),
+    ) -> Result<(Picture, Record)> {
+        let prompt = &self.prompts[index * self.prompts.len() / count];
+        let settings =
+            prompt.iter().fold(settings.clone().seed(self.seed.wrapping_add(index as u64)), Settings::prompt);
         let bar = ProgressBar::no_length();
         let title = if count == 1 { "painting".into() } else { format!("painting {} of {count}", index + 1) };
         let picture = model.generate_with(&settings, |progress| {
@@ -198,24 +237,35 @@ impl<'a> Painting<'a> {
             ControlFlow::Continue(())
         });
         bar.finish_and_clear();
+        let picture = picture?;
 
-        let Picture { width, height, pixels, seed, sampler, steps, guidance, strength, .. } = picture?;
-        let size = Size { width, height };
-        if steps == 0 {
+        let flags = &self.flags.settings;
+        let size = Size { width: picture.width, height: picture.height };
+        let mut record = Record::default();
+        if picture.steps == 0 {
             // A round trip has no settings but its size.
-            return picture_file::encode(size, &pixels, format!("Size: {size}, {origin}"));
+            record.add("Size", Some(size));
+            return Ok((picture, record));
         }
-        let record = [
-            self.flags.prompt.as_ref().map(|prompt| format!("{prompt}\n")),
-            self.flags.negative.as_ref().map(|negative| format!("Negative prompt: {negative}\n")),
-            Some(format!("Steps: {steps}, Sampler: {sampler}, ")),
-            guidance.map(|guidance| format!("CFG scale: {guidance}, ")),
-            Some(format!("Seed: {seed}, Size: {size}, ")),
-            strength.map(|strength| format!("Denoising strength: {strength}, ")),
-            Some(origin.into()),
-        ];
-        picture_file::encode(size, &pixels, record.into_iter().flatten().collect())
+        record.prompt = prompt.clone().or(default_text(recipe, PROMPT));
+        record.negative = flags.negative.clone().or(default_text(recipe, NEGATIVE));
+        record.add("Steps", Some(picture.steps));
+        record.add("Sampler", Some(picture.sampler));
+        record.add("Schedule type", flags.sigmas);
+        record.add("CFG scale", picture.guidance);
+        record.add("Seed", Some(picture.seed));
+        record.add("Size", Some(size));
+        record.add("Denoising strength", picture.strength);
+        record.add("Spacing", flags.spacing);
+        let own_syntax = recipe.prompt_syntax.filter(|&syntax| syntax != PromptSyntax::Plain);
+        record.add("Prompt syntax", flags.prompt_syntax.or(own_syntax));
+        Ok((picture, record))
     }
+}
+
+fn default_text(recipe: &Recipe, control: &str) -> Option<String> {
+    let ControlKind::Text { default } = &recipe.controls.get(control)?.kind else { return None };
+    Some(default.clone()).filter(|text| !text.is_empty())
 }
 
 fn show(bar: &ProgressBar, progress: Progress, title: &str) {

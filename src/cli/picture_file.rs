@@ -1,6 +1,8 @@
 //! Pictures as files.
 
 mod jpeg;
+mod mask;
+mod recorded;
 
 use std::borrow::Cow;
 use std::fs;
@@ -10,6 +12,8 @@ use std::path::Path;
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
+pub(super) use self::mask::mask_bytes;
+pub(super) use self::recorded::{encode, format_of, is_picture, record};
 use super::output;
 use crate::error::IoContext;
 use crate::{Failure, Result, Size};
@@ -85,25 +89,4 @@ pub(super) fn resized<'a>(image: &'a DynamicImage, size: Size, what: &str) -> Co
     }
     output::note(&format!("note: the {what} is resized from {own} to {size}"));
     Cow::Owned(image.resize_exact(size.width, size.height, FilterType::Lanczos3))
-}
-
-/// A PNG that records its settings under `parameters`, where other diffusion tools keep theirs.
-pub(super) fn encode(size: Size, pixels: &[u8], parameters: String) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let mut encoder = png::Encoder::new(&mut bytes, size.width, size.height);
-    encoder.set_color(match pixels.len() / (size.width as usize * size.height as usize) {
-        1 => png::ColorType::Grayscale,
-        2 => png::ColorType::GrayscaleAlpha,
-        3 => png::ColorType::Rgb,
-        _ => png::ColorType::Rgba,
-    });
-    let write = || {
-        encoder.add_text_chunk("Software".into(), concat!("diffc ", env!("CARGO_PKG_VERSION")).into())?;
-        encoder.add_itxt_chunk("parameters".into(), parameters)?;
-        let mut writer = encoder.write_header()?;
-        writer.write_image_data(pixels)?;
-        writer.finish()
-    };
-    write().map_err(|error| Failure::internal(format!("a picture could not be encoded: {error}")))?;
-    Ok(bytes)
 }

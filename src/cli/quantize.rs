@@ -58,7 +58,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "NAME")]
     sampler: Option<Sampler>,
 
-    /// Their guidance [default: 7.5]
+    /// Their guidance [default: the pipeline's own]
     #[arg(long, value_name = "G", allow_negative_numbers = true)]
     guidance: Option<f32>,
 
@@ -101,6 +101,11 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     if !options.stages.is_empty() || options.sizes.len() > 1 || options.precision == Precision::Int8 {
         return Err(Failure::options(
             "`quantize` calibrates the whole model, in floats, at one size; leave out --stage, --precision int8 and any second --size",
+        ));
+    }
+    if !options.embeddings.is_empty() {
+        return Err(Failure::options(
+            "`quantize` does not store a textual inversion; give --embedding when you compile its result",
         ));
     }
     // What is written is the model's own, so the size and probes of calibration go into a copy.

@@ -117,6 +117,9 @@ pub(crate) fn in_artifact(folder: &Path) -> Option<Written> {
     if let Some(list) = list {
         written.files.extend(list.files.into_iter().map(PathBuf::from));
     }
+    let names =
+        folder.read_dir().into_iter().flatten().flatten().map(|entry| PathBuf::from(entry.file_name()));
+    written.files.extend(names.filter(|name| web::is_own_extras(&folder.join(name))));
     written.files.extend([INDEX_FILE, LIST_FILE, RUNTIME_FILE, PAGE_FILE].map(PathBuf::from));
     if !web::is_own_page(&folder.join(PAGE_FILE)) {
         written.files.remove(Path::new(PAGE_FILE));

@@ -8,10 +8,11 @@ use diffc_ir::Graph;
 use super::component::{self, Component};
 use super::families::{self, graph};
 use super::given::{self, Description, Given};
+use super::inversion::Inversion;
 use super::parts::{Found, Parts};
 use super::recipe::Painting;
 use super::tensors::Tensors;
-use super::{Model, Request, Stage, lora, naming};
+use super::{Choices, Model, Request, Stage, defaults, inversion, lora, naming};
 use crate::source::Checkpoint;
 use crate::{Failure, Report, Result, Weights};
 
@@ -23,12 +24,37 @@ pub(super) fn load(path: &Path, mut request: Request<'_>) -> Result<Model> {
         Weights::File(path) => Some(given::open_weights(path, &given, request.reading)?),
         _ => None,
     };
+    request.choices.inversions = inversion::read_all(request.embeddings, request.reading.downloads)?;
+    let inversion_notes: Vec<String> = request.choices.inversions.iter().map(Inversion::note).collect();
     let mut model = match given.graphs.take() {
-        Some(graphs) => of_graphs(graphs, given, weights, &request)?,
+        Some(graphs) => {
+            // A graph has its own embedding of the timestep.
+            request.choices.timestep_divisor = None;
+            of_graphs(graphs, given, weights, &request)?
+        }
         None => of_parts(gather(given, weights, &request)?, &mut request)?,
     };
-    model.report.notes = lora::merge(&mut model, request.loras, request.stages.is_empty())?;
+    refuse_untaken(&request.choices)?;
+    model.report.notes = lora::merge(&mut model, &request)?;
+    model.report.notes.extend(inversion_notes);
+    defaults::apply(&mut model, request.defaults)?;
     Ok(model)
+}
+
+/// Fails on an option that the model's family had no use for.
+fn refuse_untaken(choices: &Choices) -> Result<()> {
+    for (option, part, is_left) in [
+        ("timestep_divisor", "a conditional UNet", choices.timestep_divisor.is_some()),
+        ("clip_skip", "a text encoder", choices.clip_skip.is_some()),
+        ("embedding", "a text encoder", !choices.inversions.is_empty()),
+    ] {
+        if is_left {
+            let message =
+                format!("the option `{option}` is for {part}, which this model lacks; leave it out");
+            return Err(Failure::options(message).with_setting(option));
+        }
+    }
+    Ok(())
 }
 
 fn gather(given: Given, weights: Option<Given>, request: &Request<'_>) -> Result<Parts> {
@@ -60,13 +86,9 @@ fn of_parts(mut parts: Parts, request: &mut Request<'_>) -> Result<Model> {
         return Err(Failure::options(message).with_setting("max_tokens").with_limit(MOST_TOKENS as u64));
     }
     let mut assumptions = std::mem::take(&mut parts.notes);
+    assumptions.extend(parts.file.as_deref().and_then(given::note_on_spares));
     let family = families::choose(&parts)?;
     let pipeline = (family.read)(&mut parts, &mut request.choices, &mut assumptions)?;
-    if request.choices.timestep_divisor.is_some() {
-        let message =
-            "the option `timestep_divisor` is for a conditional UNet, which this model lacks; leave it out";
-        return Err(Failure::options(message).with_setting("timestep_divisor"));
-    }
 
     let mut components = Vec::new();
     for (key, stages) in pipeline.stages()? {

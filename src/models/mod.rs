@@ -13,8 +13,10 @@
 //! [`load`] has these steps in order. A weight is read only once the back end asks for it.
 
 mod component;
+mod defaults;
 mod families;
 mod given;
+mod inversion;
 mod layers;
 mod load;
 mod lora;
@@ -39,11 +41,12 @@ use diffc_runtime::internal::{cannot_paint, check_settings};
 use sha2::{Digest, Sha256};
 
 pub(crate) use self::given::{Reading, open_tensors};
+use self::inversion::Inversion;
 pub(crate) use self::layers::Layer;
 pub(crate) use self::stage::Stage;
 use self::stage::Values;
 use self::tokenizer::Vocabulary;
-use crate::{Lora, Prediction, Report, Result, Size, Weights, source};
+use crate::{Defaults, Lora, Prediction, Report, Result, Size, Weights, source};
 
 /// What a model is put together from, besides its own files.
 pub(crate) struct Request<'a> {
@@ -51,6 +54,8 @@ pub(crate) struct Request<'a> {
     /// The parts that come from other files, by their keys.
     pub(crate) replacements: Vec<(&'static str, &'a Path)>,
     pub(crate) loras: &'a [Lora],
+    pub(crate) embeddings: &'a [PathBuf],
+    pub(crate) defaults: &'a Defaults,
     /// The stages to keep. With none, all are kept.
     pub(crate) stages: &'a [String],
     pub(crate) reading: Reading,
@@ -61,12 +66,14 @@ pub(crate) struct Request<'a> {
 #[derive(Clone)]
 pub(crate) struct Choices {
     pub(crate) sizes: Vec<Size>,
-    /// The size of a picture for a round trip.
+    /// The size of the picture that is to be edited, or taken through an autoencoder.
     pub(crate) picture_size: Option<Size>,
     pub(crate) prediction: Option<Prediction>,
     pub(crate) max_tokens: usize,
-    /// A family that has a use for it takes it. If it is left, the model is refused.
+    /// A family takes those of the rest that it has a use for. If any is left, the model is refused.
     pub(crate) timestep_divisor: Option<u32>,
+    pub(crate) clip_skip: Option<u32>,
+    pub(crate) inversions: Vec<Inversion>,
 }
 
 /// A model whose weights are known to fit it.
@@ -103,7 +110,7 @@ impl Model {
             let sample = self.samples().find(|sample| sample.stage == stage.name());
             stages.push(diffc_codegen::Stage {
                 instances: stage.instances.clone(),
-                weights: stage.values.weights(),
+                weights: stage.weights(),
                 sampler: sample.map(|sample| sample.ports.clone()),
                 traits: stage.traits,
                 is_internal: stage.is_internal,
@@ -137,8 +144,9 @@ impl Model {
         self.stages.iter().find(|stage| stage.name() == sample.stage)
     }
 
-    /// Fails, before the model is compiled, on settings that its artifact would refuse.
-    pub(crate) fn check(&self, settings: &Settings) -> Result<()> {
+    /// Fails, before the model is compiled, on settings that its artifact would refuse. Otherwise it gives the
+    /// notes that a picture would have.
+    pub(crate) fn check(&self, settings: &Settings) -> Result<Vec<String>> {
         let recipe = self.recipe.as_ref().ok_or_else(|| cannot_paint(self.cannot_paint.as_deref()))?;
         let table = |tokenizer: &Tokenizer| Ok(self.tables.get(&tokenizer.file).cloned().unwrap_or_default());
         Ok(check_settings(recipe, settings, &table)?)
@@ -179,7 +187,19 @@ impl Model {
         for stage in &self.stages {
             hasher.update(format!("{:?}", stage.name()));
             stage.values.hash_into(hasher, &mut hashed_files)?;
+            for values in stage.added_tensors.values() {
+                hasher.update(bytemuck::cast_slice::<f32, u8>(values));
+            }
         }
         Ok(())
+    }
+
+    /// The SHA-256 of the file that a part's values come from. With no part, that is the denoiser's.
+    pub(crate) fn digest(&self, part: Option<&str>) -> Result<Option<String>> {
+        let stage = match part {
+            Some(part) => self.stages.iter().find(|stage| stage.part == part),
+            None => self.denoiser().or(self.stages.first()),
+        };
+        stage.and_then(|stage| stage.values.file()).map(|file| file.digest()).transpose()
     }
 }

@@ -16,6 +16,18 @@ use std::fmt::Debug;
 use crate::source::Checkpoint;
 use crate::{Failure, Result};
 
+/// Where Stable Diffusion's single files have their networks.
+pub(crate) const STANDARD_PREFIXES: [&str; 8] = [
+    "model.diffusion_model.",
+    "first_stage_model.",
+    "cond_stage_model.transformer.",
+    "cond_stage_model.model.",
+    "conditioner.embedders.0.transformer.",
+    "conditioner.embedders.0.model.",
+    "conditioner.embedders.1.model.",
+    "conditioner.embedders.1.transformer.",
+];
+
 /// Its `Debug` form is a part of the cache's key.
 pub(crate) trait Naming: Debug {
     fn scheme(&self) -> Scheme;
@@ -137,6 +149,10 @@ pub(crate) fn commonest_prefix<'a>(
         if let Some(prefix) = prefix_of(name, starts_network) {
             *counts.entry(prefix).or_default() += 1;
         }
+    }
+    // Whatever else a single file holds is a spare, as it is for other tools.
+    if let Some(&standard) = counts.keys().find(|prefix| STANDARD_PREFIXES.contains(prefix)) {
+        return Ok(Some(standard));
     }
     let most = counts.values().copied().max().unwrap_or(0);
     counts.retain(|_, count| *count == most);

@@ -19,8 +19,8 @@ use diffc_runtime::internal::recipe::{
 
 use super::Stage;
 use super::tokenizer::Vocabulary;
-use crate::Size;
 use crate::source::Config;
+use crate::{PromptSyntax, Size};
 
 /// The name of a tokenizer's table, in the folder of the stage that it serves.
 const TOKENIZER_FILE: &str = "tokenizer.bin";
@@ -93,6 +93,7 @@ impl RecipeBuilder {
             sizes: sizes.into_iter().map(|size| (size.width, size.height)).collect(),
             controls: BTreeMap::new(),
             tokenizers: BTreeMap::new(),
+            prompt_syntax: None,
             sampling: None,
             actions: Vec::new(),
             picture: String::new(),
@@ -117,11 +118,13 @@ impl RecipeBuilder {
         self.method.recipe.controls.insert(name.into(), control);
     }
 
-    /// Takes a prompt, a negative prompt and guidance.
-    pub(crate) fn text_controls(&mut self, default_guidance: f64) {
-        let guidance = ControlKind::Number { default: default_guidance, default_with: BTreeMap::new() };
-        for (name, kind) in [(PROMPT, ControlKind::Text), (NEGATIVE, ControlKind::Text), (GUIDANCE, guidance)]
-        {
+    /// Takes a prompt, a negative prompt and guidance, which may have another default with a mask.
+    pub(crate) fn text_controls(&mut self, default_guidance: f64, with_mask: f64) {
+        let default_with =
+            (with_mask != default_guidance).then(|| (MASK.into(), with_mask)).into_iter().collect();
+        let guidance = ControlKind::Number { default: default_guidance, default_with };
+        let text = || ControlKind::Text { default: String::new() };
+        for (name, kind) in [(PROMPT, text()), (NEGATIVE, text()), (GUIDANCE, guidance)] {
             self.control(name, Control { kind, required: false, needs: None });
         }
     }
@@ -160,13 +163,20 @@ impl RecipeBuilder {
         self.method.recipe.actions.push(conditional);
     }
 
-    pub(crate) fn tokenize(&mut self, control: &str, tokenizer: &str, frame: Frame, into: &str) {
+    /// With no control, the text is empty.
+    pub(crate) fn tokenize(&mut self, control: Option<&str>, tokenizer: &str, frame: Frame, into: &str) {
         self.add(Action::Tokenize {
-            control: control.into(),
+            control: control.map(Into::into),
             tokenizer: tokenizer.into(),
             frame,
             into: into.into(),
         });
+    }
+
+    /// A recipe that weighs takes prompts of any syntax.
+    pub(crate) fn weigh(&mut self, of: &str, ids: &str, empty: &str, into: &str) {
+        self.method.recipe.prompt_syntax = Some(PromptSyntax::Plain);
+        self.add(Action::Weigh { of: of.into(), ids: ids.into(), empty: empty.into(), into: into.into() });
     }
 
     pub(crate) fn number(&mut self, control: &str, into: &str) {

@@ -61,6 +61,15 @@ pub(crate) fn choose(
     Ok(sizes)
 }
 
+/// The size that has a picture's shape, and about the area of the model's `own` size.
+pub(crate) fn in_shape_of(picture: Size, own: Size, factor: u32) -> Size {
+    let area = |size: Size| f64::from(size.width) * f64::from(size.height);
+    let longest = f64::from(picture.width.max(picture.height));
+    let scale = (area(own) / area(picture)).sqrt().min(f64::from(MAX_SIDE) / longest);
+    let side = |side: u32| (f64::from(side) * scale / f64::from(factor)).round() as u32 * factor;
+    round(Size { width: side(picture.width), height: side(picture.height) }, factor, round_down)
+}
+
 /// The size that the entry function of a listing's module takes.
 fn exported_size(parts: &Parts, key: &str, network: &dyn Sizing) -> Option<Size> {
     let listing = parts.found.get(key)?.tensors.as_ref()?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
 use diffc_codegen::{Instance, Traits};
-use diffc_ir::{Graph, TypeError, Weights};
+use diffc_ir::{Graph, TypeError, WeightError, Weights};
 use sha2::{Digest, Sha256};
 
 use super::lora::{self, Merged};
@@ -21,6 +21,8 @@ pub(crate) struct Stage {
     pub(crate) is_internal: bool,
     /// The modules, in diffusers' names, all of whose weights the stage must read.
     pub(crate) modules: Vec<String>,
+    /// The values of the tensors that come from options, and not from its part's files, by their names.
+    pub(crate) added_tensors: Rc<BTreeMap<String, Vec<f32>>>,
     /// Finds the stage's layers by the names that LoRAs have for them.
     pub(crate) lora_layers: for<'a> fn(&'a Stage) -> lora::Finder<'a>,
     /// Why `quantize` should leave a layer in floats, for the layers where it should.
@@ -42,6 +44,7 @@ impl Stage {
             traits: Traits::default(),
             is_internal: false,
             modules: modules.into_iter().collect(),
+            added_tensors: Rc::default(),
             lora_layers: lora::by_own_names,
             stays_float: |_| None,
             part: String::new(),
@@ -92,9 +95,14 @@ impl Stage {
         Some(self.graph().shape(value))
     }
 
-    /// The tensors that it reads, with repeats. They are the same at every size.
+    /// The tensors that it reads from its part's files, with repeats. They are the same at every size.
     pub(crate) fn source_tensors(&self) -> impl Iterator<Item = (&str, &[usize])> {
-        self.graph().source_tensors()
+        self.graph().source_tensors().filter(|(name, _)| !self.added_tensors.contains_key(*name))
+    }
+
+    /// The values of every tensor that its graphs read.
+    pub(crate) fn weights(&self) -> Option<Rc<dyn Weights>> {
+        Some(Rc::new(WithAdded { base: self.values.weights()?, added: Rc::clone(&self.added_tensors) }))
     }
 
     /// How many of the source's tensors the stage reads, and how many parameters they hold.
@@ -113,6 +121,22 @@ impl Stage {
     }
 }
 
+struct WithAdded {
+    base: Rc<dyn Weights>,
+    added: Rc<BTreeMap<String, Vec<f32>>>,
+}
+
+impl Weights for WithAdded {
+    fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
+        self.added.get(name).map_or_else(|| self.base.read(name, shape), |values| Ok(values.clone()))
+    }
+
+    fn largest(&self, name: &str, shape: &[usize]) -> Result<f32, WeightError> {
+        let added = self.added.get(name);
+        added.map_or_else(|| self.base.largest(name, shape), |values| Ok(lora::largest_magnitude(values)))
+    }
+}
+
 #[derive(Clone)]
 pub(crate) enum Values {
     None { why: Option<String> },
@@ -128,6 +152,15 @@ impl Values {
             Self::Seeded(seeded) => Some(Rc::new(*seeded)),
             Self::File(tensors) => Some(tensors.clone()),
             Self::Merged(merged) => Some(merged.clone()),
+        }
+    }
+
+    /// The file that they are read from, before any LoRA.
+    pub(super) fn file(&self) -> Option<&Checkpoint> {
+        match self {
+            Self::None { .. } | Self::Seeded(_) => None,
+            Self::File(tensors) => Some(&tensors.file),
+            Self::Merged(merged) => merged.base.file(),
         }
     }
 

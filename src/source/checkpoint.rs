@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use diffc_ir::WeightError;
+use diffc_runtime::internal::hex;
 use half::{bf16, f16};
 use safetensors::Dtype;
 use sha2::{Digest, Sha256};
@@ -244,10 +245,15 @@ impl Checkpoint {
     /// Feeds a hash the tensors' places and the files' contents.
     pub(crate) fn hash_into(&self, hasher: &mut Sha256) -> Result<()> {
         hasher.update(format!("{:?}", (&self.tensors, &self.shapeless)));
-        for file in self.store.iter().flat_map(|store| store.files()) {
-            file.hash_into(hasher)?;
-        }
+        hasher.update(self.digest()?);
         Ok(())
+    }
+
+    /// The SHA-256 of its file, in hexadecimal. For several files, it is that of their own, end to end.
+    pub(crate) fn digest(&self) -> Result<String> {
+        let files = self.store.iter().flat_map(|store| store.files());
+        let mut digests = files.map(|file| file.digest()).collect::<Result<Vec<_>>>()?;
+        Ok(if digests.len() == 1 { digests.remove(0) } else { hex(&Sha256::digest(digests.concat())) })
     }
 
     fn find(&self, name: &str) -> Result<(&dyn Store, &Stored), WeightError> {

@@ -1,14 +1,20 @@
-//! A JSON object whose keys must all be accounted for, so that no setting is silently ignored.
+//! A JSON object whose keys must all be accounted for, so that no setting is ignored without a word.
 
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::error::{Failure, Result};
+use crate::error::{Failure, Result, first_few};
 
 /// The key under which diffusers' configs say what they describe.
 pub(crate) const CLASS_KEY: &str = "_class_name";
+
+/// diffc knows every setting that this version of diffusers has for the classes that it implements.
+const KNOWN_DIFFUSERS: (u32, u32) = (0, 43);
+/// `EMAModel` saves its own settings among its network's.
+const AVERAGING_KEYS: [&str; 7] =
+    ["decay", "inv_gamma", "min_decay", "optimization_step", "power", "update_after_step", "use_ema_warmup"];
 
 /// What is wrong with one setting's value.
 pub(crate) struct Problem {
@@ -108,6 +114,29 @@ impl Config {
             Some((key, value)) => Err(self.unsupported(key, value, "no such setting is known")),
             None => Ok(()),
         }
+    }
+
+    /// Ignores the settings that are left, as diffusers does, and says so. It fails on one that a later diffusers wrote,
+    /// which may have a meaning there.
+    pub(crate) fn finish_as_diffusers(&mut self, assumptions: &mut Vec<String>) -> Result<()> {
+        let strays: Vec<&String> = self.unread.keys().filter(|key| !key.starts_with('_')).collect();
+        if !strays.is_empty() {
+            let keys = first_few(strays.into_iter().map(|key| format!("{key:?}")));
+            assumptions
+                .push(format!("these keys are no settings, and have no effect, as in diffusers: {keys}"));
+        }
+        self.ignore(&AVERAGING_KEYS);
+        if self.diffusers_version().is_some_and(|version| version > KNOWN_DIFFUSERS) {
+            self.finish()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The major and minor numbers of the diffusers that saved it.
+    pub(crate) fn diffusers_version(&self) -> Option<(u32, u32)> {
+        let mut numbers = self.unread.get("_diffusers_version")?.as_str()?.split('.');
+        Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
     }
 
     pub(crate) fn invalid(&self, problem: &str) -> Failure {

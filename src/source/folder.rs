@@ -15,6 +15,10 @@ pub(crate) trait Folder {
     /// The folder as the user gave it.
     fn name(&self) -> String;
     fn is_local(&self) -> bool;
+    /// Whether a variant in half precision is taken before the plain file, to spare a download.
+    fn prefers_half(&self) -> bool {
+        false
+    }
     /// Where a file of the folder is on this machine, if the folder has it.
     fn file(&self, name: &str) -> Result<Option<PathBuf>>;
     /// Says that the folder lacks a file that its kind usually has, as it does after an interrupted download.
@@ -60,12 +64,12 @@ impl Library {
     }
 
     /// The names of its weights, in order of preference: safetensors before a pickle, and full precision before
-    /// a variant.
-    fn weight_files(self) -> Vec<String> {
-        let variants = [String::new()].into_iter().chain(VARIANTS.map(|variant| format!(".{variant}")));
+    /// a variant, unless `fp16` is preferred.
+    fn weight_files(self, prefers_half: bool) -> Vec<String> {
+        let variants = if prefers_half { [".fp16", "", ".bf16"] } else { ["", ".fp16", ".bf16"] };
         let mut names = Vec::new();
         for (stem, extension) in self.stems().into_iter().zip(["safetensors", "bin"]) {
-            for variant in variants.clone() {
+            for variant in variants {
                 let whole = format!("{stem}{variant}.{extension}");
                 let index = format!("{stem}.{extension}.index{variant}.json");
                 // Saving in shards leaves an older whole file behind, and the libraries differ on which they take.
@@ -79,7 +83,8 @@ impl Library {
 /// The weights in the first of the subfolders that has any. A subfolder's name is empty, or ends with a slash.
 pub(crate) fn weights(folder: &dyn Folder, subfolders: &[String], library: Library) -> Result<Checkpoint> {
     let usual_name = format!("{}.safetensors", library.stems()[0]);
-    let Some((subfolder, path)) = first(folder, subfolders, &library.weight_files())? else {
+    let Some((subfolder, path)) = first(folder, subfolders, &library.weight_files(folder.prefers_half()))?
+    else {
         let place = if let [subfolder] = subfolders { subfolder.as_str() } else { "" };
         return Err(Failure::model(format!(
             "{} has no {place}{usual_name}, or its shards, variants or pickle. Give a whole diffusers folder, or name \
@@ -93,7 +98,10 @@ pub(crate) fn weights(folder: &dyn Folder, subfolders: &[String], library: Libra
     } else {
         open_weights_file(&path)?
     };
-    if VARIANTS.iter().any(|variant| name.contains(variant)) {
+    let is_preferred = folder.prefers_half() && name.contains("fp16");
+    if !is_preferred && VARIANTS.iter().any(|variant| name.contains(variant)) {
+        // The hub may have the plain file, though an earlier download left it out.
+        folder.note_incomplete();
         checkpoint
             .notes
             .push(format!("the weights are those of {subfolder}{name}, since {usual_name} is not there"));

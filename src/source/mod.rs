@@ -26,7 +26,8 @@ mod sharded;
 mod training;
 pub(crate) mod trellis;
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use diffc_ir::Graph;
@@ -35,11 +36,11 @@ use diffc_runtime::internal::Artifact;
 pub(crate) use self::checkpoint::Checkpoint;
 pub(crate) use self::config::{CLASS_KEY, Config, Problem};
 use self::folder::Folder;
-use self::hub_name::hub_name;
+use self::hub_name::HubName;
 use self::limits::MAX_TEXT_BYTES;
 use self::listing::Page;
 use self::reading::InputFile;
-pub(crate) use self::reading::list_inputs;
+pub(crate) use self::reading::{file_digest, list_inputs};
 pub(crate) use self::safetensors::open as open_safetensors;
 use crate::error::{Failure, IoContext, Result};
 
@@ -49,26 +50,32 @@ const START_BYTES: usize = 512;
 const FORMS: &str = "diffc reads a safetensors, PyTorch, .npz or IRPA file, a diffusers folder, a Hugging Face name, a listing of \
                      names and shapes, a pack manifest, a description in JSON, or a graph that starts with `diffc-ir 1`";
 
+/// The options that say how to fetch from the hub.
+#[derive(Clone, Copy, Default)]
+#[cfg_attr(not(feature = "hub"), expect(dead_code, reason = "nothing is downloaded"))]
+pub(crate) struct Downloads {
+    pub(crate) shows_progress: bool,
+    /// Whether `fp16` files serve as well as those of twice their size.
+    pub(crate) prefers_half: bool,
+}
+
 /// What a path names.
-pub(crate) enum Location<'a> {
+pub(crate) enum Location {
     File(PathBuf),
     /// A pack's folder, which is read through this manifest.
     Pack(PathBuf),
-    Folder(Place<'a>),
+    Folder(Place),
+    /// One file of a repository, which [`local_file`] fetches.
+    HubFile,
 }
 
 /// Where a folder is.
-pub(crate) enum Place<'a> {
+pub(crate) enum Place {
     Local(PathBuf),
-    #[cfg_attr(not(feature = "hub"), expect(dead_code, reason = "it is refused without being read"))]
-    Hub {
-        owner: &'a str,
-        name: &'a str,
-        revision: Option<&'a str>,
-    },
+    Hub(HubName),
 }
 
-pub(crate) fn locate(path: &Path) -> Result<Location<'_>> {
+pub(crate) fn locate(path: &Path) -> Result<Location> {
     match path.metadata() {
         Ok(_) if Artifact::is_at(path) => Err(Failure::model(format!(
             "{path:?} is already compiled; give the model that it was compiled from"
@@ -76,30 +83,56 @@ pub(crate) fn locate(path: &Path) -> Result<Location<'_>> {
         Ok(_) if trellis::is_at(path) => Ok(Location::Pack(path.join(trellis::MANIFEST_FILE))),
         Ok(metadata) if metadata.is_dir() => Ok(Location::Folder(Place::Local(folder::snapshot(path)))),
         Ok(_) => Ok(Location::File(path.into())),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => match hub_name(path) {
-            Some((owner, name, revision)) => Ok(Location::Folder(Place::Hub { owner, name, revision })),
-            None => Err(Failure::model(format!("{path:?} does not exist; check the path. {FORMS}"))),
+        Err(error) => match hub_name(path) {
+            Some(name) if name.file.is_some() => Ok(Location::HubFile),
+            Some(name) => Ok(Location::Folder(Place::Hub(name))),
+            None if error.kind() == io::ErrorKind::NotFound => {
+                Err(Failure::model(format!("{path:?} does not exist; check the path. {FORMS}")))
+            }
+            None => Err(error).reading(path),
         },
-        Err(error) => Err(error).reading(path),
     }
 }
 
-impl Place<'_> {
+/// What a path names on the hub, if it names nothing here. On Windows an address is not even a valid path.
+fn hub_name(path: &Path) -> Option<HubName> {
+    let is_absent =
+        |error: io::Error| matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::InvalidFilename);
+    HubName::of(path).filter(|_| path.metadata().is_err_and(is_absent))
+}
+
+pub(crate) fn is_on_hub(path: &Path) -> bool {
+    hub_name(path).is_some()
+}
+
+pub(crate) fn is_hub_file(path: &Path) -> bool {
+    hub_name(path).is_some_and(|name| name.file.is_some())
+}
+
+/// The path itself, or else the place in the hub's cache of the file that it names, which is fetched if need be.
+pub(crate) fn local_file(path: &Path, downloads: Downloads) -> Result<PathBuf> {
+    let Some((file, name)) = hub_name(path).and_then(|name| Some((name.file.clone()?, name))) else {
+        return Ok(path.into());
+    };
+    Place::Hub(name).read(downloads, |files| files.file(&file)?.ok_or_else(|| Failure::model("no such file")))
+}
+
+impl Place {
     /// Gives `read` the folder. For a folder on the hub it may be called again: first with the files in the cache,
     /// and then with downloads.
     #[cfg_attr(not(feature = "hub"), expect(unused_variables, reason = "nothing is downloaded"))]
-    pub(crate) fn read<T>(&self, show_downloads: bool, read: impl Fn(&dyn Folder) -> Result<T>) -> Result<T> {
+    pub(crate) fn read<T>(&self, downloads: Downloads, read: impl Fn(&dyn Folder) -> Result<T>) -> Result<T> {
         match self {
             Self::Local(path) => {
                 folder::note_inputs(path);
                 read(&folder::Local(path))
             }
             #[cfg(feature = "hub")]
-            &Self::Hub { owner, name, revision } => hub::open(owner, name, revision, show_downloads, read),
+            Self::Hub(name) => hub::open(name, downloads, read),
             #[cfg(not(feature = "hub"))]
-            Self::Hub { owner, name, .. } => Err(Failure::download(format!(
-                "\"{owner}/{name}\" does not exist, and this diffc was built without its `hub` feature; download the \
-                 model's folder and give that"
+            Self::Hub(name) => Err(Failure::download(format!(
+                "\"{name}\" does not exist, and this diffc was built without its `hub` feature; download the model \
+                 and give its path"
             ))),
         }
     }
@@ -175,7 +208,7 @@ fn open_binary(path: &Path) -> Result<Option<Checkpoint>> {
 }
 
 /// A file that must hold values.
-fn open_weights_file(path: &Path) -> Result<Checkpoint> {
+pub(crate) fn open_weights_file(path: &Path) -> Result<Checkpoint> {
     open_binary(path)?.ok_or_else(|| {
         Failure::model(format!("{path:?} is neither safetensors nor a PyTorch checkpoint; download it again"))
     })
@@ -189,8 +222,27 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
             MAX_TEXT_BYTES >> 20
         )));
     }
-    let bytes = file.read(0..file.len())?;
-    let text = encoding_rs::UTF_8.decode(&bytes).0;
-    // Every reader then meets one kind of line end.
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(decode(&file.read(0..file.len())?).0)
+}
+
+/// A text with one kind of line end, and whether any of its bytes were not of its encoding.
+fn decode(bytes: &[u8]) -> (String, bool) {
+    let (text, _, has_errors) = encoding_rs::UTF_8.decode(bytes);
+    (text.replace("\r\n", "\n").replace('\r', "\n"), has_errors)
+}
+
+/// A text of the user's own, in which every letter counts. It may come through a pipe.
+pub(crate) fn read_lines(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)).reading(path)?;
+    if bytes.len() as u64 > MAX_TEXT_BYTES {
+        return Err(Failure::options(format!(
+            "{path:?} is past the limit of {} MiB for text",
+            MAX_TEXT_BYTES >> 20
+        )));
+    }
+    match decode(&bytes) {
+        (text, false) if !text.contains('\0') => Ok(text),
+        _ => Err(Failure::options(format!("{path:?} is not text in UTF-8; save it in that encoding"))),
+    }
 }

@@ -4,13 +4,14 @@
 //! Files are read, not mapped into memory, since a mapped file that is cut short kills the process.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use diffc_runtime::internal::hex;
 use sha2::{Digest, Sha256};
 
 use crate::error::{Failure, IoContext, Result};
@@ -18,6 +19,8 @@ use crate::error::{Failure, IoContext, Result};
 thread_local! {
     /// The inputs so far, while [`list_inputs`] runs.
     static INPUTS: RefCell<Option<BTreeSet<PathBuf>>> = const { RefCell::new(None) };
+    /// A model's file takes seconds to hash, and both the cache's key and a picture's record need that.
+    static DIGESTS: RefCell<BTreeMap<InputFile, String>> = const { RefCell::new(BTreeMap::new()) };
 }
 
 /// Runs `open`, and also gives every file that it read or could have read.
@@ -38,7 +41,7 @@ pub(super) fn note_input(path: &Path) {
 
 /// A file as it was when it was opened. It holds no handle, since a model may have more shards than
 /// a process may have open files.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct InputFile {
     path: PathBuf,
     length: u64,
@@ -83,13 +86,25 @@ impl InputFile {
         self.with_handle(|file| read_range(&file, range))?.reading(&self.path)
     }
 
-    pub(super) fn hash_into(&self, hasher: &mut Sha256) -> Result<()> {
+    /// Its SHA-256, in hexadecimal.
+    pub(super) fn digest(&self) -> Result<String> {
         const CHUNK: usize = 4 << 20;
+        if let Some(digest) = DIGESTS.with_borrow(|digests| digests.get(self).cloned()) {
+            return Ok(digest);
+        }
+        let mut hasher = Sha256::new();
         for start in (0..self.len()).step_by(CHUNK) {
             hasher.update(self.read(start..self.len().min(start + CHUNK))?);
         }
-        Ok(())
+        let digest = hex(&hasher.finalize());
+        DIGESTS.with_borrow_mut(|digests| digests.insert(self.clone(), digest.clone()));
+        Ok(digest)
     }
+}
+
+/// A file's SHA-256, in hexadecimal.
+pub(crate) fn file_digest(path: &Path) -> Result<String> {
+    InputFile::open(path)?.digest()
 }
 
 pub(super) fn read_range(mut file: &File, range: Range<usize>) -> io::Result<Vec<u8>> {

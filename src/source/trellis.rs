@@ -6,10 +6,9 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
-use diffc_runtime::internal::{PackedTensor, RAW_ENCODING, hex};
+use diffc_runtime::internal::{PackedTensor, RAW_ENCODING};
 use safetensors::Dtype;
 use serde::Deserialize;
-use sha2::{Digest, Sha256};
 
 use super::Config;
 use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable, byte_size};
@@ -151,9 +150,7 @@ impl Store for Vec<Shard> {
             return Ok(Vec::new());
         };
         if !shard.is_checked.get() {
-            let mut hasher = Sha256::new();
-            shard.file.hash_into(&mut hasher)?;
-            if !hex(&hasher.finalize()).eq_ignore_ascii_case(&shard.listed.sha256) {
+            if !shard.file.digest()?.eq_ignore_ascii_case(&shard.listed.sha256) {
                 return Err(Unreadable::Tensor(format!(
                     "is in the shard {:?}, which does not match its SHA-256; download it again",
                     shard.listed.file

@@ -4,8 +4,11 @@ Run it through `tests/conformance/run references`.
 """
 
 import json
+import random
 
+import add_ons
 import pipelines
+import weighted
 from make_references import REFERENCES, ROOT
 from PIL import Image, ImageDraw
 from safetensors.torch import save_file
@@ -27,6 +30,13 @@ TEXTS = [
     "a" * 41 + " supercalifragilisticexpialidocious " + "-" * 37,
 ]
 
+PROMPTS = [
+    "a (((house:1.3)) [on] a (hill:0.5), sun, (((sky))).",
+    "(unbalanced",
+    "a \\(literal\\] (smile :) ) <lora:style:0.8> BREAK (é:-1) (:2) (a:1e1)",
+]
+FRAGMENTS = ["(", "(", ")", ")", "[", "]", ":", ":1.5)", ": -.5 )", "\\", " BREAK ", "BREAK", "cat ", "é", "<a:b>", "<"]
+
 
 def main() -> None:
     mask = Image.new("L", (16, 16))
@@ -37,9 +47,22 @@ def main() -> None:
         model = CASES["models"][job["model"]]
         parts = pipelines.parts(model | {"unet": model["unet"] | job.get("unet", {})}, SEED)
         files = {flag: REFERENCES / job["flags"][flag] for flag in ("image", "mask") if flag in job["flags"]}
-        pipelines.paint(parts, CASES["scheduler"] | job.get("scheduler", {}), job["flags"] | files).save(
-            FOLDER / f"{name}.png"
-        )
+        options = job.get("compile", {})
+        if "lora" in options:
+            path, weight = options["lora"].split(":")
+            add_ons.adapter(parts, FOLDER / path, float(weight))
+        if "embedding" in options:
+            add_ons.inversion(parts, FOLDER / options["embedding"])
+        settings = job["flags"] | files | options | ({"pipeline": job["pipeline"]} if "pipeline" in job else {})
+        scheduler = CASES["scheduler"] | job.get("scheduler", {})
+        scheduler = {key: value for key, value in scheduler.items() if value is not None}
+        pipelines.paint(parts, scheduler, settings).save(FOLDER / f"{name}.png")
+
+    rng = random.Random(0)
+    prompts = PROMPTS + ["".join(rng.choices(FRAGMENTS, k=rng.randrange(1, 12))) for _ in range(120)]
+    readings = [{"text": text} | {name: parse(text) for name, parse in weighted.PARSERS.items()} for text in prompts]
+    lines = ",\n".join(json.dumps(reading) for reading in readings)
+    (ROOT / "runtime" / "vectors" / "prompts.json").write_text(f"[\n{lines}\n]\n")
 
     parts = pipelines.parts(CASES["models"]["sdxl"], SEED)
     for stage in ("text_encoder", "text_encoder_2"):

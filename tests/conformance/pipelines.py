@@ -13,6 +13,7 @@ import diffusers
 import seeded
 import torch
 import transformers
+import weighted
 from diffusers.utils import logging
 from PIL import Image
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -30,8 +31,19 @@ SAMPLERS = {
     "euler-a": "EulerAncestralDiscreteScheduler",
     "dpm++2m": "DPMSolverMultistepScheduler",
     "dpm++2m-karras": "DPMSolverMultistepScheduler",
+    "dpm++2m-sde": "DPMSolverMultistepScheduler",
+    "unipc": "UniPCMultistepScheduler",
+    "deis": "DEISMultistepScheduler",
+    "heun": "HeunDiscreteScheduler",
+    "lms": "LMSDiscreteScheduler",
     "lcm": "LCMScheduler",
+    "tcd": "TCDScheduler",
 }
+SAMPLER_SETTINGS: dict[str | None, Json] = {
+    "dpm++2m-karras": {"use_karras_sigmas": True},
+    "dpm++2m-sde": {"algorithm_type": "sde-dpmsolver++"},
+}
+SIGMAS = ["karras", "exponential", "beta"]
 
 
 @functools.cache
@@ -73,16 +85,24 @@ def parts(model: Json, seed: int) -> Json:
     return made | {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 
 
-def pipeline(components: Json, scheduler: Json, sampler: str | None = None, kind: str = "") -> Any:
-    family = "XL" if "text_encoder_2" in components else ""
-    made = getattr(diffusers, f"StableDiffusion{family}{kind}Pipeline")(
-        **components, scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
-    )
-    # Set afterwards, since the constructors of SD 1 and 2 overwrite some of its settings.
-    extra = {"use_karras_sigmas": True} if sampler == "dpm++2m-karras" else {}
-    made.scheduler = getattr(
-        diffusers, SAMPLERS[sampler] if sampler else scheduler["_class_name"]
-    ).from_config(scheduler, **extra)
+def pipeline(components: Json, scheduler: Json, job: Json | None = None, kind: str = "") -> Any:
+    """The scheduler goes through the constructor, which in SD 1 and 2 overwrites some of its settings."""
+    job = job or {}
+    sampler = job.get("sampler")
+    settings = scheduler | SAMPLER_SETTINGS.get(sampler, {})
+    if "spacing" in job:
+        settings["timestep_spacing"] = job["spacing"]
+    if "sigmas" in job:
+        settings |= {f"use_{name}_sigmas": name == job["sigmas"] for name in SIGMAS}
+    if "prediction" in job:
+        settings["prediction_type"] = job["prediction"]
+    built = getattr(diffusers, SAMPLERS[sampler] if sampler else scheduler["_class_name"]).from_config(settings)
+
+    family = "StableDiffusionXL" if "text_encoder_2" in components else "StableDiffusion"
+    if kind == "Inpaint" and components["unet"].config.in_channels == 4:
+        # Such a model is loaded to paint from text, and then given a mask.
+        built = getattr(diffusers, f"{family}Pipeline")(**components, scheduler=built).scheduler
+    made = getattr(diffusers, job.get("pipeline", f"{family}{kind}Pipeline"))(**components, scheduler=built)
     made.set_progress_bar_config(disable=True)
     return made
 
@@ -122,12 +142,26 @@ def chunked(made: Any, prompt: str, negative: str | None, count: int) -> Json:
 def paint(components: Json, scheduler: Json, job: Json) -> Any:
     """`image` and `mask` are paths."""
     kind = "Inpaint" if "mask" in job else "Img2Img" if "image" in job else ""
-    made = pipeline(components, scheduler, job.get("sampler"), kind)
-    arguments = {"prompt": job["prompt"], "negative_prompt": job.get("negative")}
+    made = pipeline(components, scheduler, job, kind)
+    arguments: Json = {"prompt": job["prompt"], "negative_prompt": job.get("negative")}
     longest = max(
         len(token_ids(made.tokenizer or made.tokenizer_2, text or "")) for text in arguments.values()
     )
-    if longest > 75:
+    if "prompt-syntax" in job:
+        arguments = weighted.arguments(made, job)
+    elif "clip-skip" in job:
+        # diffusers counts the layers that it leaves out beyond the usual, and only for the prompt itself.
+        skipped = job["clip-skip"] - (2 if "text_encoder_2" in components else 1)
+        names = {0: "prompt_embeds"} | ({2: "pooled_prompt_embeds"} if "text_encoder_2" in components else {})
+        # diffusers looks for the final norm where transformers had it before its version 5.
+        vars(made.text_encoder)["text_model"] = made.text_encoder
+        arguments = {}
+        for prefix, text in [("", job["prompt"]), ("negative_", job["negative"])]:
+            states = made.encode_prompt(
+                prompt=text, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False, clip_skip=skipped
+            )
+            arguments |= {prefix + name: states[index] for index, name in names.items()}
+    elif longest > 75:
         arguments = chunked(made, job["prompt"], job.get("negative"), math.ceil(longest / 75))
     width, height = map(int, job["size"].split("x"))
     if kind != "Img2Img":
@@ -138,12 +172,10 @@ def paint(components: Json, scheduler: Json, job: Json) -> Any:
     if "mask" in job:
         arguments["mask_image"] = Image.open(job["mask"])
     generator = torch.Generator().manual_seed(job.get("seed", 0))
-    return made(
-        generator=generator,
-        num_inference_steps=job["steps"],
-        guidance_scale=job.get("guidance", 7.5),
-        **arguments,
-    ).images[0]
+    for flag, name in [("steps", "num_inference_steps"), ("guidance", "guidance_scale")]:
+        if flag in job:
+            arguments[name] = job[flag]
+    return made(generator=generator, **arguments).images[0]
 
 
 def text_stage(components: Json, stage: str, prompt: str) -> dict[str, torch.Tensor]:

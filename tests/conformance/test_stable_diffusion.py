@@ -121,6 +121,13 @@ def test_random_schedules_and_edits(diffc, decibels, tmp_path, seed):
         job = JOB | {"size": "16x16", "sampler": sampler, "steps": rng.choice([1, 2, 4, 6, 17])}
         if sampler == "pndm" and not scheduler.get("skip_prk_steps"):
             job["steps"] = max(job["steps"], 4)
+        if rng.random() < 0.4 and not scheduler["rescale_betas_zero_snr"]:
+            job["sigmas"] = rng.choice(pipelines.SIGMAS)
+        if sampler in ("deis", "unipc"):
+            # diffusers' DEIS refuses this algorithm, and its UniPC divides by zero at a last sigma of zero.
+            is_possible = {"deis": "sde" not in scheduler.get("algorithm_type", ""), "unipc": scheduler.get("lower_order_final", True)}
+            if not is_possible[sampler]:
+                continue
         if job["steps"] > 2:
             job |= rng.choice([{}, {"image": edits["image"]}, edits, edits | {"strength": 0.6}])
         assert decibels("out", parts, scheduler, job) > 45, (scheduler, job)

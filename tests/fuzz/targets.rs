@@ -5,11 +5,11 @@
 use std::fs;
 use std::path::Path;
 
-use diffc_runtime::internal::Tools;
-use diffc_runtime::{Model, Settings, wgpu};
+use diffc_runtime::internal::{Tools, parse_prompt};
+use diffc_runtime::{Model, PromptSyntax, Settings, wgpu};
 
 /// Each target's name, and its samples in the repository.
-pub(crate) const TARGETS: [(&str, &[&str]); 6] = [
+pub(crate) const TARGETS: [(&str, &[&str]); 8] = [
     ("listing", &["tests/fuzz/listing.txt", "tests/fuzz/header.txt", "examples/ddpm-cifar10.json"]),
     ("mlir", &["tests/references/int8/mixed.mlir"]),
     ("ir", &["examples/tiny-denoiser.ir", "passes/tests/blocks.ir", "passes/tests/quantised.ir"]),
@@ -22,6 +22,8 @@ pub(crate) const TARGETS: [(&str, &[&str]); 6] = [
             "tests/references/files/protocol-5.ckpt",
         ],
     ),
+    ("prompt", &["tests/fuzz/prompt.txt"]),
+    ("record", &["tests/fuzz/record.txt"]),
     ("artifact", &[ARTIFACT_FILES[0], ARTIFACT_FILES[1], ARTIFACT_FILES[2], "tests/fuzz/recipe.json"]),
 ];
 
@@ -37,6 +39,7 @@ pub(crate) fn sample(path: &str) -> Vec<u8> {
 }
 
 pub(crate) struct Target {
+    name: String,
     folder: tempfile::TempDir,
     /// For the artifact's loader.
     device: Option<(wgpu::Device, wgpu::Queue)>,
@@ -61,11 +64,20 @@ impl Target {
             let adapter = pollster::block_on(instance.request_adapter(&Default::default())).unwrap();
             pollster::block_on(adapter.request_device(&Default::default())).unwrap()
         });
-        Self { folder, device }
+        Self { name: name.into(), folder, device }
     }
 
     /// Whether the bytes are accepted.
     pub(crate) fn run(&self, bytes: &[u8]) -> bool {
+        let text = String::from_utf8_lossy(bytes);
+        if self.name == "prompt" {
+            return [PromptSyntax::A1111, PromptSyntax::Comfy]
+                .map(|syntax| parse_prompt(&text, syntax).len())
+                != [0, 0];
+        }
+        if self.name == "record" {
+            return diffc::internal::is_record(&text);
+        }
         let Some((device, queue)) = &self.device else {
             fs::write(self.folder.path().join("model"), bytes).unwrap();
             let outcome = diffc::internal::read_through(&self.folder.path().join("model"));
@@ -73,7 +85,6 @@ impl Target {
             return outcome.is_ok();
         };
         // The bytes stand in for the file that they still resemble.
-        let text = String::from_utf8_lossy(bytes);
         let changed = ["\"stages\"", "\"shards\""].iter().position(|key| text.contains(key)).unwrap_or(2);
         for (number, file) in ARTIFACT_FILES.into_iter().enumerate() {
             let place = self.folder.path().join(&file[ARTIFACT.len() + 1..]);

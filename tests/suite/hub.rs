@@ -4,8 +4,11 @@ use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
+use diffc_runtime::internal::hex;
 use safetensors::Dtype;
+use sha2::{Digest, Sha256};
 
 use crate::spellings::old_diffusers;
 use crate::support::{Sandbox, cases, encode, unet_config, weights};
@@ -158,4 +161,152 @@ fn no_network() {
     sandbox.refuses("generate owner/model -o out.png", &["owner/model", "Check the network"]);
     sandbox.set("HF_HUB_OFFLINE", "1");
     sandbox.refuses("generate owner/model -o out.png", &["owner/model", "HF_HUB_OFFLINE"]);
+}
+
+fn one_level() -> Vec<u8> {
+    encode(&weights("one-level"), Dtype::F32)
+}
+
+#[test]
+fn half_files_are_fetched_for_a_half_pack_and_never_serve_for_an_exact_one() {
+    let [half, full] = ["diffusion_pytorch_model.fp16.safetensors", "diffusion_pytorch_model.safetensors"];
+    let files = [
+        ("config.json", unet_config("one-level").to_string().into_bytes()),
+        ("scheduler_config.json", b"{}".to_vec()),
+        (half, encode(&weights("one-level"), Dtype::F16)),
+        (full, one_level()),
+    ];
+    let ((endpoint, fetched), cache) = (serve(files.into(), 404), Sandbox::new());
+    let sandbox = sandbox(&endpoint, &cache);
+    sandbox.ok("inspect owner/model");
+    assert_eq!(*fetched.lock().unwrap(), ["config.json", "scheduler_config.json", half]);
+    sandbox.ok("compile owner/model --precision f32 --target native -o out");
+    assert_eq!(fetched.lock().unwrap()[3..], [full]);
+    assert!(sandbox.step_error("out", "one-level") < 1e-4);
+}
+
+#[test]
+fn one_file_by_its_name_or_its_address() {
+    let lora = std::fs::read(crate::support::reference("stable-diffusion/lokr-whole.safetensors")).unwrap();
+    let files = [("a/b.safetensors", one_level()), ("pytorch_lora_weights.safetensors", lora)];
+    let ((endpoint, fetched), cache) = (serve(files.into(), 404), Sandbox::new());
+    let sandbox = sandbox(&endpoint, &cache);
+    sandbox.write("model.json", crate::support::description("one-level", &serde_json::json!({})));
+    sandbox.ok(
+        "compile model.json --weights owner/model/a/b.safetensors --precision f32 --target native -o out",
+    );
+    assert!(sandbox.step_error("out", "one-level") < 1e-4);
+    sandbox.ok("inspect https://huggingface.co/owner/model/blob/main/a/b.safetensors");
+    assert_eq!(*fetched.lock().unwrap(), ["a/b.safetensors"]);
+    sandbox
+        .refuses("inspect owner/model/c.safetensors", &["owner/model/c.safetensors", "no file of that name"]);
+
+    let pipeline = crate::stable_diffusion::sandbox("sd1");
+    for lora in ["owner/model:0.5", "owner/model/pytorch_lora_weights.safetensors:0.5"] {
+        let notes =
+            sandbox.ok(&format!("inspect {} --lora {lora}", pipeline.path("model.json").display())).stderr;
+        assert!(notes.contains("changed 3 layers"), "{notes}");
+    }
+}
+
+/// What the storage does with one request for the file.
+#[derive(Clone, Copy)]
+enum Answer {
+    Whole,
+    CutAfter(usize),
+    SilentAfter(usize),
+    Busy(&'static str),
+    Garbled,
+}
+
+/// Serves one large file as the hub does: by a redirect with its facts, Xet's included, to a storage that knows ranges.
+/// Returns its address, and the start of each range that the storage was asked for.
+fn serve_large(answers: Vec<Answer>) -> (String, Arc<Mutex<Vec<usize>>>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (address, starts) =
+        (format!("http://{}", listener.local_addr().unwrap()), Arc::<Mutex<Vec<usize>>>::default());
+    let log = Arc::clone(&starts);
+    std::thread::spawn(move || {
+        let (file, mut answers, mut silent) = (one_level(), answers.into_iter(), Vec::new());
+        for mut stream in listener.incoming().flatten() {
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+            let mut respond = |status: u16, headers: String, body: &[u8]| {
+                let _ = write!(stream, "HTTP/1.1 {status} -\r\nConnection: close\r\n{headers}\r\n\r\n");
+                let _ = stream.write_all(body);
+            };
+            if head[0].contains("/resolve/") {
+                let (etag, commit, bytes) = (hex(&Sha256::digest(&file)), "c0ffee00".repeat(5), file.len());
+                let facts =
+                    format!("X-Linked-Etag: \"{etag}\"\r\nX-Linked-Size: {bytes}\r\nX-Repo-Commit: {commit}");
+                respond(
+                    302,
+                    format!("{facts}\r\nX-Xet-Hash: 0\r\nLocation: /storage\r\nContent-Length: 0"),
+                    &[],
+                );
+                continue;
+            }
+            let range = head.iter().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-'));
+            let start = range.map_or(0, |start| start.parse().unwrap());
+            log.lock().unwrap().push(start);
+            let (status, length) =
+                (if start > 0 { 206 } else { 200 }, format!("Content-Length: {}", file.len() - start));
+            match answers.next().unwrap_or(Answer::Whole) {
+                Answer::Whole => respond(status, length, &file[start..]),
+                Answer::CutAfter(end) => respond(status, length, &file[start..end]),
+                Answer::Busy(header) => respond(429, format!("{header}\r\nContent-Length: 0"), &[]),
+                Answer::Garbled => respond(status, length, &vec![0; file.len() - start]),
+                Answer::SilentAfter(end) => {
+                    respond(status, length, &file[start..end]);
+                    silent.push(stream);
+                }
+            }
+        }
+    });
+    (address, starts)
+}
+
+const LARGE: &str = "convert owner/model/large.safetensors --to safetensors -o out";
+
+#[test]
+fn a_download_that_is_cut_or_stalls_goes_on_from_where_it_stopped_even_in_a_later_run() {
+    let answers = [100, 300, 300, 300].map(Answer::CutAfter).into_iter().chain([Answer::SilentAfter(700)]);
+    let ((endpoint, starts), cache) = (serve_large(answers.collect()), Sandbox::new());
+    let mut sandbox = sandbox(&endpoint, &cache);
+    sandbox.set("HF_HUB_DOWNLOAD_TIMEOUT", "2");
+    sandbox.refuses(LARGE, &["cannot be downloaded", "goes on from where"]);
+    sandbox.ok(LARGE);
+    assert_eq!(*starts.lock().unwrap(), [0, 100, 300, 300, 300, 700]);
+    assert_eq!(crate::support::load(&sandbox.path("out")), weights("one-level"));
+}
+
+#[test]
+fn a_file_that_does_not_match_its_hash_is_not_kept() {
+    let ((endpoint, starts), cache) =
+        (serve_large(vec![Answer::CutAfter(100), Answer::Garbled]), Sandbox::new());
+    let sandbox = sandbox(&endpoint, &cache);
+    sandbox.refuses(LARGE, &["damaged"]);
+    sandbox.ok(LARGE);
+    assert_eq!(*starts.lock().unwrap(), [0, 100, 0]);
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_unless_it_lasts_too_long() {
+    let answers =
+        ["Retry-After: 3600", "Retry-After: 1", "RateLimit: \"resolvers\";r=0;t=2"].map(Answer::Busy);
+    let cache = Sandbox::new();
+    let sandbox = sandbox(&serve_large(answers.into()).0, &cache);
+    sandbox.refuses(LARGE, &["too many requests", "3600 s"]);
+    let start = Instant::now();
+    let notes = sandbox.ok(LARGE).stderr;
+    assert!(notes.contains("waiting 1 s") && notes.contains("waiting 2 s"), "{notes}");
+    assert!(start.elapsed() >= Duration::from_secs(3));
+}
+
+#[test]
+fn a_silent_server_is_given_up_on() {
+    let (listener, cache) = (TcpListener::bind("127.0.0.1:0").unwrap(), Sandbox::new());
+    let mut sandbox = sandbox(&format!("http://{}", listener.local_addr().unwrap()), &cache);
+    sandbox.set("HF_HUB_ETAG_TIMEOUT", "0.2");
+    sandbox.refuses("inspect owner/model", &["timed out"]);
 }

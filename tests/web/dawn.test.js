@@ -43,6 +43,8 @@ async function expected(name, folder) {
 
 const byModel = new Map();
 for (const [name, { flags, ...model }] of Object.entries(pipelines.jobs)) {
+  // An adapter is merged by the compiler, and a runtime sees nothing of it.
+  if (model.compile?.lora) continue;
   byModel.set(JSON.stringify(model), [...(byModel.get(JSON.stringify(model)) ?? []), name]);
 }
 for (const names of byModel.values()) {

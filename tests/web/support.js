@@ -118,14 +118,19 @@ export async function compileJob(name, folder, ...flags) {
     ...model,
     unet: { ...model.unet, ...job.unet },
     scheduler: { ...pipelines.scheduler, ...job.scheduler },
+    ...(job.pipeline && { pipeline: { _class_name: job.pipeline } }),
   };
-  await compileSeeded(folder, parts, "--size", job.flags.size, ...flags);
+  for (const [key, value] of Object.entries(parts.scheduler)) if (value === null) delete parts.scheduler[key];
+  const options = Object.entries(job.compile ?? {}).map(
+    ([flag, value]) => `--${flag}=${flag === "embedding" ? reference(`stable-diffusion/${value}`) : value}`,
+  );
+  await compileSeeded(folder, parts, "--size", job.flags.size, ...options, ...flags);
   return jobSettings(name);
 }
 
 export function jobSettings(name) {
-  const { size, ...settings } = pipelines.jobs[name].flags;
-  return settings;
+  const { size, "prompt-syntax": promptSyntax, ...settings } = pipelines.jobs[name].flags;
+  return promptSyntax ? { ...settings, promptSyntax } : settings;
 }
 
 export function assertClose(actual, expected, least = 45) {

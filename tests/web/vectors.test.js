@@ -5,6 +5,7 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import test from "node:test";
 import { Noise } from "../../runtime/web/src/noise.js";
+import { parsePrompt, weightedChunks } from "../../runtime/web/src/syntax.js";
 import { Course } from "../../runtime/web/src/table/course.js";
 import { buildTable } from "../../runtime/web/src/table/table.js";
 import { createTokenizer } from "../../runtime/web/src/tokenizer.js";
@@ -22,6 +23,44 @@ test("noise is PyTorch's", () => {
         `seed ${seed}`,
       );
     }
+  }
+});
+
+test("a prompt's pieces are those of each tool's rules", () => {
+  for (const vector of readJson(join(ROOT, "runtime/vectors/prompts.json"))) {
+    for (const syntax of ["a1111", "comfy"]) {
+      const pieces = parsePrompt(vector.text, syntax).map(({ text, weight }) => [text, weight]);
+      assert.deepEqual(pieces, vector[syntax], `${syntax} ${vector.text}`);
+    }
+  }
+});
+
+test("each syntax cuts where its tool does", () => {
+  // Each letter is a token, and `ti` is an inversion of four.
+  const tokenizer = { added: [{ text: "ti", id: 600, normalized: true, vectors: 4 }] };
+  const encode = createTokenizer(tokenizer, Uint32Array.from(Array(512).keys()));
+  const letters = (count) => "a".repeat(count);
+  for (const [text, syntax, expected] of [
+    [`${letters(55)}, ${letters(30)}`, "a1111", [56, 30]],
+    [`${letters(54)}, ${letters(30)}`, "a1111", [75, 10]],
+    ["BREAK a BREAK BREAK bc BREAK", "a1111", [0, 1, 0, 2]],
+    [`${letters(72)} ti tip`, "a1111", [72, 7]],
+    [`${letters(70)} (${letters(7)})`, "comfy", [70, 7]],
+    [`${letters(70)} (${letters(8)})`, "comfy", [75, 3]],
+  ]) {
+    const { rows } = weightedChunks(
+      text,
+      syntax,
+      encode,
+      tokenizer,
+      { length: 77, before: [0], after: [0] },
+      "prompt",
+    );
+    assert.deepEqual(
+      rows.map((row) => row.length),
+      expected,
+      text,
+    );
   }
 });
 

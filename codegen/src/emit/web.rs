@@ -6,14 +6,17 @@
 //! For a model without a prompt, `import { tokenizeAll } from "./prompts.js";` thus becomes `let tokenizeAll;`.
 //!
 //! The runtime is then minified, so that it fits its budget of bytes. The page stays readable, since users edit
-//! it. Nothing here parses JavaScript, and the tests below check what is assumed of the source.
-//! Neither file holds any text from the model or its user.
+//! it. The runtime's *extras*, which most pictures do without, are linked into a second file. That is named by its
+//! hash, so a stale one is never loaded.
+//!
+//! Nothing here parses JavaScript, and the tests below check what is assumed of the source.
+//! No file holds any text from the model or its user.
 
 use std::path::Path;
 
-use diffc_runtime::internal::Index;
 use diffc_runtime::internal::recipe::{Action, Process, Recipe};
 use diffc_runtime::internal::web::{INTERNAL_PROPERTIES, MODULES, PAGE, STYLE};
+use diffc_runtime::internal::{Index, text_sha256};
 
 use super::minify::minify;
 use crate::{Folder, Result};
@@ -27,6 +30,11 @@ const RUNTIME_MARK: &str = "// diffc ";
 const EXPORTS: [&str; 2] = ["DiffcError", "load"];
 
 const RUNTIME_ENTRY: &str = "src/model.js";
+const EXTRAS_ENTRY: &str = "src/extras.js";
+const EXTRAS_EXPORT: &str = "extras";
+/// How `lazy.js` loads them, and what it has in place of their hash.
+const EXTRAS_IMPORT: &str = r#"import("./extras.js")"#;
+const EXTRAS_HASH: &str = "The linker replaces this.";
 const PAGE_ENTRY: &str = "page/page.js";
 
 const PROMPTS: &str = "src/prompts.js";
@@ -34,17 +42,28 @@ const PICTURE_INPUT: &str = "src/picture-input.js";
 const NOISE: &str = "src/noise.js";
 const SAMPLING: &str = "src/sampling.js";
 const DIFFUSION_SAMPLERS: &str = "src/table/table.js";
+const SYNTAX: &str = "src/syntax.js";
+const OTHER_SAMPLERS: &str = "src/table/any.js";
 const FLOW_SAMPLER: &str = "src/table/flow.js";
 /// `checkLinked` in `paint.js` refuses a request that needs one of these where it was left out.
-const OPTIONAL_MODULES: [&str; 6] =
-    [PROMPTS, PICTURE_INPUT, NOISE, SAMPLING, DIFFUSION_SAMPLERS, FLOW_SAMPLER];
+const OPTIONAL_MODULES: [&str; 8] =
+    [PROMPTS, SYNTAX, PICTURE_INPUT, NOISE, SAMPLING, DIFFUSION_SAMPLERS, OTHER_SAMPLERS, FLOW_SAMPLER];
 
 /// Writes the runtime that the index needs, and the page.
 pub(super) fn write(folder: &dyn Folder, index: &Index) -> Result<()> {
     let version = env!("CARGO_PKG_VERSION");
     let heading = format!("{RUNTIME_MARK}{version}: the browser runtime, under the MIT licence.");
     let needed = index.recipe.as_ref().map(needed_modules).unwrap_or_default();
-    let runtime = minify(&link(RUNTIME_ENTRY, &needed), &EXPORTS, &internal_properties());
+    let [runtime, extras] = [RUNTIME_ENTRY, EXTRAS_ENTRY].map(|entry| link(entry, &needed));
+    let kept = [&EXPORTS[..], &[EXTRAS_EXPORT]].concat();
+    let [runtime, extras] = minify([&runtime, &extras], &kept, &internal_properties());
+    let extras = format!("{heading}\n{extras}\nexport {{ {EXTRAS_EXPORT} }};\n");
+    let extras_file = extras_file(extras.as_bytes());
+    let runtime = runtime.replace(EXTRAS_HASH, &text_sha256(extras.as_bytes()));
+    folder.write_file(&extras_file, extras.as_bytes())?;
+    // A bundler leaves this form alone, so an app that has copied only diffc.js still builds.
+    let runtime =
+        runtime.replace(EXTRAS_IMPORT, &format!(r#"import(import.meta.resolve("./{extras_file}"))"#));
     let exports = EXPORTS.join(", ");
     folder.write_file(RUNTIME_FILE, format!("{heading}\n{runtime}\nexport {{ {exports} }};\n").as_bytes())?;
 
@@ -65,6 +84,17 @@ pub fn is_own_runtime(path: &Path) -> bool {
     std::fs::read_to_string(path).is_ok_and(|text| text.starts_with(RUNTIME_MARK))
 }
 
+fn extras_file(code: &[u8]) -> String {
+    format!("diffc-{}.js", text_sha256(code))
+}
+
+/// Whether a file is the runtime's extras, under the name that diffc gave it.
+pub fn is_own_extras(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let may_be = name.starts_with("diffc-") && name.ends_with(".js") && path.is_file();
+    may_be && std::fs::read(path).is_ok_and(|code| extras_file(&code) == name)
+}
+
 fn internal_properties() -> Vec<&'static str> {
     INTERNAL_PROPERTIES
         .lines()
@@ -77,15 +107,15 @@ fn internal_properties() -> Vec<&'static str> {
 fn needed_modules(recipe: &Recipe) -> Vec<&'static str> {
     let mut needed = Vec::new();
     if let Some(sampling) = &recipe.sampling {
-        let samplers = match sampling.process {
-            Process::Diffusion { .. } => DIFFUSION_SAMPLERS,
-            Process::Flow { .. } => FLOW_SAMPLER,
-        };
-        needed.extend([SAMPLING, NOISE, samplers]);
+        match sampling.process {
+            Process::Diffusion { .. } => needed.extend([DIFFUSION_SAMPLERS, OTHER_SAMPLERS]),
+            Process::Flow { .. } => needed.push(FLOW_SAMPLER),
+        }
+        needed.extend([SAMPLING, NOISE]);
     }
     for conditional in &recipe.actions {
         match conditional.action {
-            Action::Tokenize { .. } => needed.push(PROMPTS),
+            Action::Tokenize { .. } => needed.extend([PROMPTS, SYNTAX]),
             Action::Pixels { .. } | Action::Mask { .. } => needed.push(PICTURE_INPUT),
             Action::Noise { .. } => needed.push(NOISE),
             _ => {}
@@ -221,8 +251,9 @@ mod tests {
 
     #[test]
     fn the_listed_modules_are_those_that_are_imported() {
-        let mut reached = [reached_from(RUNTIME_ENTRY), reached_from(PAGE_ENTRY)].concat();
+        let mut reached = [RUNTIME_ENTRY, EXTRAS_ENTRY, PAGE_ENTRY].map(reached_from).concat();
         reached.sort();
+        reached.dedup();
         let listed: Vec<&str> = MODULES.iter().map(|(path, _)| *path).collect();
         assert_eq!(reached, listed);
         for path in OPTIONAL_MODULES {
@@ -247,7 +278,7 @@ mod tests {
 
     #[test]
     fn modules_that_share_a_scope_have_distinct_top_level_names() {
-        for entry in [RUNTIME_ENTRY, PAGE_ENTRY] {
+        for entry in [RUNTIME_ENTRY, EXTRAS_ENTRY, PAGE_ENTRY] {
             let mut owners = BTreeMap::new();
             for path in reached_from(entry) {
                 for line in Module::read(&path).lines {

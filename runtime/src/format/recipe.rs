@@ -20,7 +20,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AddedToken, Offer, Prediction};
+use super::{AddedToken, Offer, Prediction, PromptSyntax};
 
 /// The controls that the runtimes' settings can give.
 pub const PROMPT: &str = "prompt";
@@ -34,6 +34,8 @@ pub const STRENGTH: &str = "strength";
 pub const GUIDED: &str = "guided";
 /// The fact that the request's strength is 1, which it is wherever the control has no value.
 pub const FULL_STRENGTH: &str = "full_strength";
+/// The fact that the request's prompts have ComfyUI's syntax.
+pub const COMFY: &str = "comfy";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recipe {
@@ -42,6 +44,9 @@ pub struct Recipe {
     /// What a request may give, by name. Anything else is refused, except for empty text.
     pub controls: BTreeMap<String, Control>,
     pub tokenizers: BTreeMap<String, Tokenizer>,
+    /// The syntax of a request that names none. A recipe without it cannot weigh tokens, and takes only plain text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prompt_syntax: Option<PromptSyntax>,
     /// Absent where no action samples, as in an autoencoder's round trip.
     pub sampling: Option<Sampling>,
     pub actions: Vec<Conditional>,
@@ -64,8 +69,11 @@ pub struct Control {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum ControlKind {
-    /// It is empty unless it is given.
-    Text,
+    Text {
+        /// A default that is not empty counts as given.
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        default: String,
+    },
     Number {
         default: f64,
         /// The default in place of that, where the named control is given.
@@ -123,8 +131,8 @@ pub enum Process {
     Flow { training_steps: u32, shift: f64 },
 }
 
-/// An action, and the requests that it runs for. A fact is [`GUIDED`], [`FULL_STRENGTH`], or the name of a
-/// control, which holds if the request gives that control.
+/// An action, and the requests that it runs for. A fact is [`GUIDED`], [`FULL_STRENGTH`], [`COMFY`], or the
+/// name of a control, which holds if the request gives that control.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Conditional {
     /// All of these facts must hold.
@@ -141,8 +149,17 @@ pub struct Conditional {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "do", rename_all = "snake_case")]
 pub enum Action {
-    /// A text control as ids: [rows, the frame's length].
-    Tokenize { control: String, tokenizer: String, frame: Frame, into: String },
+    /// A text control as ids: [rows, the frame's length]. Without a control, the text is empty.
+    Tokenize {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        control: Option<String>,
+        tokenizer: String,
+        frame: Frame,
+        into: String,
+    },
+    /// The states [rows, tokens, width] of the value `ids`, with the weights that the prompt's syntax gives those
+    /// tokens. ComfyUI's syntax also reads `empty`, which is one row of states of the empty text.
+    Weigh { of: String, ids: String, empty: String, into: String },
     /// A number control, as a tensor of shape `[1]`.
     Number { control: String, into: String },
     /// A picture control, as [1, channels, height, width] from −1 to 1. Where the mask control `hidden_by` is

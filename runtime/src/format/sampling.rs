@@ -1,6 +1,11 @@
 //! The parts of a recipe that samplers and tokenizers read.
 
+use std::fmt;
+use std::str::FromStr;
+
 use serde::{Deserialize, Serialize};
+
+use crate::Error;
 
 /// A sampler's settings, or why it cannot follow the model's scheduler config.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,9 +33,12 @@ pub struct Schedule {
     pub set_alpha_to_one: bool,
     /// Whether PNDM starts without its Runge-Kutta steps.
     pub skip_prk_steps: bool,
-    /// How the Euler samplers and DPM-Solver++ space σ.
+    /// Whether it does so wherever the request has a mask.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub inpaints_without_prk: bool,
+    /// How the samplers that work in σ space it.
     pub sigmas: Sigmas,
-    /// The last σ of a Karras or exponential spacing, in place of the model's.
+    /// The last σ of any spacing but the trained one, in place of the model's.
     pub sigma_min: Option<f64>,
     /// The first σ of such a spacing, in place of the model's.
     pub sigma_max: Option<f64>,
@@ -43,12 +51,21 @@ pub struct Schedule {
     pub timestep_scaling: f64,
 }
 
-/// DPM-Solver++'s own settings.
+/// The settings of DPM-Solver++, UniPC and DEIS.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Solver {
     /// Whether a step also uses the clean sample of the step before it.
     pub second_order: bool,
-    /// Whether that correction is Heun's, or the midpoint's.
+    /// Whether it also uses the one before that. DPM-Solver++ never does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub third_order: bool,
+    /// Whether UniPC's B(h) is h, or eʰ − 1.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub bh1: bool,
+    /// The steps whose results UniPC does not correct.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub uncorrected: Vec<usize>,
+    /// Whether DPM-Solver++'s second-order term is Heun's, or the midpoint's.
     pub heun: bool,
     /// Whether it is the SDE solver, which adds fresh noise at every step.
     pub stochastic: bool,
@@ -72,8 +89,10 @@ pub enum Prediction {
     Sample,
 }
 
+/// How a run's timesteps are chosen among the trained ones. It is diffusers' `timestep_spacing`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Spacing {
     /// Whole strides, counted up from timestep 0.
     Leading,
@@ -93,8 +112,10 @@ pub enum Variance {
     FixedLarge,
 }
 
+/// How a run's levels of noise, σ, are spaced. It is diffusers' `use_karras_sigmas` and its kin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Sigmas {
     /// Those of the spacing's timesteps.
     Trained,
@@ -102,7 +123,45 @@ pub enum Sigmas {
     Karras,
     /// They are evenly spaced in their logarithm.
     Exponential,
+    /// They are evenly spaced quantiles of the distribution Beta(0.6, 0.6), so they crowd at both ends.
+    Beta,
 }
+
+/// What the brackets in a prompt mean.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PromptSyntax {
+    /// They are text, as in diffusers.
+    #[default]
+    Plain,
+    /// They give weights, and `BREAK` starts a chunk, as in AUTOMATIC1111's web UI.
+    A1111,
+    /// Round ones give weights, as in ComfyUI.
+    Comfy,
+}
+
+/// Has a setting printed and parsed by the words that the format has for it.
+macro_rules! spelt_as_in_the_format {
+    ($($setting:ty),*) => {$(
+        impl fmt::Display for $setting {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+
+        impl FromStr for $setting {
+            type Err = Error;
+
+            fn from_str(word: &str) -> Result<Self, Error> {
+                let word = word.trim().to_lowercase();
+                serde_json::from_value(word.into())
+                    .map_err(|error| Error::Request(error.to_string().replace("variant", "value")))
+            }
+        }
+    )*};
+}
+spelt_as_in_the_format!(Spacing, Sigmas, PromptSyntax);
 
 /// The symbols that a word starts as: each byte, then each byte at a word's end.
 pub const SYMBOLS: usize = 512;
@@ -114,4 +173,8 @@ pub struct AddedToken {
     pub id: u32,
     /// Whether it is looked for after the prompt is normalised, or before.
     pub normalized: bool,
+    /// It is set for a textual inversion, which stands for this many ids from `id` up. Such text counts only
+    /// where no ASCII letter or digit touches it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vectors: Option<u16>,
 }

@@ -14,16 +14,20 @@
 mod denoise;
 mod noise;
 mod picture;
+mod prompts;
 mod request;
 mod settings;
 mod shapes;
+mod stepping;
 mod table;
 
 use std::collections::BTreeMap;
 
 pub use picture::{Picture, Preview};
+pub use prompts::parse_prompt;
 pub use request::check_settings;
 pub use settings::{SAMPLERS, Sampler, Settings};
+pub use stepping::respaced;
 pub use table::Coefficients;
 
 use self::noise::Noise;
@@ -31,7 +35,7 @@ use self::request::Request;
 use self::shapes::{Run, Task};
 use crate::artifact::Artifact;
 use crate::format::recipe::{Action, GUIDANCE, STRENGTH};
-use crate::format::{INDEX_FILE, StageSize};
+use crate::format::{INDEX_FILE, PromptSyntax, StageSize};
 use crate::gpu::Gpu;
 use crate::inputs::{self, Tensors};
 use crate::progress::Observer;
@@ -65,6 +69,8 @@ struct Job<'a, 'b> {
     picture: (u32, u32),
     /// The rehearsal has shown that every value is here before an action reads it.
     values: Tensors,
+    /// The weight of each id, for the values that are ids.
+    token_weights: BTreeMap<String, Vec<f32>>,
 }
 
 pub(crate) fn paint(
@@ -84,8 +90,9 @@ pub(crate) fn paint(
     let decoding_starts = last_sample.or(last_run).unwrap_or(0);
 
     let noise = Noise::new(settings.seed);
+    let (values, token_weights) = Default::default();
     let mut job =
-        Job { artifact, stages, request: &request, listeners, noise, picture, values: Tensors::new() };
+        Job { artifact, stages, request: &request, listeners, noise, picture, values, token_weights };
     for (index, task) in tasks.into_iter().enumerate() {
         match task {
             Task::Host { action, into, shape } => {
@@ -117,6 +124,7 @@ pub(crate) fn paint(
         steps,
         guidance: request.number(GUIDANCE).map(|guidance| guidance as f32),
         strength: request.number(STRENGTH),
+        notes: request.notes(),
     })
 }
 
@@ -154,8 +162,19 @@ impl Job<'_, '_> {
         let request = self.request;
         let count = shape.iter().product();
         Ok(match action {
-            Action::Tokenize { control, tokenizer, frame, .. } => {
-                request.framed_ids(control, tokenizer, frame)
+            Action::Tokenize { control, tokenizer, frame, into } => {
+                let (ids, weights) = request.prompts.framed(control.as_deref(), tokenizer, frame);
+                self.token_weights.insert(into.clone(), weights);
+                ids
+            }
+            Action::Weigh { of, ids, empty, .. } => {
+                let weights = self.token_weights.get(ids).filter(|own| own.len() == shape[0] * shape[1]);
+                let weights =
+                    weights.ok_or_else(|| inconsistent(format!("weighs by {ids:?}, which is not ids")))?;
+                let is_comfy = request.prompts.syntax == PromptSyntax::Comfy;
+                let mut states = self.values[of].data.clone();
+                prompts::weigh(&mut states, weights, shape[1], is_comfy.then(|| self.values[empty].data()));
+                states
             }
             Action::Number { control, .. } => vec![request.number(control).unwrap_or_default() as f32],
             Action::Pixels { control, hidden_by, .. } => {

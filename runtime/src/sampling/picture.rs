@@ -1,6 +1,6 @@
 //! A finished picture, and the rough ones that preview it.
 
-use super::request::Stepping;
+use super::stepping::Stepping;
 use super::table::Level;
 use super::{Sampler, inconsistent};
 use crate::format::Prediction;
@@ -30,6 +30,8 @@ pub struct Picture {
     pub guidance: Option<f32>,
     /// The strength, for an edit.
     pub strength: Option<f64>,
+    /// Sentences on settings that may not have done what was meant, such as a weighted prompt read as plain text.
+    pub notes: Vec<String>,
 }
 
 /// One step's guess at the finished picture. It is made without the decoder, so it has one pixel for each

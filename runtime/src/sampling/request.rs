@@ -5,24 +5,18 @@
 
 use std::collections::BTreeMap;
 
-use super::table::{self, Table};
-use super::{Sampler, Settings, inconsistent};
-use crate::format::Offer;
+use super::prompts::{Prompts, Tables, text_of};
+use super::stepping::Stepping;
+use super::{Settings, inconsistent};
+use crate::format::PromptSyntax;
 use crate::format::recipe::{
-    Action, Conditional, ControlKind, FULL_STRENGTH, Frame, GUIDANCE, GUIDED, IMAGE, MASK, NEGATIVE,
-    Overflow, PROMPT, Process, Recipe, STRENGTH, Sampling, Tokenizer,
+    Action, COMFY, Conditional, ControlKind, FULL_STRENGTH, GUIDANCE, GUIDED, IMAGE, MASK, NEGATIVE, PROMPT,
+    Recipe, STRENGTH,
 };
-use crate::tokenizer::Encoder;
 use crate::{Error, Failure};
-
-/// Longer text is refused without being tokenized.
-const MAX_PROMPT_BYTES: usize = 1 << 20;
 
 /// The controls that [`Settings`] can give, in the order in which they are checked.
 const SETTINGS: [&str; 6] = [PROMPT, NEGATIVE, GUIDANCE, IMAGE, MASK, STRENGTH];
-
-/// A function that reads a tokenizer's table.
-type Tables<'a> = &'a dyn Fn(&Tokenizer) -> Result<Vec<u8>, Error>;
 
 pub(super) struct Request<'a> {
     pub(super) recipe: &'a Recipe,
@@ -34,25 +28,17 @@ pub(super) struct Request<'a> {
     pub(super) stepping: Option<Stepping<'a>>,
     /// The value of each number control that has one.
     numbers: BTreeMap<&'a str, f64>,
-    /// The ids of each text, by the names of its control and its tokenizer.
-    ids: BTreeMap<(&'a str, &'a str), Vec<u32>>,
-    /// How many rows the longest text needs, among those that overflow into further rows.
-    rows: usize,
+    pub(super) prompts: Prompts<'a>,
 }
 
-/// How one picture is sampled.
-pub(super) struct Stepping<'a> {
-    pub(super) process: &'a Process,
-    pub(super) sampler: Sampler,
-    /// The steps of the whole schedule. The table of an edit has only the last of them.
-    pub(super) steps: u32,
-    pub(super) table: Table,
-}
-
-/// Fails if a model with this recipe would refuse the settings at every size.
-pub fn check_settings(recipe: &Recipe, settings: &Settings, tables: Tables<'_>) -> Result<(), Error> {
-    Request::new(recipe, settings, tables)?;
-    Ok(())
+/// Fails if a model with this recipe would refuse the settings at every size. Otherwise it gives the notes that the
+/// picture would have.
+pub fn check_settings(
+    recipe: &Recipe,
+    settings: &Settings,
+    tables: Tables<'_>,
+) -> Result<Vec<String>, Error> {
+    Ok(Request::new(recipe, settings, tables)?.notes())
 }
 
 impl<'a> Request<'a> {
@@ -76,7 +62,10 @@ impl<'a> Request<'a> {
             return Err(Failure::of_setting(GUIDANCE, problem));
         }
 
+        let mut prompts = Prompts::new(recipe, settings, tables)?;
         let holds = |fact: &str| match fact {
+            COMFY => Ok(prompts.syntax == PromptSyntax::Comfy),
+            _ if !text_of(recipe, settings, fact).is_empty() => Ok(true),
             GUIDED => Ok(is_guided),
             FULL_STRENGTH => Ok(strength == 1.0),
             _ if SETTINGS.contains(&fact) || recipe.controls.contains_key(fact) => Ok(settings.gives(fact)),
@@ -96,16 +85,17 @@ impl<'a> Request<'a> {
             }
         }
 
-        let ids = tokenize(recipe, settings, tables)?;
-        let mut rows = 1;
-        for action in &actions {
-            if let Action::Tokenize { control, tokenizer, frame, .. } = action
-                && matches!(frame.overflow, Overflow::Rows { .. })
-            {
-                rows = rows.max(ids[&(control.as_str(), tokenizer.as_str())].len().div_ceil(room(frame)));
-            }
+        prompts.count_rows(&actions);
+        Ok(Self { recipe, settings, actions, is_guided, stepping, numbers, prompts })
+    }
+
+    /// What the caller should know about how the settings were taken.
+    pub(super) fn notes(&self) -> Vec<String> {
+        let mut notes = self.prompts.notes(self.recipe, self.settings);
+        if let Some(stepping) = &self.stepping {
+            notes.extend(stepping.notes(self.settings, self.number(STRENGTH).unwrap_or(1.0)));
         }
-        Ok(Self { recipe, settings, actions, is_guided, stepping, numbers, ids, rows })
+        notes
     }
 
     pub(super) fn number(&self, control: &str) -> Option<f64> {
@@ -152,27 +142,6 @@ impl<'a> Request<'a> {
         }
         Ok(size)
     }
-
-    /// How many rows of ids a frame gives.
-    pub(super) fn rows(&self, frame: &Frame) -> usize {
-        match frame.overflow {
-            Overflow::Cut => 1,
-            Overflow::Rows { .. } => self.rows,
-        }
-    }
-
-    /// The rows of ids of a `tokenize` action of the recipe, end to end.
-    pub(super) fn framed_ids(&self, control: &str, tokenizer: &str, frame: &Frame) -> Vec<f32> {
-        let mut pieces = self.ids[&(control, tokenizer)].chunks(room(frame));
-        let mut framed = Vec::new();
-        for row in 1..=self.rows(frame) {
-            framed.extend(&frame.before);
-            framed.extend(pieces.next().unwrap_or_default());
-            framed.extend(&frame.after);
-            framed.resize(row * frame.length, frame.pad);
-        }
-        framed.into_iter().map(|id| id as f32).collect()
-    }
 }
 
 /// The width and height that the settings ask for, or else the recipe's default.
@@ -193,7 +162,7 @@ fn check_controls(recipe: &Recipe, settings: &Settings) -> Result<(), Failure> {
             continue;
         };
         let is_right_kind = match control.kind {
-            ControlKind::Text => name == PROMPT || name == NEGATIVE,
+            ControlKind::Text { .. } => name == PROMPT || name == NEGATIVE,
             ControlKind::Number { .. } => name == GUIDANCE || name == STRENGTH,
             ControlKind::Picture { channels } => name == IMAGE && (1..=4).contains(&channels),
             ControlKind::Mask => name == MASK,
@@ -268,127 +237,4 @@ fn numbers<'a>(recipe: &'a Recipe, settings: &Settings) -> BTreeMap<&'a str, f64
         numbers.insert(name.as_str(), settings.number(name).unwrap_or(default));
     }
     numbers
-}
-
-impl<'a> Stepping<'a> {
-    fn new(sampling: &'a Sampling, settings: &Settings, strength: f64) -> Result<Self, Failure> {
-        let name = match settings.sampler {
-            Some(sampler) => sampler.to_string(),
-            None => sampling.default_sampler.clone(),
-        };
-        let refuse_sampler = |problem: String| Failure::of_setting("sampler", problem);
-        let steps = settings.steps.unwrap_or(sampling.default_steps);
-        let count = f64::from(steps);
-
-        let process = &sampling.process;
-        match process {
-            Process::Diffusion { prediction, alphas_cumprod, samplers } => {
-                let schedule = match samplers.get(&name) {
-                    Some(Offer::Schedule(schedule)) => schedule,
-                    Some(Offer::Refusal(why)) => return Err(refuse_sampler(why.clone())),
-                    None => {
-                        let problem = format!("the artifact has no sampler {name:?}; compile it again");
-                        return Err(refuse_sampler(problem));
-                    }
-                };
-                let sampler = name.parse()?;
-                let skipped = steps.saturating_sub((count * strength) as u32);
-                check_strength(strength, steps, skipped)?;
-                let table = table::diffusion(
-                    alphas_cumprod,
-                    *prediction,
-                    schedule,
-                    sampler,
-                    steps as usize,
-                    skipped as usize,
-                )?;
-                Ok(Self { process, sampler, steps, table })
-            }
-            &Process::Flow { training_steps, shift } => {
-                let sampler = Sampler::Euler;
-                if name != sampler.to_string() {
-                    return Err(refuse_sampler(format!(
-                        "this model follows a flow, which {name} cannot sample; give the option `sampler` {sampler}"
-                    )));
-                }
-                let skipped = (count - count * strength) as u32;
-                check_strength(strength, steps, skipped)?;
-                let table = table::flow(training_steps, shift, steps as usize, skipped as usize)?;
-                Ok(Self { process, sampler, steps, table })
-            }
-        }
-    }
-}
-
-fn check_strength(strength: f64, steps: u32, skipped: u32) -> Result<(), Failure> {
-    if !(strength > 0.0 && strength <= 1.0) {
-        let problem =
-            format!("the strength is {strength}; give the option `strength` above 0, and at most 1");
-        return Err(Failure::of_setting(STRENGTH, problem));
-    }
-    if steps > 0 && skipped >= steps {
-        let problem = format!(
-            "a strength of {strength} leaves none of {steps} steps; raise the option `strength` or the option `steps`"
-        );
-        return Err(Failure::of_setting(STRENGTH, problem));
-    }
-    Ok(())
-}
-
-/// How many of a text's ids fit in one row.
-fn room(frame: &Frame) -> usize {
-    frame.length.saturating_sub(frame.before.len() + frame.after.len())
-}
-
-/// The ids for every `tokenize` action, by the names of its control and its tokenizer. Actions that do not run
-/// count too, so that a text which is too long is refused at any guidance.
-fn tokenize<'a>(
-    recipe: &'a Recipe,
-    settings: &Settings,
-    tables: Tables<'_>,
-) -> Result<BTreeMap<(&'a str, &'a str), Vec<u32>>, Failure> {
-    let mut encoders = BTreeMap::new();
-    let mut all_ids = BTreeMap::new();
-    for entry in &recipe.actions {
-        let Action::Tokenize { control, tokenizer: name, frame, .. } = &entry.action else { continue };
-        if !recipe.controls.get(control).is_some_and(|control| matches!(control.kind, ControlKind::Text)) {
-            return Err(inconsistent(format!("tokenizes {control:?}, which is not a text control")));
-        }
-        if room(frame) == 0 {
-            return Err(inconsistent("has no room for a prompt"));
-        }
-        if !encoders.contains_key(name) {
-            let Some(tokenizer) = recipe.tokenizers.get(name) else {
-                return Err(inconsistent(format!("names the unknown tokenizer {name:?}")));
-            };
-            encoders.insert(name, Encoder::new(tokenizer, &tables(tokenizer)?)?);
-        }
-
-        let text = settings.text(control).unwrap_or_default();
-        if text.len() > MAX_PROMPT_BYTES {
-            let max_tokens = match frame.overflow {
-                Overflow::Rows { max_tokens } => max_tokens,
-                Overflow::Cut => room(frame),
-            };
-            return Err(too_long(control, format!("{} bytes", text.len()), max_tokens));
-        }
-        let key = (control.as_str(), name.as_str());
-        let count = all_ids.entry(key).or_insert_with(|| encoders[name].encode(text)).len();
-        if let Overflow::Rows { max_tokens } = frame.overflow
-            && count > max_tokens
-        {
-            let failure = too_long(control, format!("{count} tokens"), max_tokens);
-            return Err(Failure { needed: Some(count as u64), ..failure });
-        }
-    }
-    Ok(all_ids)
-}
-
-fn too_long(control: &str, length: String, max_tokens: usize) -> Failure {
-    let which = if control == NEGATIVE { "negative prompt" } else { control };
-    let problem = format!(
-        "the {which} is {length} long, but the model is compiled for {max_tokens} tokens; shorten it, or compile \
-         with a larger option `max_tokens`"
-    );
-    Failure { limit: Some(max_tokens as u64), ..Failure::of_setting(control, problem) }
 }

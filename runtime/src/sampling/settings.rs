@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use crate::Error;
 use crate::format::recipe::{GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, STRENGTH};
+use crate::format::{PromptSyntax, Sigmas, Spacing};
 
 /// A way from noise to a picture. Each is the diffusers scheduler of the same name, built from the
 /// model's scheduler config.
@@ -27,10 +28,34 @@ pub enum Sampler {
     DpmPlusPlus2mKarras,
     /// `LCMScheduler`, for latent consistency models.
     Lcm,
+    /// `DPMSolverMultistepScheduler` as `sde-dpmsolver++`, which adds fresh noise at every step.
+    DpmPlusPlus2mSde,
+    /// `UniPCMultistepScheduler`
+    UniPc,
+    /// `DEISMultistepScheduler`
+    Deis,
+    /// `HeunDiscreteScheduler`, which runs the denoiser twice in every step but the last.
+    Heun,
+    /// `LMSDiscreteScheduler`
+    Lms,
+    /// `TCDScheduler` with η = 0, which is what diffusers' pipelines give it.
+    Tcd,
+}
+
+impl Sampler {
+    /// Whether it follows a [`Spacing`]. The others visit the timesteps that a model was distilled on.
+    pub(super) fn has_spacing(self) -> bool {
+        !matches!(self, Self::Lcm | Self::Tcd)
+    }
+
+    /// Whether it follows [`Sigmas`].
+    pub(super) fn has_sigmas(self) -> bool {
+        self.has_spacing() && !matches!(self, Self::Ddpm | Self::Ddim | Self::Pndm | Self::EulerAncestral)
+    }
 }
 
 /// Every sampler.
-pub const SAMPLERS: [Sampler; 8] = [
+pub const SAMPLERS: [Sampler; 14] = [
     Sampler::Ddpm,
     Sampler::Ddim,
     Sampler::Pndm,
@@ -38,7 +63,13 @@ pub const SAMPLERS: [Sampler; 8] = [
     Sampler::EulerAncestral,
     Sampler::DpmPlusPlus2m,
     Sampler::DpmPlusPlus2mKarras,
+    Sampler::DpmPlusPlus2mSde,
+    Sampler::UniPc,
+    Sampler::Deis,
+    Sampler::Heun,
+    Sampler::Lms,
     Sampler::Lcm,
+    Sampler::Tcd,
 ];
 
 impl fmt::Display for Sampler {
@@ -51,7 +82,13 @@ impl fmt::Display for Sampler {
             Self::EulerAncestral => "euler-a",
             Self::DpmPlusPlus2m => "dpm++2m",
             Self::DpmPlusPlus2mKarras => "dpm++2m-karras",
+            Self::DpmPlusPlus2mSde => "dpm++2m-sde",
+            Self::UniPc => "unipc",
+            Self::Deis => "deis",
+            Self::Heun => "heun",
+            Self::Lms => "lms",
             Self::Lcm => "lcm",
+            Self::Tcd => "tcd",
         })
     }
 }
@@ -83,6 +120,9 @@ pub struct Settings {
     pub(super) seed: u64,
     pub(super) steps: Option<u32>,
     pub(super) sampler: Option<Sampler>,
+    pub(super) spacing: Option<Spacing>,
+    pub(super) sigmas: Option<Sigmas>,
+    pub(super) prompt_syntax: Option<PromptSyntax>,
     pub(super) size: Option<(u32, u32)>,
     pub(super) prompt: Option<String>,
     pub(super) negative: Option<String>,
@@ -108,12 +148,27 @@ impl Settings {
         Self { sampler: Some(sampler), ..self }
     }
 
+    /// Which timesteps to visit. A model for one to four steps, such as a Turbo, needs [`Spacing::Trailing`].
+    pub fn spacing(self, spacing: Spacing) -> Self {
+        Self { spacing: Some(spacing), ..self }
+    }
+
+    /// How to space the levels of noise, for a sampler whose scheduler in diffusers can.
+    pub fn sigmas(self, sigmas: Sigmas) -> Self {
+        Self { sigmas: Some(sigmas), ..self }
+    }
+
+    /// What the brackets in both prompts mean.
+    pub fn prompt_syntax(self, syntax: PromptSyntax) -> Self {
+        Self { prompt_syntax: Some(syntax), ..self }
+    }
+
     /// One of the sizes that the artifact was compiled for.
     pub fn size(self, width: u32, height: u32) -> Self {
         Self { size: Some((width, height)), ..self }
     }
 
-    /// What to paint, for a model that takes text. The default is the empty prompt.
+    /// What to paint, for a model that takes text.
     pub fn prompt(self, prompt: impl Into<String>) -> Self {
         Self { prompt: Some(prompt.into()), ..self }
     }

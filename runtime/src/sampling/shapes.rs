@@ -11,7 +11,7 @@ use super::request::Request;
 use crate::Failure;
 use crate::artifact::Artifact;
 use crate::format::recipe::{Action, PortOf, Sample};
-use crate::format::{MAX_SIDE, Stage, StageSize, spell_size};
+use crate::format::{MAX_SIDE, PromptSyntax, Stage, StageSize, spell_size};
 use crate::inputs::{self, Shapes};
 use crate::stages::Stages;
 
@@ -112,7 +112,18 @@ impl<'a> Rehearsal<'a, '_> {
                 return self.run(stage, inputs, outputs, *each_row);
             }
             Action::Sample(sample) => return self.sample(sample),
-            Action::Tokenize { frame, into, .. } => (into, vec![request.rows(frame), frame.length]),
+            Action::Tokenize { frame, into, .. } => (into, vec![request.prompts.rows(frame), frame.length]),
+            Action::Weigh { of, empty, into, .. } => {
+                let &[rows, tokens, width] = self.shape(of)? else {
+                    return Err(inconsistent(format!("weighs {of:?}, which has no rows of tokens")));
+                };
+                if request.prompts.syntax == PromptSyntax::Comfy && self.shape(empty)? != [1, tokens, width] {
+                    return Err(inconsistent(format!(
+                        "blends {of:?} with {empty:?}, which is not one of its rows"
+                    )));
+                }
+                (into, vec![rows, tokens, width])
+            }
             Action::Number { control, into } => {
                 if request.number(control).is_none() {
                     return Err(inconsistent(format!("reads {control:?}, which has no number")));

@@ -68,7 +68,7 @@ export class Editor {
     };
   }
 
-  /** Shows the picture at the size to be painted, cropped to fill it, with no mask. */
+  /** Shows the picture at the size to be painted, cropped to fill it. Only its transparent parts are masked. */
   reset() {
     const { width, height } = this.#size();
     for (const canvas of [this.#source, this.#mask]) Object.assign(canvas, { width, height });
@@ -85,6 +85,12 @@ export class Editor {
       across,
       down,
     );
+
+    const holes = drawing(this.#source).getImageData(0, 0, width, height);
+    holes.data.set(holes.data.map((_, at) => (holes.data[at | 3] < 128 ? 255 : 0)));
+    drawing(this.#mask).putImageData(holes, 0, 0);
+    this.#isMasked = holes.data.includes(255);
+    if (this.#isMasked) this.#strength.value = "1";
   }
 
   /** @param {number[]} to @param {boolean} paints */

@@ -90,7 +90,7 @@ async function paintOne(model, settings) {
 /** @param {Model} model */
 function offer(model) {
   const { architecture, adapter, stages, download, sizes, samplers, steps, guidance } = model.info;
-  const { edits, needsImage, needsMask, memory } = model.info;
+  const { edits, needsImage, needsMask, memory, prompt = "", negative = "" } = model.info;
   element("about", HTMLElement).textContent = `${architecture}, compiled by diffc, on ${adapter}`;
   if (!sizes.length)
     throw new Error(
@@ -111,6 +111,7 @@ function offer(model) {
   sizeChoice.append(...sizes.map(({ width, height }) => new Option(`${width} × ${height}`)));
   samplerChoice.append(...samplers.map((name) => new Option(name)));
   [stepsField.value, guidanceField.value] = [`${steps}`, `${guidance ?? 1}`];
+  [promptField.value, negativeField.value] = [prompt, negative];
   // A form is not submitted while a hidden field is out of range, unless that field is disabled.
   stepsField.disabled = !steps;
   element("edit", HTMLDetailsElement).open = needsImage;
@@ -139,7 +140,8 @@ function offer(model) {
     const text = takesText
       ? {
           prompt: promptField.value,
-          negative: negativeField.value || undefined,
+          // An empty field is no negative prompt at all, unless it has to override the model's own.
+          negative: negativeField.value || negative ? negativeField.value : undefined,
           guidance: guidanceField.valueAsNumber,
         }
       : {};

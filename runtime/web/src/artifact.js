@@ -91,7 +91,7 @@ export class Artifact {
     const { name, pack } = stage;
     const fields = stageField(stage);
     /** @type {Manifest} */
-    const manifest = await this.#read(pack, stage.pack_sha256, signal);
+    const manifest = await this.read(pack, stage.pack_sha256, signal);
     if (manifest?.schema !== "diffc-pack") damaged(pack, "is not a diffc pack", fields);
     checkVersion(manifest, PACK_VERSION);
     if (!Array.isArray(manifest.shards) || !manifest.tensors) damaged(pack, "is not whole", fields);
@@ -114,7 +114,7 @@ export class Artifact {
    * A text file. Format 1 gives no hash of one.
    * @param {string} file @param {string | undefined} sha256 @param {AbortSignal} signal @param {(text: string) => any} parse
    */
-  #read(file, sha256, signal, parse = JSON.parse) {
+  read(file, sha256, signal, parse = JSON.parse) {
     return download(this.send, { url: this.url(file), sha256 }, signal, async (data) => {
       // git may add carriage returns on Windows, so those do not count.
       const text = new TextDecoder().decode(data).replaceAll("\r", "");
@@ -126,7 +126,7 @@ export class Artifact {
 
   /** @param {Variant} variant @param {AbortSignal} signal @returns {Promise<Plan>} */
   async plan(variant, signal) {
-    const plan = this.#plans.get(variant) ?? (await this.#read(variant.plan, variant.plan_sha256, signal));
+    const plan = this.#plans.get(variant) ?? (await this.read(variant.plan, variant.plan_sha256, signal));
     const isWhole =
       ["buffers", "pipelines", "setup", "step"].every((key) => Array.isArray(plan?.[key])) &&
       plan.inputs &&
@@ -142,14 +142,14 @@ export class Artifact {
    * @returns {Promise<(file: string, signal: AbortSignal) => Promise<string>>}
    */
   async shaders({ bundles = [] }, signal) {
-    const parts = await Promise.all(bundles.map(({ file, sha256 }) => this.#read(file, sha256, signal)));
+    const parts = await Promise.all(bundles.map(({ file, sha256 }) => this.read(file, sha256, signal)));
     const bundled = Object.assign({}, ...parts);
     /** A device accepts a module without an entry point, and its later failure would look like the driver's. @param {string} code */
     const checkWhole = (code) =>
       /@compute[\s\S]*\}/.test(code) && code.split("{").length === code.split("}").length
         ? code
         : fail("damaged", "it is empty or cut short");
-    return async (file, signal) => bundled[file] ?? this.#read(file, undefined, signal, checkWhole);
+    return async (file, signal) => bundled[file] ?? this.read(file, undefined, signal, checkWhole);
   }
 
   /** @param {Tokenizer} tokenizer @param {AbortSignal} signal */

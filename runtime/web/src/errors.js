@@ -22,8 +22,10 @@ export class DiffcError extends Error {
   }
 }
 
-/** The device's refusal of a shader or a call. It may yet take another variant's. */
-export class Rejection extends DiffcError {}
+// An artifact's extras are linked apart, and so have a copy of the class.
+Object.defineProperty(DiffcError, Symbol.hasInstance, {
+  value: (/** @type {any} */ error) => error?.name === "DiffcError",
+});
 
 /** @param {ErrorCode} code @param {string} message @param {Fields} [fields] @returns {never} */
 export function fail(code, message, fields) {

@@ -113,6 +113,7 @@ export interface Recipe {
   sizes: [number, number][];
   controls: Record<string, Control>;
   tokenizers: Record<string, Tokenizer>;
+  prompt_syntax?: "plain" | "a1111" | "comfy";
   sampling: Sampling | null;
   actions: (Action & { when?: string[]; unless?: string[] })[];
   picture: string;
@@ -123,7 +124,7 @@ export interface Control {
   required?: boolean;
   needs?: string;
   /** Only a number has these two. */
-  default?: number;
+  default?: number | string;
   default_with?: Record<string, number>;
   /** Only a picture has this. */
   channels?: number;
@@ -151,6 +152,7 @@ export interface Flow {
 
 export type Action =
   | Tokenize
+  | { do: "weigh"; of: string; ids: string; empty: string; into: string }
   | { do: "number"; control: string; into: string }
   | { do: "pixels"; control: string; hidden_by?: string; into: string }
   | { do: "mask"; control: string; like: PortOf; into: string }
@@ -166,7 +168,7 @@ export type Action =
 
 export interface Tokenize {
   do: "tokenize";
-  control: string;
+  control?: string;
   tokenizer: string;
   frame: Frame;
   into: string;
@@ -219,11 +221,14 @@ export interface Schedule {
   variance: string;
   set_alpha_to_one: boolean;
   skip_prk_steps: boolean;
-  sigmas: "trained" | "karras" | "exponential";
+  inpaints_without_prk?: boolean;
+  sigmas: "trained" | "karras" | "exponential" | "beta";
+  /** No file has it. The extras add it for `beta`, whose arithmetic diffc.js itself lacks. */
+  quantile?: (share: number) => number;
   sigma_min: number | null;
   sigma_max: number | null;
   ends_at_zero: boolean;
-  solver: Record<SolverSetting, boolean>;
+  solver: Record<SolverSetting, boolean> & { third_order?: boolean; bh1?: boolean; uncorrected?: number[] };
   original_steps: number;
   timestep_scaling: number;
 }
@@ -235,5 +240,5 @@ export interface Tokenizer {
   kind: "word_bpe";
   file: string;
   sha256: string;
-  added: { text: string; id: number; normalized: boolean }[];
+  added: { text: string; id: number; normalized: boolean; vectors?: number }[];
 }

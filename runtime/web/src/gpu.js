@@ -3,7 +3,7 @@
 /** @import { Variant } from "./format.js" */
 /** @import { LoadOptions } from "../diffc.js" */
 /** @import { Command, Range } from "./queue.js" */
-import { DiffcError, fail, Rejection } from "./errors.js";
+import { DiffcError, fail } from "./errors.js";
 import { Queue } from "./queue.js";
 import { sleep, until } from "./tasks.js";
 
@@ -157,7 +157,7 @@ export class Gpu {
     }
     const [memory, invalid] = await this.wait(errors, signal);
     if (memory) throw outOfMemoryError();
-    if (invalid) throw new Rejection("damaged", `The GPU rejected ${file}: ${invalid.message}`);
+    if (invalid) fail("damaged", `The GPU rejected ${file}: ${invalid.message}`);
     return result;
   }
 

@@ -11,6 +11,7 @@
 
 /** @import { Settings, Size } from "../diffc.js" */
 /** @import { Action, PortOf, Run, Sample, StageSize, Tokenize } from "./format.js" */
+/** @import { Artifact } from "./artifact.js" */
 /** @import { Tensors } from "./inputs.js" */
 /** @import { Request } from "./recipe.js" */
 /** @import { Call } from "./call.js" */
@@ -19,14 +20,18 @@
 /** @import { Tensor } from "./tensors.js" */
 import { damagedRecipe, fail, refuse } from "./errors.js";
 import { inputWithBadIds, misfit } from "./inputs.js";
+import { loadExtras } from "./lazy.js";
 import { Noise } from "./noise.js";
-import { decodePicture, maskTensor, pictureTensor, toPixels } from "./picture-input.js";
+import { decodePicture, flattenMask, maskTensor, pictureTensor, toPixels } from "./picture-input.js";
 import { tokenizeAll } from "./prompts.js";
 import { choosePictureSize, nearestSizes, readRequest, stagesToRun } from "./recipe.js";
 import { checkSteps, denoise, firstState } from "./sampling.js";
 import { buildFlowTable } from "./table/flow.js";
-import { buildTable } from "./table/table.js";
+import { buildTable, USUAL_SAMPLERS } from "./table/table.js";
 import { affine, chain, join, slice, toImageData, zeros } from "./tensors.js";
+
+/** A run from pure noise that starts below this share of the training timesteps gets a warning. */
+const LATE_START = 0.9;
 
 /** Fails if a request needs a module that was left out of this diffc.js. @param {Request} request */
 export function checkLinked({ recipe, actions, given }) {
@@ -47,15 +52,35 @@ export function checkLinked({ recipe, actions, given }) {
   else if (recipe.sampling) need(buildTable, "the samplers of diffusion models");
 }
 
-/** The sampler's table, for a recipe that samples. @param {Request} request @param {Settings} settings */
-function tableFor({ recipe: { sampling }, numbers }, settings) {
+/** The sampler's table, for a recipe that samples. @param {Artifact} artifact @param {Request} request @param {Settings} settings @param {AbortSignal} signal */
+async function tableFor(artifact, { recipe: { sampling }, numbers, given }, settings, signal) {
   if (!sampling) return undefined;
   const { process } = sampling;
   const { sampler, count, skipped } = checkSteps(sampling, settings, numbers.get("strength") ?? 1);
   if (process.kind === "flow") return buildFlowTable(process, count, skipped);
-  const schedule = process.samplers[sampler];
-  if (typeof schedule === "string") refuse(schedule, { setting: "sampler" });
-  return buildTable(process, schedule, sampler, count, skipped);
+  const offer = process.samplers[sampler];
+  if (typeof offer === "string") refuse(offer, { setting: "sampler" });
+  const schedule =
+    offer.inpaints_without_prk && given.has("mask") ? { ...offer, skip_prk_steps: true } : offer;
+  const isUsual =
+    USUAL_SAMPLERS[sampler] && schedule.sigmas !== "beta" && !settings.spacing && !settings.sigmas;
+  const table = isUsual
+    ? buildTable(process, schedule, sampler, count, skipped)
+    : (await loadExtras(artifact, signal)).buildAnyTable(
+        process,
+        schedule,
+        sampler,
+        count,
+        skipped,
+        settings,
+      );
+  const [{ timestep }] = table.steps;
+  if (!skipped && timestep < LATE_START * process.alphas_cumprod.length) {
+    console.warn(
+      `The steps start at timestep ${timestep}. A model for few steps needs the spacing "trailing".`,
+    );
+  }
+  return table;
 }
 
 /** @param {Stages} stages @param {Settings} settings @param {Call} call */
@@ -71,14 +96,17 @@ export async function paint(stages, settings, call) {
   if (typeof seed === "bigint" ? seed < 0 : !Number.isSafeInteger(seed) || seed < 0) {
     refuse(`The seed is ${seed}. It must be a whole number, from 0 up.`, { setting: "seed" });
   }
-  const table = tableFor(request, settings);
+  const table = await tableFor(artifact, request, settings, call.signal);
   const sources = new Map();
   for (const name of ["image", "mask"]) {
     if (request.given.has(name)) sources.set(name, await decodePicture(request.given.get(name), name));
   }
   const picture = choosePictureSize(recipe, settings.size, sources.get("image"));
   const job = new Job(stages, call, request, picture, settings, table);
-  for (const [name, source] of sources) job.pixels.set(name, await toPixels(source, picture));
+  for (const [name, source] of sources) {
+    const pixels = await toPixels(source, picture);
+    job.pixels.set(name, name === "mask" ? flattenMask(pixels) : pixels);
+  }
   if (tokenizeAll) job.ids = await tokenizeAll(artifact, request, call.signal);
 
   await stages.preload(stagesToRun(artifact, request, picture), call);
@@ -141,6 +169,10 @@ export class Job {
     switch (action.do) {
       case "tokenize":
         return /** @type {Tensor} */ (this.ids.get(action));
+      case "weigh": {
+        const states = this.value(action.of);
+        return this.value(action.ids).weigh?.(states, this.values.get(action.empty)) ?? states;
+      }
       case "number": {
         const number = this.request.numbers.get(action.control);
         if (number === undefined) damagedRecipe(`reads "${action.control}", which has no number`);

@@ -34,6 +34,25 @@ function luma(rgba, pixel) {
   return (2126 * rgba[4 * pixel] + 7152 * rgba[4 * pixel + 1] + 722 * rgba[4 * pixel + 2]) / 10_000;
 }
 
+/**
+ * A mask that is white where it is to be repainted, whatever its transparency. One with transparent parts may be the
+ * photograph itself with a hole erased, or white strokes on an empty canvas. It is the second if its opaque pixels are
+ * nearly all black or white, and some are white.
+ * @param {Uint8ClampedArray} rgba
+ */
+export function flattenMask(rgba) {
+  let [opaque, white, black] = [0, 0, 0];
+  for (let pixel = 0; 4 * pixel < rgba.length; pixel++) {
+    if (rgba[4 * pixel + 3] < 128) continue;
+    opaque++;
+    if (luma(rgba, pixel) >= 240) white++;
+    if (luma(rgba, pixel) < 16) black++;
+  }
+  if (4 * opaque === rgba.length) return rgba;
+  const isDrawn = white && white + black >= 0.9 * opaque;
+  return rgba.map((level, at) => (isDrawn ? Math.min(level, rgba[at | 3]) : 255 - rgba[at | 3]));
+}
+
 /** @param {Uint8ClampedArray} mask @param {number} pixel */
 const isMasked = (mask, pixel) => luma(mask, pixel) >= 128;
 

@@ -3,7 +3,7 @@
 /** @import { Artifact } from "./artifact.js" */
 /** @import { Plan } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
-import { Rejection } from "./errors.js";
+import { fail } from "./errors.js";
 import { inPool, until } from "./tasks.js";
 
 /** Enough to keep a browser's compiler threads busy. */
@@ -34,6 +34,6 @@ export async function createPipeline({ device }, label, code, signal) {
   const created = device.createComputePipelineAsync({ label, layout: "auto", compute: { module } });
   return until(created, signal).catch(async (error) => {
     const { message } = (await until(moduleError, signal)) ?? error;
-    throw new Rejection("unsupported-device", `This GPU's driver could not compile ${label}: ${message}`);
+    fail("unsupported-device", `This GPU's driver could not compile ${label}: ${message}`);
   });
 }

@@ -8,50 +8,58 @@
 /** @import { Request } from "./recipe.js" */
 /** @import { Tensor } from "./tensors.js" */
 import { damagedRecipe, refuse } from "./errors.js";
+import { loadExtras } from "./lazy.js";
+import { list } from "./numbers.js";
 import { spellControl } from "./recipe.js";
 import { zeros } from "./tensors.js";
 import { createTokenizer } from "./tokenizer.js";
 
 /** Longer text is refused without being tokenized, as in the native runtime. */
-const MAX_PROMPT_BYTES = 1 << 20;
+const MAX_PLAIN_BYTES = 1 << 20;
+const MAX_WEIGHTED_BYTES = 1 << 14;
+
+/** A text's ids, cut to fit rows. Under a syntax, they can weigh their states. @typedef {{ rows: number[][], weigh?: Tensor["weigh"] }} Chunks */
 
 /** Each table is fetched once for a model. @type {WeakMap<Tokenizer, (text: string) => number[]>} */
 const encoders = new WeakMap();
 
-/** How many of a text's ids fit in one row. @param {Frame} frame */
-const roomIn = ({ length, before, after }) => length - before.length - after.length;
-
 /** The value of each of a request's actions that tokenizes. @param {Artifact} artifact @param {Request} request @param {AbortSignal} signal */
 export async function tokenizeAll(artifact, request, signal) {
-  /** @type {Map<Tokenize, number[]>} */
-  const allIds = new Map();
+  /** @type {Map<Tokenize, Chunks>} */
+  const allChunks = new Map();
   let rows = 1;
   // Actions that do not run are checked too, so that a text which is too long is refused at any guidance.
   for (const action of request.recipe.actions) {
     if (action.do !== "tokenize") continue;
-    const ids = await tokenize(artifact, request, action, signal);
+    const chunks = await tokenize(artifact, request, action, signal);
     if (!request.actions.includes(action)) continue;
-    allIds.set(action, ids);
-    if (action.frame.overflow.kind === "rows")
-      rows = Math.max(rows, Math.ceil(ids.length / roomIn(action.frame)));
+    allChunks.set(action, chunks);
+    if (action.frame.overflow.kind === "rows") rows = Math.max(rows, chunks.rows.length);
+  }
+  for (const control of ["prompt", "negative"]) {
+    const text = request.given.get(control) ?? "";
+    if (!/[([<]|BREAK|AND/.test(text)) continue;
+    const extras = await loadExtras(artifact, signal).catch(console.warn);
+    extras?.warnOfPrompt(text, request.syntax, spellControl(control));
   }
 
   /** @type {Map<Tokenize, Tensor>} */
   const values = new Map();
-  for (const [action, ids] of allIds) {
-    values.set(action, inRows(ids, action.frame, action.frame.overflow.kind === "rows" ? rows : 1));
+  for (const [action, chunks] of allChunks) {
+    values.set(action, inRows(chunks, action.frame, action.frame.overflow.kind === "rows" ? rows : 1));
   }
   return values;
 }
 
-/** A text's ids, without the frame. @param {Artifact} artifact @param {Request} request @param {Tokenize} action @param {AbortSignal} signal */
-async function tokenize(artifact, { recipe, given }, action, signal) {
-  const { control, frame } = action;
+/** @param {Artifact} artifact @param {Request} request @param {Tokenize} action @param {AbortSignal} signal @returns {Promise<Chunks>} */
+async function tokenize(artifact, { recipe, given, syntax }, action, signal) {
+  const { control = "", frame } = action;
+  const room = frame.length - frame.before.length - frame.after.length;
   const tokenizer = recipe.tokenizers[action.tokenizer];
   if (tokenizer?.kind !== "word_bpe" || !tokenizer.file || !Array.isArray(tokenizer.added)) {
     damagedRecipe(`lacks the tokenizer "${action.tokenizer}"`);
   }
-  if (recipe.controls[control]?.kind !== "text" || roomIn(frame) < 1)
+  if ((control && recipe.controls[control]?.kind !== "text") || room < 1)
     damagedRecipe("has no room for a prompt");
   const encode =
     encoders.get(tokenizer) ?? createTokenizer(tokenizer, await artifact.table(tokenizer, signal));
@@ -59,27 +67,35 @@ async function tokenize(artifact, { recipe, given }, action, signal) {
 
   const text = given.get(control) ?? "";
   const { overflow } = frame;
-  const limit = overflow.kind === "rows" ? overflow.max_tokens : roomIn(frame);
+  const limit = overflow.kind === "rows" ? overflow.max_tokens : room;
   /** @param {string} length @param {number} [needed] */
   const refuseLength = (length, needed) => {
     const message = `The ${spellControl(control)} is ${length} long, but the model takes ${limit} tokens. Shorten it.`;
     refuse(message, { setting: control, limit, needed });
   };
   const bytes = new TextEncoder().encode(text).length;
-  if (bytes > MAX_PROMPT_BYTES) refuseLength(`${bytes} bytes`);
-  const ids = encode(text);
-  if (overflow.kind === "rows" && ids.length > limit) refuseLength(`${ids.length} tokens`, ids.length);
-  return ids;
+  const isPlain = syntax === "plain";
+  if (bytes > (isPlain ? MAX_PLAIN_BYTES : MAX_WEIGHTED_BYTES)) refuseLength(`${bytes} bytes`);
+  const ids = isPlain ? encode(text) : [];
+  const chunks = isPlain
+    ? { rows: list(Math.ceil(ids.length / room), (row) => ids.slice(row * room, (row + 1) * room)) }
+    : (await loadExtras(artifact, signal)).weightedChunks(text, syntax, encode, tokenizer, frame, control);
+  if (overflow.kind === "rows") {
+    const { rows } = chunks;
+    const count = rows.flat().length;
+    if (count > limit) refuseLength(`${count} tokens`, count);
+    if (rows.length > Math.ceil(limit / room))
+      refuseLength(`${rows.length} chunks of ${room} tokens`, rows.length * room);
+  }
+  return chunks;
 }
 
-/** @param {number[]} ids @param {Frame} frame @param {number} rows */
-function inRows(ids, frame, rows) {
-  const room = roomIn(frame);
-  const tensor = zeros([rows, frame.length]);
+/** @param {Chunks} chunks @param {Frame} frame @param {number} count */
+function inRows({ rows, weigh }, frame, count) {
+  const tensor = zeros([count, frame.length]);
   tensor.data.fill(frame.pad);
-  for (let row = 0; row < rows; row++) {
-    const piece = ids.slice(row * room, (row + 1) * room);
-    tensor.data.set([...frame.before, ...piece, ...frame.after], row * frame.length);
+  for (let row = 0; row < count; row++) {
+    tensor.data.set([...frame.before, ...(rows[row] ?? []), ...frame.after], row * frame.length);
   }
-  return tensor;
+  return { ...tensor, weigh };
 }

@@ -3,17 +3,11 @@
 
 /** @import { Trial, Variant } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
-import { Rejection } from "./errors.js";
+import { hasCode } from "./errors.js";
 import { Executor } from "./executor.js";
 import { createPipeline } from "./pipelines.js";
 import { Resident } from "./residents.js";
-
-/** It is the plainest that works, or clearly faster than those that are plainer. */
-export const FAST = "fast";
-/** It works, but a plainer one is about as fast. */
-export const SLOW = "slow";
-/** The driver rejects it, or its result is wrong. */
-export const BROKEN = "broken";
+import { BROKEN, FAST, SLOW } from "./verdicts.js";
 
 /** How many times as fast as a plainer trial another must be. */
 const MARGIN = 1.1;
@@ -71,7 +65,8 @@ class Runner {
       this.#resident.pipelines.set(shader, await createPipeline(executor.gpu, shader, code, signal));
       await executor.prepare(signal);
     } catch (error) {
-      if (error instanceof Rejection && !signal.aborted) return false;
+      const isRejected = hasCode(error, "unsupported-device") || hasCode(error, "damaged");
+      if (isRejected && !signal.aborted) return false;
       throw error;
     }
     for (const [index, { bytes, fill }] of buffers.entries()) {

@@ -12,6 +12,7 @@ import { damagedRecipe, refuse } from "./errors.js";
  * @property {Recipe} recipe
  * @property {Map<string, any>} given The controls that the request gives.
  * @property {Map<string, number>} numbers The value of each number control that has one.
+ * @property {string} syntax Of its prompts.
  * @property {boolean} isGuided
  * @property {Action[]} actions The actions that run.
  */
@@ -34,7 +35,6 @@ const FIELDS_BY_KIND = {
   diffusion: { prediction: "", alphas_cumprod: [0], samplers: {} },
   flow: { training_steps: 0, shift: 0 },
   tokenize: {
-    control: "",
     tokenizer: "",
     frame: { before: [0], after: [0], pad: 0, length: 0, overflow: { kind: "" } },
   },
@@ -43,6 +43,7 @@ const FIELDS_BY_KIND = {
   mask: { control: "", like: {} },
   noise: { like: {} },
   zeros: {},
+  weigh: {},
   join: { parts: [""], axis: 0 },
   slice: { axis: 0, start: 0, length: 0 },
   chain: {},
@@ -112,7 +113,11 @@ export function readRequest(recipe, settings) {
       refuse(`The ${name} has no meaning without the ${needs}. Give both.`, { setting: needs });
     }
   }
-  return settle(recipe, given);
+  const syntax = settings.promptSyntax ?? recipe.prompt_syntax ?? "plain";
+  if (syntax !== "plain" && !recipe.prompt_syntax) {
+    refuse("This model takes no promptSyntax. Leave it out.", { setting: "promptSyntax" });
+  }
+  return settle(recipe, given, syntax);
 }
 
 /** The request that gives the required controls and those that are wanted. It has no picture or text. @param {Recipe} recipe @param {Preparation} wanted */
@@ -125,10 +130,11 @@ export function plannedRequest(recipe, { guidance, image } = {}) {
   return settle(recipe, given);
 }
 
-/** Fills in the numbers' defaults, and picks the actions that run. @param {Recipe} recipe @param {Map<string, any>} given @returns {Request} */
-function settle(recipe, given) {
+/** Fills in the defaults, and picks the actions that run. @param {Recipe} recipe @param {Map<string, any>} given @returns {Request} */
+function settle(recipe, given, syntax = "plain") {
   const numbers = new Map();
   for (const [name, control] of Object.entries(recipe.controls)) {
+    if (control.kind === "text" && control.default && !given.has(name)) given.set(name, `${control.default}`);
     if (control.kind !== "number" || (control.needs && !given.has(control.needs))) continue;
     const otherDefault = Object.entries(control.default_with ?? {}).find(([other]) => given.has(other));
     const value = given.get(name) ?? otherDefault?.[1] ?? control.default;
@@ -141,6 +147,7 @@ function settle(recipe, given) {
   /** @param {string} fact */
   const holds = (fact) => {
     if (fact === "guided") return isGuided;
+    if (fact === "comfy") return syntax === fact;
     if (fact === "full_strength") return (numbers.get("strength") ?? 1) === 1;
     if (!KIND_OF_SETTING[fact] && !recipe.controls[fact])
       damagedRecipe(`depends on the unknown fact "${fact}"`);
@@ -149,7 +156,7 @@ function settle(recipe, given) {
   const actions = recipe.actions.filter(
     ({ when = [], unless = [] }) => when.every(holds) && !unless.some(holds),
   );
-  return { recipe, given, numbers, isGuided, actions };
+  return { recipe, given, numbers, syntax, isGuided, actions };
 }
 
 /** @param {Recipe} recipe @returns {Size[]} */

@@ -9,7 +9,7 @@
 /** @import { Trials } from "./trial.js" */
 import { spellStage, stageField } from "./artifact.js";
 import { admit, fittingVariant, memoryOf } from "./budget.js";
-import { DiffcError, damaged, fail, hasCode, Rejection } from "./errors.js";
+import { DiffcError, damaged, fail, hasCode } from "./errors.js";
 import { Executor, lackingDerived, neededWeights } from "./executor.js";
 import { writeInputs } from "./inputs.js";
 import { elements } from "./numbers.js";
@@ -157,8 +157,8 @@ export class Stages {
         if (!variants || !choice) throw error;
 
         const { variant: failed, bytes } = choice;
-        // A plan that the device rejects is damaged, and no other variant should hide that.
-        if (error instanceof Rejection && !hasCode(error, "damaged")) {
+        // The driver may yet take another variant's shaders.
+        if (hasCode(error, "unsupported-device")) {
           this.#lessons.refused.add(failed);
           variants = variants.filter((other) => other !== failed);
         } else if (isFull) {
@@ -210,7 +210,7 @@ export class Stages {
     /** @param {AbortSignal} signal */
     const compile = (signal) =>
       completePipelines(gpu, artifact, plan, pipelines, signal).catch((error) => {
-        if (!(error instanceof Rejection)) throw error;
+        if (!hasCode(error, "unsupported-device")) throw error;
         refusal = error;
       });
     await together(call.signal, [upload, compile]);

@@ -5,7 +5,10 @@
 import { damagedRecipe } from "./errors.js";
 import { elements, joined, sum } from "./numbers.js";
 
-/** Row-major values. @typedef {{ shape: number[], data: Float32Array }} Tensor */
+/**
+ * Row-major values. Those that are the ids of a weighted prompt can `weigh` their states.
+ * @typedef {{ shape: number[], data: Float32Array, weigh?: (states: Tensor, empty?: Tensor) => Tensor }} Tensor
+ */
 
 /** No port has more elements. The bound keeps a damaged recipe from exhausting the host's memory. */
 const MOST_ELEMENTS = 2 ** 29;

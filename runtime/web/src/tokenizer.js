@@ -1,6 +1,7 @@
 // The tokenizer of kind `word_bpe`, as transformers runs it: added tokens, normalising, words, then merges.
 
 /** @import { Tokenizer } from "./format.js" */
+import { list } from "./numbers.js";
 
 /** The symbols that a word starts as: each byte, then each byte at a word's end. */
 const SYMBOLS = 512;
@@ -99,13 +100,20 @@ export function createTokenizer({ added }, table) {
    */
   const aroundAdded = (normalized, between) => {
     const tokens = added.filter((token) => token.normalized === normalized && token.text);
-    const ids = new Map(tokens.map(({ text, id }) => [normalized ? normalize(text) : text, id]));
-    const escaped = [...ids.keys()]
-      .sort((a, b) => b.length - a.length)
-      .map((text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+    const byText = new Map(tokens.map((token) => [normalized ? normalize(token.text) : token.text, token]));
+    const escaped = [...byText]
+      .sort(([a], [b]) => b.length - a.length)
+      .map(([text, { vectors }]) => {
+        const literal = text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+        // A textual inversion is a whole word.
+        return vectors ? `(?<![a-z\\d])${literal}(?![a-z\\d])` : literal;
+      });
     const pattern = new RegExp(`(${escaped.join("|") || "(?!)"})`);
     return (/** @type {string} */ text) =>
-      text.split(pattern).flatMap((part, index) => (index % 2 ? (ids.get(part) ?? []) : between(part)));
+      text.split(pattern).flatMap((part, index) => {
+        const token = index % 2 && byText.get(part);
+        return token ? list(token.vectors ?? 1, (at) => token.id + at) : between(part);
+      });
   };
 
   const ofNormalized = aroundAdded(true, (text) =>

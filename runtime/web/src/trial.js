@@ -9,8 +9,9 @@
 /** @import { Entrant } from "./race.js" */
 import { cacheKey, hashOf, inCache } from "./download.js";
 import { damaged, INDEX_FILE } from "./errors.js";
+import { loadExtras } from "./lazy.js";
 import { elements, sum } from "./numbers.js";
-import { BROKEN, FAST, race, SLOW } from "./race.js";
+import { BROKEN, FAST, SLOW } from "./verdicts.js";
 
 /** Far more than any trial takes. They keep a damaged one from filling or hanging the device. */
 const MAX_TRIAL_BYTES = 64 << 20;
@@ -95,8 +96,9 @@ export class Trials {
     // A result's copy is at most as large as all of a trial's buffers.
     const bytes = 2 * sum(trials.flatMap(({ buffers }) => buffers.map(({ bytes }) => bytes)));
     // Only the plainest is known to work without a trial.
-    if (!findRoom(bytes)) return trials.map(() => SLOW).with(-1, FAST);
-    const verdicts = await race(gpu, entrants, signal);
+    const extras = await loadExtras(this.#artifact, signal).catch(console.warn);
+    if (!extras || !findRoom(bytes)) return trials.map(() => SLOW).with(-1, FAST);
+    const verdicts = await extras.race(gpu, entrants, signal);
     // Where nothing works, the fault may be the device's, and may pass.
     const isWorthSaving = this.#artifact.isCached && verdicts.includes(FAST);
     await inCache(isWorthSaving, signal, (cache) => cache.put(key, new Response(verdicts.join())));

@@ -177,10 +177,10 @@ fn open_pipeline(
     Ok(given)
 }
 
-/// An index without its class, its parts and what has no effect. The family accounts for the rest.
+/// An index without its parts and what has no effect. The family accounts for the rest.
 fn pipeline_settings(mut index: Config, family: &Family) -> Result<Config> {
     let classes: Vec<Value> = family.pipelines.iter().map(|&class| class.into()).collect();
-    index.require(CLASS_KEY, &classes)?;
+    index.clone().require(CLASS_KEY, &classes)?;
     index.ignore(family.inert_keys);
     index.ignore(&[SCHEDULER]);
     for part in family.parts {

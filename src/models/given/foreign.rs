@@ -18,18 +18,27 @@ const OTHER_MODELS: [(&[&str], &str); 5] = [
         "a FLUX transformer. Of FLUX, diffc implements only the autoencoder",
     ),
     (&["joint_blocks.", ".norm1_context."], "an SD 3 transformer, which diffc does not implement"),
-    (&["string_to_param.", "emb_params"], "a textual inversion, which diffc does not implement"),
+    (
+        &["string_to_param.", "emb_params"],
+        "a textual inversion, which adds a word to a model; give that model, and this as the option `embedding`",
+    ),
 ];
 
-/// Fails if a file is of one of those kinds. A UNet beside any of them is still a model, except that
-/// ControlNet's first files hold the UNet that they steer.
+/// Says that a file's ControlNet is left out. Merges leave parts of one, and ControlNet's first files hold it beside
+/// the whole model that it steers.
+pub(crate) fn note_on_spares(file: &Checkpoint) -> Option<String> {
+    let note = "the ControlNet in the file, behind \"control_model.\", is not run";
+    file.has_name_starting("control_model.").then(|| note.into())
+}
+
+/// Fails if a file is of one of those kinds. A UNet beside any of them is still a model.
 pub(crate) fn refuse_foreign(file: &Checkpoint) -> Result<()> {
     let has = |fragments: &[&str]| {
         file.names().any(|name| fragments.iter().any(|fragment| name.contains(fragment)))
     };
     let has_unet =
         has(&["output_blocks.0.0.in_layers.0.weight", "up_blocks.0.resnets.0.time_emb_proj.weight"]);
-    if has_unet && !has(&["control_model."]) {
+    if has_unet {
         return Ok(());
     }
     for (fragments, what) in OTHER_MODELS {

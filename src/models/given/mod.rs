@@ -14,10 +14,10 @@ use std::path::Path;
 use diffc_ir::Graph;
 
 pub(super) use self::description::{Description, Surroundings, metadata};
-pub(super) use self::foreign::refuse_foreign;
+pub(super) use self::foreign::{note_on_spares, refuse_foreign};
 use super::tokenizer::Vocabulary;
 use super::{Request, families, sharktank};
-use crate::source::{self, Checkpoint, Contents, Location};
+use crate::source::{self, Checkpoint, Contents, Downloads, Location};
 use crate::{Failure, Result, Weights};
 
 /// The options that say how to read a file.
@@ -27,7 +27,7 @@ pub(crate) struct Reading {
     pub(crate) ema: Option<bool>,
     /// Whether int8 weights are signed, if the user has said.
     pub(crate) signed_bytes: Option<bool>,
-    pub(crate) show_downloads: bool,
+    pub(crate) downloads: Downloads,
 }
 
 /// A model as its files give it. Without graphs or a config, the checkpoint's names must tell what it is.
@@ -57,36 +57,36 @@ enum Wanted {
 pub(super) fn open_model(path: &Path, request: &Request<'_>) -> Result<Given> {
     let wanted = if matches!(request.weights, Weights::Own) { Wanted::Both } else { Wanted::Structure };
     let replaced: Vec<&str> = request.replacements.iter().map(|&(key, _)| key).collect();
-    open(path, wanted, &replaced, request.reading.show_downloads)?.read_as(None, request.reading)
+    open(path, wanted, &replaced, request.reading.downloads)?.read_as(None, request.reading)
 }
 
 /// Reads a replacement for one part. Of a pipeline's folder, only that part is read.
 pub(super) fn open_part(path: &Path, key: &str, reading: Reading) -> Result<Given> {
     let mut others = families::all_keys();
     others.retain(|other| *other != key);
-    open(path, Wanted::Both, &others, reading.show_downloads)?.read_as(None, reading)
+    open(path, Wanted::Both, &others, reading.downloads)?.read_as(None, reading)
 }
 
 /// Reads the values for a model that has none of its own.
 pub(super) fn open_weights(path: &Path, model: &Given, reading: Reading) -> Result<Given> {
-    if !path.exists() {
+    if !path.exists() && !source::is_hub_file(path) {
         let message = format!("{path:?} does not exist; give the option `weights` a file or a folder");
         return Err(Failure::weights(message).with_setting("weights"));
     }
-    open_values(path, false)?.read_as(model.file.as_ref(), reading)
+    open_values(path, reading.downloads)?.read_as(model.file.as_ref(), reading)
 }
 
 /// Reads one file's worth of tensors, of any architecture.
 pub(crate) fn open_tensors(path: &Path) -> Result<Checkpoint> {
-    open_values(path, true)?.file.ok_or_else(|| {
+    open_values(path, Downloads { shows_progress: true, prefers_half: false })?.file.ok_or_else(|| {
         Failure::weights(format!(
             "{path:?} is a pipeline of several parts; give one part's subfolder, such as unet"
         ))
     })
 }
 
-fn open_values(path: &Path, show_downloads: bool) -> Result<Given> {
-    let given = open(path, Wanted::Values, &[], show_downloads)?;
+fn open_values(path: &Path, downloads: Downloads) -> Result<Given> {
+    let given = open(path, Wanted::Values, &[], downloads)?;
     if given.file.iter().chain(given.part_files.values()).any(Checkpoint::has_values) {
         return Ok(given);
     }
@@ -99,9 +99,17 @@ fn open_values(path: &Path, show_downloads: bool) -> Result<Given> {
 }
 
 /// The parts that are `skipped` are not read, and so are not downloaded.
-fn open(path: &Path, wanted: Wanted, skipped: &[&str], show_downloads: bool) -> Result<Given> {
+fn open(path: &Path, wanted: Wanted, skipped: &[&str], downloads: Downloads) -> Result<Given> {
     match source::locate(path)? {
-        Location::Folder(place) => place.read(show_downloads, |files| folder::open(files, wanted, skipped)),
+        Location::Folder(place) => place.read(downloads, |files| folder::open(files, wanted, skipped)),
+        Location::HubFile => {
+            let mut given = open_file(&source::local_file(path, downloads)?, wanted)?;
+            // What lies beside it in the hub's cache depends on earlier downloads, and must not count.
+            if given.description.parts.is_empty() && given.file.is_some() {
+                given.description = Description::default();
+            }
+            Ok(given)
+        }
         Location::File(file) => open_file(&file, wanted),
         Location::Pack(manifest) => {
             // A manifest alone may be meant as a listing, but a pack's folder without shards is broken.

@@ -1,5 +1,6 @@
-//! LoRAs, added to each matrix as it is read. The graphs do not change, so they cost nothing to run.
+//! LoRAs and their kin, merged into each matrix as it is read. The graphs do not change, so they cost nothing to run.
 
+mod change;
 mod file;
 mod targets;
 
@@ -10,28 +11,30 @@ use std::rc::Rc;
 use diffc_ir::{List, WeightError, Weights};
 use sha2::{Digest, Sha256};
 
-use self::file::{Pair, refusal};
+use self::change::Change;
+pub(super) use self::change::largest_magnitude;
+use self::file::refusal;
 use self::targets::Targets;
 pub(crate) use self::targets::{Finder, Layers, Target, by_own_names};
 use super::stage::{Values, hash_file};
-use super::{Model, sharktank};
+use super::{Model, Request, sharktank};
 use crate::error::first_few;
 use crate::source::{self, Checkpoint};
 use crate::{Lora, Result};
 
 /// A stage's values, and the changes to them by each tensor's name.
 pub(crate) struct Merged {
-    base: Values,
+    pub(super) base: Values,
     changes: Changes,
 }
 
-type Changes = BTreeMap<String, Vec<(Rc<Checkpoint>, Pair)>>;
+type Changes = BTreeMap<String, Vec<Weighted>>;
 
-/// The values of one change to a matrix, which is `scale` · `up` · `down`.
-struct Factors {
-    scale: f32,
-    down: Vec<f32>,
-    up: Vec<f32>,
+/// A change, with its file and the user's weight for it.
+struct Weighted {
+    file: Rc<Checkpoint>,
+    change: Change,
+    weight: f32,
 }
 
 /// What became of the layers of one LoRA.
@@ -44,13 +47,12 @@ struct Tally<'a> {
     not_run: usize,
 }
 
-/// Gives the stages their LoRAs, and returns a note on what each changed. A model is whole if no stage was
-/// left out.
-pub(super) fn merge(model: &mut Model, loras: &[Lora], is_whole: bool) -> Result<Vec<String>> {
+/// Gives the stages their LoRAs, and returns a note on what each changed.
+pub(super) fn merge(model: &mut Model, request: &Request<'_>) -> Result<Vec<String>> {
     let mut changes: Vec<Changes> = model.stages.iter().map(|_| Changes::new()).collect();
     let mut notes = Vec::new();
-    for lora in loras {
-        notes.push(add(lora, model, is_whole, &mut changes)?);
+    for lora in request.loras {
+        notes.push(add(lora, model, request, &mut changes)?);
     }
     for (stage, changes) in model.stages.iter_mut().zip(changes) {
         if stage.values.weights().is_some() && !changes.is_empty() {
@@ -61,9 +63,10 @@ pub(super) fn merge(model: &mut Model, loras: &[Lora], is_whole: bool) -> Result
 }
 
 /// Adds one LoRA to each stage's changes, and returns a note on what it changed.
-fn add(lora: &Lora, model: &Model, is_whole: bool, changes: &mut [Changes]) -> Result<String> {
+fn add(lora: &Lora, model: &Model, request: &Request<'_>, changes: &mut [Changes]) -> Result<String> {
+    let is_whole = request.stages.is_empty();
     let Lora { path, weight } = lora;
-    let (file, settings) = source::lora::open(path)?;
+    let (file, settings) = source::lora::open(path, request.reading.downloads)?;
     let file = Rc::new(file);
     let targets = Targets::new(&model.stages, is_whole && model.denoiser().is_some());
     if !weight.is_finite() {
@@ -71,10 +74,8 @@ fn add(lora: &Lora, model: &Model, is_whole: bool, changes: &mut [Changes]) -> R
     }
 
     let mut tally = Tally::default();
-    for pair in file::pairs(&file, &settings)? {
-        let down = file.shape(&pair.down).unwrap_or_default();
-        let up = file.shape(&pair.up).unwrap_or_default();
-        let (stage, target) = targets.find(&pair.layer, |shape| fits(down, up, shape));
+    for change in file::changes(&file, &settings)? {
+        let (stage, target) = targets.find(&change.layer, |shape| change.fits(&file, shape));
         match target {
             Target::Layer(tensor, _) if sharktank::quantised_layer(tensor).is_some() => {
                 let problem = format!(
@@ -82,22 +83,19 @@ fn add(lora: &Lora, model: &Model, is_whole: bool, changes: &mut [Changes]) -> R
                 );
                 return Err(refusal(&file, &problem).with_tensor(tensor));
             }
-            Target::Layer(tensor, shape) if fits(down, up, shape) => {
+            Target::Layer(tensor, shape) if change.fits(&file, shape) => {
                 *tally.changed.entry(model.stages[stage].name()).or_insert(0) += 1;
-                let change = (Rc::clone(&file), Pair { scale: weight * pair.scale, ..pair });
-                changes[stage].entry(tensor.into()).or_default().push(change);
+                // PEFT's DoRA would still set the rows' lengths.
+                if *weight != 0.0 {
+                    let weighted = Weighted { file: Rc::clone(&file), change, weight: *weight };
+                    changes[stage].entry(tensor.into()).or_default().push(weighted);
+                }
             }
             Target::Layer(_, shape) => {
-                let misfit = format!(
-                    "{:?} is {} by {}, for a layer of {}",
-                    pair.layer,
-                    List(up),
-                    List(down),
-                    List(shape)
-                );
-                tally.misfits.push(misfit);
+                let shapes = change.shapes(&file);
+                tally.misfits.push(format!("{:?} is {shapes}, for a layer of {}", change.layer, List(shape)));
             }
-            Target::Unknown => tally.misfits.push(format!("the model has no layer {:?}", pair.layer)),
+            Target::Unknown => tally.misfits.push(format!("the model has no layer {:?}", change.layer)),
             Target::NotRun => tally.not_run += 1,
         }
     }
@@ -136,22 +134,6 @@ impl Tally<'_> {
     }
 }
 
-/// Whether up · down has a layer's shape. A 1×1 convolution may be stored as a matrix, and the reverse.
-fn fits(down: &[usize], up: &[usize], layer: &[usize]) -> bool {
-    let [down_rank, inputs, down_kernel @ ..] = down else { return false };
-    let [outputs, up_rank, up_kernel @ ..] = up else { return false };
-    let [rows, columns, kernel @ ..] = layer else { return false };
-    down_rank == up_rank
-        && outputs == rows
-        && inputs == columns
-        && without_ones(down_kernel) == without_ones(kernel)
-        && without_ones(up_kernel).is_empty()
-}
-
-fn without_ones(extents: &[usize]) -> Vec<usize> {
-    extents.iter().copied().filter(|&extent| extent != 1).collect()
-}
-
 impl Merged {
     pub(super) fn hash_into(
         &self,
@@ -159,8 +141,8 @@ impl Merged {
         hashed_files: &mut Vec<Rc<Checkpoint>>,
     ) -> Result<()> {
         for (tensor, changes) in &self.changes {
-            for (file, pair) in changes {
-                hasher.update(format!("{:?}", (tensor, &pair.down, pair.scale)));
+            for Weighted { file, change, weight } in changes {
+                hasher.update(format!("{:?}", (tensor, change, weight)));
                 hash_file(file, hasher, hashed_files)?;
             }
         }
@@ -171,7 +153,7 @@ impl Merged {
         self.base.weights().ok_or_else(|| WeightError::new("a LoRA has no weights to change"))
     }
 
-    fn changes_to(&self, name: &str) -> &[(Rc<Checkpoint>, Pair)] {
+    fn changes_to(&self, name: &str) -> &[Weighted] {
         match self.changes.get(name) {
             Some(changes) => changes,
             None => &[],
@@ -179,43 +161,24 @@ impl Merged {
     }
 }
 
-impl Factors {
-    fn read(file: &Checkpoint, pair: &Pair) -> Result<Self, WeightError> {
-        let read = |name: &str| file.weight(name, file.shape(name).unwrap_or_default().iter().product());
-        Ok(Self { scale: pair.scale, down: read(&pair.down)?, up: read(&pair.up)? })
-    }
-}
-
 impl Weights for Merged {
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
         let mut matrix = self.base()?.read(name, shape)?;
-        for (file, pair) in self.changes_to(name) {
-            let Factors { scale, down, up } = Factors::read(file, pair)?;
-            let columns = matrix.len() / shape[0];
-            let rank = up.len() / shape[0];
-            for (row, up_row) in matrix.chunks_mut(columns).zip(up.chunks(rank)) {
-                for (up_value, down_row) in up_row.iter().zip(down.chunks(columns)) {
-                    for (weight, down_value) in row.iter_mut().zip(down_row) {
-                        *weight += scale * up_value * down_value;
-                    }
-                }
-            }
+        for Weighted { file, change, weight } in self.changes_to(name) {
+            change.apply(file, *weight, &mut matrix, shape)?;
         }
         Ok(matrix)
     }
 
-    /// This is an upper bound, which is found without multiplying the matrices.
+    /// With only plain LoRAs, this is an upper bound.
     fn largest(&self, name: &str, shape: &[usize]) -> Result<f32, WeightError> {
         let mut bound = self.base()?.largest(name, shape)?;
-        for (file, pair) in self.changes_to(name) {
-            let Factors { scale, down, up } = Factors::read(file, pair)?;
-            let rank = up.len() / shape[0];
-            bound += scale.abs() * rank as f32 * largest_magnitude(&down) * largest_magnitude(&up);
+        for Weighted { file, change, weight } in self.changes_to(name) {
+            match change.bound(file, *weight)? {
+                Some(added) => bound += added,
+                None => return Ok(largest_magnitude(&self.read(name, shape)?)),
+            }
         }
         Ok(bound)
     }
-}
-
-fn largest_magnitude(values: &[f32]) -> f32 {
-    values.iter().fold(0.0, |largest: f32, value| largest.max(value.abs()))
 }

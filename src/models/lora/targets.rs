@@ -6,7 +6,7 @@ use crate::models::families::all_parts;
 use crate::models::{Stage, sharktank};
 
 /// What tools put before a layer's name, whatever its part.
-const WRAPPERS: [&str; 2] = ["base_model_model_", "lora_"];
+const WRAPPERS: [&str; 3] = ["base_model_model_", "lora_", "lycoris_"];
 
 #[derive(Clone, Copy)]
 pub(crate) enum Target<'a> {

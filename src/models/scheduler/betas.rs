@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use crate::Result;
-use crate::source::{Config, Problem};
+use crate::source::{CLASS_KEY, Config, Problem};
 
 const MAX_TRAINING_STEPS: usize = 100_000;
 pub(super) const ZERO_SNR: &str = "rescale_betas_zero_snr";
@@ -57,9 +57,14 @@ fn betas(config: &mut Config) -> Result<Vec<f32>> {
         let limit = if count > MAX_TRAINING_STEPS { Some(MAX_TRAINING_STEPS) } else { None };
         return Err(config.refuse(Problem { key: "num_train_timesteps", words, limit }));
     }
-    let start: f64 = config.take("beta_start", 0.0001)?;
-    let end: f64 = config.take("beta_end", 0.02)?;
-    let schedule = config.take("beta_schedule", BetaSchedule::Linear)?;
+    let (start, end, schedule) = match config.peek(CLASS_KEY, String::new())?.as_str() {
+        "HeunDiscreteScheduler" => (0.00085, 0.012, BetaSchedule::Linear),
+        "LCMScheduler" | "TCDScheduler" => (0.00085, 0.012, BetaSchedule::ScaledLinear),
+        _ => (0.0001, 0.02, BetaSchedule::Linear),
+    };
+    let start: f64 = config.take("beta_start", start)?;
+    let end: f64 = config.take("beta_end", end)?;
+    let schedule = config.take("beta_schedule", schedule)?;
     let betas: Vec<f32> = match config.take("trained_betas", None)? {
         Some(trained) => trained,
         None => (0..count).map(|index| schedule.beta(index, count, start, end) as f32).collect(),

@@ -2,6 +2,7 @@
 
 mod betas;
 mod markers;
+mod mends;
 mod schedule;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use diffc_runtime::internal::{self as format, Offer, SAMPLERS};
 use serde_json::Value;
 
 pub(super) use self::markers::{follow_markers, stated_prediction};
+pub(super) use self::mends::Mends;
 use super::recipe::Sampled;
 use crate::source::{CLASS_KEY, Config};
 use crate::{Prediction, Result};
@@ -93,11 +95,19 @@ fn sampler_of_class(class: &str, config: &Config) -> Result<Option<Sampler>> {
         "PNDMScheduler" => Sampler::Pndm,
         "EulerDiscreteScheduler" | "" => Sampler::Euler,
         "EulerAncestralDiscreteScheduler" => Sampler::EulerAncestral,
+        "DPMSolverMultistepScheduler" if config.peek("algorithm_type", Value::Null)? == "sde-dpmsolver++" => {
+            Sampler::DpmPlusPlus2mSde
+        }
         "DPMSolverMultistepScheduler" if schedule::flag(config, "use_karras_sigmas")? => {
             Sampler::DpmPlusPlus2mKarras
         }
         "DPMSolverMultistepScheduler" => Sampler::DpmPlusPlus2m,
+        "UniPCMultistepScheduler" => Sampler::UniPc,
+        "DEISMultistepScheduler" => Sampler::Deis,
+        "HeunDiscreteScheduler" => Sampler::Heun,
+        "LMSDiscreteScheduler" => Sampler::Lms,
         "LCMScheduler" => Sampler::Lcm,
+        "TCDScheduler" => Sampler::Tcd,
         _ => return Ok(None),
     };
     Ok(Some(sampler))
@@ -111,37 +121,41 @@ pub(super) fn assumed(mut settings: Value, predicts_v: bool) -> Config {
 
 /// How a diffusion model samples, without guidance. If `prediction` is given, it is also written into the config.
 ///
-/// The default sampler is the config's own for latents, and DDIM for pixels. A setting that the default cannot
-/// follow fails the compile. A setting that only another sampler cannot follow is refused with that sampler.
+/// The default sampler is the config's own for latents, and DDIM for pixels. A setting that only some samplers
+/// cannot follow is refused with those.
 pub(super) fn diffusion(
     config: &mut Config,
     prediction: Option<Prediction>,
     sampled: Sampled,
+    mends: Mends,
     assumptions: &mut Vec<String>,
 ) -> Result<Sampling> {
-    let (stated, alphas_cumprod) = read_shared_settings(config.clone())?;
+    let (stated, alphas_cumprod) = read_shared_settings(config.clone(), assumptions)?;
 
     let class = config.peek(CLASS_KEY, String::new())?;
     let default = match sampled {
         Sampled::Latents => sampler_of_class(&class, config)?,
         Sampled::Pixels => Some(Sampler::Ddim),
     };
-    // The schedule is read here only so that a setting which the default sampler cannot follow is an error.
-    schedule::read(config, default.unwrap_or(Sampler::Ddim))?;
+    // The schedule is read here only so that a setting which cannot be followed is an error. The samplers with
+    // more settings than diffc has still leave the model to the others.
+    let checked = default.filter(|sampler| !matches!(sampler, Sampler::UniPc | Sampler::Deis));
+    schedule::read(config, checked.unwrap_or(Sampler::Ddim))?;
 
     let mut samplers = offers(config);
+    mends.apply(&mut samplers, default, assumptions);
     if default.is_none() {
         let names = SAMPLERS.map(|sampler| sampler.to_string()).join(", ");
         let why = format!(
             "the model's own scheduler is {class}, which diffc does not implement; give the option `sampler` one of: {names}"
         );
-        assumptions.push(format!("every picture will name its sampler, since {why}"));
         samplers.insert(class.clone(), Offer::Refusal(why));
     }
 
     let chosen = prediction.map(|prediction| match prediction {
         Prediction::Epsilon => format::Prediction::Epsilon,
         Prediction::V => format::Prediction::VPrediction,
+        Prediction::Sample => format::Prediction::Sample,
     });
     if let Some(chosen) = chosen {
         config.set("prediction_type", serde_json::json!(chosen));
@@ -158,15 +172,18 @@ pub(super) fn diffusion(
     })
 }
 
-/// Reads what every sampler shares, which is the prediction type and `alphas_cumprod`. It fails on an unknown key.
-fn read_shared_settings(mut config: Config) -> Result<(format::Prediction, Vec<f32>)> {
-    config.require(CLASS_KEY, &CLASSES.map(Value::from))?;
+/// Reads what every sampler shares, which is the prediction type and `alphas_cumprod`.
+fn read_shared_settings(
+    mut config: Config,
+    assumptions: &mut Vec<String>,
+) -> Result<(format::Prediction, Vec<f32>)> {
+    config.clone().require(CLASS_KEY, &CLASSES.map(Value::from))?;
     config.require("thresholding", &[false.into()])?;
     config.ignore(&["dynamic_thresholding_ratio", "sample_max_value"]);
     let prediction = config.take("prediction_type", format::Prediction::Epsilon)?;
     let alphas_cumprod = betas::alphas_cumprod(&mut config)?;
     config.ignore(SAMPLERS_KEYS);
-    config.finish()?;
+    config.finish_as_diffusers(assumptions)?;
     Ok((prediction, alphas_cumprod))
 }
 

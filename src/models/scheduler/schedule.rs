@@ -31,14 +31,16 @@ fn positive(config: &Config, key: &str) -> Result<Option<f64>> {
 }
 
 pub(super) fn read(config: &Config, sampler: Sampler) -> Result<Schedule> {
-    use Sampler::{Ddim, Ddpm, DpmPlusPlus2m, DpmPlusPlus2mKarras, Euler, EulerAncestral, Lcm, Pndm};
-    let is_solver = matches!(sampler, DpmPlusPlus2m | DpmPlusPlus2mKarras);
-    let works_in_sigmas = is_solver || matches!(sampler, Euler | EulerAncestral);
-    let clips = matches!(sampler, Ddpm | Ddim | Lcm) && config.peek("clip_sample", sampler != Lcm)?;
+    use Sampler::*;
+    let is_solver = matches!(sampler, DpmPlusPlus2m | DpmPlusPlus2mKarras | DpmPlusPlus2mSde);
+    let has_sigmas = is_solver || matches!(sampler, Euler | UniPc | Deis | Heun | Lms);
+    let works_in_sigmas = has_sigmas || sampler == EulerAncestral;
+    let clips = matches!(sampler, Ddpm | Ddim | Lcm | Heun)
+        && config.peek("clip_sample", matches!(sampler, Ddpm | Ddim))?;
     let default_spacing = if works_in_sigmas { Spacing::Linspace } else { Spacing::Leading };
     let spacing = config.peek("timestep_spacing", default_spacing)?;
     let steps_offset = config.peek("steps_offset", 0)?;
-    let zero_snr = sampler != Pndm && flag(config, ZERO_SNR)?;
+    let zero_snr = !matches!(sampler, Pndm | Deis | Heun | Lms) && flag(config, ZERO_SNR)?;
     let clip_range = positive(config, "clip_sample_range")?.unwrap_or(1.0);
     let mut schedule = Schedule {
         spacing,
@@ -48,6 +50,7 @@ pub(super) fn read(config: &Config, sampler: Sampler) -> Result<Schedule> {
         variance: config.peek::<Option<_>>("variance_type", None)?.unwrap_or(Variance::FixedSmall),
         set_alpha_to_one: config.peek("set_alpha_to_one", sampler != Pndm)?,
         skip_prk_steps: flag(config, "skip_prk_steps")?,
+        inpaints_without_prk: false,
         sigmas: Sigmas::Trained,
         sigma_min: None,
         sigma_max: None,
@@ -60,21 +63,33 @@ pub(super) fn read(config: &Config, sampler: Sampler) -> Result<Schedule> {
         word(config, "interpolation_type", &["linear"])?;
         word(config, "timestep_type", &["discrete"])?;
     }
-    if sampler == Euler || is_solver {
-        config.clone().require("use_beta_sigmas", &[false.into(), Value::Null])?;
-        // Lu's schedule spaces λ evenly, which spaces log σ evenly, as the exponential schedule does.
-        let is_lu = is_solver && flag(config, "use_lu_lambdas")?;
-        if sampler == DpmPlusPlus2mKarras || flag(config, "use_karras_sigmas")? {
-            schedule.sigmas = Sigmas::Karras;
-        } else if is_lu || flag(config, "use_exponential_sigmas")? {
-            schedule.sigmas = Sigmas::Exponential;
-        }
+    if !has_sigmas {
+        return Ok(schedule);
+    }
+
+    // Lu's schedule spaces λ evenly, which spaces log σ evenly, as the exponential schedule does.
+    let is_lu = is_solver && flag(config, "use_lu_lambdas")?;
+    if sampler == DpmPlusPlus2mKarras || flag(config, "use_karras_sigmas")? {
+        schedule.sigmas = Sigmas::Karras;
+    } else if is_lu || flag(config, "use_exponential_sigmas")? {
+        schedule.sigmas = Sigmas::Exponential;
+    } else if flag(config, "use_beta_sigmas")? {
+        schedule.sigmas = Sigmas::Beta;
+    }
+    if (sampler, schedule.sigmas) != (Lms, Sigmas::Karras) {
         schedule.sigma_min = positive(config, "sigma_min")?;
         schedule.sigma_max = positive(config, "sigma_max")?;
-        schedule.ends_at_zero = word(config, "final_sigmas_type", &["zero", "sigma_min"])? == "zero";
-        if is_solver {
-            schedule.solver = solver(config, is_lu || schedule.sigmas == Sigmas::Karras)?;
-        }
+    }
+    schedule.ends_at_zero = match sampler {
+        Heun | Lms => true,
+        Deis => false,
+        _ => word(config, "final_sigmas_type", &["zero", "sigma_min"])? == "zero",
+    };
+    if is_solver {
+        schedule.solver = solver(config, is_lu || schedule.sigmas == Sigmas::Karras)?;
+        schedule.solver.stochastic |= sampler == DpmPlusPlus2mSde;
+    } else if matches!(sampler, UniPc | Deis) {
+        schedule.solver = polynomial_solver(config, sampler)?;
     }
     Ok(schedule)
 }
@@ -95,5 +110,26 @@ fn solver(config: &Config, rounds_timesteps: bool) -> Result<Solver> {
         euler_at_final: flag(config, "euler_at_final")?,
         rounds_timesteps: rounds_timesteps
             && config.peek("beta_schedule", Value::Null)? != "squaredcos_cap_v2",
+        ..Solver::default()
+    })
+}
+
+/// Reads the settings of UniPC or DEIS.
+fn polynomial_solver(config: &Config, sampler: Sampler) -> Result<Solver> {
+    let mut checked = config.clone();
+    checked.require("solver_order", &[2.into(), 1.into(), 3.into()])?;
+    checked.require("use_flow_sigmas", &[false.into(), Value::Null])?;
+    if sampler == Sampler::UniPc {
+        checked.require("predict_x0", &[true.into()])?;
+        checked.require("solver_p", &[Value::Null])?;
+    }
+    let order: u32 = config.peek("solver_order", 2)?;
+    Ok(Solver {
+        second_order: order >= 2,
+        third_order: order >= 3,
+        bh1: config.peek("solver_type", Value::Null)? == "bh1",
+        uncorrected: config.peek("disable_corrector", Vec::new())?,
+        lower_order_final: config.peek("lower_order_final", true)?,
+        ..Solver::default()
     })
 }

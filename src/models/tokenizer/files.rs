@@ -77,7 +77,7 @@ impl AddedTokens {
         let mut tokens = Vec::new();
         for (text, id) in self.ids {
             let normalized = self.normalized.get(&text).copied().unwrap_or(true);
-            tokens.push(AddedToken { text, id, normalized });
+            tokens.push(AddedToken { text, id, normalized, vectors: None });
         }
         tokens
     }

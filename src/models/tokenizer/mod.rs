@@ -46,7 +46,7 @@ impl Vocabulary {
 
         let start = (SYMBOLS + pairs.len()) as u32;
         let end = start + 1;
-        let token = |text: &str, id| AddedToken { text: text.into(), id, normalized: true };
+        let token = |text: &str, id| AddedToken { text: text.into(), id, normalized: true, vectors: None };
         let mut added = vec![token(START, start), token(END, end)];
         let mut pad = end;
         if pads_with_zero {
@@ -70,8 +70,15 @@ impl Vocabulary {
         Frame { before: vec![self.start], after: vec![self.end], pad: self.pad, length, overflow }
     }
 
+    /// Has a word stand for the ids of a textual inversion, in place of any token that it was.
+    pub(crate) fn add_inversion(&mut self, word: &str, id: u32, vectors: u16) {
+        self.added.retain(|token| token.text != word);
+        self.added.push(AddedToken { text: word.into(), id, normalized: true, vectors: Some(vectors) });
+    }
+
+    /// Textual inversions do not count, since they bring their own rows.
     pub(crate) fn largest_id(&self) -> u32 {
-        let added_ids = self.added.iter().map(|token| token.id);
+        let added_ids = self.added.iter().filter(|token| token.vectors.is_none()).map(|token| token.id);
         self.table.iter().copied().chain(added_ids).max().unwrap_or(0)
     }
 }

@@ -1,10 +1,14 @@
 //! Small seeded Stable Diffusion pipelines, against values stored from diffusers.
 
+mod defaults;
+mod field;
 pub(crate) mod files;
 mod forms;
 mod library;
 mod lora;
 mod pictures;
+mod prompts;
+mod records;
 mod refusals;
 
 use serde_json::{Value, json};
@@ -26,6 +30,10 @@ fn description(job: &str) -> Value {
         for (key, value) in job[section].as_object().into_iter().flatten() {
             model[section][key] = value.clone();
         }
+    }
+    model["scheduler"].as_object_mut().unwrap().retain(|_, value| !value.is_null());
+    if let Some(class) = job["pipeline"].as_str() {
+        model["pipeline"] = json!({ "_class_name": class });
     }
     model
 }
@@ -71,7 +79,13 @@ pub(crate) fn decibels(sandbox: &Sandbox, model: &str, job: &str) -> f64 {
             value.as_str().map_or_else(|| value.to_string(), |text| text.replace(' ', "␣"))
         )
     };
-    let flags: String = cases()["jobs"][job]["flags"].as_object().unwrap().iter().map(flag).collect();
+    let own = &cases()["jobs"][job];
+    let mut flags: String = own["flags"].as_object().unwrap().iter().map(flag).collect();
+    for (name, value) in own["compile"].as_object().into_iter().flatten() {
+        let file = value.as_str().filter(|_| name == "lora" || name == "embedding");
+        let path = file.map(|file| json!(reference(&format!("stable-diffusion/{file}"))));
+        flags += &flag((name, path.as_ref().unwrap_or(value)));
+    }
     sandbox.ok(&format!("generate {model} -o out.png{flags}"));
     against(sandbox, job)
 }

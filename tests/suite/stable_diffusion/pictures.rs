@@ -8,15 +8,24 @@ use super::{against, cases, decibels, sandbox, seeded};
 use crate::support::read_png;
 
 fn check_jobs(is_chosen: impl Fn(&serde_json::Value) -> bool) {
+    let mut misses = Vec::new();
     for (name, _) in cases()["jobs"].as_object().unwrap().iter().filter(|(_, job)| is_chosen(job)) {
         let decibels = decibels(&sandbox(name), &seeded(), name);
-        assert!(decibels > 45.0, "{name}: {decibels} dB");
+        if decibels <= 45.0 {
+            misses.push(format!("{name}: {decibels} dB"));
+        }
     }
+    assert!(misses.is_empty(), "{misses:?}");
 }
 
 #[test]
-fn every_family_sampler_and_schedule_paints_diffusers_picture() {
-    check_jobs(|job| job["flags"].get("image").is_none());
+fn every_family_sampler_schedule_and_syntax_paints_diffusers_picture() {
+    check_jobs(|job| job["flags"].get("image").is_none() && job["compile"].is_null());
+}
+
+#[test]
+fn adapters_inversions_and_other_options_of_a_compile_paint_diffusers_picture() {
+    check_jobs(|job| !job["compile"].is_null());
 }
 
 #[test]

@@ -10,13 +10,18 @@ mod tokens;
 
 use tokens::{Tokens, is_word};
 
-/// Linked code without comments and layout, and with short names. The top-level variables that are `kept` stay as
-/// they are, and so does every property that is not `internal`.
-pub(super) fn minify(code: &str, kept: &[&str], internal: &[&str]) -> String {
-    let code = join(&syntax::inline_constants(&Tokens::read(code), kept));
-    let code = join(&syntax::hoist_functions(&Tokens::read(&code)));
-    let code = join(&names::shorten(&Tokens::read(&code), kept, internal));
-    join(&syntax::tighten(&Tokens::read(&code)))
+/// Files of linked code without comments and layout, and with short names. The top-level variables that are `kept` stay
+/// as they are, and so does every property that is not `internal`. The others get one name in all the files, which can
+/// thus hand each other objects.
+pub(super) fn minify<const N: usize>(files: [&str; N], kept: &[&str], internal: &[&str]) -> [String; N] {
+    let all = files.join("\n");
+    let properties = names::name_properties(&Tokens::read(&all), internal);
+    files.map(|code| {
+        let code = join(&syntax::inline_constants(&Tokens::read(code), kept));
+        let code = join(&syntax::hoist_functions(&Tokens::read(&code)));
+        let code = join(&names::shorten(&Tokens::read(&code), kept, &properties));
+        join(&syntax::tighten(&Tokens::read(&code)))
+    })
 }
 
 /// The formatter ends every statement with a semicolon, so no line break has a meaning.
@@ -39,7 +44,7 @@ mod tests {
 
     fn check(cases: &[(&str, &str)]) {
         for (code, expected) in cases {
-            assert_eq!(minify(code, &["kept"], &["inner"]), *expected, "{code}");
+            assert_eq!(minify([code], &["kept"], &["inner"]), [*expected], "{code}");
         }
     }
 

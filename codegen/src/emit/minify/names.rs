@@ -12,11 +12,14 @@ const LETTERS: &[u8] = b"etsnriaolcudhpfmgybwvkxzjqETSNRIAOLCUDHPFMGYBWVKXZJQ";
 const LOCAL_LETTERS: usize = 8;
 
 /// The text of each token, with short names. The top-level variables that are `kept` stay as they are, and so does
-/// every property that is not `internal`.
-pub(super) fn shorten(tokens: &Tokens<'_>, kept: &[&str], internal: &[&str]) -> Vec<String> {
+/// every property that has no name among `properties`.
+pub(super) fn shorten(
+    tokens: &Tokens<'_>,
+    kept: &[&str],
+    properties: &BTreeMap<&str, String>,
+) -> Vec<String> {
     let roles: Vec<_> = (0..tokens.0.len()).map(|index| tokens.role(index)).collect();
     let variables = name_variables(tokens, &roles, kept);
-    let properties = name_properties(tokens, &roles, internal);
     let private_members = name_private_members(tokens);
 
     let mut texts = Vec::new();
@@ -77,14 +80,9 @@ fn name_private_members(tokens: &Tokens<'_>) -> NewNames {
 }
 
 /// The commonest get the shortest names.
-fn name_properties<'a>(
-    tokens: &Tokens<'a>,
-    roles: &[Option<Role>],
-    internal: &[&str],
-) -> BTreeMap<&'a str, String> {
-    let uses = uses_in(tokens, 0..roles.len(), |index| {
-        matches!(roles[index], Some(Role::Property | Role::Shorthand))
-    });
+pub(super) fn name_properties<'a>(tokens: &Tokens<'a>, internal: &[&str]) -> BTreeMap<&'a str, String> {
+    let is_property = |index| matches!(tokens.role(index), Some(Role::Property | Role::Shorthand));
+    let uses = uses_in(tokens, 0..tokens.0.len(), is_property);
     let mut properties: Vec<&str> = uses.keys().copied().filter(|word| internal.contains(word)).collect();
     properties.sort_by_key(|word| std::cmp::Reverse(uses[word].len()));
     properties.into_iter().zip(short_names().filter(|name| !uses.contains_key(name.as_str()))).collect()

@@ -3,8 +3,8 @@
 //! The arithmetic is f32, in diffusers' order, because 1 − ᾱ/ᾱ′ loses digits that then show.
 
 use super::{Coefficients, Course, Level, Step};
-use crate::Failure;
-use crate::format::{Prediction, Variance};
+use crate::format::Variance;
+use crate::{Failure, Sampler};
 
 /// Makes a step of each timestep that is not skipped, and the one after it.
 fn each(course: &Course<'_>, timesteps: &[usize], step: impl Fn(usize, Option<usize>) -> Step) -> Vec<Step> {
@@ -33,32 +33,35 @@ pub(super) fn ddpm(course: &Course<'_>) -> Result<Vec<Step>, Failure> {
 
 pub(super) fn ddim(course: &Course<'_>) -> Result<Vec<Step>, Failure> {
     Ok(each(course, &course.timesteps()?, |timestep, _| {
-        let now @ Level { signal, noise } = Level::at(course.alphas[timestep]);
-        let next = Level::at(course.alpha_or_final(timestep.checked_sub(course.stride())));
-        // The predicted noise, which is not affected by clipping the clean sample.
-        let (noise_from_sample, noise_from_prediction) = match course.prediction {
-            Prediction::Epsilon => (0.0, 1.0),
-            Prediction::VPrediction => (noise, signal),
-            Prediction::Sample => (1.0 / noise, -signal / noise),
-        };
-        let coefficients = Coefficients {
-            sample: next.noise * noise_from_sample,
-            clean: next.signal,
-            prediction: next.noise * noise_from_prediction,
-            ..course.denoise(now)
-        };
-        course.step(timestep, coefficients, false)
+        ddim_step(course, timestep, course.alpha_or_final(timestep.checked_sub(course.stride())))
     }))
 }
 
+/// Without fresh noise, TCD takes DDIM's steps between LCM's timesteps, and ends at timestep 0.
+pub(super) fn tcd(course: &Course<'_>) -> Result<Vec<Step>, Failure> {
+    Ok(each(course, &distilled_timesteps(course, Sampler::Tcd)?, |timestep, next| {
+        ddim_step(course, timestep, course.alphas[next.unwrap_or(0)])
+    }))
+}
+
+fn ddim_step(course: &Course<'_>, timestep: usize, next_alpha: f32) -> Step {
+    let (now, next) = (Level::at(course.alphas[timestep]), Level::at(next_alpha));
+    let (noise_from_sample, noise_from_prediction) = course.noise_shares(now);
+    let coefficients = Coefficients {
+        sample: next.noise * noise_from_sample,
+        clean: next.signal,
+        prediction: next.noise * noise_from_prediction,
+        ..course.denoise(now)
+    };
+    course.step(timestep, coefficients, false)
+}
+
 /// Timesteps are chosen among those that the model was distilled on.
-pub(super) fn lcm(course: &Course<'_>) -> Result<Vec<Step>, Failure> {
-    /// The deviation of the data, in the boundary condition.
-    const DATA: f64 = 0.5;
+fn distilled_timesteps(course: &Course<'_>, sampler: Sampler) -> Result<Vec<usize>, Failure> {
     let (distilled, count) =
         ((course.schedule.original_steps as usize).min(course.alphas.len()), course.count);
     if count > distilled {
-        let problem = format!("lcm takes 1 to {distilled} steps with this model, not {count}");
+        let problem = format!("{sampler} takes 1 to {distilled} steps with this model, not {count}");
         return Err(super::wrong_count(problem, count, distilled));
     }
     let timestep = |index: usize| {
@@ -66,7 +69,13 @@ pub(super) fn lcm(course: &Course<'_>) -> Result<Vec<Step>, Failure> {
             * (course.alphas.len() / distilled)
             - 1
     };
-    Ok(each(course, &(0..count).map(timestep).collect::<Vec<_>>(), |timestep, next| {
+    Ok((0..count).map(timestep).collect())
+}
+
+pub(super) fn lcm(course: &Course<'_>) -> Result<Vec<Step>, Failure> {
+    /// The deviation of the data, in the boundary condition.
+    const DATA: f64 = 0.5;
+    Ok(each(course, &distilled_timesteps(course, Sampler::Lcm)?, |timestep, next| {
         let scaled = timestep as f64 * course.schedule.timestep_scaling;
         let (skip, out) = ((DATA / scaled.hypot(DATA)).powi(2), scaled / scaled.hypot(DATA));
         let Level { signal, noise } = Level::at(next.map_or(1.0, |next| course.alphas[next]));

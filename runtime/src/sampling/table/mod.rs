@@ -1,6 +1,8 @@
 //! Each sampler as a table: a timestep and a row of coefficients for every step.
 
+mod curve;
 mod discrete;
+mod multistep;
 mod pndm;
 mod sigmas;
 mod spacing;
@@ -150,6 +152,15 @@ impl Course<'_> {
         Coefficients { clean_from_sample, clean_from_prediction, clip, ..Default::default() }
     }
 
+    /// The shares of the sample and of the prediction in the predicted noise, which clipping does not affect.
+    fn noise_shares(&self, Level { signal, noise }: Level) -> (f32, f32) {
+        match self.prediction {
+            Prediction::Epsilon => (0.0, 1.0),
+            Prediction::VPrediction => (noise, signal),
+            Prediction::Sample => (1.0 / noise, -signal / noise),
+        }
+    }
+
     /// A step at a training timestep, of a sampler whose samples the denoiser takes as they are.
     fn step(&self, timestep: usize, coefficients: Coefficients, draws_noise: bool) -> Step {
         let level = Level::at(self.alphas[timestep]);
@@ -225,7 +236,14 @@ pub(super) fn diffusion(
         Sampler::Euler | Sampler::EulerAncestral => {
             sigmas::euler(&course, sampler == Sampler::EulerAncestral)
         }
-        Sampler::DpmPlusPlus2m | Sampler::DpmPlusPlus2mKarras => plain(sigmas::dpm_solver(&course)),
+        Sampler::DpmPlusPlus2m | Sampler::DpmPlusPlus2mKarras | Sampler::DpmPlusPlus2mSde => {
+            plain(sigmas::dpm_solver(&course))
+        }
+        Sampler::Heun => sigmas::heun(&course),
+        Sampler::Lms => multistep::lms(&course),
+        Sampler::Deis => plain(multistep::deis(&course)),
+        Sampler::UniPc => plain(multistep::unipc(&course)),
+        Sampler::Tcd => plain(discrete::tcd(&course)?),
     };
     match (0..table.steps.len()).find(|&index| !table.row(index, 1.0).iter().all(|value| value.is_finite())) {
         Some(index) => Err(Failure::of_setting(

@@ -28,6 +28,7 @@ fn schedule(spacing: Spacing) -> Schedule {
         variance: Variance::FixedSmall,
         set_alpha_to_one: true,
         skip_prk_steps: false,
+        inpaints_without_prk: false,
         sigmas: Sigmas::Trained,
         sigma_min: None,
         sigma_max: None,
@@ -81,9 +82,10 @@ fn every_sampler_takes_any_count_and_any_edit() {
     for (sampler, spacing) in crate::sampling::SAMPLERS.into_iter().flat_map(|sampler| {
         [Spacing::Leading, Spacing::Trailing, Spacing::Linspace].map(|spacing| (sampler, spacing))
     }) {
-        for count in (1..=50).chain([333, 999, 1000].into_iter().filter(|_| sampler != Sampler::Lcm)) {
+        for count in (1..=50).chain([333, 999, 1000].into_iter().filter(|_| sampler.has_spacing())) {
             for skipped in [0, count / 2, count - 1] {
-                let steps = build(&alphas, &schedule(spacing), sampler, count, skipped).unwrap().steps;
+                let schedule = Schedule { ends_at_zero: sampler != Sampler::Deis, ..schedule(spacing) };
+                let steps = build(&alphas, &schedule, sampler, count, skipped).unwrap().steps;
                 let descends = steps.is_sorted_by(|a, b| a.timestep >= b.timestep);
                 assert!(
                     steps.len() >= count - skipped && steps[0].timestep < 1000.0 && descends,

@@ -79,6 +79,15 @@ export class Course {
     };
   }
 
+  /** The shares of the sample and of the prediction in the predicted noise, which clipping does not affect. @param {Level} level */
+  noiseShares({ signal, noise }) {
+    return {
+      epsilon: [0, 1],
+      v_prediction: [noise, signal],
+      sample: [1 / noise, -signal / noise],
+    }[this.prediction];
+  }
+
   /** A step at a training timestep. @param {number} timestep @param {Coefficients} coefficients @returns {TableStep} */
   step(timestep, coefficients, drawsNoise = false) {
     return { timestep, level: levelAt(this.alphas[timestep]), inputScale: 1, drawsNoise, coefficients };

@@ -29,39 +29,43 @@ export function ddpm(course) {
 /** @param {Course} course */
 export function ddim(course) {
   const timesteps = course.timesteps();
-  return course.table((index) => {
-    const timestep = timesteps[index];
-    const [now, next] = [course.alphas[timestep], course.alphaOrFinal(timestep - course.stride)].map(levelAt);
-    // The predicted noise, which is not affected by clipping the clean sample.
-    const [fromSample, fromPrediction] = {
-      epsilon: [0, 1],
-      v_prediction: [now.noise, now.signal],
-      sample: [1 / now.noise, -now.signal / now.noise],
-    }[course.prediction];
-    return course.step(timestep, {
-      ...course.denoising(now),
-      sample: next.noise * fromSample,
-      clean: next.signal,
-      prediction: next.noise * fromPrediction,
-    });
+  return course.table((index) =>
+    ddimStep(course, timesteps[index], course.alphaOrFinal(timesteps[index] - course.stride)),
+  );
+}
+
+/** @param {Course} course @param {number} timestep @param {number} nextAlpha */
+export function ddimStep(course, timestep, nextAlpha) {
+  const [now, next] = [course.alphas[timestep], nextAlpha].map(levelAt);
+  const [fromSample, fromPrediction] = course.noiseShares(now);
+  return course.step(timestep, {
+    ...course.denoising(now),
+    sample: next.noise * fromSample,
+    clean: next.signal,
+    prediction: next.noise * fromPrediction,
   });
 }
 
 /** Timesteps are chosen among those that the model was distilled on. @param {Course} course */
-export function lcm(course) {
-  const { alphas, count, schedule } = course;
+export function distilledTimesteps({ alphas, count, schedule }) {
   const distilled = Math.min(schedule.original_steps, alphas.length);
   if (count > distilled)
-    refuse(`lcm takes 1 to ${distilled} steps with this model, not ${count}.`, {
+    refuse(`The sampler takes 1 to ${distilled} steps with this model, not ${count}.`, {
       setting: "steps",
       limit: distilled,
       needed: count,
     });
-  const timesteps = list(
+  return list(
     count,
     (index) =>
       (distilled - Math.floor(index * (distilled / count))) * Math.floor(alphas.length / distilled) - 1,
   );
+}
+
+/** @param {Course} course */
+export function lcm(course) {
+  const { alphas, count, schedule } = course;
+  const timesteps = distilledTimesteps(course);
   return course.table((index) => {
     const timestep = timesteps[index];
     const scaled = timestep * schedule.timestep_scaling;

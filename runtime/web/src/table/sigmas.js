@@ -7,7 +7,7 @@ import { f32 } from "./course.js";
 
 const KARRAS_RHO = 7;
 /** With `lower_order_final`, runs of fewer steps end with a first-order one. */
-const SHORT_RUN = 15;
+export const SHORT_RUN = 15;
 
 /** σ at each training timestep. Zero terminal SNR would be an infinite one. @param {Course} course */
 const sigmaCurve = ({ alphas, schedule }) =>
@@ -47,6 +47,7 @@ function sigmaPoints({ schedule, count }, curve, timesteps, ends) {
     if (schedule.sigmas === "karras")
       return between(first ** (1 / KARRAS_RHO), last ** (1 / KARRAS_RHO)) ** KARRAS_RHO;
     if (schedule.sigmas === "exponential") return Math.exp(between(Math.log(first), Math.log(last)));
+    if (schedule.quantile) return last + (first - last) * schedule.quantile(between(1, 0));
     return sigmaAt(curve, timesteps[index]);
   });
   return [
@@ -56,18 +57,32 @@ function sigmaPoints({ schedule, count }, curve, timesteps, ends) {
 }
 
 /** The signal in a sample of unit variance. @param {number} sigma */
-const signalAt = (sigma) => 1 / Math.hypot(sigma, 1);
+export const signalAt = (sigma) => 1 / Math.hypot(sigma, 1);
 
 /** @param {number} sigma */
-const unitLevel = (sigma) => ({ signal: signalAt(sigma), noise: sigma * signalAt(sigma) });
+export const unitLevel = (sigma) => ({ signal: signalAt(sigma), noise: sigma * signalAt(sigma) });
 
-/** The sample is `clean + σ · ε`, and is scaled to unit variance for the denoiser. @param {Course} course @param {boolean} isAncestral */
-export function euler(course, isAncestral) {
+/** As Euler's scheduler has them. A spacing of σ spans the timesteps' own range. @param {Course} course */
+export function eulerPoints(course) {
   const [curve, spaced] = [sigmaCurve(course), course.spaced(course.count)];
-  const [timesteps, sigmas] = sigmaPoints(course, curve, spaced, [
+  return sigmaPoints(course, curve, spaced, [
     sigmaAt(curve, spaced[0]),
     sigmaAt(curve, spaced[course.count - 1]),
   ]);
+}
+
+/** As DPM-Solver's has them, but for the rounding. A spacing of σ spans the model's whole range. @param {Course} course */
+export function solverPoints(course) {
+  const curve = sigmaCurve(course);
+  return sigmaPoints(course, curve, course.spaced(course.count + 1).map(roundEven), [
+    curve[curve.length - 1],
+    curve[0],
+  ]);
+}
+
+/** The sample is `clean + σ · ε`, and is scaled to unit variance for the denoiser. @param {Course} course @param {boolean} isAncestral */
+export function euler(course, isAncestral) {
+  const [timesteps, sigmas] = eulerPoints(course);
   const largest = Math.max(...sigmas);
   /** @param {number} index */
   const step = (index) => {
@@ -95,11 +110,8 @@ export function euler(course, isAncestral) {
 /** History's first plane is the last step's clean sample. @param {Course} course */
 export function dpmSolver(course) {
   const { count, schedule } = course;
-  const [curve, { solver }] = [sigmaCurve(course), schedule];
-  const [timesteps, sigmas] = sigmaPoints(course, curve, course.spaced(count + 1).map(roundEven), [
-    curve[curve.length - 1],
-    curve[0],
-  ]);
+  const { solver } = schedule;
+  const [timesteps, sigmas] = solverPoints(course);
   const endsPlainly =
     solver.euler_at_final || (solver.lower_order_final && count < SHORT_RUN) || schedule.ends_at_zero;
   return course.table((index) => {

@@ -1,4 +1,4 @@
-// Builds the table of any sampler of a diffusion.
+// Builds the table of a sampler of a diffusion. `any.js` has the less usual samplers.
 
 /** @import { Diffusion, Schedule } from "../format.js" */
 /** @import { Table } from "./coefficients.js" */
@@ -10,7 +10,7 @@ import { pndm } from "./pndm.js";
 import { dpmSolver, euler } from "./sigmas.js";
 
 /** @type {Record<string, (course: Course) => Table>} */
-const SAMPLERS = {
+export const USUAL_SAMPLERS = {
   ddpm,
   ddim,
   pndm,
@@ -19,13 +19,11 @@ const SAMPLERS = {
   "euler-a": (course) => euler(course, true),
   "dpm++2m": dpmSolver,
   "dpm++2m-karras": dpmSolver,
+  "dpm++2m-sde": dpmSolver,
 };
 
 /** @param {Diffusion} process @param {Schedule} schedule @param {string} sampler @param {number} count @param {number} skipped */
-export function buildTable(process, schedule, sampler, count, skipped) {
-  const build =
-    SAMPLERS[sampler] ??
-    refuse(`This diffc.js has no sampler "${sampler}". Upgrade it.`, { setting: "sampler" });
+export function buildTable(process, schedule, sampler, count, skipped, build = USUAL_SAMPLERS[sampler]) {
   const table = build(new Course(process, schedule, count, skipped));
   const broken = table.steps.find((_, index) => !tableRow(table, index, 1).every(Number.isFinite));
   if (broken)

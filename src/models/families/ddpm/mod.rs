@@ -34,7 +34,7 @@ struct Ddpm {
 }
 
 fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>) -> Result<Box<dyn Pipeline>> {
-    let unet = Unet::from_config(parts.config(UNET, assumptions, unet2d::infer)?.clone())?;
+    let unet = Unet::from_config(parts.config(UNET, assumptions, unet2d::infer)?.clone(), assumptions)?;
     parts.note_inferred(assumptions);
     let sizes = sizes::choose(parts, UNET, &unet, &choices.sizes, None, assumptions)?;
     Ok(Box::new(Ddpm { unet, sizes }))
@@ -80,7 +80,7 @@ pub(super) fn paint_pixels(
     if let Some(unet) = parts.found.get(UNET) {
         scheduler::follow_markers(&mut config, unet, choices.prediction, assumptions)?;
     }
-    let sampling = scheduler::diffusion(&mut config, choices.prediction, Sampled::Pixels, assumptions)?;
+    let sampling = scheduler::diffusion(&mut config, choices.prediction, Sampled::Pixels, scheduler::Mends::default(), assumptions)?;
 
     let mut recipe = RecipeBuilder::new(denoiser.sizes());
     recipe.noise((UNET, PREDICTION), "noise");

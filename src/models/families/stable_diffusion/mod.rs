@@ -19,6 +19,7 @@ use crate::models::sharktank::punet;
 use crate::models::sizes::{self, Sizing};
 use crate::models::tensors::Tensors;
 use crate::models::{Choices, Stage};
+use crate::source::{CLASS_KEY, Config};
 use crate::{Result, Size};
 
 const TEXT_ENCODER: &str = "text_encoder";
@@ -135,6 +136,7 @@ impl Lineage {
             normalises_context: self != Self::Xl,
             lacks_last_layer: self == Self::Sd2,
             pools: encoder == TEXT_ENCODER_2,
+            clip_skip: None,
         }
     }
 
@@ -183,7 +185,18 @@ fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>)
             Some(lineage) => lineage,
             None => Lineage::of_lone_encoder(found, assumptions)?,
         };
-        model.encoders.push(Clip::read(parts, lineage.usage_of(key), assumptions)?);
+        let usage = Usage { clip_skip: choices.clip_skip, ..lineage.usage_of(key) };
+        let mut clip = Clip::read(parts, usage, assumptions)?;
+        for inversion in &choices.inversions {
+            if lineage != Lineage::Xl {
+                inversion.refuse_second_encoder(clip.width)?;
+            }
+            clip.add_inversion(inversion)?;
+        }
+        model.encoders.push(clip);
+    }
+    if !model.encoders.is_empty() {
+        (choices.clip_skip, choices.inversions) = (None, Vec::new());
     }
     if parts.found.contains_key(VAE) {
         model.vae = Some(Autoencoder::read(parts, lineage.map(Lineage::scaling_factor), assumptions)?);
@@ -196,10 +209,29 @@ fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>)
 
     if let Some(denoiser) = &model.denoiser {
         model.sizes = sizes::choose(parts, UNET, &denoiser.unet, &choices.sizes, None, assumptions)?;
+        if let Some(picture) = choices.picture_size.filter(|_| choices.sizes.is_empty()) {
+            model.sizes = vec![sizes::in_shape_of(picture, model.sizes[0], denoiser.unet.factor())];
+        }
     } else if let Some(vae) = &model.vae {
         model.sizes = sizes::choose(parts, VAE, vae, &choices.sizes, choices.picture_size, assumptions)?;
     }
     Ok(Box::new(model))
+}
+
+/// Whether the model's index names one of diffusers' pipelines for latent consistency models.
+fn is_consistency_pipeline(parts: &Parts) -> bool {
+    let class = parts.pipeline.as_ref().and_then(|index| index.peek(CLASS_KEY, String::new()).ok());
+    class.is_some_and(|class| class.starts_with("LatentConsistencyModel"))
+}
+
+/// The first configs had a `sample_size` of 32 by mistake, so diffusers' pipelines overrule it.
+fn mend_sample_size(config: &mut Config, assumptions: &mut Vec<String>) {
+    const SIDE: u32 = 64;
+    let is_early = config.diffusers_version().is_some_and(|version| version < (0, 9));
+    if is_early && config.peek("sample_size", SIDE).is_ok_and(|side| side < SIDE) {
+        config.set("sample_size", SIDE.into());
+        assumptions.push(format!("the UNet's sample_size is {SIDE}, as diffusers takes it in a config from before 0.9"));
+    }
 }
 
 impl StableDiffusion {
@@ -222,7 +254,11 @@ impl StableDiffusion {
             pooling_encoder_width: pooling_encoder.map(|clip| clip.width),
         };
         let infer = |tensors: &Tensors, made: &mut Vec<String>| conditional::infer(tensors, hints, made);
+        let mends_size = lineage != Lineage::Xl && self.vae.is_some() && !is_consistency_pipeline(parts);
         let config = parts.config(UNET, assumptions, infer)?;
+        if mends_size {
+            mend_sample_size(config, assumptions);
+        }
         let (config, entry) = export.settle(config, choices.timestep_divisor.take(), assumptions)?;
 
         let setting = Setting {
@@ -237,7 +273,7 @@ impl StableDiffusion {
             tokens: self.max_tokens.div_ceil(self.chunk() - 2) * self.chunk(),
             pooled_width: pooled_width.or(entry.map(|entry| entry.pooled_width)),
         };
-        let unet = ConditionalUnet::from_config(config, setting).map_err(|failure| failure.with_part(UNET))?;
+        let unet = ConditionalUnet::from_config(config, setting, assumptions).map_err(|failure| failure.with_part(UNET))?;
         Ok(Denoiser { unet, lineage, entry })
     }
 

@@ -2,10 +2,10 @@
 //! as one recipe.
 
 use diffc_runtime::internal::recipe::{
-    FULL_STRENGTH, GUIDANCE, GUIDED, IMAGE, MASK, NEGATIVE, Overflow, PROMPT, Preview, Sample, Sampling,
+    COMFY, FULL_STRENGTH, GUIDANCE, GUIDED, IMAGE, MASK, NEGATIVE, Overflow, PROMPT, Preview, Sample,
 };
 
-use super::{Lineage, StableDiffusion, scheduler};
+use super::{Lineage, StableDiffusion, is_consistency_pipeline, scheduler};
 use crate::Result;
 use crate::models::Choices;
 use crate::models::networks::autoencoder::{
@@ -16,9 +16,14 @@ use crate::models::networks::conditional::{CONTEXT, ConditionalUnet, GUIDANCE_SC
 use crate::models::networks::unet2d::{self, PREDICTION, UNET};
 use crate::models::parts::Parts;
 use crate::models::recipe::{Painting, RecipeBuilder, Sampled};
+use crate::models::scheduler::{Mends, diffusion};
 use crate::models::sizes::Sizing;
 
-const DEFAULT_GUIDANCE: f64 = 7.5;
+/// The defaults of diffusers' pipelines. SDXL's for inpainting has the usual guidance.
+const USUAL_GUIDANCE: f64 = 7.5;
+const XL_GUIDANCE: f64 = 5.0;
+const CONSISTENCY_GUIDANCE: f64 = 8.5;
+const CONSISTENCY_STEPS: u32 = 4;
 /// diffusers' strength for image to image. With a mask it is 1.
 const DEFAULT_STRENGTH: f64 = 0.8;
 
@@ -55,15 +60,27 @@ impl Whole<'_> {
         let mut negative_is_zeros = self.unet.added.is_some();
         if let Some(mut settings) = parts.pipeline.clone() {
             negative_is_zeros &= settings.take("force_zeros_for_empty_prompt", true)?;
-            settings.finish()?;
+            settings.finish_as_diffusers(assumptions)?;
         }
         let mut config = scheduler::config(parts, self.lineage, choices.prediction, assumptions)?;
-        let sampling =
-            crate::models::scheduler::diffusion(&mut config, choices.prediction, Sampled::Latents, assumptions)?;
-        let sampling = Sampling { guides: !self.unet.has_learnt_guidance(), ..sampling };
+        let is_consistency = is_consistency_pipeline(parts);
+        let mut mends = Mends::default();
+        if self.lineage != Lineage::Xl && !is_consistency {
+            // The pipeline for inpainting is the one that leaves clipping as it is.
+            mends = Mends { offsets_steps: true, never_clips: !self.inpaints, inpaints_without_prk: true };
+        }
+        let mut sampling = diffusion(&mut config, choices.prediction, Sampled::Latents, mends, assumptions)?;
+        sampling.guides = !self.unet.has_learnt_guidance();
 
         let mut recipe = RecipeBuilder::new(self.model.sizes.clone());
-        recipe.text_controls(DEFAULT_GUIDANCE);
+        if is_consistency {
+            sampling.default_steps = sampling.default_steps.min(CONSISTENCY_STEPS);
+            recipe.text_controls(CONSISTENCY_GUIDANCE, CONSISTENCY_GUIDANCE);
+        } else if self.lineage == Lineage::Xl && !self.inpaints {
+            recipe.text_controls(XL_GUIDANCE, USUAL_GUIDANCE);
+        } else {
+            recipe.text_controls(USUAL_GUIDANCE, USUAL_GUIDANCE);
+        }
         if self.edits {
             recipe.edit_controls(self.vae.in_channels, DEFAULT_STRENGTH, self.inpaints);
         }
@@ -92,6 +109,10 @@ impl Whole<'_> {
         let overflow = Overflow::Rows { max_tokens: self.model.max_tokens };
         for clip in &self.model.encoders {
             let tokenizer = recipe.tokenizer(clip.name, &clip.vocabulary);
+            recipe.only(&[COMFY], &[], |recipe| {
+                recipe.tokenize(None, &tokenizer, clip.vocabulary.frame(clip.length(), Overflow::Cut), "ids");
+                recipe.run(clip.name, &[(INPUT_IDS, "ids")], &[(HIDDEN_STATES, "empty")]);
+            });
             for &(prompt, facts) in &prompts {
                 let states = format!("{prompt}.{}", clip.name);
                 let pooled = format!("{prompt}.pooled");
@@ -100,8 +121,9 @@ impl Whole<'_> {
                     outputs.push((POOLED, &pooled));
                 }
                 recipe.only(facts, &[], |recipe| {
-                    recipe.tokenize(prompt, &tokenizer, clip.vocabulary.frame(clip.length(), overflow), "ids");
+                    recipe.tokenize(Some(prompt), &tokenizer, clip.vocabulary.frame(clip.length(), overflow), "ids");
                     recipe.run_each_row(clip.name, &[(INPUT_IDS, "ids")], &outputs);
+                    recipe.weigh(&states, "ids", "empty", &states);
                 });
             }
         }

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::{TEXT_ENCODER, TEXT_ENCODER_2};
+use crate::models::naming::STANDARD_PREFIXES;
 use crate::models::networks::autoencoder::{self, VAE};
 use crate::models::networks::unet2d::UNET;
 use crate::models::networks::{clip, conditional};
@@ -25,6 +26,16 @@ pub(super) fn parts_of(file: &Rc<Checkpoint>) -> Result<Vec<(&'static str, Tenso
 fn text_encoders(file: &Rc<Checkpoint>, unet: Option<&Tensors>) -> Result<Vec<(&'static str, Tensors)>> {
     let has_projection = |encoder: &Tensors| encoder.has_tensor("text_projection.weight");
     let mut encoders = clip::find_all(file);
+    let is_standard = |encoder: &Tensors| STANDARD_PREFIXES.contains(&encoder.naming.prefix());
+    if encoders.iter().any(is_standard) {
+        encoders.retain(is_standard);
+    }
+    // Merges of SDXL with an earlier model keep that one's encoder, and the reverse.
+    let is_xl = unet.is_some_and(|unet| unet.has("add_embedding"));
+    let is_own = |encoder: &Tensors| encoder.naming.prefix().starts_with("conditioner.") == is_xl;
+    if unet.is_some() && encoders.iter().any(is_own) {
+        encoders.retain(is_own);
+    }
     encoders.sort_by_key(|encoder| (has_projection(encoder), encoder.shape("final_layer_norm.weight")));
 
     let keys: &[&str] = match &encoders[..] {

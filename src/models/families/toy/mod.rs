@@ -60,6 +60,7 @@ fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>)
             normalises_context: true,
             lacks_last_layer: false,
             pools: false,
+        clip_skip: None,
         };
         encoders.push(Clip::read(parts, usage, assumptions)?);
     }
@@ -94,7 +95,7 @@ impl Pipeline for Toy {
 
         let mut recipe = RecipeBuilder::new(self.sizes.clone());
         recipe.sampling(Sampling { default_sampler: "euler".into(), default_steps: 4, guides: true, process }, scheduler);
-        recipe.text_controls(3.0);
+        recipe.text_controls(3.0, 3.0);
         recipe.glue(Stage::new(vec![Instance::new(self.join_states()?, None)], []));
         recipe.glue(Stage::build(&[], &self.sizes, unpatch)?);
 
@@ -124,7 +125,7 @@ impl Toy {
     fn encode(&self, recipe: &mut RecipeBuilder, prompt: &str, into: &str) {
         for clip in &self.encoders {
             let tokenizer = recipe.tokenizer(clip.name, &clip.vocabulary);
-            recipe.tokenize(prompt, &tokenizer, clip.vocabulary.frame(clip.length(), Overflow::Cut), "ids");
+            recipe.tokenize(Some(prompt), &tokenizer, clip.vocabulary.frame(clip.length(), Overflow::Cut), "ids");
             recipe.run(clip.name, &[(INPUT_IDS, "ids")], &[(HIDDEN_STATES, clip.name)]);
         }
         recipe.run("join_states", &ENCODERS.map(|name| (name, name)), &[("context", into)]);

@@ -18,7 +18,7 @@ pub(super) const UP_BLOCK: &str = "UpDecoderBlock2D";
 const MAX_PATCH: usize = 8;
 
 impl Autoencoder {
-    pub(crate) fn from_config(mut config: Config) -> Result<Self> {
+    pub(crate) fn from_config(mut config: Config, assumptions: &mut Vec<String>) -> Result<Self> {
         let is_flux2 = config.take(CLASS_KEY, CLASS.to_owned())? == FLUX2_CLASS;
         config.require("act_fn", &["silu".into(), "swish".into()])?;
         // Activations are always f32, and only training reads the momentum.
@@ -55,7 +55,7 @@ impl Autoencoder {
                 affine(&mut config, latent_channels)?
             },
         };
-        config.finish()?;
+        config.finish_as_diffusers(assumptions)?;
         within("layers_per_block", layers, MAX_LAYERS_PER_BLOCK).map_err(|problem| config.refuse(problem))?;
         autoencoder.check().map_err(|problem| config.refuse(problem))?;
         Ok(autoencoder)

@@ -112,7 +112,7 @@ impl Autoencoder {
         if let Some(tensors) = tensors {
             infer::keep_present_halves(config, &tensors);
         }
-        Self::from_config(config.clone()).map_err(|failure| failure.with_part(VAE))
+        Self::from_config(config.clone(), assumptions).map_err(|failure| failure.with_part(VAE))
     }
 
     pub(crate) fn class(&self) -> &'static str {

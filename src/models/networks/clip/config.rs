@@ -8,10 +8,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Clip, Usage};
-use crate::Result;
 use crate::models::networks::settings::{MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, divides, within};
 use crate::models::tokenizer::Vocabulary;
 use crate::source::{Config, Problem};
+use crate::{Failure, Result};
 
 /// These two keys are diffc's own. They say after which layer the hidden states are taken.
 pub(crate) const SKIPPED_LAYERS: &str = "skipped_layers";
@@ -31,7 +31,22 @@ impl Clip {
     /// The settings that come from `usage` are also written into `config`, so that the model's
     /// description has them.
     pub(super) fn from_config(config: &mut Config, usage: Usage, vocabulary: Vocabulary) -> Result<Self> {
-        let skipped_layers = config.peek(SKIPPED_LAYERS, usage.skipped_layers)?;
+        let mut skipped_layers = config.peek(SKIPPED_LAYERS, usage.skipped_layers)?;
+        if let Some(clip_skip) = usage.clip_skip {
+            // A family that stops short of the last layer anyway does so for a clip skip of 1 too.
+            let (kept_back, own) = match usage.lacks_last_layer {
+                true => (2, skipped_layers),
+                false => (1 + usage.skipped_layers, usage.skipped_layers),
+            };
+            skipped_layers = own.saturating_add((clip_skip as usize).saturating_sub(kept_back));
+            let layers: usize = config.peek("num_hidden_layers", 12)?;
+            if clip_skip == 0 || skipped_layers >= layers {
+                let most = (layers + kept_back).saturating_sub(own + 1);
+                let message =
+                    format!("the option `clip_skip` must be 1 to {most} for this model, not {clip_skip}");
+                return Err(Failure::options(message).with_setting("clip_skip").with_limit(most as u64));
+            }
+        }
         let normalises_context = config.peek(FINAL_NORM, usage.normalises_context)?;
         config.set(SKIPPED_LAYERS, skipped_layers.into());
         config.set(FINAL_NORM, normalises_context.into());
@@ -56,6 +71,7 @@ impl Clip {
             skipped_layers,
             normalises_context,
             pooled_width: if usage.pools { Some(config.take("projection_dim", 512)?) } else { None },
+            inversions: Vec::new(),
         };
         clip.check().map_err(|problem| config.refuse(problem))?;
         Ok(clip)

@@ -4,6 +4,8 @@ mod config;
 mod infer;
 mod naming;
 
+use std::rc::Rc;
+
 use diffc_codegen::Instance;
 use diffc_ir::{Op, Pointwise, Value, Weight};
 
@@ -13,10 +15,13 @@ use super::Network;
 use super::blocks::{Builder, Built, parameter};
 use crate::Result;
 use crate::models::Stage;
+use crate::models::inversion::Inversion;
 use crate::models::parts::Parts;
 use crate::models::tokenizer::Vocabulary;
 
 const MODEL_TYPE: &str = "clip_text_model";
+/// The tensor that holds the vectors of textual inversions. No file has it.
+const INVERSIONS: &str = "embeddings.inversions";
 
 pub(crate) const NETWORK: Network = Network {
     classes: &["CLIPTextModel", "CLIPTextModelWithProjection"],
@@ -46,6 +51,8 @@ pub(crate) struct Usage {
     pub(crate) lacks_last_layer: bool,
     /// Whether it also gives the projected state of the end token.
     pub(crate) pools: bool,
+    /// Which layer gives the hidden states, counted from the last of the published encoder. It overrides the config.
+    pub(crate) clip_skip: Option<u32>,
 }
 
 pub(crate) struct Clip {
@@ -65,6 +72,8 @@ pub(crate) struct Clip {
     skipped_layers: usize,
     normalises_context: bool,
     pub(crate) pooled_width: Option<usize>,
+    /// The vectors of textual inversions, which follow the rows of the token table.
+    inversions: Vec<f32>,
 }
 
 impl Clip {
@@ -77,6 +86,17 @@ impl Clip {
             infer::infer(tensors, usage, assumptions)
         })?;
         Self::from_config(config, usage, vocabulary).map_err(|failure| failure.with_part(usage.stage))
+    }
+
+    /// Has each of an inversion's words stand for its vectors.
+    pub(crate) fn add_inversion(&mut self, inversion: &Inversion) -> Result<()> {
+        let vectors = inversion.vectors_for(self.name, self.width)?;
+        let id = self.ids + self.inversions.len() / self.width;
+        for word in &inversion.words {
+            self.vocabulary.add_inversion(word, id as u32, vectors.count);
+        }
+        self.inversions.extend(&vectors.values);
+        Ok(())
     }
 
     pub(crate) fn class(&self) -> &'static str {
@@ -128,12 +148,18 @@ impl Clip {
         // A file may have unread tensors in the skipped layers. It must not have a layer after the config's last,
         // so that layer is listed among the modules that are checked for leftovers.
         let modules = (0..layers_run).chain([self.layers]).map(|index| format!("encoder.layers.{index}"));
-        Ok(Stage { lora_layers, ..Stage::new(vec![Instance::new(b.graph, None)], modules) })
+        let added = (!self.inversions.is_empty()).then(|| (INVERSIONS.into(), self.inversions.clone()));
+        let added_tensors = Rc::new(added.into_iter().collect());
+        Ok(Stage { lora_layers, added_tensors, ..Stage::new(vec![Instance::new(b.graph, None)], modules) })
     }
 
     /// Adds each token's embedding to the embedding of its position.
     fn embed(&self, b: &mut Builder, ids: Value) -> Built {
-        let table = parameter("embeddings.token_embedding", "weight", &[self.ids, self.width]);
+        let mut table = parameter("embeddings.token_embedding", "weight", &[self.ids, self.width]);
+        if !self.inversions.is_empty() {
+            let shape = vec![self.inversions.len() / self.width, self.width];
+            table = Weight::Concat(vec![table, Weight::Source { name: INVERSIONS.into(), shape }], 0);
+        }
         let table = b.graph.add_weight(table)?;
         let tokens = b.op("embeddings.token_embedding", Op::Gather { first: 0 }, &[ids, table])?;
 

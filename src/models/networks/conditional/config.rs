@@ -55,7 +55,11 @@ enum MiddleKind {
 }
 
 impl ConditionalUnet {
-    pub(crate) fn from_config(mut config: Config, setting: Setting) -> Result<Self> {
+    pub(crate) fn from_config(
+        mut config: Config,
+        setting: Setting,
+        assumptions: &mut Vec<String>,
+    ) -> Result<Self> {
         let frequency_shift = config.take("freq_shift", 0.0)?;
         refuse_variants(&mut config)?;
         let (levels, middle) = levels(&mut config)?;
@@ -86,7 +90,7 @@ impl ConditionalUnet {
             middle,
             setting,
         };
-        config.finish()?;
+        config.finish_as_diffusers(assumptions)?;
         unet.check().map_err(|problem| config.refuse(problem))?;
         Ok(unet)
     }

@@ -50,6 +50,10 @@ const DOWNSAMPLER: &str = "0.op.";
 const UPSAMPLER_AFTER_RESNET: &str = "1.conv.";
 const UPSAMPLER_AFTER_TRANSFORMER: &str = "2.conv.";
 
+/// diffusers' export script numbers blocks as if each level had two layers. With one, it leaves out numbers, and
+/// gives an upsampler a block of its own.
+const WIDEST_GAP: usize = 2;
+
 /// Whether a file has a UNet with transformers in its blocks.
 pub(crate) fn has_transformers(file: &Checkpoint) -> bool {
     const BLOCKS: [&str; 6] =
@@ -118,15 +122,15 @@ fn modules(has: impl Fn(&str) -> bool) -> BTreeMap<String, String> {
         let mut level = 0;
         let mut layer = 0;
         for index in first.. {
-            let ldm_block = format!("{blocks}.{index}.");
-            if !has(&ldm_block) {
+            if !(index..=index + WIDEST_GAP).any(|later| has(&format!("{blocks}.{later}."))) {
                 break;
             }
+            let ldm_block = format!("{blocks}.{index}.");
             let block = format!("{side}_blocks.{level}.");
             let resampler = [DOWNSAMPLER, UPSAMPLER_AFTER_RESNET, UPSAMPLER_AFTER_TRANSFORMER]
                 .into_iter()
                 .find(|inside| has(&format!("{ldm_block}{inside}")));
-            if resampler != Some(DOWNSAMPLER) {
+            if resampler != Some(DOWNSAMPLER) && has(&format!("{ldm_block}0.")) {
                 modules.insert(format!("{block}resnets.{layer}."), format!("{ldm_block}0."));
                 if resampler != Some(UPSAMPLER_AFTER_RESNET) {
                     modules.insert(format!("{block}attentions.{layer}."), format!("{ldm_block}1."));
@@ -171,7 +175,7 @@ fn ldm_blocks(names: &BTreeSet<&str>) -> Vec<String> {
             }
             let mut layer = 0;
             while has(&format!("{block}resnets.{layer}.")) {
-                paths.push(format!("{blocks}.{index}."));
+                paths.push(format!("{blocks}.{index}.0."));
                 index += 1;
                 layer += 1;
             }

@@ -32,7 +32,7 @@ enum MiddleKind {
 }
 
 impl Unet {
-    pub(crate) fn from_config(mut config: Config) -> Result<Self> {
+    pub(crate) fn from_config(mut config: Config, assumptions: &mut Vec<String>) -> Result<Self> {
         config.require(CLASS_KEY, &[CLASS.into()])?;
         config.require("act_fn", &["silu".into(), "swish".into()])?;
         config.require("time_embedding_type", &["positional".into()])?;
@@ -70,7 +70,7 @@ impl Unet {
             levels,
             norm,
         };
-        config.finish()?;
+        config.finish_as_diffusers(assumptions)?;
         unet.check().map_err(|problem| config.refuse(problem))?;
         Ok(unet)
     }

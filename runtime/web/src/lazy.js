@@ -1,0 +1,24 @@
+// Loads the parts of the runtime that most pictures do without.
+//
+// In an artifact they are a second script beside diffc.js. Where an app has copied or bundled diffc.js alone, they
+// come from the model's folder, and run only if they have the hash that the linker wrote here.
+
+/** @import { Artifact } from "./artifact.js" */
+import { until } from "./tasks.js";
+
+const EXTRAS_SHA256 = "The linker replaces this.";
+
+/** @type {typeof import("./extras.js") | undefined} */
+let loadedExtras;
+
+/** @param {Artifact} artifact @param {AbortSignal} signal */
+export async function loadExtras(artifact, signal) {
+  const fromArtifact = async () => {
+    const code = await artifact.read(`diffc-${EXTRAS_SHA256}.js`, EXTRAS_SHA256, signal, encodeURIComponent);
+    const address = `data:text/javascript,${code}`;
+    return import(/* webpackIgnore: true */ /* @vite-ignore */ address);
+  };
+  const { extras } = loadedExtras ?? (await until(import("./extras.js").catch(fromArtifact), signal));
+  loadedExtras = { extras };
+  return loadedExtras.extras;
+}
