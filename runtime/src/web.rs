@@ -18,6 +18,7 @@ pub const MODULES: &[(&str, &str)] = modules![
     "src/extras.js",
     "src/gpu.js",
     "src/inputs.js",
+    "src/judge.js",
     "src/lazy.js",
     "src/legacy.js",
     "src/model.js",

@@ -187,13 +187,11 @@ impl Run<'_> {
         if let Some(likeness) = &self.likeness {
             likeness.note_differences(&origin.record);
         }
-        for note in
-            painting.check(|settings| Ok(check_settings(recipe, settings, &|own| artifact.table(own))?))?
-        {
-            output::note(&format!("note: {note}"));
-        }
+        let notes =
+            painting.check(|settings| Ok(check_settings(recipe, settings, &|own| artifact.table(own))?))?;
 
         let mut model = artifact::open_and_announce(folder)?;
+        notes.iter().for_each(|note| output::note(&format!("note: {note}")));
         if let Some(mebibytes) = arguments.max_memory {
             model.limit_memory(u64::from(mebibytes) << 20);
         }

@@ -1,6 +1,8 @@
 //! A JSON object whose keys must all be accounted for, so that no setting is ignored without a word.
 
+use std::cell::RefCell;
 use std::path::Path;
+use std::rc::Rc;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -12,9 +14,19 @@ pub(crate) const CLASS_KEY: &str = "_class_name";
 
 /// diffc knows every setting that this version of diffusers has for the classes that it implements.
 const KNOWN_DIFFUSERS: (u32, u32) = (0, 43);
-/// `EMAModel` saves its own settings among its network's.
-const AVERAGING_KEYS: [&str; 7] =
-    ["decay", "inv_gamma", "min_decay", "optimization_step", "power", "update_after_step", "use_ema_warmup"];
+/// Keys in published configs that are known to mean nothing. `EMAModel` saves the first seven among its network's, and
+/// the last two are from schedulers of 2022.
+const KNOWN_STRAYS: [&str; 9] = [
+    "decay",
+    "inv_gamma",
+    "min_decay",
+    "optimization_step",
+    "power",
+    "update_after_step",
+    "use_ema_warmup",
+    "predict_epsilon",
+    "timestep_values",
+];
 
 /// What is wrong with one setting's value.
 pub(crate) struct Problem {
@@ -29,11 +41,15 @@ pub(crate) struct Config {
     /// Where the settings come from, for messages.
     origin: String,
     unread: Map<String, Value>,
+    /// Whether it is a section of a description. People edit those, so an unknown key there is likely a slip.
+    is_section: bool,
+    /// The keys that it or any copy of it has found to be no settings.
+    strays: Rc<RefCell<Vec<String>>>,
 }
 
 impl Config {
     pub(crate) fn new(origin: impl Into<String>, settings: Map<String, Value>) -> Self {
-        Self { origin: origin.into(), unread: settings }
+        Self { origin: origin.into(), unread: settings, is_section: false, strays: Rc::default() }
     }
 
     pub(crate) fn read(path: &Path) -> Result<Self> {
@@ -51,9 +67,10 @@ impl Config {
         Ok(Self::new(format!("{path:?}"), settings))
     }
 
-    /// The settings that have not been read, without diffusers' notes other than the class.
+    /// The settings that have not been read, without strays, and without diffusers' notes other than the class.
     pub(crate) fn to_json(&self) -> Value {
         let kept = self.unread.iter().filter(|(key, _)| !key.starts_with('_') || *key == CLASS_KEY);
+        let kept = kept.filter(|(key, _)| !self.strays.borrow().contains(key));
         kept.map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 
@@ -89,7 +106,8 @@ impl Config {
 
     /// A nested object.
     pub(crate) fn section(&mut self, key: &str) -> Result<Option<Self>> {
-        Ok(self.take(key, None)?.map(|settings| Self::new(format!("`{key}` in {}", self.origin), settings)))
+        let origin = format!("`{key}` in {}", self.origin);
+        Ok(self.take(key, None)?.map(|settings| Self { is_section: true, ..Self::new(origin, settings) }))
     }
 
     /// A setting that has to be absent or one of `allowed`.
@@ -116,21 +134,19 @@ impl Config {
         }
     }
 
-    /// Ignores the settings that are left, as diffusers does, and says so. It fails on one that a later diffusers wrote,
-    /// which may have a meaning there.
+    /// Ignores the keys that are left, as diffusers does, and says so. It still fails on an unknown one in a description,
+    /// or in a config of a later diffusers, where it may have a meaning.
     pub(crate) fn finish_as_diffusers(&mut self, assumptions: &mut Vec<String>) -> Result<()> {
-        let strays: Vec<&String> = self.unread.keys().filter(|key| !key.starts_with('_')).collect();
+        let strays: Vec<String> = self.unread.keys().filter(|key| !key.starts_with('_')).cloned().collect();
         if !strays.is_empty() {
-            let keys = first_few(strays.into_iter().map(|key| format!("{key:?}")));
+            let keys = first_few(strays.iter().map(|key| format!("{key:?}")));
             assumptions
                 .push(format!("these keys are no settings, and have no effect, as in diffusers: {keys}"));
         }
-        self.ignore(&AVERAGING_KEYS);
-        if self.diffusers_version().is_some_and(|version| version > KNOWN_DIFFUSERS) {
-            self.finish()
-        } else {
-            Ok(())
-        }
+        self.strays.replace(strays);
+        self.ignore(&KNOWN_STRAYS);
+        let is_later = self.diffusers_version().is_some_and(|version| version > KNOWN_DIFFUSERS);
+        if self.is_section || is_later { self.finish() } else { Ok(()) }
     }
 
     /// The major and minor numbers of the diffusers that saved it.

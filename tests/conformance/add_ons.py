@@ -51,7 +51,9 @@ def adapter(parts: Json, path: Path, weight: float) -> None:
         make_loud((name, tensor) for name, tensor in unet.named_parameters() if ".default" in name)
         layers = peft.get_peft_model_state_dict(unet)
         path.mkdir(exist_ok=True)
-        save_file({f"base_model.model.{name}": layers[name] for name in layers}, path / "adapter_model.safetensors")
+        save_file(
+            {f"base_model.model.{name}": layers[name] for name in layers}, path / "adapter_model.safetensors"
+        )
         settings = {key: getattr(config, key) for key in ("r", "alpha", "lora_alpha") if hasattr(config, key)}
         (path / "adapter_config.json").write_text(json.dumps(settings) + "\n")
         for layer in LAYERS:
@@ -63,10 +65,14 @@ def adapter(parts: Json, path: Path, weight: float) -> None:
     network.apply_to()
     make_loud(network.named_parameters())
     save_file({name: tensor.contiguous() for name, tensor in network.state_dict().items()}, path)
+    if path.stem != "locon-dora":
+        # LyCORIS's merging scales a LoHa or a LoKr twice, so these stay as they are in training.
+        network.set_multiplier(weight)
+        return
     network.restore()
     before = {layer: unet.get_submodule(layer).weight.clone() for layer in LAYERS}
     network.merge_to(1.0)
-    # This is ComfyUI's strength. Without DoRA it is everyone's.
+    # This is ComfyUI's strength for a DoRA.
     for layer, matrix in before.items():
         unet.get_submodule(layer).weight.lerp_(matrix, 1 - weight)
 
@@ -75,11 +81,18 @@ def inversion(parts: Json, path: Path) -> None:
     torch.manual_seed(0)
     is_xl = "text_encoder_2" in parts
     suffixes = {"clip_l": "", "clip_g": "_2"} if is_xl else {"emb_params": ""}
-    vectors = {name: torch.randn(3, parts[f"text_encoder{end}"].config.hidden_size) for name, end in suffixes.items()}
-    token = path.stem
+    vectors = {
+        name: torch.randn(3, parts[f"text_encoder{end}"].config.hidden_size) for name, end in suffixes.items()
+    }
+    token = path.stem.lower()
     if path.suffix == ".pt":
         trained = torch.nn.ParameterDict({"*": torch.nn.Parameter(vectors["emb_params"])})
-        saved = {"string_to_token": {"*": torch.tensor(265)}, "string_to_param": dict(trained), "name": token, "step": 9}
+        saved = {
+            "string_to_token": {"*": torch.tensor(265)},
+            "string_to_param": dict(trained),
+            "name": token,
+            "step": 9,
+        }
         torch.save(saved, path)
     elif path.stem == "learned_embeds":
         token = "<cat-toy>"

@@ -35,7 +35,24 @@ PROMPTS = [
     "(unbalanced",
     "a \\(literal\\] (smile :) ) <lora:style:0.8> BREAK (é:-1) (:2) (a:1e1)",
 ]
-FRAGMENTS = ["(", "(", ")", ")", "[", "]", ":", ":1.5)", ": -.5 )", "\\", " BREAK ", "BREAK", "cat ", "é", "<a:b>", "<"]
+FRAGMENTS = [
+    "(",
+    "(",
+    ")",
+    ")",
+    "[",
+    "]",
+    ":",
+    ":1.5)",
+    ": -.5 )",
+    "\\",
+    " BREAK ",
+    "BREAK",
+    "cat ",
+    "é",
+    "<a:b>",
+    "<",
+]
 
 
 def main() -> None:
@@ -53,14 +70,18 @@ def main() -> None:
             add_ons.adapter(parts, FOLDER / path, float(weight))
         if "embedding" in options:
             add_ons.inversion(parts, FOLDER / options["embedding"])
-        settings = job["flags"] | files | options | ({"pipeline": job["pipeline"]} if "pipeline" in job else {})
+        settings = (
+            job["flags"] | files | options | ({"pipeline": job["pipeline"]} if "pipeline" in job else {})
+        )
         scheduler = CASES["scheduler"] | job.get("scheduler", {})
         scheduler = {key: value for key, value in scheduler.items() if value is not None}
         pipelines.paint(parts, scheduler, settings).save(FOLDER / f"{name}.png")
 
     rng = random.Random(0)
     prompts = PROMPTS + ["".join(rng.choices(FRAGMENTS, k=rng.randrange(1, 12))) for _ in range(120)]
-    readings = [{"text": text} | {name: parse(text) for name, parse in weighted.PARSERS.items()} for text in prompts]
+    readings = [
+        {"text": text} | {name: parse(text) for name, parse in weighted.PARSERS.items()} for text in prompts
+    ]
     lines = ",\n".join(json.dumps(reading) for reading in readings)
     (ROOT / "runtime" / "vectors" / "prompts.json").write_text(f"[\n{lines}\n]\n")
 

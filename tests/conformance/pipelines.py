@@ -96,7 +96,9 @@ def pipeline(components: Json, scheduler: Json, job: Json | None = None, kind: s
         settings |= {f"use_{name}_sigmas": name == job["sigmas"] for name in SIGMAS}
     if "prediction" in job:
         settings["prediction_type"] = job["prediction"]
-    built = getattr(diffusers, SAMPLERS[sampler] if sampler else scheduler["_class_name"]).from_config(settings)
+    built = getattr(diffusers, SAMPLERS[sampler] if sampler else scheduler["_class_name"]).from_config(
+        settings
+    )
 
     family = "StableDiffusionXL" if "text_encoder_2" in components else "StableDiffusion"
     if kind == "Inpaint" and components["unet"].config.in_channels == 4:
@@ -158,7 +160,11 @@ def paint(components: Json, scheduler: Json, job: Json) -> Any:
         arguments = {}
         for prefix, text in [("", job["prompt"]), ("negative_", job["negative"])]:
             states = made.encode_prompt(
-                prompt=text, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False, clip_skip=skipped
+                prompt=text,
+                device="cpu",
+                num_images_per_prompt=1,
+                do_classifier_free_guidance=False,
+                clip_skip=skipped,
             )
             arguments |= {prefix + name: states[index] for index, name in names.items()}
     elif longest > 75:

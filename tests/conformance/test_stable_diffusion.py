@@ -125,7 +125,10 @@ def test_random_schedules_and_edits(diffc, decibels, tmp_path, seed):
             job["sigmas"] = rng.choice(pipelines.SIGMAS)
         if sampler in ("deis", "unipc"):
             # diffusers' DEIS refuses this algorithm, and its UniPC divides by zero at a last sigma of zero.
-            is_possible = {"deis": "sde" not in scheduler.get("algorithm_type", ""), "unipc": scheduler.get("lower_order_final", True)}
+            is_possible = {
+                "deis": "sde" not in scheduler.get("algorithm_type", ""),
+                "unipc": scheduler.get("lower_order_final", True),
+            }
             if not is_possible[sampler]:
                 continue
         if job["steps"] > 2:

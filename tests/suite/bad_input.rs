@@ -144,7 +144,7 @@ fn a_wrong_command_line_exits_with_2() {
         ("compile model -o out --size 32", "WIDTHxHEIGHT"),
         ("compile model -o out --no-pass channels-last", "fuse, hoist"),
         ("compile model -o out --weights w --random-weights 1", "cannot be used with"),
-        ("generate model -o out.png --sampler heun", "ddpm, ddim"),
+        ("generate model -o out.png --sampler kdpm2", "ddpm, ddim"),
         ("generate model -o out.png --steps 0", "--steps"),
     ] {
         let output = sandbox.run(arguments);

@@ -196,7 +196,7 @@ fn one_file_by_its_name_or_its_address() {
         "compile model.json --weights owner/model/a/b.safetensors --precision f32 --target native -o out",
     );
     assert!(sandbox.step_error("out", "one-level") < 1e-4);
-    sandbox.ok("inspect https://huggingface.co/owner/model/blob/main/a/b.safetensors");
+    sandbox.ok("inspect model.json --weights https://huggingface.co/owner/model/blob/main/a/b.safetensors");
     assert_eq!(*fetched.lock().unwrap(), ["a/b.safetensors"]);
     sandbox
         .refuses("inspect owner/model/c.safetensors", &["owner/model/c.safetensors", "no file of that name"]);

@@ -61,7 +61,11 @@ fn each_of_several_pictures_has_the_next_seed_and_records_it() {
     assert_eq!(second.1, alone.1);
     let settings = &second.0.utf8_text[0];
     assert_eq!(settings.keyword, "parameters");
-    assert_eq!(settings.get_text().unwrap(), "Steps: 3, Sampler: ddpm, Seed: 6, Size: 6x4, Precision: f16");
+    let text = settings.get_text().unwrap();
+    assert!(
+        text.starts_with("Steps: 3, Sampler: ddpm, Seed: 6, Size: 6x4, Precision: f16, Artifact hash: "),
+        "{text}"
+    );
 }
 
 #[test]

@@ -1,7 +1,7 @@
 // The parts of the runtime that `lazy.js` loads when they are first needed.
 
-import { race } from "./race.js";
+import { judge } from "./judge.js";
 import { warnOfPrompt, weightedChunks } from "./syntax.js";
 import { buildAnyTable } from "./table/any.js";
 
-export const extras = { race, buildAnyTable, weightedChunks, warnOfPrompt };
+export const extras = { judge, buildAnyTable, weightedChunks, warnOfPrompt };

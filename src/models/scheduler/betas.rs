@@ -19,16 +19,25 @@ enum BetaSchedule {
 
 impl BetaSchedule {
     /// The beta of step `index` out of `count`. `start` and `end` are the config's first and last betas.
-    fn beta(self, index: usize, count: usize, start: f64, end: f64) -> f64 {
-        let between = |first: f64, last: f64| first + (last - first) * index as f64 / (count - 1) as f64;
+    fn beta(self, index: usize, count: usize, start: f64, end: f64) -> f32 {
+        // This is `torch.linspace` to the bit. The last bit of σ decides whether a run starts at timestep 999 or 998.
+        let between = |first: f64, last: f64| {
+            let (first, last) = (first as f32, last as f32);
+            let step = (last - first) / (count - 1) as f32;
+            if index < count / 2 {
+                step.mul_add(index as f32, first)
+            } else {
+                step.mul_add(-((count - 1 - index) as f32), last)
+            }
+        };
         let cosine = |index: usize| {
             ((index as f64 / count as f64 + 0.008) / 1.008 * std::f64::consts::FRAC_PI_2).cos().powi(2)
         };
         match self {
             Self::Linear => between(start, end),
             Self::ScaledLinear => between(start.sqrt(), end.sqrt()).powi(2),
-            Self::SquaredcosCapV2 => (1.0 - cosine(index + 1) / cosine(index)).min(0.999),
-            Self::Sigmoid => start + (end - start) / (1.0 + (-between(-6.0, 6.0)).exp()),
+            Self::SquaredcosCapV2 => (1.0 - cosine(index + 1) / cosine(index)).min(0.999) as f32,
+            Self::Sigmoid => (start + (end - start) / (1.0 + f64::from(-between(-6.0, 6.0)).exp())) as f32,
         }
     }
 }
@@ -67,7 +76,7 @@ fn betas(config: &mut Config) -> Result<Vec<f32>> {
     let schedule = config.take("beta_schedule", schedule)?;
     let betas: Vec<f32> = match config.take("trained_betas", None)? {
         Some(trained) => trained,
-        None => (0..count).map(|index| schedule.beta(index, count, start, end) as f32).collect(),
+        None => (0..count).map(|index| schedule.beta(index, count, start, end)).collect(),
     };
     if betas.len() != count || !betas.iter().all(|beta| (0.0..=1.0).contains(beta)) {
         return Err(config.invalid(&format!(

@@ -77,6 +77,9 @@ fn keys_that_diffusers_ignores_are_noted_unless_a_later_diffusers_wrote_them() {
         "{notes}"
     );
 
+    sandbox.ok("inspect model --write-description described.json");
+    sandbox.ok("inspect described.json");
+
     sandbox.edit_json("model/unet/config.json", |config| config["_diffusers_version"] = json!("9.0.0"));
     sandbox.ok("inspect model");
     sandbox.edit_json("model/vae/config.json", |config| config["_diffusers_version"] = json!("9.0.0"));

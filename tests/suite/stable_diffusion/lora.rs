@@ -131,8 +131,9 @@ fn one_that_does_not_fit_or_is_of_another_kind_is_refused() {
         lora(&model, 0).into_iter().map(|(name, tensor)| (format!("transformer.{name}"), tensor)).collect();
     for (tensors, phrase) in [
         (with(format!("{layer}.lora_down.weight")), "another family"),
-        (with(format!("{layer}.dora_scale")), "DoRA"),
-        (with(format!("{layer}.hada_w1_a")), "LoHa"),
+        (with(format!("{layer}.dora_scale")), "by [2,999], for a layer of [64,64]"),
+        (with(format!("{layer}.hada_w1_a")), "hada_w1_b\", so it is not whole"),
+        (with(format!("{layer}.oft_blocks")), "OFT"),
         (with("lora_unet_x.lora_down.weight".into()), "lacks \"lora_unet_x.lora_up.weight\""),
         (renamed, "matches nothing"),
         (model.clone(), "no pair of LoRA matrices"),

@@ -91,7 +91,7 @@ fn parts_that_do_not_fit_and_settings_that_are_not_implemented() {
         ("sd1", "unet", "attention_head_dim", json!([8]), "attention_head_dim"),
         ("sd1", "unet", "transformer_layers_per_block", json!(0), "transformer_layers_per_block"),
         ("sd1", "unet", "made_up", json!(1), "made_up"),
-        ("sd1", "scheduler", "use_beta_sigmas", json!(true), "use_beta_sigmas"),
+        ("sd1", "scheduler", "timestep_type", json!("continuous"), "timestep_type"),
     ] {
         let sandbox = sandbox(job);
         sandbox.edit_json("model.json", |model| model[section][key] = value);
@@ -104,9 +104,9 @@ fn a_sampler_that_cannot_follow_the_config_is_refused_when_it_is_asked_for() {
     let sandbox = sandbox("sd1");
     sandbox.edit_json("model.json", |model| {
         (model["scheduler"]["_class_name"], model["scheduler"]["solver_order"]) =
-            (json!("UniPCMultistepScheduler"), json!(3));
+            (json!("KDPM2DiscreteScheduler"), json!(3));
     });
-    sandbox.refuses(&format!("generate {} -o out.png", seeded()), &["UniPCMultistepScheduler", "--sampler"]);
+    sandbox.refuses(&format!("generate {} -o out.png", seeded()), &["KDPM2DiscreteScheduler", "--sampler"]);
     sandbox.refuses(&format!("generate {} --sampler DPM++␣2M -o out.png", seeded()), &["solver_order"]);
     assert!(super::decibels(&sandbox, &seeded(), "ddim") > 45.0);
 }

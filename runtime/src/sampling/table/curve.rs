@@ -80,10 +80,12 @@ impl Curve {
         low + (high - low) * timestep.fract()
     }
 
-    /// Interpolates in log σ.
+    /// Interpolates in log σ. diffusers has the trained logarithms in f32, which can put the largest σ just short of the
+    /// last timestep.
     fn timestep(&self, sigma: f64) -> f64 {
         let low = self.0.iter().rposition(|&own| own <= sigma).unwrap_or(0).min(self.0.len() - 2);
-        low as f64 + ((sigma / self.0[low]).ln() / (self.0[low + 1] / self.0[low]).ln()).clamp(0.0, 1.0)
+        let [below, above] = [low, low + 1].map(|index| f64::from(self.0[index].ln() as f32));
+        low as f64 + ((sigma.ln() - below) / (above - below)).clamp(0.0, 1.0)
     }
 
     /// A spacing of σ replaces the timesteps, and spans `ends` unless the schedule has its own.

@@ -22,7 +22,7 @@ function sigmaAt(curve, timestep) {
   return curve[Math.floor(at)] + (curve[Math.ceil(at)] - curve[Math.floor(at)]) * (at % 1);
 }
 
-/** Interpolates in log σ. @param {number[]} curve @param {number} sigma */
+/** Interpolates in log σ. diffusers has the trained logarithms in f32. @param {number[]} curve @param {number} sigma */
 function timestepAt(curve, sigma) {
   const low = Math.min(
     Math.max(
@@ -31,7 +31,8 @@ function timestepAt(curve, sigma) {
     ),
     curve.length - 2,
   );
-  return low + Math.min(Math.max(Math.log(sigma / curve[low]) / Math.log(curve[low + 1] / curve[low]), 0), 1);
+  const [below, above] = [f32(Math.log(curve[low])), f32(Math.log(curve[low + 1]))];
+  return low + Math.min(Math.max((Math.log(sigma) - below) / (above - below), 0), 1);
 }
 
 /**
