@@ -218,7 +218,7 @@ fn a_picture_on_standard_output_is_only_the_picture() {
     let sandbox = Sandbox::with_tiny_artifact();
     assert!(sandbox.ok("generate tiny --steps 1 -o out.avif").stderr.contains("written as a PNG"));
     let piped = sandbox.command("generate tiny --steps 1 -o /dev/stdout").output().unwrap();
-    assert!(piped.stdout == fs::read(sandbox.path("out.jpg")).unwrap());
+    assert!(piped.stdout == fs::read(sandbox.path("out.avif")).unwrap());
 }
 
 #[test]

@@ -31,7 +31,7 @@ const MARKS = {
   "picture input": "createImageBitmap",
   noise: "1812433253",
   "sampling loop": "has no sampler",
-  "diffusion samplers": "skip_prk_steps",
+  "diffusion samplers": "original_steps",
   "flow sampler": "impossible flow",
 };
 const PARTS = {

@@ -60,10 +60,10 @@ const loadError = (folder = "tiny") =>
 function editing(file, edit) {
   server.intercept = (path, response) => {
     const isIndex = path.endsWith("artifact.json");
-    if (!isIndex && !path.endsWith(file)) return false;
+    if (!isIndex && !path.includes(file)) return false;
     const document = readJson(`.${path}`);
     if (isIndex) dropHashes(document);
-    if (path.endsWith(file)) edit(document);
+    if (path.includes(file)) edit(document);
     return response.end(JSON.stringify(document));
   };
 }
@@ -236,7 +236,7 @@ test("what is wrong with an artifact has a code of its own", async () => {
     ({ step }) => Object.assign(step[0].bindings[0], { offset: 2 ** 30 }),
     ({ step }) => step[0].bindings.pop(),
   ]) {
-    editing("software.json", edit);
+    editing("/plan-", edit);
     assert.equal(await loadError(), "damaged");
   }
 });

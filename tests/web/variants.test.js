@@ -183,8 +183,8 @@ test("after an overflow the stage runs wider, with a warning", async (context) =
   await diffc("compile", OVERFLOWING, "--random-weights=1", "-o", "half");
   await diffc("compile", OVERFLOWING, "--random-weights=1", "--precision=f32", "-o", "exact");
   // This sampler draws noise at every step.
-  await diffc("generate", "exact", "--sampler=ddpm", "--steps=4", "-o", "exact.png");
-  const settings = { sampler: "ddpm", steps: 4 };
+  await diffc("generate", "exact", "--sampler=ddpm", "--steps=4", "--spacing=trailing", "-o", "exact.png");
+  const settings = { sampler: "ddpm", steps: 4, spacing: "trailing" };
   const options = { runtime, variant: "hardware-half" };
 
   await withModel("half", options, async (model) => {
@@ -220,5 +220,5 @@ test("a value that no variant holds is an error", async (context) => {
     code: "not-finite",
     stage: "unet",
   });
-  assert.equal(warn.mock.callCount(), 1);
+  assert.equal(warn.mock.calls.filter((call) => call.arguments[0].includes("f16")).length, 1);
 });

@@ -157,7 +157,11 @@ export class Gpu {
     }
     const [memory, invalid] = await this.wait(errors, signal);
     if (memory) throw outOfMemoryError();
-    if (invalid) fail("damaged", `The GPU rejected ${file}: ${invalid.message}`);
+    if (invalid) {
+      const error = new DiffcError("damaged", `The GPU rejected ${file}: ${invalid.message}`);
+      // The cause tells this from damage to a file.
+      throw Object.assign(error, { cause: invalid });
+    }
     return result;
   }
 

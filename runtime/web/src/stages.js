@@ -157,8 +157,8 @@ export class Stages {
         if (!variants || !choice) throw error;
 
         const { variant: failed, bytes } = choice;
-        // The driver may yet take another variant's shaders.
-        if (hasCode(error, "unsupported-device")) {
+        // The driver may yet take another variant's shaders and calls.
+        if (error.cause || hasCode(error, "unsupported-device")) {
           this.#lessons.refused.add(failed);
           variants = variants.filter((other) => other !== failed);
         } else if (isFull) {

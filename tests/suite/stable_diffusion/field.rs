@@ -116,3 +116,52 @@ fn a_mask_may_be_an_erased_photograph_or_strokes_on_nothing() {
         assert!(decibels(&sandbox, &seeded(), "mask") > 45.0);
     }
 }
+
+/// Each has the settings that set a published model apart, on a small one of its family.
+#[test]
+fn published_pipelines_paint_with_no_flag_but_their_pictures() {
+    let averaged = json!({
+        "in_channels": 9, "decay": 0.9999, "inv_gamma": 1.0, "min_decay": 0.0, "optimization_step": 37000,
+        "power": 0.66, "update_after_step": 0, "use_ema_warmup": false, "upcast_attention": null,
+    });
+    let turbo = json!({
+        "_class_name": "EulerAncestralDiscreteScheduler", "timestep_spacing": "trailing",
+        "interpolation_type": "linear", "sample_max_value": 1.0,
+    });
+    let deis = json!({
+        "_class_name": "DEISMultistepScheduler", "algorithm_type": "deis", "solver_type": "logrho", "solver_order": 2,
+        "lower_order_final": true, "thresholding": false, "use_karras_sigmas": false, "trained_betas": null,
+    });
+    let lcm =
+        json!({ "_class_name": "LCMScheduler", "original_inference_steps": 50, "clip_sample_range": 1.0 });
+    for (job, class, unet, scheduler, expected) in [
+        ("sdxl", "StableDiffusionXLInpaintPipeline", averaged, json!({}), ["20", "euler", "7.5"]),
+        ("sdxl", "StableDiffusionXLPipeline", json!({}), turbo, ["20", "euler-a", "5"]),
+        ("sd1", "StableDiffusionPipeline", json!({}), deis, ["20", "deis", "7.5"]),
+        (
+            "sd1",
+            "LatentConsistencyModelPipeline",
+            json!({ "time_cond_proj_dim": 16 }),
+            lcm,
+            ["4", "lcm", "8.5"],
+        ),
+    ] {
+        let sandbox = sandbox(job);
+        write_folder(&sandbox, "model", job);
+        let index = json!({ "_class_name": class });
+        for (file, settings) in [
+            ("model_index.json", index),
+            ("unet/config.json", unet),
+            ("scheduler/scheduler_config.json", scheduler),
+        ] {
+            let settings = settings.as_object().unwrap().clone();
+            sandbox.edit_json(&format!("model/{file}"), |config| {
+                config.as_object_mut().unwrap().extend(settings)
+            });
+        }
+        let pictures = if class.contains("Inpaint") { " --image mask.png --mask mask.png" } else { "" };
+        sandbox.ok(&format!("generate model --random-weights 1 --precision f32 -o out.png{pictures}"));
+        let settings = &sandbox.inspect("out.png")["settings"];
+        assert_eq!(["Steps", "Sampler", "CFG scale"].map(|key| &settings[key]), expected, "{class}");
+    }
+}
