@@ -81,7 +81,7 @@ fn both_samplers_paint_the_pipelines_picture() {
 /// A software adapter takes minutes over a whole picture in this variant, so the conformance tests paint that.
 #[test]
 fn a_step_with_products_in_f16() {
-    check_step("", "hardware-half", 5e-3);
+    check_step("--precision f16", "hardware-half", 5e-3);
 }
 
 #[test]
