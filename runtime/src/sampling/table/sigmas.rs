@@ -70,10 +70,11 @@ pub(super) fn dpm_solver(course: &Course<'_>) -> Vec<Step> {
             let correction = if solver.heun { 1.0 - gain / decay } else { gain / 2.0 };
             slope = signal(next) * correction * length / (sigmas[index - 1] / sigma).ln();
         }
+        // The gain is just below zero where Karras's last σ is a rounding error below the one that follows it.
         let mut coefficients = Coefficients {
             sample: (signal(next) / signal(sigma) * (-decay).exp()) as f32,
             clean: (signal(next) * gain + slope) as f32,
-            noise: if solver.stochastic { (next * signal(next) * gain.sqrt()) as f32 } else { 0.0 },
+            noise: if solver.stochastic { (next * signal(next) * gain.max(0.0).sqrt()) as f32 } else { 0.0 },
             ..course.denoise(level(sigma))
         };
         coefficients.history[0].weight = -slope as f32;

@@ -96,6 +96,17 @@ fn every_sampler_takes_any_count_and_any_edit() {
     }
 }
 
+#[test]
+fn a_stochastic_step_of_no_length_adds_no_noise() {
+    let solver = Solver { stochastic: true, ..Solver::default() };
+    let schedule =
+        Schedule { sigmas: Sigmas::Karras, ends_at_zero: false, solver, ..schedule(Spacing::Leading) };
+    for first in 0..40 {
+        let table = build(&decaying()[first..], &schedule, Sampler::DpmPlusPlus2mSde, 2, 0).unwrap();
+        assert!(table.steps[1].coefficients.noise < 1e-6);
+    }
+}
+
 /// The figures are those of diffusers' `FlowMatchEulerDiscreteScheduler` at four steps, in a published
 /// pipeline whose shift is e^μ, with μ fitted to the picture's count of tokens.
 #[test]

@@ -138,7 +138,7 @@ export function dpmSolver(course) {
       ...course.denoising(unitLevel(sigma)),
       sample: (signalAt(next) / signalAt(sigma)) * Math.exp(-decay),
       clean: signalAt(next) * gain + slope,
-      noise: solver.stochastic ? next * signalAt(next) * Math.sqrt(gain) : 0,
+      noise: solver.stochastic ? next * signalAt(next) * Math.sqrt(Math.max(gain, 0)) : 0,
     };
     storePlane(coefficients, 0, coefficients.cleanFromSample, coefficients.cleanFromPrediction).weight =
       -slope;
