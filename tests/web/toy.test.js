@@ -10,7 +10,7 @@ import { assertClose, compileSeeded, readJson, readPng, reference, site } from "
 test("a family with a transformer, three encoders and a flow schedule paints PyTorch's pictures", async () => {
   const { model: description, pictures } = readJson(reference("toy/cases.json"));
   await compileSeeded("toy", description, "--precision", "f32");
-  assert.ok(!readFileSync(join(site, "toy/diffc.js"), "utf8").includes("skip_prk_steps"));
+  assert.ok(!readFileSync(join(site, "toy/diffc.js"), "utf8").includes("original_steps"));
 
   await withModel("toy", { runtime: await ownRuntime("toy") }, async (model) => {
     const stages = ["text_encoder", "text_encoder_2", "text_encoder_3", "transformer"];
