@@ -10,13 +10,28 @@ use diffc_runtime::internal::{MAX_SHARD_BYTES, PackedTensor, RAW_ENCODING, Shard
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
-use crate::error::{IoContext, Result};
+use crate::error::{Failure, IoContext, Result};
 use crate::files::Staging;
 use crate::source::Checkpoint;
 use crate::source::trellis::{self, MANIFEST_FILE, REVISION_KEY, STAGE_KEY};
 
+/// Neither format has a type for a GGUF's blocks.
+fn refuse_blocks(checkpoint: &Checkpoint) -> Result<()> {
+    let Some((name, format)) =
+        checkpoint.names().find_map(|name| Some((name, checkpoint.block_format(name)?)))
+    else {
+        return Ok(());
+    };
+    let path = &checkpoint.path;
+    let message = format!(
+        "{name:?} of {path:?} is in blocks of {format}, which only a GGUF can hold; compile the file as it is"
+    );
+    Err(Failure::options(message).with_tensor(name))
+}
+
 /// Tensors go in the order of their names, which is the order of the published packs.
 pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, folder: Staging) -> Result<()> {
+    refuse_blocks(checkpoint)?;
     let mut shards = Vec::new();
     let mut ranges = Vec::new();
     let mut tensors = BTreeMap::new();
@@ -53,6 +68,7 @@ pub(crate) fn to_trellis_pack(checkpoint: &Checkpoint, folder: Staging) -> Resul
 }
 
 pub(crate) fn to_safetensors(checkpoint: &Checkpoint, file: &mut dyn Write, path: &Path) -> Result<()> {
+    refuse_blocks(checkpoint)?;
     // Putting the wider types first keeps every tensor aligned.
     let mut tensors: Vec<_> = checkpoint.stored().collect();
     tensors.sort_by_key(|&(_, _, dtype, _)| std::cmp::Reverse(dtype.bitsize()));

@@ -5,14 +5,12 @@ use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use diffc_ir::DType;
+use diffc_ir::{BlockFormat, DType};
 use diffc_runtime::{PromptSyntax, Sampler, Settings, Sigmas, Spacing};
 
 use crate::Error;
 use crate::models::{Choices, Reading, Request};
 use crate::source::Downloads;
-
-const DEFAULT_MAX_TOKENS: u32 = 225;
 
 /// The settings of a compile. Start from [`Options::default`].
 #[derive(Clone, Debug, Default)]
@@ -38,6 +36,8 @@ pub struct Options {
     pub text_encoder: Option<PathBuf>,
     /// SDXL's second text encoder, likewise.
     pub text_encoder_2: Option<PathBuf>,
+    /// Tokenizers, in place of any that came with the model. Each goes to the next text encoder of its kind.
+    pub tokenizers: Vec<PathBuf>,
     /// LoRAs to merge into the weights.
     pub loras: Vec<Lora>,
     /// Textual inversions. A prompt calls each by its file's stem.
@@ -50,8 +50,10 @@ pub struct Options {
     /// Whether to take a checkpoint's moving averages over its plain weights. With none, only DDPM's own
     /// checkpoints give theirs.
     pub ema: Option<bool>,
-    /// The longest prompt, in tokens. With none, 225.
+    /// The longest prompt, in tokens. With none, 225. FLUX.2 pads every prompt to this length, which is 512 with none.
     pub max_tokens: Option<u32>,
+    /// How many reference pictures a request may give, for a model that edits by those. With none, 0.
+    pub max_references: Option<u32>,
     /// The most that any file of the artifact may take, in MiB. With none, shards take up to 64, and other files
     /// have no limit.
     pub shard_size: Option<NonZeroU32>,
@@ -69,6 +71,8 @@ pub struct Options {
     /// The size of a picture to start from. Without `sizes`, a round trip is compiled for the nearest size below it,
     /// and an edit for its shape.
     pub(crate) picture_size: Option<Size>,
+    /// The sizes of the references that are about to be painted with. The artifact takes exactly those.
+    pub(crate) reference_sizes: Vec<Size>,
 }
 
 impl Options {
@@ -95,6 +99,7 @@ impl Options {
         Request {
             weights: &self.weights,
             replacements,
+            tokenizers: &self.tokenizers,
             loras: &self.loras,
             embeddings: &self.embeddings,
             defaults: &self.defaults,
@@ -111,7 +116,9 @@ impl Options {
                 sizes: self.sizes.clone(),
                 picture_size: self.picture_size,
                 prediction: self.prediction,
-                max_tokens: self.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS) as usize,
+                max_tokens: self.max_tokens.map(|tokens| tokens as usize),
+                max_references: self.max_references,
+                reference_sizes: self.reference_sizes.clone(),
                 timestep_divisor: self.timestep_divisor,
                 clip_skip: self.clip_skip,
                 inversions: Vec::new(),
@@ -170,13 +177,14 @@ pub enum Weights {
     /// The model's own. For a listing, a description or a graph, the artifact gets no shards.
     #[default]
     Own,
-    /// A safetensors, PyTorch, `.npz` or IRPA file, a pack's manifest, or a diffusers folder.
+    /// A safetensors, GGUF, PyTorch, `.npz` or IRPA file, a pack's manifest, or a diffusers folder.
     File(PathBuf),
     /// Seeded values that keep activations lively, for tests and benchmarks.
     Random(u64),
 }
 
-/// How float matrices are stored. Their sums are f32 under each. Layers that arrive as int8 stay int8.
+/// How float matrices are stored. Their sums are f32 under each. Layers that arrive as int8 stay int8, and
+/// those that arrive in a GGUF's blocks stay so.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
@@ -187,6 +195,8 @@ pub enum Precision {
     F16,
     /// In a quarter of the space: bytes, with a scale for each output channel.
     Int8,
+    /// In about a seventh: four bits, with a step and a zero point for each 32 weights. Sensitive layers keep eight.
+    Int4,
 }
 
 /// Which adapters the shaders are for.
@@ -213,13 +223,14 @@ pub enum Prediction {
 }
 
 impl Precision {
-    pub(crate) const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Int8];
+    pub(crate) const ALL: [Self; 4] = [Self::F32, Self::F16, Self::Int8, Self::Int4];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
             Self::F16 => "f16",
             Self::Int8 => "int8",
+            Self::Int4 => "int4",
         }
     }
 
@@ -228,6 +239,7 @@ impl Precision {
             Self::F32 => DType::F32,
             Self::F16 => DType::F16,
             Self::Int8 => DType::I8,
+            Self::Int4 => DType::Blocks(BlockFormat::Int4),
         }
     }
 }

@@ -30,7 +30,7 @@ mod program;
 
 use std::path::Path;
 
-use diffc_ir::{DType, Graph};
+use diffc_ir::{BlockFormat, DType, Graph};
 use diffc_runtime::internal::{MAX_SHARD_BYTES, Manifest};
 
 pub use self::emit::{Adapter, Platform, shards, to_json_text, web};
@@ -98,7 +98,11 @@ pub fn compile(
     let folder = &emit::Bounded::new(folder, settings.file_bytes);
     let mut written = Vec::new();
     for stage in &program.stages {
-        let passes = diffc_passes::Options { weights: stage.weights.as_deref(), ..settings.passes(platform) };
+        let mut passes =
+            diffc_passes::Options { weights: stage.weights.as_deref(), ..settings.passes(platform) };
+        if stage.traits.is_sensitive && matches!(passes.storage, DType::Blocks(_)) {
+            passes.storage = DType::Blocks(BlockFormat::Q8_0);
+        }
         let mut optimised = stage.clone();
         for (source, instance) in stage.instances.iter().zip(&mut optimised.instances) {
             observe(source, "source", &source.graph);

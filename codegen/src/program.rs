@@ -54,6 +54,8 @@ pub struct Traits {
     pub has_large_activations: bool,
     /// It runs at every sampling step, so the tuner spends its time there first.
     pub runs_every_step: bool,
+    /// Its errors go straight into the picture, so its weights keep at least 8 bits.
+    pub is_sensitive: bool,
 }
 
 impl Traits {
@@ -72,6 +74,8 @@ pub struct Instance {
     pub picture: Option<(u32, u32)>,
     /// Whether it is a batch of two, which gives both predictions that guidance takes.
     pub is_guided: bool,
+    /// Tells it from other instances of the same size and batch. It is empty, or letters and digits.
+    pub tag: String,
     /// The values of the inputs that are the same in every picture.
     pub presets: BTreeMap<String, Vec<f32>>,
 }
@@ -115,7 +119,7 @@ impl Stage {
 impl Instance {
     /// An instance without guidance or presets.
     pub fn new(graph: Graph, picture: Option<(u32, u32)>) -> Self {
-        Self { graph, picture, is_guided: false, presets: BTreeMap::new() }
+        Self { graph, picture, is_guided: false, tag: String::new(), presets: BTreeMap::new() }
     }
 
     /// What tells its files from those of the stage's other instances: `-512x512-guided`.
@@ -126,6 +130,9 @@ impl Instance {
         }
         if self.is_guided {
             suffix += "-guided";
+        }
+        if !self.tag.is_empty() {
+            suffix += &format!("-{}", self.tag);
         }
         suffix
     }

@@ -37,9 +37,18 @@ pub(crate) fn element_type(graph: &Graph, node: &Node, shape: &[usize]) -> Resul
         if matrix == Some(position) {
             require!(graph.weight(operand).is_some(), "its matrix must be a weight");
             require!(!is_integer || dtype(operand) == DType::I8, "its matrix must be i8");
+            // Kernels pad each tap's channels to fours, and blocks run on from one tap to the next.
+            if let (DType::Blocks(_), Some(_), &[_, down, across, channels]) =
+                (dtype(operand), node.op.window(), graph.shape(operand))
+            {
+                require!(
+                    down * across == 1 || channels.is_multiple_of(4),
+                    "a convolution's matrix in blocks must take a multiple of 4 channels"
+                );
+            }
         } else if is_integer && position < node.sources().len() {
             require!(is_bytes(graph, operand), "operand {} must come from `quantize`", position + 1);
-        } else if matches!(node.op, Op::Gather { .. }) && position == 1 {
+        } else if matches!(node.op, Op::Gather { .. } | Op::Lookup) && position == 1 {
             require!(
                 dtype(operand) == DType::F32 || width(graph, operand).is_multiple_of(4),
                 "an {} table's width must be a multiple of 4",

@@ -88,12 +88,34 @@ fn op_shape(graph: &Graph, node: &Node) -> Shape {
             contract(x, &[o, 1, 1, i], Window::default())
         }
         (&Op::GroupNorm { groups, eps }, [x, scale, shift]) => normalize(x, 1, groups, eps, &[scale, shift]),
-        (&Op::LayerNorm { eps }, [x, scale, shift]) => normalize(x, x.len() - 1, 1, eps, &[scale, shift]),
-        (&Op::Gather { first }, [ids, table]) => {
-            let &[rows, width] = *table else { return Err("its table must have 2 axes".into()) };
-            require!(first.saturating_add(rows) <= MAX_INDEX, "its ids must stay below {MAX_INDEX}");
-            Ok([ids, &[width][..]].concat())
+        (&Op::RowNorm { eps, .. }, [x, affine @ ..]) if affine.len() <= 2 => {
+            normalize(x, x.len() - 1, 1, eps, affine)
         }
+        (Op::Lookup, [ids, table]) => {
+            let is_input = matches!(graph[node.args[0]].op, Op::Input { optional: false, .. });
+            require!(
+                is_input && graph.weight(node.args[1]).is_some(),
+                "its ids must be an input that is not optional, and its table a weight"
+            );
+            gather(ids, table, 0)
+        }
+        (&Op::Iota { ref shape, axis, start }, []) => {
+            let extent = *shape.get(axis).ok_or_else(|| format!("{} has no axis {axis}", List(shape)))?;
+            require!(start.saturating_add(extent) <= MAX_INDEX, "its numbers must stay below {MAX_INDEX}");
+            Ok(shape.clone())
+        }
+        (Op::Rotations { widths, theta }, [positions]) => rotations(positions, widths, *theta),
+        (&Op::Rope { eps, .. }, [x, rotations, scale @ ..]) if scale.len() <= usize::from(eps.is_some()) => {
+            let width = x[x.len() - 1];
+            require!(
+                width.is_multiple_of(2) && rotations.last() == Some(&width) && broadcast(x, rotations)? == *x,
+                "its rotations {} must broadcast to {}, and have the same even width",
+                List(rotations),
+                List(x)
+            );
+            normalize(x, x.len() - 1, 1, eps.unwrap_or(1.0), scale)
+        }
+        (&Op::Gather { first }, [ids, table]) => gather(ids, table, first),
         (Op::ArgMax, [x]) => {
             require!(x[x.len() - 1] <= MAX_INDEX, "its rows must have at most {MAX_INDEX} elements");
             Ok([&x[..x.len() - 1], &[1]].concat())
@@ -133,27 +155,20 @@ fn op_shape(graph: &Graph, node: &Node) -> Shape {
             );
             Ok(x)
         }
-        (
-            &(Op::Attention { heads, scale, .. } | Op::PartialAttention { heads, scale }),
-            [q, k, v, count @ ..],
-        ) => {
-            require!(
-                count.is_empty() || matches!((&node.op, count), (Op::Attention { causal: false, .. }, [[1]])),
-                "a count of keys must be [1], and goes with neither causal nor partial attention"
-            );
-            let (&[n, t, c], &[key_n, _, key_c]) = (*q, *k) else {
-                return Err("its operands must be [batch,tokens,channels]".into());
-            };
-            require!(
-                (n, c) == (key_n, key_c) && k == v,
-                "q {}, k {} and v {} do not match",
-                List(q),
-                List(k),
-                List(v)
-            );
-            require!(heads > 0 && c.is_multiple_of(heads), "{c} channels are not {heads} equal heads");
-            require!(scale.is_finite() && scale > 0.0, "its scale must be positive");
-            Ok(vec![n, t, if matches!(node.op, Op::Attention { .. }) { c } else { c + 4 * heads }])
+        (&Op::Attention { heads, scale, has_bias, .. }, [q, k, v, rest @ ..]) => {
+            let shape = attention([q, k, v], heads, scale)?;
+            let (bias, count) = rest.split_at_checked(has_bias.into()).ok_or("it lacks its bias")?;
+            require!(matches!(count, [] | [[1]]), "a count of keys must be [1]; a bias is written `bias=`");
+            let scores = [q[0], heads, q[1], k[1]];
+            if let [bias] = bias {
+                require!(broadcast(&scores, bias)? == scores, "its bias must broadcast to {}", List(&scores));
+            }
+            Ok(shape)
+        }
+        (&Op::PartialAttention { heads, scale }, [q, k, v]) => {
+            let mut shape = attention([q, k, v], heads, scale)?;
+            shape[2] += 4 * heads;
+            Ok(shape)
         }
         (&Op::TimestepEmbedding { width, shift, .. }, [t]) => {
             require!(t.len() == 1, "its input must have 1 axis, not {}", List(t));
@@ -185,7 +200,7 @@ fn op_shape(graph: &Graph, node: &Node) -> Shape {
 /// Indices are held as f32, which has every whole number up to this.
 const MAX_INDEX: usize = 1 << 24;
 
-/// The embedding's frequencies are a table in its kernel's text.
+/// The frequencies of an embedding or of rotations are a table in the kernel's text.
 const MAX_EMBEDDING: usize = 4094;
 
 fn element_count(shape: &[usize]) -> usize {
@@ -205,6 +220,40 @@ fn per_channel(vectors: &[&[usize]], channels: usize) -> Result<(), String> {
         require!(*vector == [channels], "expected a vector [{channels}], found {}", List(vector));
     }
     Ok(())
+}
+
+fn gather(ids: &[usize], table: &[usize], first: usize) -> Shape {
+    let &[rows, width] = table else { return Err("its table must have 2 axes".into()) };
+    require!(first.saturating_add(rows) <= MAX_INDEX, "its ids must stay below {MAX_INDEX}");
+    Ok([ids, &[width]].concat())
+}
+
+fn rotations(positions: &[usize], widths: &[usize], theta: f32) -> Shape {
+    let last = positions.len() - 1;
+    let width = widths.iter().fold(0, |total: usize, &width| total.saturating_add(width));
+    require!(positions[last] == widths.len(), "it needs a width for each of {} axes", positions[last]);
+    require!(
+        width <= MAX_EMBEDDING && widths.iter().all(|width| width.is_multiple_of(2)),
+        "its widths must be even, and at most {MAX_EMBEDDING} together"
+    );
+    require!(theta.is_finite() && theta >= 1.0, "its theta must be at least 1");
+    Ok([&positions[..last], &[width]].concat())
+}
+
+fn attention([q, k, v]: [&[usize]; 3], heads: usize, scale: f32) -> Shape {
+    let (&[n, _, c], &[key_n, _, key_c]) = (q, k) else {
+        return Err("its operands must be [batch,tokens,channels]".into());
+    };
+    require!(heads > 0 && c.is_multiple_of(heads), "{c} channels are not {heads} equal heads");
+    require!(
+        n == key_n && k == v && c.is_multiple_of(key_c) && key_c.is_multiple_of(c / heads),
+        "q {}, k {} and v {} do not match",
+        List(q),
+        List(k),
+        List(v)
+    );
+    require!(scale.is_finite() && scale > 0.0, "its scale must be positive");
+    Ok(q.to_vec())
 }
 
 fn contract(x: &[usize], weight: &[usize], window: Window) -> Shape {

@@ -3,11 +3,14 @@
 //! This crate is a part of the compiler, and its Rust API changes with it. The text form
 //! ([`parse()`] and [`print()`]) is the stable way in.
 
+mod blocks;
 mod elements;
 mod graph;
 mod infer;
 mod interpret;
 mod op;
+mod roles;
+mod rows;
 mod seeded;
 mod tensor;
 #[cfg(feature = "testing")]
@@ -17,10 +20,12 @@ mod types;
 mod verify;
 mod weight;
 
+pub use blocks::{BlockFormat, Fields, Structure};
 pub use graph::{Graph, LENGTH_SUFFIX, Node, Step, Value};
 pub use infer::TypeError;
-pub use interpret::{InterpretError, interpret, timestep_frequencies};
-pub use op::{Op, Pointwise, Window};
+pub use interpret::{InterpretError, interpret, rotation_frequencies, timestep_frequencies};
+pub use op::{Op, Pairing, Pointwise, Window};
+pub use roles::Role;
 pub use seeded::SeededWeights;
 pub use tensor::Tensor;
 pub use text::{ParseError, is_text_form, parse, print};

@@ -22,11 +22,17 @@ pub enum Op {
     Linear,
     /// `x [N,C,..]`, `scale [C]`, `shift [C]`.
     GroupNorm { groups: usize, eps: f32 },
-    /// `x [..,C]`, `scale [C]`, `shift [C]`.
-    LayerNorm { eps: f32 },
+    /// `x [..,C]`, optionally `scale [C]`, and then optionally `shift [C]`. Each row is divided by its root mean
+    /// square, which is an RMS norm. If it is `centred` first, that is a layer norm.
+    RowNorm { centred: bool, eps: f32 },
     /// `ids [..]` and `table [V,C]` to `[..,C]`: for each id, row `id − first`, or zeros if the
     /// table has no such row.
     Gather { first: usize },
+    /// As `Gather` from the first row, where `ids` is an input and `table` is a weight. The runtime fetches only the
+    /// rows that the ids name, so the table is never on the device.
+    Lookup,
+    /// Each element's index along an axis, plus `start`.
+    Iota { shape: Vec<usize>, axis: usize, start: usize },
     /// `x [..,T]` to `[..,1]`: where each row's largest element first occurs.
     ArgMax,
     /// `x [..,C]` to `[2,C]`: each channel's largest magnitude, and its mean square.
@@ -50,16 +56,23 @@ pub enum Op {
     /// Sources as for `Normalize`, then the result of `MergeMoments`.
     ApplyNorm,
 
-    /// `q [N,T,C]`, `k [N,S,C]`, `v [N,S,C]`: softmax(scale · q·kᵀ)·v for each of `heads` equal
-    /// ranges of channels. With a fourth operand `[1]`, only that many of the keys count, from 1 to
-    /// S. In `causal` attention, query i sees keys 0 to i.
-    Attention { heads: usize, scale: f32, causal: bool },
+    /// `q [N,T,C]`, `k [N,S,K]`, `v [N,S,K]`: softmax(scale · q·kᵀ + bias)·v for each of `heads` equal
+    /// ranges of channels. If K is less than C, each of its heads serves several consecutive heads of q.
+    /// With `has_bias`, the next operand broadcasts to `[N,heads,T,S]`. With a last operand `[1]`, only that
+    /// many of the keys count, from 1 to S. In `causal` attention, query i sees no key after i.
+    Attention { heads: usize, scale: f32, causal: bool, has_bias: bool },
     /// Attention over some of the keys, to `[N,T,C+4·heads]`. After the result comes, four times for
     /// each head, the logarithm of its softmax's denominator, by which such parts are weighed.
     PartialAttention { heads: usize, scale: f32 },
     /// `t [N]` to `[N,width]`: the sines, then the cosines (the other way round with
     /// `cos_first`), of t · 10000^(−i / (width/2 − shift)). An odd width ends with a zero.
     TimestepEmbedding { width: usize, cos_first: bool, shift: f32 },
+    /// `positions [..,A]` to `[..,D]`: the cosine and the sine of each pair's angle, side by side. Axis a has
+    /// `widths[a]` channels, whose pair i turns by position · theta^(−2i / width).
+    Rotations { widths: Vec<usize>, theta: f32 },
+    /// `x [..,D]`, and `rotations` that broadcast to it: turns each pair of channels. With `eps`, an RMS norm comes
+    /// first, which may have a `scale [D]`.
+    Rope { pairing: Pairing, eps: Option<f32> },
     /// Operands of equal rank, whose axes of extent 1 broadcast.
     Pointwise(Pointwise),
 
@@ -86,7 +99,12 @@ impl Op {
             Self::Conv2d { .. } => "conv2d",
             Self::Linear => "linear",
             Self::GroupNorm { .. } => "group_norm",
-            Self::LayerNorm { .. } => "layer_norm",
+            Self::RowNorm { centred: true, .. } => "layer_norm",
+            Self::RowNorm { centred: false, .. } => "rms_norm",
+            Self::Lookup => "lookup",
+            Self::Iota { .. } => "iota",
+            Self::Rotations { .. } => "rotations",
+            Self::Rope { .. } => "rope",
             Self::Gather { .. } => "gather",
             Self::ArgMax => "argmax",
             Self::Magnitudes => "magnitudes",
@@ -112,8 +130,14 @@ impl Op {
     /// Whether the operation's kernel can apply pointwise steps to its result before storing it.
     pub fn takes_epilogue(&self) -> bool {
         self.window().is_some()
-            || matches!(self, Self::Gather { .. } | Self::Attention { .. } | Self::Pointwise(_))
-            || matches!(self, Self::Normalize { .. } | Self::ApplyNorm | Self::LayerNorm { .. })
+            || matches!(
+                self,
+                Self::Gather { .. } | Self::Lookup | Self::Attention { .. } | Self::Pointwise(_)
+            )
+            || matches!(
+                self,
+                Self::Normalize { .. } | Self::ApplyNorm | Self::RowNorm { .. } | Self::Rope { .. }
+            )
     }
 
     /// A contraction's window. Its last operand is then its matrix.
@@ -125,6 +149,15 @@ impl Op {
     }
 }
 
+/// Which two of a row's D channels are pair i.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// 2i and 2i + 1, as in the image transformers.
+    Adjacent,
+    /// i and i + D/2, as in the language models.
+    Halves,
+}
+
 /// A function of corresponding elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pointwise {
@@ -132,6 +165,20 @@ pub enum Pointwise {
     Add,
     /// `a · b`
     Mul,
+    /// `a − b`
+    Sub,
+    /// `b − a`
+    SubFrom,
+    /// `a / b`
+    Div,
+    /// `b / a`
+    DivInto,
+    /// `tanh(a)`
+    Tanh,
+    /// `1 / (1 + exp(−a))`
+    Sigmoid,
+    /// `a · (1 + tanh(√(2/π) · (a + 0.044715 · a³))) / 2`
+    GeluTanh,
     /// `a / (1 + exp(−a))`
     Silu,
     /// `a · (1 + erf(a / √2)) / 2`
@@ -152,9 +199,16 @@ pub enum Pointwise {
 
 impl Pointwise {
     /// Every function.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 17] = [
         Self::Add,
         Self::Mul,
+        Self::Sub,
+        Self::SubFrom,
+        Self::Div,
+        Self::DivInto,
+        Self::Tanh,
+        Self::Sigmoid,
+        Self::GeluTanh,
         Self::Silu,
         Self::Gelu,
         Self::QuickGelu,
@@ -170,6 +224,13 @@ impl Pointwise {
         match self {
             Self::Add => "add",
             Self::Mul => "mul",
+            Self::Sub => "sub",
+            Self::SubFrom => "sub_from",
+            Self::Div => "div",
+            Self::DivInto => "div_into",
+            Self::Tanh => "tanh",
+            Self::Sigmoid => "sigmoid",
+            Self::GeluTanh => "gelu_tanh",
             Self::Silu => "silu",
             Self::Gelu => "gelu",
             Self::QuickGelu => "quick_gelu",
@@ -181,10 +242,20 @@ impl Pointwise {
         }
     }
 
-    /// Whether the function takes a second operand. Those that do are all commutative, which
-    /// lets `fuse` attach them to either operand.
+    /// Whether the function takes a second operand.
     pub fn is_binary(self) -> bool {
-        matches!(self, Self::Add | Self::Mul | Self::Min | Self::Max)
+        self.reversed() != self || matches!(self, Self::Add | Self::Mul | Self::Min | Self::Max)
+    }
+
+    /// The function that gives the same result with its operands swapped. It lets `fuse` attach a function to either.
+    pub fn reversed(self) -> Self {
+        match self {
+            Self::Sub => Self::SubFrom,
+            Self::SubFrom => Self::Sub,
+            Self::Div => Self::DivInto,
+            Self::DivInto => Self::Div,
+            other => other,
+        }
     }
 }
 

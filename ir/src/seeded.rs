@@ -1,5 +1,7 @@
 //! Seeded values, which stand in for weights in tests and benchmarks.
 
+use std::ops::Range;
+
 use crate::{WeightError, Weights};
 
 /// Weights from a formula of a seed, the tensor's name and the element's index.
@@ -13,6 +15,10 @@ pub struct SeededWeights(pub u64);
 impl SeededWeights {
     /// Values in [−1, 1): SplitMix64, started from the seed and the name's FNV-1a hash.
     pub fn uniform(self, name: &str, count: usize) -> impl Iterator<Item = f32> + use<> {
+        self.uniform_at(name, 0..count)
+    }
+
+    fn uniform_at(self, name: &str, indices: Range<usize>) -> impl Iterator<Item = f32> + use<> {
         const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
         let mix = |z: u64| {
             let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -23,7 +29,7 @@ impl SeededWeights {
             (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
         });
         let start = hash ^ mix(self.0);
-        (0..count).map(move |index| {
+        indices.map(move |index| {
             let bits = mix(start.wrapping_add(GOLDEN.wrapping_mul(index as u64 + 1)));
             (bits >> 40) as i32 as f32 / (1 << 23) as f32 - 1.0
         })
@@ -32,12 +38,19 @@ impl SeededWeights {
 
 impl Weights for SeededWeights {
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
-        let count: usize = shape.iter().product();
-        let around = |centre: f32, spread: f32| self.uniform(name, count).map(move |u| centre + spread * u);
+        self.read_rows(name, shape, 0..shape[0])
+    }
+
+    fn read_rows(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Result<Vec<f32>, WeightError> {
+        let row_length: usize = shape[1..].iter().product();
+        let indices = rows.start * row_length..rows.end * row_length;
+        let around = |centre: f32, spread: f32| {
+            self.uniform_at(name, indices.clone()).map(move |u| centre + spread * u)
+        };
         let values = match shape {
             [_] if name.ends_with("weight") || name.ends_with("running_var") => around(1.0, 0.25),
             [_] => around(0.0, 0.125),
-            _ => around(0.0, (3.0 / (count / shape[0]) as f64).sqrt() as f32),
+            _ => around(0.0, (3.0 / row_length as f64).sqrt() as f32),
         };
         Ok(values.collect())
     }

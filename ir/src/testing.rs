@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Graph, Node, Op, Pointwise, SeededWeights, Tensor, Value, Weight};
+use crate::{Graph, Node, Op, Pairing, Pointwise, SeededWeights, Tensor, Value, Weight};
 
 /// Values in [−1, 1) for each of a graph's inputs.
 pub fn seeded_inputs(graph: &Graph) -> BTreeMap<String, Tensor> {
@@ -88,7 +88,7 @@ impl Maker {
             (0..rank).map(|i| if i >= 2 { amount } else { rest }).collect::<Vec<_>>()
         };
 
-        match self.between(0, 15) {
+        match self.between(0, 18) {
             0..=2 => {
                 let side = self.between(1, 3);
                 let op = Op::Conv2d {
@@ -107,7 +107,7 @@ impl Maker {
             }
             5 if width > 6 => {
                 let args = [x, self.weight(&[last])?, self.weight(&[last])?];
-                self.add(Op::LayerNorm { eps: 0.1 }, &args)
+                self.add(Op::RowNorm { centred: true, eps: 0.1 }, &args)
             }
             5 => self.add(
                 Op::Pointwise([Pointwise::Silu, Pointwise::Gelu, Pointwise::QuickGelu][width % 3]),
@@ -168,13 +168,57 @@ impl Maker {
                 let tokens = self.add(Op::Transpose { perm: vec![0, 2, 1] }, &[flat])?;
                 let mut project = || self.layer(Op::Linear, tokens, &[2 * width, shape[1]]);
                 let qkv = [project()?, project()?, project()?];
-                let mixed = self.add(Op::Attention { heads: 2, scale: 0.5, causal: width > 6 }, &qkv)?;
+                let mixed = self
+                    .add(Op::Attention { heads: 2, scale: 0.5, causal: width > 6, has_bias: false }, &qkv)?;
                 let mixed = self.layer(Op::Linear, mixed, &[shape[1], 2 * width])?;
                 let planes = self.add(Op::Transpose { perm: vec![0, 2, 1] }, &[mixed])?;
                 let picture = self.add(Op::Reshape { shape }, &[planes])?;
                 self.add(Op::Pointwise(Pointwise::Add), &[picture, x])
             }
+            16 => {
+                let function = [Pointwise::Tanh, Pointwise::Sigmoid, Pointwise::GeluTanh][width % 3];
+                let y = self.add(Op::Pointwise(function), &[x])?;
+                let other = self.weight(&vec![1; rank])?;
+                let y = self
+                    .add(Op::Pointwise(Pointwise::Sub), &if width > 4 { [y, other] } else { [other, y] })?;
+                // An exponential is a divisor that stays away from zero.
+                let divisor = self.add(Op::Pointwise(Pointwise::Exp), &[y])?;
+                self.add(Op::Pointwise(Pointwise::Div), &[x, divisor])
+            }
+            17 => {
+                let args = [x, self.weight(&[last])?];
+                let count = self.between(1, 2);
+                self.add(Op::RowNorm { centred: width > 6, eps: 0.1 }, &args[..count])
+            }
+            18 if is_small && rank > 1 => {
+                let rows = shape[1..rank - 1].iter().product();
+                let tokens = self.add(Op::Reshape { shape: vec![shape[0], rows, last] }, &[x])?;
+                self.rotary_attention(tokens, 2 * width.div_ceil(2))
+            }
             _ => None,
         }
+    }
+
+    /// Attention of four heads that share two heads of keys, with normalised and rotated queries, and perhaps a bias.
+    fn rotary_attention(&mut self, x: Value, width: usize) -> Option<Value> {
+        let &[batch, tokens, channels] = self.graph.shape(x) else { return None };
+        let positions = self.add(Op::Iota { shape: vec![1, tokens, 1, 1], axis: 1, start: 3 }, &[])?;
+        let rotations = self.add(Op::Rotations { widths: vec![width], theta: 10.0 }, &[positions])?;
+        let queries = self.layer(Op::Linear, x, &[4 * width, channels])?;
+        let queries = self.add(Op::Reshape { shape: vec![batch, tokens, 4, width] }, &[queries])?;
+        let scale = self.weight(&[width])?;
+        let queries = self.add(Op::RowNorm { centred: false, eps: 0.1 }, &[queries, scale])?;
+        let pairing = [Pairing::Adjacent, Pairing::Halves][self.between(0, 1)];
+        let queries = self.add(Op::Rope { pairing, eps: None }, &[queries, rotations])?;
+        let mut args = vec![self.add(Op::Reshape { shape: vec![batch, tokens, 4 * width] }, &[queries])?];
+        for _ in 0..2 {
+            args.push(self.layer(Op::Linear, x, &[2 * width, channels])?);
+        }
+        let has_bias = self.between(0, 1) == 1;
+        if has_bias {
+            args.push(self.weight(&[1, 4, tokens, tokens])?);
+        }
+        let causal = self.between(0, 2) == 0;
+        self.add(Op::Attention { heads: 4, scale: 0.5, causal, has_bias }, &args)
     }
 }

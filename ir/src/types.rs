@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::BlockFormat;
+
 /// The most axes that a value may have.
 pub const MAX_RANK: usize = 6;
 
@@ -18,26 +20,30 @@ pub enum DType {
     F16,
     /// A signed byte: a quantised matrix, or the result of `quantize`.
     I8,
+    /// Each row of a matrix or a table in blocks.
+    Blocks(BlockFormat),
 }
 
 impl DType {
-    /// The size of one element.
-    pub fn bytes(self) -> usize {
+    /// The size of a row of so many elements.
+    pub fn bytes(self, elements: usize) -> usize {
         match self {
-            Self::F32 => 4,
-            Self::F16 => 2,
-            Self::I8 => 1,
+            Self::F32 => 4 * elements,
+            Self::F16 => 2 * elements,
+            Self::I8 => elements,
+            Self::Blocks(format) => format.row_bytes(elements),
         }
     }
 }
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::I8 => "i8",
-        })
+        match self {
+            Self::F32 => f.write_str("f32"),
+            Self::F16 => f.write_str("f16"),
+            Self::I8 => f.write_str("i8"),
+            Self::Blocks(format) => format.fmt(f),
+        }
     }
 }
 

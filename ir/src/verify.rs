@@ -7,7 +7,8 @@
 //! 3. it has an output, and every output is f32;
 //! 4. a hoisted node reads only weights, fixed inputs and other hoisted nodes;
 //! 5. no node but a concatenation, which copies one operand at a time, has more than [`MAX_OPERANDS`] operands;
-//! 6. every mention of a source tensor gives it the same shape.
+//! 6. every mention of a source tensor gives it the same shape;
+//! 7. an input is the ids of at most one `lookup`, and is then never given short.
 
 use std::collections::{HashMap, HashSet};
 
@@ -29,6 +30,7 @@ pub fn verify(graph: &Graph) -> Result<(), VerifyError> {
     check_interface(graph)
         .and_then(|()| graph.values().try_for_each(|value| check_node(graph, value)))
         .and_then(|()| check_sources(graph))
+        .and_then(|()| check_lookups(graph))
         .map_err(|problem| VerifyError { stage: graph.stage().to_owned(), problem })
 }
 
@@ -72,6 +74,20 @@ fn check_node(graph: &Graph, value: Value) -> Result<(), String> {
         if let Some(operand) = node.operands().find(|&operand| !graph.is_invariant(operand)) {
             let operand = &graph[operand].label;
             return Err(format!("`{label}` is hoisted, but reads `{operand}`, which changes at every step"));
+        }
+    }
+    Ok(())
+}
+
+fn check_lookups(graph: &Graph) -> Result<(), String> {
+    let mut seen = HashSet::new();
+    for value in graph.values().filter(|&value| graph[value].op == Op::Lookup) {
+        let ids = graph[value].args[0];
+        if !seen.insert(ids) || graph.length_of(ids).is_some() {
+            let label = &graph[value].label;
+            return Err(format!(
+                "the ids of `{label}` may be given short, or have another lookup; use `gather`"
+            ));
         }
     }
     Ok(())

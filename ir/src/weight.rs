@@ -3,10 +3,12 @@
 //! Passes rewrite expressions and never see a value. Only [`Weight::evaluate`] reads bytes, so a
 //! model without weights goes through every pass, and memory holds one weight at a time.
 
+use std::ops::Range;
+
 use half::f16;
 
 use crate::infer::{self, Shape};
-use crate::{DType, Tensor};
+use crate::{BlockFormat, DType, Tensor};
 
 /// Why a tensor's values could not be had, in words for the user.
 #[derive(Debug, thiserror::Error)]
@@ -30,7 +32,23 @@ pub trait Weights {
     /// The named tensor's elements in row-major order: exactly as many as `shape` holds.
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError>;
 
-    /// A bound on the magnitudes of those elements.
+    /// A range of the tensor's first axis. A source that can read just that should.
+    fn read_rows(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Result<Vec<f32>, WeightError> {
+        let whole = Tensor { shape: shape.to_vec(), data: self.read(name, shape)? };
+        Ok(if rows.len() == shape[0] { whole.data } else { whole.slice(0, rows.start, rows.len()).data })
+    }
+
+    /// The format of the tensor, if each of its rows is stored as whole blocks.
+    fn block_format(&self, _name: &str, _shape: &[usize]) -> Option<BlockFormat> {
+        None
+    }
+
+    /// The blocks of a range of rows, for a tensor that has a [format](Self::block_format).
+    fn read_blocks(&self, name: &str, _shape: &[usize], _rows: Range<usize>) -> Result<Vec<u8>, WeightError> {
+        Err(WeightError::new(format!("{name:?} is not stored in blocks")))
+    }
+
+    /// A bound on the magnitudes of the tensor's elements.
     fn largest(&self, name: &str, shape: &[usize]) -> Result<f32, WeightError> {
         Ok(self.read(name, shape)?.iter().fold(0.0, |max, x| x.abs().max(max)))
     }
@@ -54,7 +72,8 @@ pub enum Weight {
     Slice { inner: Box<Weight>, axis: usize, start: usize, len: usize },
     /// The parts joined along an axis.
     Concat(Vec<Weight>, usize),
-    /// The elements stored as a type. For f16 they are rounded; for i8 they must fit as they are.
+    /// The elements stored as a type. For f16 they are rounded; for i8 they must fit as they are. For blocks, see
+    /// [`Self::blocks`].
     Cast(Box<Weight>, DType),
     /// Of operands of equal rank, whose axes of extent 1 broadcast.
     Sum(Box<[Weight; 2]>),
@@ -123,9 +142,28 @@ impl Weight {
     pub(crate) fn dtype(&self) -> DType {
         match self {
             Self::Cast(_, dtype) => *dtype,
-            Self::Permute(inner, _) | Self::Reshape(inner, _) | Self::Slice { inner, .. } => inner.dtype(),
+            Self::Permute(inner, _) | Self::Reshape(inner, _) | Self::Slice { inner, .. } => {
+                let keeps_rows = match self {
+                    Self::Slice { axis, .. } => *axis == 0,
+                    Self::Reshape(_, shape) => inner.height() == shape[0],
+                    _ => false,
+                };
+                match inner.dtype() {
+                    // What is left of the blocks is their values.
+                    DType::Blocks(_) if !keeps_rows => DType::F32,
+                    dtype => dtype,
+                }
+            }
             Self::RowBytes(_) => DType::I8,
-            Self::Concat(parts, _) if parts.iter().all(|part| part.dtype() == DType::I8) => DType::I8,
+            Self::Concat(parts, axis) => {
+                let dtypes: Vec<DType> = parts.iter().map(Self::dtype).collect();
+                match dtypes[..] {
+                    [first, ..] if dtypes.iter().any(|&other| other != first) => DType::F32,
+                    [DType::I8, ..] => DType::I8,
+                    [blocks @ DType::Blocks(_), ..] if *axis == 0 => blocks,
+                    _ => DType::F32,
+                }
+            }
             _ => DType::F32,
         }
     }
@@ -186,8 +224,17 @@ impl Weight {
             Self::Fill { value, shape } => Ok(Tensor::from_fn(shape, |_| *value)),
             Self::Permute(inner, perm) => Ok(inner.evaluate(weights)?.transpose(perm)),
             Self::Reshape(inner, shape) => Ok(Tensor { shape: shape.clone(), ..inner.evaluate(weights)? }),
-            &Self::Slice { ref inner, axis, start, len } => {
-                Ok(inner.evaluate(weights)?.slice(axis, start, len))
+            &Self::Slice { ref inner, axis, start, len } => match (&**inner, axis) {
+                (Self::Source { name, shape }, 0) => {
+                    let data = weights.read_rows(name, shape, start..start + len)?;
+                    Ok(Tensor { shape: [&[len], &shape[1..]].concat(), data })
+                }
+                _ => Ok(inner.evaluate(weights)?.slice(axis, start, len)),
+            },
+            &Self::Cast(ref inner, DType::Blocks(format)) => {
+                let shape = self.checked_shape().map_err(WeightError::new)?;
+                let data = format.decode(&inner.blocks(format, weights)?, shape[1..].iter().product());
+                Ok(Tensor { shape, data })
             }
             Self::Scale(inner, factor) => map(inner, &|x| x * factor),
             Self::Cast(inner, DType::F16) => map(inner, &|x| f16::from_f32(x).to_f32()),

@@ -15,7 +15,7 @@ impl Weights for Counting {
 
 #[test]
 fn operations_follow_their_definitions() {
-    let cases: [(&str, &[f32]); 20] = [
+    let cases: [(&str, &[f32]); 34] = [
         (r#"transpose(@"x"[2,3]) perm=[1,0]"#, &[1., 4., 2., 5., 3., 6.]),
         (r#"slice(@"x"[2,3]) axis=1 start=1 len=2"#, &[2., 3., 5., 6.]),
         (r#"concat(@"x"[2,1], @"w"[2,2]) axis=1"#, &[1., 1., 2., 2., 3., 4.]),
@@ -41,6 +41,30 @@ fn operations_follow_their_definitions() {
             &[1.75],
         ),
         (r#"layer_norm(@"x"[2,2], @"g"[2], @"b"[2]) eps=0.75"#, &[0.5, 3., 0.5, 3.]),
+        (r#"layer_norm(@"x"[1,2]) eps=0.75"#, &[-0.5, 0.5]),
+        (r#"rms_norm(@"x"[1,2], @"g"[2]) eps=1.5"#, &[0.5, 2.]),
+        // Heads 0 and 1 share the first values, and heads 2 and 3 the second.
+        (r#"attention(@"q"[1,1,4], @"k"[1,1,2], @"v"[1,1,2]) heads=4 scale=1.0"#, &[1., 1., 2., 2.]),
+        (
+            r#"attention(fill(0, [1,1,1]), @"k"[1,2,1], @"v"[1,2,1], bias=scale(@"b"[1,1,1,2], 1.0986123)) heads=1 scale=1.0"#,
+            &[1.75],
+        ),
+        (
+            r#"attention(fill(0, [1,3,1]), @"k"[1,3,1], @"v"[1,3,1], count=fill(2, [1])) heads=1 scale=1.0 causal=true"#,
+            &[1., 1.5, 1.5],
+        ),
+        (r#"iota() shape=[2,2] axis=0 start=5"#, &[5., 5., 6., 6.]),
+        // The angles are π and π/2.
+        (r#"rotations(fill(3.1415927, [1,1])) widths=[4] theta=4.0"#, &[-1., 0., 0., 1.]),
+        // These rotations are the complex numbers 1 + 2i and 3 + 4i.
+        (r#"rope(@"x"[1,4], @"r"[1,4]) pairing=adjacent"#, &[-3., 4., -7., 24.]),
+        (r#"rope(@"x"[1,4], @"r"[1,4]) pairing=halves"#, &[-5., -10., 5., 20.]),
+        (r#"sub(@"x"[2], fill(3, [1])) |> div(fill(4, [1]))"#, &[-0.5, -0.25]),
+        (r#"sub_from(@"x"[2], fill(3, [1])) |> div_into(fill(4, [1]))"#, &[2., 4.]),
+        (r#"tanh(fill(1.0986123, [1]))"#, &[0.8]),
+        (r#"sigmoid(fill(1.0986123, [1]))"#, &[0.75]),
+        // These are PyTorch's.
+        (r#"gelu_tanh(@"x"[2])"#, &[0.841_192, 1.954_597_7]),
         (r#"gather(@"ids"[3], @"table"[2,2])"#, &[3., 4., 0., 0., 0., 0.]),
         (r#"gather(@"ids"[3], @"table"[2,2]) first=2"#, &[0., 0., 1., 2., 3., 4.]),
         (r#"argmax(concat([@"x"[1,3], @"x"[1,3]], 1))"#, &[2.]),

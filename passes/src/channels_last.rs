@@ -98,7 +98,11 @@ impl Pass<'_> {
             }
             Op::Input { .. }
             | Op::Weight(_)
-            | Op::LayerNorm { .. }
+            | Op::RowNorm { .. }
+            | Op::Lookup
+            | Op::Iota { .. }
+            | Op::Rotations { .. }
+            | Op::Rope { .. }
             | Op::Gather { .. }
             | Op::ArgMax
             | Op::Magnitudes

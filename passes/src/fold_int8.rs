@@ -190,7 +190,7 @@ fn absorb(
             return inner.map(|inner| reshaped(graph, inner, &shape)).transpose();
         }
         // Normalising again and writing bytes moves less than writing floats for another to read.
-        Op::LayerNorm { .. } | Op::Normalize { .. } if ends_in_weights(2) => {
+        Op::RowNorm { .. } | Op::Normalize { .. } if count > 2 && ends_in_weights(2) => {
             for position in count - 2..count {
                 node.args[position] = factor.onto(graph, node.args[position])?;
             }

@@ -3,6 +3,7 @@
 //! Each pass reads a graph and builds another that the interpreter cannot tell from it, up to
 //! rounding. This crate is a part of the compiler, and its Rust API changes with it.
 
+mod blocks;
 mod channels_last;
 mod clean_up;
 mod fold_int8;
@@ -29,7 +30,8 @@ pub struct Options<'a> {
     pub skip: &'a [String],
     /// How to store float matrices.
     pub storage: DType,
-    /// The weights' values, where there are any. A matrix that they show to overflow f16 stays f32.
+    /// The weights' values, where there are any. A matrix that they show to overflow f16 stays f32, and one that
+    /// they have in blocks stays so.
     pub weights: Option<&'a dyn Weights>,
     /// What one dispatch may do.
     pub limits: Limits,
@@ -74,8 +76,15 @@ pub fn optimize(
     if fold_int8::applies(&graph) {
         run(&mut graph, "fold-int8", &fold_int8::fold_int8)?;
     }
-    if options.storage == DType::I8 {
-        run(&mut graph, "round-weights", &round_weights::round_weights)?;
+    if let Some(weights) = options.weights.filter(|&weights| blocks::has_stored_blocks(&graph, weights)) {
+        run(&mut graph, "keep-blocks", &|graph| blocks::keep_blocks(graph, weights))?;
+    }
+    match options.storage {
+        DType::I8 => run(&mut graph, "round-weights", &round_weights::round_weights)?,
+        DType::Blocks(format) => {
+            run(&mut graph, "round-blocks", &|graph| blocks::round_blocks(graph, format))?
+        }
+        DType::F32 | DType::F16 => {}
     }
     // Before `fuse`, which must not attach a step's work to a node that could run once.
     run(&mut graph, "hoist", &hoist::hoist)?;

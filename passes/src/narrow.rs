@@ -7,10 +7,10 @@ use diffc_ir::{DType, Graph, Node, Op, TypeError, Value, Weight, WeightError, We
 const LARGEST_F16: f32 = 65504.0;
 
 /// A node's matrix or table, unless it is narrow already.
-fn wide_matrix<'a>(graph: &'a Graph, node: &Node) -> Option<&'a Weight> {
+pub(crate) fn wide_matrix<'a>(graph: &'a Graph, node: &Node) -> Option<&'a Weight> {
     let &matrix = node.args.last().filter(|&&last| match node.op {
         Op::Contract(_) => true,
-        Op::Gather { .. } => graph.shape(last)[1].is_multiple_of(4),
+        Op::Gather { .. } | Op::Lookup => graph.shape(last)[1].is_multiple_of(4),
         _ => false,
     })?;
     graph.weight(matrix).filter(|_| graph.ty(matrix).dtype == DType::F32)

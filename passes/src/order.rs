@@ -54,7 +54,7 @@ fn peak(graph: &Graph, order: &[Value]) -> usize {
     let (mut freed, mut held, mut most) = (vec![0; order.len() + 1], 0, 0);
     for (time, &value) in order.iter().enumerate() {
         if holder[value.index()] == value && !graph.is_invariant(value) {
-            let bytes = graph.shape(value).iter().product::<usize>() * graph.ty(value).dtype.bytes();
+            let bytes = graph.ty(value).dtype.bytes(graph.shape(value).iter().product());
             held += bytes;
             freed[last_use[value.index()].max(time)] += bytes;
         }

@@ -1,14 +1,22 @@
 //! `round-weights`: stores each float matrix as bytes, with a scale for each row. Activations and
 //! sums stay f32.
 
-use diffc_ir::{DType, Graph, Node, Op, Pointwise, TypeError, Weight};
+use diffc_ir::{BlockFormat, DType, Graph, Node, Op, Pointwise, TypeError, Weight};
+
+use crate::narrow::wide_matrix;
 
 /// A matrix with fewer channels on a side is a network's first or last. It saves next to nothing,
 /// and its error reaches the result undiluted.
-const FEWEST_CHANNELS: usize = 17;
+pub(crate) const FEWEST_CHANNELS: usize = 17;
 
 pub(crate) fn round_weights(old: &Graph) -> Result<Graph, TypeError> {
     old.rewrite(|new, value, mut node| {
+        // A row of a table has no epilogue to be scaled in, so it gets blocks, which hold their own scales.
+        if node.op == Op::Lookup
+            && let Some(table) = wide_matrix(new, &node).cloned()
+        {
+            node.args[1] = new.add_weight(Weight::Cast(table.into(), DType::Blocks(BlockFormat::Q8_0)))?;
+        }
         let Some(matrix) = float_matrix(new, &node).cloned() else { return new.add(node) };
         let mut per_channel = old.shape(value).to_vec();
         per_channel[..old.shape(value).len() - 1].fill(1);

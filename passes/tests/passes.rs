@@ -168,7 +168,7 @@ fn rounded_weights_are_within_half_a_step() {
 /// The largest operand or result of a node, in bytes. A stage's own inputs and outputs stay whole.
 fn largest_binding(graph: &Graph) -> usize {
     let is_edge = |value| graph.inputs().chain(graph.outputs()).any(|(_, edge)| edge == value);
-    let bytes = |value| graph.shape(value).iter().product::<usize>() * graph.ty(value).dtype.bytes();
+    let bytes = |value| graph.ty(value).dtype.bytes(graph.shape(value).iter().product());
     graph.values().filter(|&value| !is_edge(value)).map(bytes).max().unwrap()
 }
 

@@ -227,10 +227,14 @@ impl Executor {
 
     /// Fills a region, before whatever is submitted next.
     pub(crate) fn write(&self, gpu: &Gpu, region: &Region, values: &[f32]) -> Result<(), Error> {
-        if size_of_val(values) as u64 != region.bytes {
+        self.write_bytes(gpu, region, bytemuck::cast_slice(values))
+    }
+
+    pub(crate) fn write_bytes(&self, gpu: &Gpu, region: &Region, bytes: &[u8]) -> Result<(), Error> {
+        if bytes.len() as u64 != region.bytes {
             return Err(self.damaged("gives an input the wrong size"));
         }
-        gpu.write(self.buffer(region)?, region.offset, bytemuck::cast_slice(values));
+        gpu.write(self.buffer(region)?, region.offset, bytes);
         Ok(())
     }
 

@@ -342,6 +342,7 @@ fn encode_prompts(draft: &mut Draft, stages: &[Stage], text: &Text, takes_pooled
         has_pooled |= pools;
         for (control, facts) in prompts {
             let frame = Frame {
+                template: None,
                 before: vec![tokenizer.start],
                 after: vec![tokenizer.end],
                 pad: tokenizer.pad,

@@ -35,6 +35,7 @@ mod residents;
 mod sampling;
 mod stages;
 mod surface;
+mod tables;
 mod tensor;
 mod timing;
 mod tokenizer;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use crate::artifact::Artifact;
 use crate::executor::{Executor, Program};
-use crate::format::{MAX_BUFFER_SIZE, Manifest, Plan, Stage, StageSize, Variant};
+use crate::format::{MAX_BUFFER_SIZE, Manifest, Plan, ROWS_SUFFIX, Stage, StageSize, Variant};
 use crate::gpu::Gpu;
 use crate::inputs::{self, Tensors};
 use crate::progress::Observer;
 use crate::residents::{Resident, Residents};
 use crate::variants::{Chooser, wide_variants};
-use crate::{Error, Failure, Progress, Tensor, pipelines, weights};
+use crate::{Error, Failure, Progress, Tensor, pipelines, tables, weights};
 
 const MIB: u64 = 1 << 20;
 
@@ -348,8 +348,15 @@ impl Stages {
         observer: &mut Observer<'_>,
     ) -> Result<Tensors, Failure> {
         let run = |stages: &mut Self, observer: &mut Observer<'_>| {
+            let manifest = read_once(&mut stages.manifests, &stage.pack, || artifact.manifest(stage))?;
             let (gpu, executor) = stages.executor(artifact, stage, size, observer)?;
             inputs::write(gpu, executor, size, inputs)?;
+            for (port, table) in &manifest.tables {
+                let region = executor.input(&format!("{port}{ROWS_SUFFIX}"))?;
+                let ids = inputs.get(port).map_or(&[][..], Tensor::data);
+                let room = region.bytes.min(gpu.capabilities.limit(MAX_BUFFER_SIZE));
+                executor.write_bytes(gpu, region, &tables::rows(artifact, stage, table, ids, room)?)?;
+            }
             executor.submit(gpu, Program::Setup)?;
             executor.submit(gpu, Program::Step)?;
             read_outputs(gpu, executor, &stage.name, size)

@@ -1,4 +1,4 @@
-//! The `word_bpe` tokenizer, as transformers runs it: added tokens, normalising, words, then merges.
+//! The tokenizers, as transformers runs them: added tokens, normalising, words, then merges.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
@@ -7,7 +7,7 @@ use unicode_normalization::UnicodeNormalization;
 use unicode_properties::{GeneralCategoryGroup, UnicodeGeneralCategory};
 
 use crate::Error;
-use crate::format::recipe::Tokenizer;
+use crate::format::recipe::{Tokenizer, TokenizerKind};
 use crate::format::{AddedToken, SYMBOLS};
 
 const CONTRACTIONS: [&str; 7] = ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"];
@@ -16,6 +16,7 @@ const MARKERS: [&str; 2] = ["<|startoftext|>", "<|endoftext|>"];
 
 /// A tokenizer with its table read.
 pub struct Encoder<'a> {
+    kind: TokenizerKind,
     added: &'a [AddedToken],
     symbols: Vec<u32>,
     /// The rank and the result of each pair's merge.
@@ -30,6 +31,7 @@ impl<'a> Encoder<'a> {
             ids.split_at_checked(SYMBOLS).ok_or_else(|| Error::damaged(&tokenizer.file, "is too short"))?;
         let merges = merges.as_chunks().0.iter().enumerate();
         Ok(Self {
+            kind: tokenizer.kind,
             added: &tokenizer.added,
             symbols: symbols.to_vec(),
             merges: merges.map(|(rank, &[left, right, result])| ([left, right], (rank, result))).collect(),
@@ -40,8 +42,12 @@ impl<'a> Encoder<'a> {
     pub fn encode(&self, text: &str) -> Vec<u32> {
         let mut ids = Vec::new();
         self.around_added(text, false, &mut ids, &|text, ids| {
-            self.around_added(&normalize(text), true, ids, &|text, ids| {
-                words(text).into_iter().for_each(|word| ids.extend(self.merge(word.as_bytes())));
+            self.around_added(&self.normalize(text), true, ids, &|text, ids| {
+                let words = match self.kind {
+                    TokenizerKind::WordBpe => words(text),
+                    TokenizerKind::ByteBpe => spaced_words(text),
+                };
+                words.into_iter().for_each(|word| ids.extend(self.merge(word.as_bytes())));
             });
         });
         ids
@@ -63,7 +69,7 @@ impl<'a> Encoder<'a> {
         let tokens =
             self.added.iter().filter(|token| token.normalized == normalized && !token.text.is_empty());
         let tokens: Vec<(String, &AddedToken)> = tokens
-            .map(|token| (if normalized { normalize(&token.text) } else { token.text.clone() }, token))
+            .map(|token| (if normalized { self.normalize(&token.text) } else { token.text.clone() }, token))
             .collect();
         let is_in_word = |c: char| c.is_ascii_alphanumeric();
         let mut taken = 0;
@@ -81,6 +87,15 @@ impl<'a> Encoder<'a> {
             }
         }
         between(&text[taken..], ids);
+    }
+
+    /// Letters are lowered one at a time, so a final Σ is σ. Whitespace only separates those words, and needs no
+    /// collapsing.
+    fn normalize(&self, text: &str) -> String {
+        match self.kind {
+            TokenizerKind::WordBpe => text.nfc().flat_map(char::to_lowercase).collect(),
+            TokenizerKind::ByteBpe => text.nfc().collect(),
+        }
     }
 
     /// Merges pairs of a word's symbols, lowest rank first and then leftmost.
@@ -106,12 +121,6 @@ impl<'a> Encoder<'a> {
         }
         parts.into_values()
     }
-}
-
-/// Letters are lowered one at a time, so a final Σ is σ. Whitespace only separates words, and
-/// needs no collapsing.
-fn normalize(text: &str) -> String {
-    text.nfc().flat_map(char::to_lowercase).collect()
 }
 
 #[derive(PartialEq)]
@@ -150,4 +159,49 @@ fn words(mut text: &str) -> Vec<&str> {
         text = &text[length..];
     }
     words
+}
+
+/// The words of `byte_bpe`, which together are the whole text.
+fn spaced_words(mut text: &str) -> Vec<&str> {
+    let mut words = Vec::new();
+    while let Some(first) = text.chars().next() {
+        let (word, rest) = text.split_at(contraction(text).unwrap_or_else(|| spaced_word(text, first)));
+        words.push(word);
+        text = rest;
+    }
+    words
+}
+
+/// The length of the contraction that a text starts with, in any case. To Unicode, `ſ` is a case of `s`.
+fn contraction(text: &str) -> Option<usize> {
+    let is_start = |own: &&str| text.get(..own.len()).is_some_and(|start| start.eq_ignore_ascii_case(own));
+    CONTRACTIONS.into_iter().chain(["'ſ"]).find(is_start).map(str::len)
+}
+
+/// The length of the word that a text starts with, where that is no contraction.
+fn spaced_word(text: &str, first: char) -> usize {
+    let is_line_end = |c: char| c == '\r' || c == '\n';
+    let end_of = |start: usize, own: Class| {
+        text[start..].find(|c| class(c) != own).map_or(text.len(), |at| start + at)
+    };
+    let after_first = first.len_utf8();
+    match (class(first), text[after_first..].chars().next().map(class)) {
+        (Class::Number, _) => after_first,
+        (Class::Letter, _) => end_of(0, Class::Letter),
+        // Letters take any one character before them but a line end.
+        (_, Some(Class::Letter)) if !is_line_end(first) => end_of(after_first, Class::Letter),
+        // Other signs take a space before them, and the line ends after them.
+        (own, next) if own == Class::Other || first == ' ' && next == Some(Class::Other) => {
+            text.len() - text[end_of(after_first, Class::Other)..].trim_start_matches(is_line_end).len()
+        }
+        _ => {
+            let spaces = &text[..end_of(0, Class::Space)];
+            match (spaces.rfind(is_line_end), spaces.char_indices().next_back()) {
+                (Some(line_end), _) => line_end + 1,
+                // The last of several spaces is left for the next word.
+                (None, Some((last @ 1.., _))) if spaces.len() < text.len() => last,
+                (None, _) => spaces.len(),
+            }
+        }
+    }
 }

@@ -37,13 +37,12 @@ pub(crate) fn load(
     let mut by_shard = pieces(manifest).map_err(|problem| Error::damaged(&stage.pack, problem))?;
     by_shard.iter_mut().for_each(|pieces| pieces.retain(|piece| wanted.contains(piece.weight)));
     let mut shards = Vec::new();
-    let folder_end = stage.pack.rfind('/').map_or(0, |slash| slash + 1);
     for (shard, pieces) in manifest.shards.iter().zip(&by_shard) {
         let (Some(file), Some(sha256)) = (&shard.file, &shard.sha256) else { return Err(Error::NoWeights) };
         if pieces.is_empty() {
             continue;
         }
-        let name = format!("{}{file}", &stage.pack[..folder_end]);
+        let name = stage.beside_pack(file);
         if let Some(actual) = artifact.files.size(&name)?.filter(|&actual| actual != shard.bytes) {
             let problem = format!("has {actual} bytes instead of {}", shard.bytes);
             return Err(Error::damaged(artifact.files.path(&name), problem));

@@ -80,6 +80,13 @@ export interface Settings extends Control {
   image?: ImageBitmapSource;
   /** White where `image` is to be repainted. It may also be a copy of `image` with that part erased to transparency. */
   mask?: ImageBitmapSource;
+  /**
+   * A picture to edit or draw on, or several, up to {@link Info.references}. Each is scaled and cropped to the nearest
+   * shape among the model's sizes. Unless a `size` is set, the first one gives it.
+   */
+  reference?: ImageBitmapSource | ImageBitmapSource[];
+  /** The same as `reference`. */
+  references?: ImageBitmapSource[];
   /** The share of the steps that an edit takes. Default: 0.8, or 1 with a mask. */
   strength?: number;
   onStep?: (step: Step) => void;
@@ -124,6 +131,8 @@ export interface Info {
   negative?: string;
   /** The default, for a model that can weigh a prompt's words. */
   promptSyntax?: PromptSyntax;
+  /** How many pictures it takes as a `reference`. */
+  references: number;
   /** Whether it takes an `image` and a `mask`, and whether it must have both. */
   edits: boolean;
   needsMask: boolean;

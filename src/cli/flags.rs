@@ -13,7 +13,7 @@ use crate::{
     Spacing, Target, Weights,
 };
 
-pub(super) const MODEL_HELP: &str = "A checkpoint, a diffusers folder, a model or a file on Hugging Face, a listing, a pack manifest, a description, or a graph in the IR's text form";
+pub(super) const MODEL_HELP: &str = "A checkpoint, a GGUF, a diffusers folder, a model or a file on Hugging Face, a listing, a pack manifest, a description, or a graph in the IR's text form";
 
 /// `generate` paints with these, and `compile` makes them an artifact's defaults.
 #[derive(Args)]
@@ -30,7 +30,7 @@ pub(super) struct SettingFlags {
     #[arg(long, value_name = "NAME")]
     pub(super) prompt_syntax: Option<PromptSyntax>,
 
-    /// How many denoising steps to take [default: 20; for an LCM pipeline, 4]
+    /// How many denoising steps to take [default: 20; for an LCM pipeline and a distilled klein, 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub(super) steps: Option<u32>,
 
@@ -69,7 +69,7 @@ impl SettingFlags {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Compile options")]
 pub(super) struct CompileFlags {
-    /// The values for a listing, description or graph: safetensors, PyTorch, .npz, IRPA, a pack manifest or a diffusers folder
+    /// The values for a listing, description or graph: safetensors, GGUF, PyTorch, .npz, IRPA, a pack manifest or a diffusers folder
     #[arg(long, value_name = "PATH")]
     pub(super) weights: Option<PathBuf>,
 
@@ -113,6 +113,10 @@ pub(super) struct CompileFlags {
     #[arg(long = "text-encoder-2", value_name = "PATH")]
     pub(super) text_encoder_2: Option<PathBuf>,
 
+    /// A tokenizer's file, folder or name on Hugging Face, for a text encoder that comes without one; may repeat
+    #[arg(long = "tokenizer", value_name = "PATH")]
+    pub(super) tokenizers: Vec<PathBuf>,
+
     /// A LoRA, DoRA, LoHa or LoKr to merge into the weights, at a weight of 1 unless one is given; may repeat
     #[arg(long = "lora", value_name = "FILE[:WEIGHT]", value_parser = OsStringValueParser::new().map(with_weight))]
     pub(super) loras: Vec<Lora>,
@@ -133,9 +137,13 @@ pub(super) struct CompileFlags {
     #[arg(long, conflicts_with = "ema")]
     pub(super) no_ema: bool,
 
-    /// The longest prompt, in tokens [default: 225]
+    /// The longest prompt, in tokens [default: 225; for FLUX.2, 512]
     #[arg(long, value_name = "N")]
     pub(super) max_tokens: Option<u32>,
+
+    /// How many reference pictures the artifact takes, at its own sizes [default: 0]
+    #[arg(long, value_name = "N")]
+    max_references: Option<u32>,
 
     /// The most that any file of the artifact may take, for a host that has a limit [default: 64 for shards]
     #[arg(long, value_name = "MiB")]
@@ -193,12 +201,15 @@ impl CompileFlags {
             vae: self.vae.clone(),
             text_encoder: self.text_encoder.clone(),
             text_encoder_2: self.text_encoder_2.clone(),
+            tokenizers: self.tokenizers.clone(),
             loras: self.loras.clone(),
             embeddings: self.embeddings.clone(),
             clip_skip: self.clip_skip,
             defaults: Defaults::default(),
             ema: (self.ema || self.no_ema).then_some(self.ema),
             max_tokens: self.max_tokens,
+            max_references: self.max_references,
+            reference_sizes: Vec::new(),
             shard_size: self.shard_size,
             signed_bytes: self.int8_bytes,
             timestep_divisor: self.timestep_divisor,
@@ -231,6 +242,8 @@ impl CompileFlags {
             ("--vae", self.vae.is_some()),
             ("--text-encoder", self.text_encoder.is_some()),
             ("--text-encoder-2", self.text_encoder_2.is_some()),
+            ("--tokenizer", !self.tokenizers.is_empty()),
+            ("--max-references", self.max_references.is_some()),
             ("--lora", !self.loras.is_empty()),
             ("--embedding", !self.embeddings.is_empty()),
             ("--clip-skip", self.clip_skip.is_some()),

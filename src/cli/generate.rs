@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use diffc_runtime::internal::recipe::Recipe;
 use diffc_runtime::internal::{Artifact, Tools, check_settings};
-use image::ImageFormat;
+use image::{DynamicImage, ImageFormat};
 
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::like::{Likeness, Origin};
@@ -24,7 +24,7 @@ const MOST_PICTURES: usize = 10_000;
 /// A model is compiled first, into a cache that later runs reuse. The same model, seed, sampler and
 /// steps give the picture that diffusers' pipeline gives with a CPU generator.
 ///
-/// With --image, Stable Diffusion edits that picture. An autoencoder alone encodes it and decodes the result, which shows what it loses.
+/// With --image, Stable Diffusion edits that picture, and with --reference FLUX.2 does. An autoencoder alone encodes it and decodes the result, which shows what it loses.
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[arg(value_name = "MODEL|DIR", help = format!("{MODEL_HELP}; or a folder from `diffc compile`"))]
@@ -128,9 +128,10 @@ pub(super) fn run(mut arguments: Arguments) -> Result<()> {
 /// Compiles the model into the cache, unless it is there, and paints with that.
 fn paint_with_model(run: &Run<'_>, places: Vec<Place>) -> Result<()> {
     let Run { arguments, painting, .. } = run;
-    let picture_size =
-        painting.image.as_ref().map(|image| Size { width: image.width(), height: image.height() });
-    let options = Options { picture_size, ..arguments.flags.options(Target::Native) };
+    let size_of = |image: &DynamicImage| Size { width: image.width(), height: image.height() };
+    let picture_size = painting.image.as_ref().map(size_of);
+    let reference_sizes = painting.references.iter().map(size_of).collect();
+    let options = Options { picture_size, reference_sizes, ..arguments.flags.options(Target::Native) };
     let model = Model::load(&arguments.model, options.request())?;
     arguments.check_round_trip(model.recipe.as_ref())?;
     painting.check(|settings| model.check(settings))?;

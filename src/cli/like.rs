@@ -63,6 +63,9 @@ impl Origin {
                 origin.add_file(key, path, Some(source::file_digest(path)?));
             }
         }
+        for (number, path) in (1..).zip(flags.references.iter().filter(|path| path.is_file())) {
+            origin.add_file(&format!("Reference {number}"), path, Some(source::file_digest(path)?));
+        }
         origin.record.add("Precision", Some(precision));
         Ok(origin)
     }
@@ -87,6 +90,9 @@ impl Origin {
         }
         for (number, path) in (1..).zip(&flags.embeddings) {
             self.add_file(&format!("Embedding {number}"), path, Some(plain_digest(path)?));
+        }
+        for (number, path) in (1..).zip(&flags.tokenizers) {
+            self.add_file(&format!("Tokenizer {number}"), path, None);
         }
 
         let record = &mut self.record;
@@ -203,6 +209,22 @@ impl Likeness {
         )))
     }
 
+    /// Gives a flag that may repeat the files under a key and 1, 2 and so on, unless it has any.
+    fn fill_list(
+        &self,
+        paths: &mut Vec<PathBuf>,
+        key: &str,
+        flag: &str,
+        digest: Option<fn(&Path) -> Result<String>>,
+    ) -> Result<()> {
+        if paths.is_empty() {
+            while let Some(path) = self.find(&format!("{key} {}", paths.len() + 1), flag, digest)? {
+                paths.push(path);
+            }
+        }
+        Ok(())
+    }
+
     /// Fills in the flags of a picture that are not given.
     pub(super) fn fill_picture(&self, picture: &mut PictureFlags, sizes: &mut Vec<Size>) -> Result<()> {
         let settings = &mut picture.settings;
@@ -230,6 +252,7 @@ impl Likeness {
                 *flag = self.find(key, name, Some(plain_digest))?;
             }
         }
+        self.fill_list(&mut picture.references, "Reference", "--reference", Some(plain_digest))?;
         self.fill(&mut picture.strength, "Denoising strength")
     }
 
@@ -258,12 +281,8 @@ impl Likeness {
                 flags.loras.push(Lora::new(path, weight.unwrap_or(1.0)));
             }
         }
-        if flags.embeddings.is_empty() {
-            let key = |paths: &[PathBuf]| format!("Embedding {}", paths.len() + 1);
-            while let Some(path) = self.find(&key(&flags.embeddings), "--embedding", Some(plain_digest))? {
-                flags.embeddings.push(path);
-            }
-        }
+        self.fill_list(&mut flags.embeddings, "Embedding", "--embedding", Some(plain_digest))?;
+        self.fill_list(&mut flags.tokenizers, "Tokenizer", "--tokenizer", None)?;
 
         self.fill_with(&mut flags.precision, "Precision", |text| {
             Precision::ALL.into_iter().find(|own| own.name() == text)

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use diffc_runtime::internal::Offer;
 use diffc_runtime::internal::recipe::{
-    ControlKind, GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, Process, Recipe,
+    ControlKind, GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, Process, REFERENCE, Recipe,
 };
 use diffc_runtime::{Model, Picture, Progress, PromptSyntax, Settings};
 use image::DynamicImage;
@@ -15,6 +15,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::flags::SettingFlags;
 use super::record::Record;
 use super::{output, picture_file};
+use crate::models::sizes::cropped;
 use crate::progress::bar_style;
 use crate::{Failure, Result, Size, source};
 
@@ -44,6 +45,10 @@ pub(super) struct PictureFlags {
     #[arg(long, value_name = "FILE")]
     pub(super) mask: Option<PathBuf>,
 
+    /// A picture to edit or draw on, for FLUX.2; may repeat. Without --size, the first gives the size
+    #[arg(long = "reference", value_name = "FILE")]
+    pub(super) references: Vec<PathBuf>,
+
     /// Take the settings that are stored in this picture. Other flags override them
     #[arg(long, value_name = "FILE")]
     pub(super) like: Option<PathBuf>,
@@ -68,7 +73,7 @@ impl FromStr for Seed {
 
 impl PictureFlags {
     pub(super) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
-        self.image.iter().chain(&self.mask).chain(&self.prompts).chain(&self.like)
+        self.image.iter().chain(&self.mask).chain(&self.references).chain(&self.prompts).chain(&self.like)
     }
 
     pub(super) fn is_edit(&self) -> bool {
@@ -108,6 +113,7 @@ pub(super) struct Painting<'a> {
     seed: u64,
     pub(super) image: Option<DynamicImage>,
     mask: Option<DynamicImage>,
+    pub(super) references: Vec<DynamicImage>,
 }
 
 impl<'a> Painting<'a> {
@@ -128,10 +134,15 @@ impl<'a> Painting<'a> {
             seed,
             image: read(&flags.image)?,
             mask: read(&flags.mask)?,
+            references: flags
+                .references
+                .iter()
+                .map(|path| picture_file::read(path))
+                .collect::<Result<_>>()?,
         })
     }
 
-    /// The settings, with empty pictures in place of the flags' own.
+    /// The settings without references, and with empty pictures in place of the flags' others.
     fn sizeless(&self) -> Settings {
         let mut settings =
             self.flags.strength.into_iter().fold(self.flags.settings.values().settings(), Settings::strength);
@@ -147,8 +158,10 @@ impl<'a> Painting<'a> {
     /// Checks the settings with every prompt, and gives their notes, each once.
     pub(super) fn check(&self, check: impl Fn(&Settings) -> Result<Vec<String>>) -> Result<Vec<String>> {
         let mut notes = Vec::new();
+        let settings =
+            self.references.iter().fold(self.sizeless(), |settings, _| settings.reference(0, 0, Vec::new()));
         for (index, prompt) in self.prompts.iter().enumerate() {
-            let outcome = check(&prompt.iter().fold(self.sizeless(), Settings::prompt));
+            let outcome = check(&prompt.iter().fold(settings.clone(), Settings::prompt));
             if let (Err(_), Some(path)) = (&outcome, &self.flags.prompts) {
                 output::note(&format!("note: prompt {} of {path:?} cannot be painted", index + 1));
             }
@@ -166,12 +179,23 @@ impl<'a> Painting<'a> {
     pub(super) fn settings(&self, recipe: &Recipe, wanted: Option<Size>) -> Result<Settings> {
         self.note_surprises(recipe);
         let wanted = wanted.map(|size| (size.width, size.height));
-        let image_size = self.image.as_ref().map(|image| (image.width(), image.height()));
+        let mut image_size = self.image.as_ref().map(|image| (image.width(), image.height()));
+        let mut settings = self.sizeless();
+        if let Some(ControlKind::References { multiple, sizes, .. }) =
+            recipe.controls.get(REFERENCE).map(|own| &own.kind)
+        {
+            for image in &self.references {
+                let fitted = picture_file::fit_reference(image, *multiple, sizes)?;
+                let Size { width, height } =
+                    cropped(Size { width: fitted.width(), height: fitted.height() }, *multiple);
+                image_size.get_or_insert((width, height));
+                settings = settings.reference(fitted.width(), fitted.height(), fitted.into_raw());
+            }
+        }
         let (width, height) =
             recipe.size(wanted.or(image_size.filter(|size| recipe.sizes.contains(size))))?;
         let size = Size { width, height };
 
-        let mut settings = self.sizeless();
         if let Some(image) = &self.image
             && let Some(control) = recipe.controls.get(IMAGE)
             && let ControlKind::Picture { channels } = control.kind

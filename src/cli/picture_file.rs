@@ -3,6 +3,7 @@
 mod jpeg;
 mod mask;
 mod recorded;
+mod reference;
 
 use std::borrow::Cow;
 use std::fs;
@@ -14,6 +15,7 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Li
 
 pub(super) use self::mask::mask_bytes;
 pub(super) use self::recorded::{encode, format_of, is_picture, record};
+pub(super) use self::reference::fit_reference;
 use super::output;
 use crate::error::IoContext;
 use crate::{Failure, Result, Size};

@@ -36,10 +36,10 @@ impl SharedPacks {
             let has_key = fs::read_to_string(from.join(KEY_FILE)).is_ok_and(|own| own == key);
             let is_whole = has_key && super::written::first_damaged(artifact).is_none();
             let Some(manifest) = is_whole.then(|| read_manifest(&from)).flatten() else { continue };
-            if manifest.shards.iter().all(|shard| link_shard(shard, &from, into).is_ok()) {
+            if manifest.all_shards().all(|shard| link_shard(shard, &from, into).is_ok()) {
                 return Some(manifest);
             }
-            for file in manifest.shards.iter().filter_map(|shard| shard.file.as_ref()) {
+            for file in manifest.all_shards().filter_map(|shard| shard.file.as_ref()) {
                 let _ = fs::remove_file(into.join(file));
             }
         }
@@ -50,7 +50,8 @@ impl SharedPacks {
 fn read_manifest(folder: &Path) -> Option<Manifest> {
     let manifest: Manifest = serde_json::from_slice(&fs::read(folder.join(MANIFEST_FILE)).ok()?).ok()?;
     let is_plain = |file: &String| Path::new(file).file_name().is_some_and(|name| name == file.as_str());
-    manifest.shards.iter().all(|shard| shard.file.as_ref().is_some_and(is_plain)).then_some(manifest)
+    let are_plain = manifest.all_shards().all(|shard| shard.file.as_ref().is_some_and(is_plain));
+    are_plain.then_some(manifest)
 }
 
 /// A damaged entry is mended by compiling it again, so a damaged shard must not be handed on.

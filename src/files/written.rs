@@ -156,7 +156,7 @@ fn trace(folder: &Path) -> Written {
     for path in manifests {
         match read_json::<Manifest>(&folder.join(&path)) {
             Some(manifest) => {
-                let shards = manifest.shards.into_iter().filter_map(|shard| shard.file);
+                let shards = manifest.all_shards().filter_map(|shard| shard.file.as_ref());
                 written.files.extend(shards.map(|shard| path.with_file_name(shard)));
             }
             None => written.is_complete = false,

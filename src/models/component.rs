@@ -12,7 +12,7 @@ use super::stage::Values;
 use super::tensors::Tensors;
 use super::{Request, Stage};
 use crate::error::first_few;
-use crate::source::Checkpoint;
+use crate::source::{Checkpoint, is_quantisers_note};
 use crate::{Failure, Result, Weights};
 
 pub(super) struct Component<'a> {
@@ -79,8 +79,12 @@ fn note_how_files_were_read(
 }
 
 fn check_stage_names(components: &[Component<'_>], wanted: &[String]) -> Result<()> {
-    let names: Vec<&str> =
-        components.iter().flat_map(|component| &component.stages).map(Stage::name).collect();
+    let names: Vec<&str> = components
+        .iter()
+        .flat_map(|component| &component.stages)
+        .filter(|stage| !stage.is_internal)
+        .map(Stage::name)
+        .collect();
     for name in wanted {
         if !names.contains(&name.as_str()) {
             let message = format!("the model has no stage {name:?}; it has: {}", names.join(", "));
@@ -148,6 +152,9 @@ impl Component<'_> {
             self.found.files().map(|file| names_read(&self.stages, file)).collect();
         if !request.stages.is_empty() {
             self.stages.retain(|stage| request.stages.iter().any(|name| name == stage.name()));
+        }
+        for tensors in self.found.files() {
+            tensors.file.refuse_other_quantisers()?;
         }
         let inferred = sharktank::past_the_cut(self.found, &self.stages, assumptions);
         self.check_tensors(&inferred, request.weights)?;
@@ -262,7 +269,11 @@ impl Component<'_> {
         let mut leftovers = Vec::new();
         for name in tensors.file.live_names() {
             let is_inside = starts.iter().any(|start| name.starts_with(start));
-            if is_inside && !read.contains(name) && tensors.naming.is_weight(name) {
+            if is_inside
+                && !read.contains(name)
+                && tensors.naming.is_weight(name)
+                && !is_quantisers_note(name)
+            {
                 leftovers.push(name);
             }
         }

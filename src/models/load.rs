@@ -45,8 +45,10 @@ pub(super) fn load(path: &Path, mut request: Request<'_>) -> Result<Model> {
 fn refuse_untaken(choices: &Choices) -> Result<()> {
     for (option, part, is_left) in [
         ("timestep_divisor", "a conditional UNet", choices.timestep_divisor.is_some()),
-        ("clip_skip", "a text encoder", choices.clip_skip.is_some()),
-        ("embedding", "a text encoder", !choices.inversions.is_empty()),
+        ("clip_skip", "a text encoder of CLIP's", choices.clip_skip.is_some()),
+        ("embedding", "a text encoder of CLIP's", !choices.inversions.is_empty()),
+        ("reference", "FLUX.2's transformer", !choices.reference_sizes.is_empty()),
+        ("max_references", "FLUX.2's transformer", choices.max_references.is_some_and(|most| most > 0)),
     ] {
         if is_left {
             let message =
@@ -76,12 +78,13 @@ fn gather(given: Given, weights: Option<Given>, request: &Request<'_>) -> Result
     for &(key, path) in &request.replacements {
         parts.replace(key, path, request.reading)?;
     }
+    parts.replace_tokenizers(request.tokenizers, request.reading)?;
     Ok(parts)
 }
 
 fn of_parts(mut parts: Parts, request: &mut Request<'_>) -> Result<Model> {
-    let max_tokens = request.choices.max_tokens;
-    if !(1..=MOST_TOKENS).contains(&max_tokens) {
+    if let Some(max_tokens) = request.choices.max_tokens.filter(|tokens| !(1..=MOST_TOKENS).contains(tokens))
+    {
         let message = format!("the option `max_tokens` must be 1 to {MOST_TOKENS}, not {max_tokens}");
         return Err(Failure::options(message).with_setting("max_tokens").with_limit(MOST_TOKENS as u64));
     }
@@ -145,6 +148,7 @@ fn of_graphs(
     }
     // A graph has no parts, but its scheduler comes from where a model's does.
     let mut parts = Parts::of(given)?;
+    parts.replace_tokenizers(request.tokenizers, request.reading)?;
     let mut file = None;
     if let Some(weights) = weights {
         parts.scheduler = parts.scheduler.or(weights.description.scheduler);

@@ -26,7 +26,7 @@ mod parts;
 mod recipe;
 mod scheduler;
 pub(crate) mod sharktank;
-mod sizes;
+pub(crate) mod sizes;
 mod stage;
 mod tensors;
 mod tokenizer;
@@ -53,6 +53,7 @@ pub(crate) struct Request<'a> {
     pub(crate) weights: &'a Weights,
     /// The parts that come from other files, by their keys.
     pub(crate) replacements: Vec<(&'static str, &'a Path)>,
+    pub(crate) tokenizers: &'a [PathBuf],
     pub(crate) loras: &'a [Lora],
     pub(crate) embeddings: &'a [PathBuf],
     pub(crate) defaults: &'a Defaults,
@@ -69,11 +70,14 @@ pub(crate) struct Choices {
     /// The size of the picture that is to be edited, or taken through an autoencoder.
     pub(crate) picture_size: Option<Size>,
     pub(crate) prediction: Option<Prediction>,
-    pub(crate) max_tokens: usize,
+    pub(crate) max_tokens: Option<usize>,
     /// A family takes those of the rest that it has a use for. If any is left, the model is refused.
     pub(crate) timestep_divisor: Option<u32>,
     pub(crate) clip_skip: Option<u32>,
     pub(crate) inversions: Vec<Inversion>,
+    pub(crate) max_references: Option<u32>,
+    /// The sizes of the references that are about to be painted with.
+    pub(crate) reference_sizes: Vec<Size>,
 }
 
 /// A model whose weights are known to fit it.

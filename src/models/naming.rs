@@ -56,6 +56,11 @@ pub(crate) trait Naming: Debug {
         Share { index: 0, count: 1 }
     }
 
+    /// Whether the file has the second half of a tensor's rows before the first.
+    fn swaps_halves(&self, _name: &str) -> bool {
+        false
+    }
+
     /// Whether a name in the file is that of a weight, and not of an optimiser's slot or a spare copy.
     fn is_weight(&self, _stored_name: &str) -> bool {
         true

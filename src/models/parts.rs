@@ -2,14 +2,16 @@
 //! that replace parts.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
+
+use diffc_runtime::internal::recipe::TokenizerKind;
 
 use super::families::{self, FAMILIES, is_text_encoder};
 use super::given::{self, Given, Reading, Surroundings};
-use super::networks::Network;
+use super::networks::{Network, language};
 use super::tensors::Tensors;
-use super::tokenizer::Vocabulary;
+use super::tokenizer::{self, Vocabulary};
 use crate::source::{Checkpoint, Config};
 use crate::{Failure, Result};
 
@@ -97,6 +99,11 @@ impl Parts {
         }
         if let Some(config) = description.lone_config {
             parts.add_lone_config(config)?;
+        }
+        if let Some(file) = &parts.file
+            && let Some(&key) = parts.text_encoders().first()
+        {
+            parts.vocabularies.extend(tokenizer::carried_by(file)?.map(|vocabulary| (key, vocabulary)));
         }
         Ok(parts)
     }
@@ -187,6 +194,31 @@ impl Parts {
         };
         self.found.insert(key, Found { is_replacement: true, scheduler: other.scheduler, ..found });
         self.vocabularies.extend(other.vocabularies.remove_entry(key));
+        Ok(())
+    }
+
+    /// Gives each tokenizer to the next text encoder of its kind.
+    pub(super) fn replace_tokenizers(&mut self, paths: &[PathBuf], reading: Reading) -> Result<()> {
+        let mut encoders = self.text_encoders();
+        for path in paths {
+            let mut vocabulary = tokenizer::open(path, reading.downloads)?;
+            let is_for_language = vocabulary.kind != TokenizerKind::WordBpe;
+            let suits = |key: &&str| (self.found[key].network == Some(&language::NETWORK)) == is_for_language;
+            let Some(place) = encoders.iter().position(suits) else {
+                let (kind, encoder) =
+                    if is_for_language { ("Qwen's", "language model") } else { ("CLIP's", "CLIP") };
+                let message = format!(
+                    "the tokenizer {path:?} is {kind}, but the model has no {encoder} left to take it; give the option \
+                     `tokenizer` one that suits its text encoder, and the option `text_encoder` if it has none"
+                );
+                return Err(Failure::options(message).with_setting("tokenizer"));
+            };
+            if vocabulary.update_to_qwen3() {
+                self.notes
+                    .push("the tokenizer is an earlier Qwen's, and is given Qwen3's added tokens".into());
+            }
+            self.vocabularies.insert(encoders.remove(place), vocabulary);
+        }
         Ok(())
     }
 

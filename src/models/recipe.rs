@@ -191,6 +191,10 @@ impl RecipeBuilder {
         });
     }
 
+    pub(crate) fn reference(&mut self, index: usize, into: &str) {
+        self.add(Action::Reference { index, into: into.into() });
+    }
+
     pub(crate) fn mask(&mut self, control: &str, like: Port<'_>, into: &str) {
         self.add(Action::Mask { control: control.into(), like: port_of(like), into: into.into() });
     }
@@ -250,7 +254,6 @@ impl RecipeBuilder {
     }
 
     /// Adds an internal stage to the artifact. The recipe runs it as it runs any other.
-    #[cfg_attr(not(feature = "toy-family"), expect(dead_code, reason = "only the tests' family has glue"))]
     pub(crate) fn glue(&mut self, stage: Stage) {
         self.method.glue.push(Stage { is_internal: true, ..stage });
     }

@@ -24,7 +24,7 @@ pub(crate) trait Sizing {
 /// The sizes for a model whose part `key` decides them. They are the ones that are `wanted`, without repeats.
 /// With none, there is one size: that of a `picture` to encode, of an exported module's input, or of the
 /// config, or else a guess. The part's config is made to state the first, so that a description does too.
-pub(crate) fn choose(
+pub(super) fn choose(
     parts: &mut Parts,
     key: &str,
     network: &dyn Sizing,
@@ -68,6 +68,33 @@ pub(crate) fn in_shape_of(picture: Size, own: Size, factor: u32) -> Size {
     let scale = (area(own) / area(picture)).sqrt().min(f64::from(MAX_SIDE) / longest);
     let side = |side: u32| (f64::from(side) * scale / f64::from(factor)).round() as u32 * factor;
     round(Size { width: side(picture.width), height: side(picture.height) }, factor, round_down)
+}
+
+/// The size that diffusers scales a reference picture to.
+pub(crate) fn within_reference_area(size: Size) -> Size {
+    const AREA: f64 = 1024.0 * 1024.0;
+    let scale = (AREA / (f64::from(size.width) * f64::from(size.height))).sqrt().min(1.0);
+    Size { width: (f64::from(size.width) * scale) as u32, height: (f64::from(size.height) * scale) as u32 }
+}
+
+/// The largest size within one whose sides are multiples of `factor`.
+pub(crate) fn cropped(size: Size, factor: u32) -> Size {
+    round(size, factor.clamp(1, MAX_SIDE), round_down)
+}
+
+/// Fails on a reference picture that diffusers would refuse.
+pub(crate) fn check_reference(size: Size) -> Result<()> {
+    const SHORTEST: u32 = 64;
+    const MOST_ASPECT: u32 = 8;
+    let shorter = size.width.min(size.height);
+    if shorter >= SHORTEST && size.width.max(size.height) <= shorter.saturating_mul(MOST_ASPECT) {
+        return Ok(());
+    }
+    let message = format!(
+        "a reference is {size}, but its sides must be at least {SHORTEST} pixels, and at most {MOST_ASPECT} times each \
+         other; give the option `reference` another picture"
+    );
+    Err(Failure::options(message).with_setting("reference"))
 }
 
 /// The size that the entry function of a listing's module takes.

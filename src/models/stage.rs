@@ -102,7 +102,11 @@ impl Stage {
 
     /// The values of every tensor that its graphs read.
     pub(crate) fn weights(&self) -> Option<Rc<dyn Weights>> {
-        Some(Rc::new(WithAdded { base: self.values.weights()?, added: Rc::clone(&self.added_tensors) }))
+        let base = self.values.weights()?;
+        if self.added_tensors.is_empty() {
+            return Some(base);
+        }
+        Some(Rc::new(WithAdded { base, added: Rc::clone(&self.added_tensors) }))
     }
 
     /// How many of the source's tensors the stage reads, and how many parameters they hold.

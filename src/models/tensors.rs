@@ -2,10 +2,12 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 
-use diffc_ir::{List, Tensor, WeightError, Weights};
+use diffc_ir::{BlockFormat, List, Tensor, WeightError, Weights};
 
+use super::lora::largest_magnitude;
 use super::naming::{self, Naming, Prefixed, Share};
 use super::networks::Network;
 use super::sharktank;
@@ -13,6 +15,9 @@ use crate::source::Checkpoint;
 use crate::{Failure, Result};
 
 pub(super) const OTHER_ARCHITECTURES: &str = "For another architecture, write its graph in the IR's text form, and give the values with the option `weights`";
+
+/// How many elements are read at once to find the largest.
+const ELEMENTS_AT_ONCE: usize = 1 << 24;
 
 pub(crate) struct Tensors {
     /// A single file is shared by the parts in it.
@@ -119,40 +124,84 @@ impl Tensors {
         ))
     }
 
-    fn read_stored(&self, stored_name: &str, count: usize) -> Result<Vec<f32>, WeightError> {
-        match sharktank::read_integers(&self.file, stored_name, count) {
-            Some(integers) => integers,
-            None => self.file.weight(stored_name, count),
+    /// The ranges of the stored tensor's elements that hold some rows, for a tensor whose axes are stored in order.
+    fn stored_ranges(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Vec<Range<usize>> {
+        let row_length: usize = shape[1..].iter().product();
+        let first = self.naming.share(name).index * shape[0];
+        let mut ranges = vec![rows.clone()];
+        if self.naming.swaps_halves(name) {
+            let half = shape[0] / 2;
+            let early = rows.start.min(half) + half..rows.end.min(half) + half;
+            ranges = vec![early, rows.start.max(half) - half..rows.end.max(half) - half];
         }
+        ranges.retain(|rows| !rows.is_empty());
+        ranges.iter().map(|rows| (first + rows.start) * row_length..(first + rows.end) * row_length).collect()
     }
 }
 
 impl Weights for Tensors {
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
+        self.read_rows(name, shape, 0..shape[0])
+    }
+
+    fn read_rows(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Result<Vec<f32>, WeightError> {
         let stored_name = self.naming.tensor(name);
-        let shape = match self.file.shape(&stored_name) {
+        let stored_shape = match self.file.shape(&stored_name) {
             Some(stored) => stored.to_vec(),
             None => self.stored_shape(name, shape),
         };
-        let data = self.read_stored(&stored_name, shape.iter().product())?;
+        let count = stored_shape.iter().product();
+        let axes = self.naming.axes(name, stored_shape.len());
+        let ranges = self.stored_ranges(name, shape, rows);
 
-        let Share { index, count } = self.naming.share(name);
-        if count > 1 {
-            let length = data.len() / count;
-            return Ok(data[index * length..][..length].to_vec());
+        let mut whole = match sharktank::read_integers(&self.file, &stored_name, count) {
+            Some(integers) => integers?,
+            None if !axes.is_sorted() => self.file.weight(&stored_name, count)?,
+            None => {
+                let mut parts =
+                    ranges.into_iter().map(|range| self.file.part_of_weight(&stored_name, count, range));
+                let mut values = parts.next().transpose()?.unwrap_or_default();
+                for part in parts {
+                    values.extend(part?);
+                }
+                return Ok(values);
+            }
+        };
+        if !axes.is_sorted() {
+            whole = Tensor { shape: stored_shape, data: whole }.transpose(&axes).data;
         }
-        let axes = self.naming.axes(name, shape.len());
-        Ok(if axes.is_sorted() { data } else { Tensor { shape, data }.transpose(&axes).data })
+        Ok(ranges.into_iter().flat_map(|range| &whole[range]).copied().collect())
+    }
+
+    fn block_format(&self, name: &str, shape: &[usize]) -> Option<BlockFormat> {
+        let format = self.file.block_format(&self.naming.tensor(name))?;
+        let is_in_rows = matches!(shape, [_, row] if row.is_multiple_of(format.length()));
+        (is_in_rows && self.naming.axes(name, 2).is_sorted()).then_some(format)
+    }
+
+    fn read_blocks(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Result<Vec<u8>, WeightError> {
+        let stored_name = self.naming.tensor(name);
+        let format = self
+            .block_format(name, shape)
+            .ok_or_else(|| self.file.fault(&stored_name, "is not in blocks"))?;
+        let mut blocks = Vec::new();
+        for range in self.stored_ranges(name, shape, rows) {
+            blocks.extend(self.file.blocks(&stored_name, format, range)?);
+        }
+        Ok(blocks)
     }
 
     fn largest(&self, name: &str, shape: &[usize]) -> Result<f32, WeightError> {
-        let stored_name = self.naming.tensor(name);
-        if let Some(&largest) = self.largest.borrow().get(&stored_name) {
+        if let Some(&largest) = self.largest.borrow().get(name) {
             return Ok(largest);
         }
-        let values = self.read_stored(&stored_name, self.stored_shape(name, shape).iter().product())?;
-        let largest = values.iter().fold(0.0, |largest, value| value.abs().max(largest));
-        self.largest.borrow_mut().insert(stored_name, largest);
+        let rows_at_once = ELEMENTS_AT_ONCE / shape[1..].iter().product::<usize>() + 1;
+        let mut largest = 0.0;
+        for start in (0..shape[0]).step_by(rows_at_once) {
+            let values = self.read_rows(name, shape, start..shape[0].min(start + rows_at_once))?;
+            largest = largest_magnitude(&values).max(largest);
+        }
+        self.largest.borrow_mut().insert(name.into(), largest);
         Ok(largest)
     }
 }

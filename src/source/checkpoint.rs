@@ -1,20 +1,24 @@
-//! Named tensors, from any format. A listing has only their shapes. Otherwise values are read one
-//! tensor at a time, and only when asked for.
+//! Named tensors, from any format. A listing has only their shapes. Otherwise values are read a tensor
+//! or a range of one at a time, and only when asked for.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use diffc_ir::WeightError;
+use diffc_ir::{BlockFormat, WeightError};
 use diffc_runtime::internal::hex;
 use half::{bf16, f16};
 use safetensors::Dtype;
 use sha2::{Digest, Sha256};
 
 use super::fp8;
+use super::gguf::Tokens;
 use super::reading::InputFile;
 use super::shapeless::Shapeless;
 use crate::{Failure, Result};
+
+const NOT_FINITE: &str =
+    "holds a NaN or an infinity, so it is not finite; the file is damaged, so get it again";
 
 pub(crate) struct Checkpoint {
     pub(crate) path: PathBuf,
@@ -23,6 +27,9 @@ pub(crate) struct Checkpoint {
     pub(super) store: Option<Box<dyn Store>>,
     pub(crate) metadata: BTreeMap<String, String>,
     pub(crate) module: Exported,
+    /// The format of each tensor that is stored in blocks. Its type is then that of bytes.
+    pub(super) blocks: BTreeMap<String, BlockFormat>,
+    pub(crate) tokens: Option<Tokens>,
     pub(super) shapeless: Shapeless,
     /// The moving averages that have a plain weight beside them, and whether the user chose either.
     pub(crate) averages: BTreeSet<String>,
@@ -63,6 +70,13 @@ pub(super) struct Stored {
 pub(super) trait Store {
     /// A tensor's elements, little-endian and row-major.
     fn read(&self, tensor: &Stored) -> Result<Vec<u8>, Unreadable>;
+    /// A range of those bytes, which lies inside them.
+    fn read_part(&self, tensor: &Stored, part: Range<usize>) -> Result<Vec<u8>, Unreadable> {
+        let mut bytes = self.read(tensor)?;
+        bytes.truncate(part.end);
+        bytes.drain(..part.start.min(bytes.len()));
+        Ok(bytes)
+    }
     /// Every file that values come from.
     fn files(&self) -> Vec<&InputFile>;
 }
@@ -95,6 +109,8 @@ impl Checkpoint {
             store,
             metadata: BTreeMap::new(),
             module: Exported::default(),
+            blocks: BTreeMap::new(),
+            tokens: None,
             shapeless: Shapeless::default(),
             averages: BTreeSet::new(),
             wants_averages: None,
@@ -152,24 +168,57 @@ impl Checkpoint {
         name: &str,
         use_bytes: impl FnOnce(&[u8]) -> T,
     ) -> Result<T, WeightError> {
+        let length = self.find(name)?.1.bytes.len();
+        Ok(use_bytes(&self.read_part(name, 0..length)?))
+    }
+
+    fn read_part(&self, name: &str, part: Range<usize>) -> Result<Vec<u8>, WeightError> {
         let (store, stored) = self.find(name)?;
-        match store.read(stored) {
-            Ok(bytes) => Ok(use_bytes(&bytes)),
-            Err(Unreadable::File(error)) => Err(WeightError::new(error.to_string())),
-            Err(Unreadable::Tensor(problem)) => Err(self.fault(name, &problem)),
+        if part.end > stored.bytes.len() {
+            return Err(self.fault(name, "is smaller than the model needs"));
         }
+        store.read_part(stored, part).map_err(|unreadable| match unreadable {
+            Unreadable::File(error) => WeightError::new(error.to_string()),
+            Unreadable::Tensor(problem) => self.fault(name, &problem),
+        })
+    }
+
+    /// The format of a tensor that is stored in blocks.
+    pub(crate) fn block_format(&self, name: &str) -> Option<BlockFormat> {
+        self.blocks.get(name).copied()
+    }
+
+    /// The blocks that hold a range of such a tensor's elements.
+    pub(crate) fn blocks(
+        &self,
+        name: &str,
+        format: BlockFormat,
+        elements: Range<usize>,
+    ) -> Result<Vec<u8>, WeightError> {
+        let first = elements.start / format.length() * format.block_bytes();
+        let blocks = self.read_part(name, first..format.row_bytes(elements.end))?;
+        if format.are_finite(&blocks) { Ok(blocks) } else { Err(self.fault(name, NOT_FINITE)) }
     }
 
     /// A tensor of any number type, as f32.
     pub(crate) fn values(&self, name: &str) -> Result<Vec<f32>, WeightError> {
-        self.values_as(name, self.find(name)?.1.dtype)
+        let (entry_shape, stored) = (self.shape(name), self.find(name)?.1);
+        let count = entry_shape
+            .map_or(8 * stored.bytes.len() / stored.dtype.bitsize(), |shape| shape.iter().product());
+        self.values_as(name, stored.dtype, 0..count)
     }
 
-    fn values_as(&self, name: &str, dtype: Dtype) -> Result<Vec<f32>, WeightError> {
+    fn values_as(&self, name: &str, dtype: Dtype, elements: Range<usize>) -> Result<Vec<f32>, WeightError> {
         fn convert<const N: usize>(bytes: &[u8], element: impl Fn([u8; N]) -> f32) -> Option<Vec<f32>> {
             Some(bytes.as_chunks().0.iter().map(|&chunk| element(chunk)).collect())
         }
-        let values = self.with_bytes(name, |bytes| match dtype {
+        if let Some(format) = self.block_format(name) {
+            let values = format.decode(&self.blocks(name, format, elements.clone())?, format.length());
+            return Ok(values[elements.start % format.length()..][..elements.len()].to_vec());
+        }
+        let bytes = &self
+            .read_part(name, elements.start * dtype.bitsize() / 8..elements.end * dtype.bitsize() / 8)?;
+        let values = match dtype {
             Dtype::F32 => convert(bytes, f32::from_le_bytes),
             Dtype::F16 => convert(bytes, |x| f16::from_le_bytes(x).to_f32()),
             Dtype::BF16 => convert(bytes, |x| bf16::from_le_bytes(x).to_f32()),
@@ -185,7 +234,7 @@ impl Checkpoint {
             Dtype::I64 => convert(bytes, |x| i64::from_le_bytes(x) as f32),
             Dtype::U64 => convert(bytes, |x| u64::from_le_bytes(x) as f32),
             _ => None,
-        })?;
+        };
         values.ok_or_else(|| {
             self.fault(name, &format!("has type {dtype}, which diffc does not read; save it as f32"))
         })
@@ -193,36 +242,56 @@ impl Checkpoint {
 
     /// A tensor of `count` elements that can serve as a weight: floats, all finite, with any fp8 scale applied.
     pub(crate) fn weight(&self, name: &str, count: usize) -> Result<Vec<f32>, WeightError> {
+        self.part_of_weight(name, count, 0..count)
+    }
+
+    /// Some whole rows of such a tensor, as a range of its elements.
+    pub(crate) fn part_of_weight(
+        &self,
+        name: &str,
+        count: usize,
+        elements: Range<usize>,
+    ) -> Result<Vec<f32>, WeightError> {
         const FLOATS: [Dtype; 6] =
             [Dtype::F32, Dtype::F16, Dtype::BF16, Dtype::F64, Dtype::F8_E4M3, Dtype::F8_E5M2];
         match self.dtype(name, count) {
-            Some(dtype) if !FLOATS.contains(&dtype) => {
+            Some(dtype) if !FLOATS.contains(&dtype) && !self.blocks.contains_key(name) => {
                 Err(self
                     .fault(name, &format!("has type {dtype}; weights must be fp8, f16, bf16, f32 or f64")))
             }
-            _ => self.finite_values(name, count),
+            _ => self.finite_part(name, count, elements),
         }
     }
 
     /// The same for a tensor of any number type.
     pub(crate) fn finite_values(&self, name: &str, count: usize) -> Result<Vec<f32>, WeightError> {
+        self.finite_part(name, count, 0..count)
+    }
+
+    fn finite_part(&self, name: &str, count: usize, elements: Range<usize>) -> Result<Vec<f32>, WeightError> {
         let dtype =
             self.dtype(name, count).ok_or_else(|| self.fault(name, &format!("has no {count} values")))?;
-        let mut values = self.values_as(name, dtype)?;
+        let mut values = self.values_as(name, dtype, elements.clone())?;
         if let Some(scale) = self.scale_of(name) {
-            self.apply_scale(name, &scale, &mut values)?;
+            self.apply_scale(name, &scale, count, elements.start, &mut values)?;
         }
         // A fold has no early exit, and so is vectorised.
         if !values.iter().fold(true, |finite, value| finite & value.is_finite()) {
-            let problem =
-                "holds a NaN or an infinity, so it is not finite; the file is damaged, so get it again";
-            return Err(self.fault(name, problem));
+            return Err(self.fault(name, NOT_FINITE));
         }
         Ok(values)
     }
 
-    /// Multiplies a weight by its scale, which is one number or one for each row.
-    fn apply_scale(&self, name: &str, scale: &str, values: &mut [f32]) -> Result<(), WeightError> {
+    /// Multiplies a weight by its scale, which is one number or one for each row. `values` start at element
+    /// `first` of its `count`.
+    fn apply_scale(
+        &self,
+        name: &str,
+        scale: &str,
+        count: usize,
+        first: usize,
+        values: &mut [f32],
+    ) -> Result<(), WeightError> {
         let rows = self.shape(name).and_then(<[usize]>::first);
         for (axis, extent) in self.shape(scale).unwrap_or_default().iter().enumerate() {
             let is_by_row = axis == 0 && Some(extent) == rows;
@@ -233,8 +302,8 @@ impl Checkpoint {
             }
         }
         let factors = self.values(scale)?;
-        let row_length = (values.len() / factors.len().max(1)).max(1);
-        for (row, factor) in values.chunks_mut(row_length).zip(factors) {
+        let row_length = (count / factors.len().max(1)).max(1);
+        for (row, factor) in values.chunks_mut(row_length).zip(factors.iter().skip(first / row_length)) {
             for value in row {
                 *value *= factor;
             }

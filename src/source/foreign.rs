@@ -14,9 +14,6 @@ pub(super) fn by_start(start: &[u8]) -> Option<&'static str> {
         [0x80, 2..=5, ..] => {
             "is a pickle that `torch.save` did not write; save the model's `state_dict()` with that"
         }
-        [b'G', b'G', b'U', b'F', ..] => {
-            "is a GGUF file, which diffc does not read; get the model as safetensors"
-        }
         [0x1f, 0x8b, ..] | [b'7', b'z', 0xbc, ..] | [b'R', b'a', b'r', b'!', ..] => {
             "is a compressed archive; unpack it"
         }

@@ -1,8 +1,19 @@
 //! Floats of one byte, and the scales that go with them.
 
 use safetensors::Dtype;
+use serde_json::Value;
 
 use super::Checkpoint;
+use crate::{Failure, Result};
+
+/// ComfyUI describes a quantised layer in JSON: in a tensor with this suffix, or for all layers in the metadata.
+const DESCRIPTION: &str = ".comfy_quant";
+const DESCRIPTIONS: &str = "_quantization_metadata";
+
+/// Whether a tensor only says how to quantise a layer's input, or what format its weight has. diffc computes in floats.
+pub(crate) fn is_quantisers_note(name: &str) -> bool {
+    [".scale_input", ".input_scale", DESCRIPTION].iter().any(|suffix| name.ends_with(suffix))
+}
 
 /// The top byte of an f16.
 pub(super) fn e5m2(byte: u8) -> f32 {
@@ -24,6 +35,32 @@ impl Checkpoint {
             stored.as_ref().is_none_or(|stored| matches!(stored.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2));
         let names = ["scale_weight", "weight_scale", "weight_scale_inv"].into_iter().filter(|_| is_fp8);
         names.map(|scale| format!("{layer}{scale}")).find(|scale| self.has(scale))
+    }
+
+    /// Fails on a layer that is described as anything but plain fp8. Other formats have the same names of tensors.
+    pub(crate) fn refuse_other_quantisers(&self) -> Result<()> {
+        let parse = |bytes: &[u8]| serde_json::from_slice::<Value>(bytes).unwrap_or_default();
+        let all = self.metadata.get(DESCRIPTIONS).map(|text| parse(text.as_bytes())).unwrap_or_default();
+        let mut layers = all["layers"].as_object().cloned().unwrap_or_default();
+        for name in self.names().filter(|_| self.has_values()) {
+            if let Some(layer) = name.strip_suffix(DESCRIPTION) {
+                layers.insert(layer.into(), self.with_bytes(name, parse)?);
+            }
+        }
+        for (layer, description) in layers {
+            let format = description["format"].as_str().or(description.as_str()).unwrap_or("float8");
+            let is_rotated = description["convrot"] == true;
+            if is_rotated || !format.starts_with("float8") {
+                let rotated = if is_rotated { " with convrot" } else { "" };
+                let message = format!(
+                    "{layer:?} of {:?} is quantised as {format:?}{rotated}, which diffc does not read; get the model in \
+                     bf16, in fp8 or as a GGUF",
+                    self.path
+                );
+                return Err(Failure::weights(message).with_tensor(layer));
+            }
+        }
+        Ok(())
     }
 }
 

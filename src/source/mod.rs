@@ -10,6 +10,7 @@ mod config;
 pub(crate) mod folder;
 mod foreign;
 mod fp8;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod hub_name;
@@ -36,6 +37,8 @@ use diffc_runtime::internal::Artifact;
 pub(crate) use self::checkpoint::Checkpoint;
 pub(crate) use self::config::{CLASS_KEY, Config, Problem};
 use self::folder::Folder;
+pub(crate) use self::fp8::is_quantisers_note;
+pub(crate) use self::gguf::Tokens;
 use self::hub_name::HubName;
 use self::limits::MAX_TEXT_BYTES;
 use self::listing::Page;
@@ -47,7 +50,7 @@ use crate::error::{Failure, IoContext, Result};
 /// How much of a file's start tells its form.
 const START_BYTES: usize = 512;
 
-const FORMS: &str = "diffc reads a safetensors, PyTorch, .npz or IRPA file, a diffusers folder, a Hugging Face name, a listing of \
+const FORMS: &str = "diffc reads a safetensors, GGUF, PyTorch, .npz or IRPA file, a diffusers folder, a Hugging Face name, a listing of \
                      names and shapes, a pack manifest, a description in JSON, or a graph that starts with `diffc-ir 1`";
 
 /// The options that say how to fetch from the hub.
@@ -194,9 +197,10 @@ fn read_start(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// A file that is not text, by its first bytes. Fails on what is known to be no model.
-fn open_binary(path: &Path) -> Result<Option<Checkpoint>> {
+pub(crate) fn open_binary(path: &Path) -> Result<Option<Checkpoint>> {
     let start = read_start(path)?;
     let open = match foreign::by_start(&start) {
+        _ if start.starts_with(gguf::MAGIC) => gguf::open,
         _ if safetensors::is_start(&start) => safetensors::open,
         _ if pytorch::is_start(&start) => pytorch::open,
         _ if start.starts_with(irpa::MAGIC) => irpa::open,

@@ -1,5 +1,6 @@
 //! The safetensors format: a little-endian length, a JSON header of that length, then the data.
 
+use std::ops::Range;
 use std::path::Path;
 
 use safetensors::tensor::Metadata;
@@ -87,6 +88,10 @@ pub(crate) fn open(path: &Path) -> Result<Checkpoint> {
 impl Store for InputFile {
     fn read(&self, tensor: &Stored) -> Result<Vec<u8>, Unreadable> {
         Ok(self.read(tensor.bytes.clone())?)
+    }
+
+    fn read_part(&self, tensor: &Stored, part: Range<usize>) -> Result<Vec<u8>, Unreadable> {
+        Ok(self.read(tensor.bytes.start + part.start..tensor.bytes.start + part.end)?)
     }
 
     fn files(&self) -> Vec<&InputFile> {

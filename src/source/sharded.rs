@@ -1,6 +1,7 @@
 //! A checkpoint in several files, with an index that says which holds each tensor.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::checkpoint::{Checkpoint, Entry, Store, Stored, Unreadable};
@@ -54,7 +55,9 @@ pub(super) fn open(path: &Path, beside: impl Fn(&str) -> Result<Option<PathBuf>>
 
     let mut metadata = BTreeMap::new();
     let mut stores = Vec::new();
+    let mut blocks = BTreeMap::new();
     for (_, shard) in shards.into_values() {
+        blocks.extend(shard.blocks);
         metadata.extend(shard.metadata);
         if let Some(store) = shard.store {
             stores.push(store);
@@ -62,6 +65,7 @@ pub(super) fn open(path: &Path, beside: impl Fn(&str) -> Result<Option<PathBuf>>
     }
     let mut checkpoint = Checkpoint::new(path, tensors, Some(Box::new(Shards { stores, places })));
     checkpoint.metadata = metadata;
+    checkpoint.blocks = blocks;
     checkpoint.within_limits()
 }
 
@@ -69,6 +73,11 @@ impl Store for Shards {
     fn read(&self, tensor: &Stored) -> Result<Vec<u8>, Unreadable> {
         let (store, stored) = &self.places[tensor.part];
         self.stores[*store].read(stored)
+    }
+
+    fn read_part(&self, tensor: &Stored, part: Range<usize>) -> Result<Vec<u8>, Unreadable> {
+        let (store, stored) = &self.places[tensor.part];
+        self.stores[*store].read_part(stored, part)
     }
 
     fn files(&self) -> Vec<&InputFile> {

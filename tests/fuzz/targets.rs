@@ -9,10 +9,11 @@ use diffc_runtime::internal::{Tools, parse_prompt};
 use diffc_runtime::{Model, PromptSyntax, Settings, wgpu};
 
 /// Each target's name, and its samples in the repository.
-pub(crate) const TARGETS: [(&str, &[&str]); 8] = [
+pub(crate) const TARGETS: [(&str, &[&str]); 9] = [
     ("listing", &["tests/fuzz/listing.txt", "tests/fuzz/header.txt", "examples/ddpm-cifar10.json"]),
     ("mlir", &["tests/references/int8/mixed.mlir"]),
     ("ir", &["examples/tiny-denoiser.ir", "passes/tests/blocks.ir", "passes/tests/quantised.ir"]),
+    ("gguf", &["tests/references/klein/small.gguf"]),
     ("irpa", &["tests/references/files/small.irpa"]),
     (
         "pickle",

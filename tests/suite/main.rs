@@ -19,6 +19,7 @@ mod inputs;
 mod int8;
 #[cfg(unix)]
 mod interrupts;
+mod klein;
 mod limits;
 mod line_ends;
 mod listings;

@@ -214,12 +214,12 @@ pub(crate) fn weights(case: &str) -> Tensors {
         "model.json",
         if is_unet { description(case, &json!({})) } else { autoencoder_description(case) },
     );
-    stage_weights(&sandbox).into_values().flatten().collect()
+    stage_weights(&sandbox, "").into_values().flatten().collect()
 }
 
-/// The seeded weights of each stage of the sandbox's `model.json`.
-pub(crate) fn stage_weights(sandbox: &Sandbox) -> BTreeMap<String, Tensors> {
-    sandbox.ok("compile model.json -o out --dump-ir ir");
+/// The seeded weights of each stage of the sandbox's `model.json`, when that is compiled with these flags.
+pub(crate) fn stage_weights(sandbox: &Sandbox, flags: &str) -> BTreeMap<String, Tensors> {
+    sandbox.ok(format!("compile model.json -o out --dump-ir ir {flags}").trim_end());
     let tensor = |(name, shape): (&str, &[usize])| {
         (
             name.to_owned(),

@@ -48,7 +48,7 @@ fn it_paints_from_a_pipelines_folder() {
     sandbox.write("model.json", model.to_string());
     let mut index = json!({ "_class_name": "ToyPipeline" });
     for (part, tensors) in
-        crate::support::stage_weights(&sandbox).iter().filter(|(_, tensors)| !tensors.is_empty())
+        crate::support::stage_weights(&sandbox, "").iter().filter(|(_, tensors)| !tensors.is_empty())
     {
         let stem = if part == "transformer" { "diffusion_pytorch_model" } else { "model" };
         sandbox.write(&format!("toy/{part}/config.json"), model[part].to_string());

@@ -15,14 +15,16 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use diffc_ir::{DType, Graph, MAX_OPERANDS, Op, Value};
+use diffc_ir::{DType, Graph, MAX_OPERANDS, Op, Value, WeightError};
 use diffc_runtime::internal::recipe::SamplerPorts;
 use diffc_runtime::internal::{
-    self as format, Capabilities, Coefficients, Derived, Dispatch, Plan, Region, SamplerPlan, Storage,
+    self as format, Capabilities, Coefficients, Derived, Dispatch, Plan, ROWS_SUFFIX, Region, SamplerPlan,
+    Storage,
 };
 
+use super::encoding::Layout;
 use super::memory::{self, Allocation, Placement};
-use super::pack::{Layout, Pack};
+use super::pack::Pack;
 use super::platform::Platform;
 use super::rules::Rules;
 use super::shaders::Shaders;
@@ -33,7 +35,7 @@ use crate::kernels::{
 };
 use crate::{Error, Result};
 
-type Ports<'a> = BTreeMap<&'a str, View>;
+type Ports = BTreeMap<String, View>;
 
 /// What an instance's plans do beyond computing its graph.
 #[derive(Clone, Copy)]
@@ -70,6 +72,7 @@ pub(super) fn plan(
         rules: Rules::new(graph, tuning, platform),
         storing: Storing::of(graph, tuning, role.narrows),
         views: HashMap::new(),
+        fetched_rows: HashMap::new(),
         allocations: Vec::new(),
         kernels: HashMap::new(),
         derived: Vec::new(),
@@ -79,7 +82,15 @@ pub(super) fn plan(
 
     let mut inputs = Ports::new();
     for (name, value) in graph.inputs() {
-        inputs.insert(name, lowering.input(value));
+        inputs.insert(name.into(), lowering.input(value));
+    }
+    for value in graph.values().filter(|&value| graph[value].op == Op::Lookup) {
+        if role.sampler.is_some() {
+            return Err(
+                WeightError::new("a stage that is sampled cannot have a `lookup`; use `gather`").into()
+            );
+        }
+        inputs.extend(lowering.table_rows(value));
     }
     lowering.nodes(true)?;
     let setup = 0..lowering.dispatches.len();
@@ -87,7 +98,7 @@ pub(super) fn plan(
     lowering.nodes(false)?;
     let mut outputs = Ports::new();
     for (name, value) in graph.outputs() {
-        outputs.insert(name, lowering.output(name, value)?);
+        outputs.insert(name.into(), lowering.output(name, value)?);
     }
     let step = setup.end..lowering.dispatches.len();
 
@@ -123,6 +134,8 @@ struct Lowering<'a> {
     storing: Storing,
     /// The view of every value so far that is not a weight.
     views: HashMap<Value, View>,
+    /// For each `lookup`, the rows that the runtime has fetched for it.
+    fetched_rows: HashMap<Value, View>,
     allocations: Vec<Allocation>,
     /// Each distinct kernel's number, in order of first use.
     kernels: HashMap<Kernel, usize>,
@@ -162,6 +175,19 @@ impl<'a> Lowering<'a> {
         let view = self.host_written(self.graph.shape(value));
         self.views.insert(value, view.clone());
         view
+    }
+
+    /// Adds the table of a `lookup` to the pack. Gives the plan's input for its rows, by name and as words.
+    fn table_rows(&mut self, value: Value) -> Option<(String, View)> {
+        let graph = self.graph;
+        let &[ids, table] = &graph[value].args[..] else { return None };
+        let Op::Input { name, shape, .. } = &graph[ids].op else { return None };
+        let ty = graph.ty(table);
+        self.pack.add_table(name, graph.weight(table)?, ty);
+        let count = shape.iter().product();
+        let words = self.host_written(&[count, kernels::table_row_bytes(ty.dtype, ty.shape[1]) / 4]);
+        self.fetched_rows.insert(value, View::dense(words.memory, &[count, ty.shape[1]]).stored_as(ty.dtype));
+        Some((format!("{name}{ROWS_SUFFIX}"), words))
     }
 
     /// Lowers either the nodes that are hoisted, or those that are not.
@@ -212,6 +238,10 @@ impl<'a> Lowering<'a> {
         let node = &self.graph[value];
         let mut views = Vec::new();
         for (position, operand) in node.operands().enumerate().skip(skipped) {
+            if let Some(rows) = self.fetched_rows.get(&value).filter(|_| position == 1) {
+                views.push(rows.clone());
+                continue;
+            }
             let is_matrix = node.op.window().is_some() && position + 1 == node.args.len();
             let layout = if is_matrix {
                 Layout::Blocked { in_words: matches!(node.op, Op::IntContract(_)) }
@@ -246,7 +276,7 @@ impl<'a> Lowering<'a> {
         // Each row takes a whole number of four-byte words.
         let mut in_words = shape.to_vec();
         let last = shape.len() - 1;
-        in_words[last] = (shape[last] * dtype.bytes()).div_ceil(4);
+        in_words[last] = dtype.bytes(shape[last]).div_ceil(4);
         let memory = self.scratch(&in_words).memory;
         if dtype == DType::I8 {
             View::bytes(memory, shape)
@@ -287,8 +317,8 @@ impl<'a> Lowering<'a> {
         &mut self,
         ports: &SamplerPorts,
         is_guided: bool,
-        inputs: &Ports<'_>,
-        outputs: &Ports<'_>,
+        inputs: &Ports,
+        outputs: &Ports,
     ) -> Result<SamplerViews> {
         let stage = self.graph.stage();
         let misfit = || Error::Internal(format!("stage `{stage}` does not fit its sampler's {ports:?}"));
@@ -431,8 +461,8 @@ impl Placed<'_> {
         self.region(view.memory, 0, f32_bytes(&view.shape))
     }
 
-    fn ports(&self, ports: &Ports<'_>) -> BTreeMap<String, Region> {
-        ports.iter().map(|(&name, view)| (name.to_owned(), self.whole(view))).collect()
+    fn ports(&self, ports: &Ports) -> BTreeMap<String, Region> {
+        ports.iter().map(|(name, view)| (name.clone(), self.whole(view))).collect()
     }
 
     fn dispatch(&self, pending: &Pending) -> Dispatch {

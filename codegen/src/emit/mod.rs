@@ -11,6 +11,7 @@
 //! ```
 
 mod bounded;
+mod encoding;
 mod json;
 mod lower;
 mod memory;
@@ -26,7 +27,7 @@ mod storage;
 mod variants;
 pub mod web;
 
-use diffc_ir::DType;
+use diffc_ir::{DType, Op};
 use diffc_runtime::internal::{
     self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize, text_sha256,
 };
@@ -65,7 +66,7 @@ pub(crate) fn write_stage(
     shaders.write_files(folder)?;
 
     let manifest = pack.write(folder, stage.weights.as_deref())?;
-    for shard in &manifest.shards {
+    for shard in manifest.all_shards() {
         if let Some(file) = &shard.file {
             folder.record_file(&format!("{name}/{file}"));
         }
@@ -98,6 +99,7 @@ pub(crate) fn write_index(
         DType::F32 => "f32",
         DType::F16 => "f16",
         DType::I8 => "int8",
+        DType::Blocks(_) => "int4",
     };
     let index = format::Index {
         format: ARTIFACT_FORMAT.into(),
@@ -115,6 +117,8 @@ pub(crate) fn write_index(
     for (file, contents) in &program.files {
         folder.write_file(file, contents)?;
     }
-    web::write(folder, &index)?;
+    let mut graphs = program.stages.iter().map(|stage| &stage.instances[0].graph);
+    let has_tables = graphs.any(|graph| graph.values().any(|value| graph[value].op == Op::Lookup));
+    web::write(folder, &index, has_tables)?;
     folder.write_file(INDEX_FILE, to_json_text(&index)?.as_bytes())
 }

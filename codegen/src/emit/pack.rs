@@ -1,42 +1,31 @@
 //! A stage's pack holds every weight that its plans bind, in shards that are named by their hashes.
 //!
-//! Weights are evaluated one at a time and streamed out, so memory does not grow with the model.
+//! Weights are evaluated a range of rows at a time and streamed out, so memory does not grow with the model.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use diffc_ir::{DType, Type, Weight, WeightError, Weights};
+use diffc_ir::{Type, Weight, WeightError, Weights};
 use diffc_runtime::internal::{
-    Manifest, PACK_SCHEMA, PACK_VERSION, PackedTensor, Part, RAW_ENCODING, ShardRange, text_sha256,
+    Manifest, PACK_SCHEMA, PACK_VERSION, PackedTensor, Part, RAW_ENCODING, Shard, ShardRange, Table,
+    text_sha256,
 };
-use half::f16;
-use half::slice::HalfFloatSliceExt;
 
+use super::encoding::{Entry, Layout};
 use super::shards::{ShardWriter, append};
 use crate::Folder;
-use crate::error::{Error, Result};
-use crate::kernels::BlockedMatrix;
+use crate::error::Result;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Layout {
-    /// The elements are in row-major order.
-    Dense,
-    /// The weight is a contraction's matrix, in the layout of [`BlockedMatrix`].
-    Blocked { in_words: bool },
-}
-
-struct Entry {
-    name: String,
-    weight: Weight,
-    layout: Layout,
-    /// The weight's type in the pack, which has the layout's shape.
-    ty: Type,
-}
+/// The rows in a table's shard. A prompt then reads a twentieth or so of a language model's table, in about as many
+/// requests as it has words.
+const TABLE_SHARD_ROWS: u64 = 256;
 
 pub(super) struct Pack {
     stage: String,
     /// The most bytes in a shard.
     shard_bytes: u64,
     entries: Vec<Entry>,
+    /// The weights that stay off the device, each named after the input that has its ids.
+    tables: Vec<Entry>,
     by_expression: HashMap<(String, Layout), usize>,
     names: HashSet<String>,
 }
@@ -47,6 +36,7 @@ impl Pack {
             stage: stage.into(),
             shard_bytes,
             entries: Vec::new(),
+            tables: Vec::new(),
             by_expression: HashMap::new(),
             names: HashSet::new(),
         }
@@ -59,19 +49,22 @@ impl Pack {
             return index;
         }
         let name = self.new_name(weight);
-        let shape = match layout {
-            Layout::Dense => ty.shape.clone(),
-            Layout::Blocked { in_words } => BlockedMatrix::new(&ty.shape, in_words).shape(),
-        };
         let index = self.entries.len();
-        self.entries.push(Entry {
-            name,
-            weight: weight.clone(),
-            layout,
-            ty: Type { dtype: ty.dtype, shape },
-        });
+        self.entries.push(Entry { name, weight: weight.clone(), layout, ty: ty.clone() });
         self.by_expression.insert(key, index);
         index
+    }
+
+    /// Adds the table whose rows an input names, unless it is there already.
+    pub(super) fn add_table(&mut self, input: &str, weight: &Weight, ty: &Type) {
+        if self.tables.iter().all(|table| table.name != input) {
+            self.tables.push(Entry {
+                name: input.into(),
+                weight: weight.clone(),
+                layout: Layout::Dense,
+                ty: ty.clone(),
+            });
+        }
     }
 
     /// Reserves a name for the next entry, after the tensors that the weight is made from.
@@ -94,8 +87,7 @@ impl Pack {
     }
 
     pub(super) fn bytes(&self, index: usize) -> u64 {
-        let ty = &self.entries[index].ty;
-        ty.shape.iter().map(|&extent| extent as u64).product::<u64>() * ty.dtype.bytes() as u64
+        self.entries[index].bytes()
     }
 
     /// The manifest of the weights so far, without hashes.
@@ -106,7 +98,8 @@ impl Pack {
     /// Writes the shards, if the weights have values, and returns the manifest.
     pub(super) fn write(&self, folder: &dyn Folder, weights: Option<&dyn Weights>) -> Result<Manifest> {
         let (mut manifest, ranges) = self.arrange();
-        let is_constant = self.entries.iter().all(|entry| entry.weight.sources().is_empty());
+        let is_constant =
+            self.entries.iter().chain(&self.tables).all(|entry| entry.weight.sources().is_empty());
         let weights = match weights {
             Some(weights) => weights,
             None if is_constant => &NoSources,
@@ -116,21 +109,21 @@ impl Pack {
         if let Some(adopted) = folder.adopt_pack(&self.stage, &self.layout_hash())? {
             return Ok(adopted);
         }
-        let mut writer = ShardWriter::new(folder.path().join(&self.stage), &mut manifest.shards, ranges);
+        let path = folder.path().join(&self.stage);
+        let mut writer = ShardWriter::new(path.clone(), &mut manifest.shards, ranges);
         for entry in &self.entries {
-            let tensor = entry.weight.evaluate(weights)?;
-            match entry.layout {
-                Layout::Dense => {
-                    for values in tensor.data.chunks(1 << 16) {
-                        writer.write(&encode(entry, values)?)?;
-                    }
-                }
-                Layout::Blocked { in_words } => {
-                    for block in BlockedMatrix::new(&tensor.shape, in_words).blocks(&tensor) {
-                        writer.write(&encode(entry, &block)?)?;
-                    }
-                }
+            entry.write(weights, &mut |bytes| writer.write(bytes))?;
+        }
+        let mut first_number = manifest.shards.len();
+        for (name, Table { shards, .. }) in &mut manifest.tables {
+            let whole = |(shard, own): (usize, &Shard)| ShardRange { shard, offset: 0, bytes: own.bytes };
+            let ranges: Vec<ShardRange> = shards.iter().enumerate().map(whole).collect();
+            let count = ranges.len();
+            let mut writer = ShardWriter::new(path.clone(), shards, ranges).numbered_from(first_number);
+            for entry in self.tables.iter().filter(|entry| entry.name == *name) {
+                entry.write(weights, &mut |bytes| writer.write(bytes))?;
             }
+            first_number += count;
         }
         Ok(manifest)
     }
@@ -138,7 +131,7 @@ impl Pack {
     /// A hash of how the pack's bytes come from the source's tensors.
     fn layout_hash(&self) -> String {
         let mut text = format!("{}\n", self.shard_bytes);
-        for Entry { name, weight, layout, ty } in &self.entries {
+        for Entry { name, weight, layout, ty } in self.entries.iter().chain(&self.tables) {
             text += &format!("{name:?} {weight} {layout:?} {ty:?}\n");
         }
         text_sha256(text.as_bytes())
@@ -149,8 +142,8 @@ impl Pack {
         let mut shards = Vec::new();
         let mut tensors = BTreeMap::new();
         let mut ranges = Vec::new();
-        for (index, Entry { name, ty, .. }) in self.entries.iter().enumerate() {
-            let parts = parts(&ty.shape, self.bytes(index), self.shard_bytes);
+        for entry @ Entry { name, ty, .. } in &self.entries {
+            let parts = parts(&entry.stored_shape(), entry.bytes(), self.shard_bytes);
             let is_split = parts.len() > 1;
             let mut offset_in_weight = 0;
             for (number, (shape, bytes)) in parts.into_iter().enumerate() {
@@ -175,8 +168,21 @@ impl Pack {
             stage: self.stage.clone(),
             shards,
             tensors,
+            tables: self.tables.iter().map(|entry| (entry.name.clone(), self.table(entry))).collect(),
         };
         (manifest, ranges)
+    }
+
+    /// A table's place in the manifest, without hashes.
+    fn table(&self, entry: &Entry) -> Table {
+        let rows = entry.ty.shape[0] as u64;
+        let row_bytes = entry.bytes() / rows;
+        let shard_rows = (self.shard_bytes / row_bytes).clamp(1, TABLE_SHARD_ROWS);
+        let mut shards = Vec::new();
+        for first in (0..rows).step_by(shard_rows as usize) {
+            shards.push(Shard { file: None, bytes: shard_rows.min(rows - first) * row_bytes, sha256: None });
+        }
+        Table { dtype: entry.ty.dtype.to_string(), row_bytes, shard_rows, shards }
     }
 }
 
@@ -203,27 +209,6 @@ fn parts(shape: &[usize], bytes: u64, shard_bytes: u64) -> Vec<(Vec<usize>, u64)
         parts.push((part_shape, rows as u64 * row_bytes));
     }
     parts
-}
-
-/// Some of an entry's values, as the bytes that the pack stores.
-fn encode(entry: &Entry, values: &[f32]) -> Result<Vec<u8>> {
-    // The loop has no early exit, so that the compiler can vectorise it.
-    let mut all_finite = true;
-    for value in values {
-        all_finite &= value.is_finite();
-    }
-    if !all_finite {
-        return Err(Error::Overflow { weight: entry.name.clone(), dtype: entry.ty.dtype });
-    }
-    Ok(match entry.ty.dtype {
-        DType::F32 => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
-        DType::I8 => values.iter().map(|&value| value as i32 as u8).collect(),
-        DType::F16 => {
-            let mut halves = vec![f16::ZERO; values.len()];
-            halves.convert_from_f32_slice(values);
-            halves.iter().flat_map(|half| half.to_le_bytes()).collect()
-        }
-    })
 }
 
 /// Stands in for the weights when a pack has only constants, which read no tensor.

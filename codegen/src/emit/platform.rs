@@ -5,7 +5,7 @@
 //! and features of one adapter. Both have the variant `hardware`, which needs no feature, so that a loader
 //! always has one to fall back on.
 
-use diffc_ir::{Graph, Op};
+use diffc_ir::Graph;
 use diffc_passes::Limits;
 use diffc_runtime::internal::recipe::SamplerPorts;
 use diffc_runtime::internal::{
@@ -13,11 +13,11 @@ use diffc_runtime::internal::{
     SHADER_F16, SUBGROUPS, matrices_feature,
 };
 
-use crate::kernels::{Features, Tuning, Winners};
+use crate::kernels::{Features, Tuning, Winners, attention_scores};
 use crate::{Error, Limit, Program, Result, Traits};
 
-/// The most attention scores in one stage. Each 4 Mi of them take three dispatches in its plan.
-const MAX_SCORES: u64 = 1 << 36;
+/// The most attention scores in one stage. Each band of them may take three dispatches in its plan.
+const MAX_SCORES: u64 = 1 << 38;
 
 /// The sides of cooperative matrices, each with the widest subgroup of the GPUs that have it. AMD's have 16 and
 /// Apple's have 8.
@@ -145,19 +145,6 @@ impl Platform {
 
 fn elements(shape: &[usize]) -> u64 {
     shape.iter().map(|&extent| extent as u64).product()
-}
-
-fn attention_scores(graph: &Graph) -> u64 {
-    let mut scores: u64 = 0;
-    for value in graph.values() {
-        let node = &graph[value];
-        if let Op::Attention { heads, .. } | Op::PartialAttention { heads, .. } = node.op {
-            let rows = elements(&graph.shape(value)[..2]) * heads as u64;
-            let keys = graph.shape(node.args[1])[1] as u64;
-            scores = scores.saturating_add(rows.saturating_mul(keys));
-        }
-    }
-    scores
 }
 
 fn native_tunings(adapter: &Adapter) -> Vec<Tuning> {

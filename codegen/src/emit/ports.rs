@@ -39,8 +39,12 @@ pub(super) fn inputs(Instance { graph, presets, .. }: &Instance) -> Vec<Port> {
 fn ids_below(graph: &Graph, input: Value) -> Option<u32> {
     let mut ends = Vec::new();
     for value in graph.values() {
-        if let Op::Gather { first } = graph[value].op
-            && let [ids, table] = graph[value].args[..]
+        let first = match graph[value].op {
+            Op::Gather { first } => first,
+            Op::Lookup => 0,
+            _ => continue,
+        };
+        if let [ids, table] = graph[value].args[..]
             && ids == input
         {
             ends.push(first + graph.shape(table)[0]);

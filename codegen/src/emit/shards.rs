@@ -32,6 +32,8 @@ pub struct ShardWriter<'a> {
     /// How many bytes the current range still lacks.
     left: u64,
     open: Option<OpenShard>,
+    /// The number in the first shard's name.
+    first_number: usize,
 }
 
 struct OpenShard {
@@ -53,7 +55,12 @@ impl OpenShard {
 impl<'a> ShardWriter<'a> {
     /// Writes into `folder`. `ranges` are those that [`append`] gave, in order.
     pub fn new(folder: PathBuf, shards: &'a mut [Shard], ranges: Vec<ShardRange>) -> Self {
-        Self { folder, shards, ranges: ranges.into_iter(), left: 0, open: None }
+        Self { folder, shards, ranges: ranges.into_iter(), left: 0, open: None, first_number: 0 }
+    }
+
+    /// Has the shards' names follow those of so many others.
+    pub(super) fn numbered_from(self, first_number: usize) -> Self {
+        Self { first_number, ..self }
     }
 
     /// Writes the next bytes of the tensors.
@@ -100,7 +107,7 @@ impl<'a> ShardWriter<'a> {
         file.flush().writing(&path)?;
         drop(file);
         let sha256 = hex(&hasher.finalize());
-        let name = format!("stage-{number:03}-{sha256}.bin");
+        let name = format!("stage-{:03}-{sha256}.bin", self.first_number + number);
         fs::rename(&path, self.folder.join(&name)).writing(&path)?;
         self.shards[number].file = Some(name);
         self.shards[number].sha256 = Some(sha256);

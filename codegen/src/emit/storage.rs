@@ -161,7 +161,9 @@ fn halves(graph: &Graph, holders: &[Value], least_bytes: usize, takes_halves: bo
     let mut halves = HashSet::new();
     for value in graph.values() {
         let is_writable = match graph[value].op {
-            Op::Contract(_) | Op::LayerNorm { .. } | Op::ApplyNorm => has_whole_quads(graph, value),
+            Op::Contract(_) | Op::RowNorm { .. } | Op::Rope { .. } | Op::ApplyNorm => {
+                has_whole_quads(graph, value)
+            }
             Op::Attention { heads, .. } => takes_halves && graph.shape(value)[2].is_multiple_of(4 * heads),
             _ => false,
         };
@@ -192,7 +194,7 @@ fn f32_operands(graph: &Graph, node: &Node, takes_halves: bool) -> Vec<Value> {
             Op::Contract(_) => true,
             Op::Attention { .. } if takes_halves => position < 3,
             // A prompt's keys and values are those that were hoisted out of the step which reads them.
-            Op::Attention { .. } => position > 0 && !node.hoisted && graph[arg].hoisted,
+            Op::Attention { .. } => (1..3).contains(&position) && !node.hoisted && graph[arg].hoisted,
             _ => false,
         };
         if !accepts_f16 {

@@ -14,7 +14,7 @@
 
 use std::path::Path;
 
-use diffc_runtime::internal::recipe::{Action, Process, Recipe};
+use diffc_runtime::internal::recipe::{Action, Process, REFERENCE, Recipe, TokenizerKind};
 use diffc_runtime::internal::web::{INTERNAL_PROPERTIES, MODULES, PAGE, STYLE};
 use diffc_runtime::internal::{Index, text_sha256};
 
@@ -39,6 +39,9 @@ const PAGE_ENTRY: &str = "page/page.js";
 
 const PROMPTS: &str = "src/prompts.js";
 const PICTURE_INPUT: &str = "src/picture-input.js";
+const REFERENCES: &str = "src/references.js";
+const BYTE_WORDS: &str = "src/byte-words.js";
+const TABLES: &str = "src/tables.js";
 const NOISE: &str = "src/noise.js";
 const SAMPLING: &str = "src/sampling.js";
 const DIFFUSION_SAMPLERS: &str = "src/table/table.js";
@@ -46,14 +49,26 @@ const SYNTAX: &str = "src/syntax.js";
 const OTHER_SAMPLERS: &str = "src/table/any.js";
 const FLOW_SAMPLER: &str = "src/table/flow.js";
 /// `checkLinked` in `paint.js` refuses a request that needs one of these where it was left out.
-const OPTIONAL_MODULES: [&str; 8] =
-    [PROMPTS, SYNTAX, PICTURE_INPUT, NOISE, SAMPLING, DIFFUSION_SAMPLERS, OTHER_SAMPLERS, FLOW_SAMPLER];
+const OPTIONAL_MODULES: [&str; 11] = [
+    PROMPTS,
+    SYNTAX,
+    BYTE_WORDS,
+    TABLES,
+    PICTURE_INPUT,
+    REFERENCES,
+    NOISE,
+    SAMPLING,
+    DIFFUSION_SAMPLERS,
+    OTHER_SAMPLERS,
+    FLOW_SAMPLER,
+];
 
 /// Writes the runtime that the index needs, and the page.
-pub(super) fn write(folder: &dyn Folder, index: &Index) -> Result<()> {
+pub(super) fn write(folder: &dyn Folder, index: &Index, has_tables: bool) -> Result<()> {
     let version = env!("CARGO_PKG_VERSION");
     let heading = format!("{RUNTIME_MARK}{version}: the browser runtime, under the MIT licence.");
-    let needed = index.recipe.as_ref().map(needed_modules).unwrap_or_default();
+    let mut needed = index.recipe.as_ref().map(needed_modules).unwrap_or_default();
+    needed.extend(has_tables.then_some(TABLES));
     let [runtime, extras] = [RUNTIME_ENTRY, EXTRAS_ENTRY].map(|entry| link(entry, &needed));
     let kept = [&EXPORTS[..], &[EXTRAS_EXPORT]].concat();
     let [runtime, extras] = minify([&runtime, &extras], &kept, &internal_properties());
@@ -112,6 +127,12 @@ fn needed_modules(recipe: &Recipe) -> Vec<&'static str> {
             Process::Flow { .. } => needed.push(FLOW_SAMPLER),
         }
         needed.extend([SAMPLING, NOISE]);
+    }
+    if recipe.controls.contains_key(REFERENCE) {
+        needed.extend([REFERENCES, PICTURE_INPUT]);
+    }
+    if recipe.tokenizers.values().any(|tokenizer| tokenizer.kind == TokenizerKind::ByteBpe) {
+        needed.push(BYTE_WORDS);
     }
     for conditional in &recipe.actions {
         match conditional.action {

@@ -3,13 +3,15 @@
 use super::attention::attention;
 use super::convolutions::forcing;
 use super::quarters::{has_matrices, rewrite_in_quarters};
+use super::transformers::{MASKS, grouped_attention};
 use super::*;
 
 /// An f16 is within 2⁻¹¹ of its value. Both factors round so, and then each of a run's 32 sums does, and
 /// those errors are independent. That comes to about 1e-3.
 const TOLERANCE: f64 = 2e-3;
 
-const FITS: Traits = Traits { fits_f16: true, has_large_activations: false, runs_every_step: false };
+const FITS: Traits =
+    Traits { fits_f16: true, has_large_activations: false, runs_every_step: false, is_sensitive: false };
 
 /// Each variant with f16 products that the adapter can run, as a portable artifact has it.
 fn variants() -> Vec<Tuning> {
@@ -98,6 +100,15 @@ fn shares_phases_and_bytes() {
 }
 
 #[test]
+fn matrices_in_blocks() {
+    for tuning in variants() {
+        for text in [blocks::layer("int4", 96), blocks::layer("q8_0", 72)] {
+            check_halves(&text, &forcing_own(&text, &tuning, DIRECT));
+        }
+    }
+}
+
+#[test]
 fn packed_attention_for_heads_of_7_to_160() {
     for (heads, width) in [(2, 7), (2, 64), (2, 80), (1, 128), (1, 160)] {
         check_halves(&attention(2, 70, 45, heads, width).replace("0.7", "0.3"), &Tuning::half());
@@ -119,6 +130,9 @@ fn attention_with_masks() {
     for tuning in variants() {
         check_halves(&attention(2, 9, 77, 2, 8).replace("%v)", "%v, fill(34, [1]))"), &tuning);
         check_halves(&attention(1, 77, 77, 2, 8).replace("scale=", "causal=true scale="), &tuning);
+        for rest in MASKS {
+            check_halves(&grouped_attention(37, 8, rest), &tuning);
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Each kernel and schedule on the adapter, against the interpreter.
 
 mod attention;
+mod blocks;
 mod convolutions;
 mod graphs;
 mod halves;
@@ -8,6 +9,7 @@ mod integers;
 mod norms;
 mod quarters;
 mod sampler;
+mod transformers;
 
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -124,6 +124,7 @@ impl Bound {
             DType::I8 => "i8",
             DType::F16 => "f16",
             DType::F32 => "",
+            DType::Blocks(_) => unreachable!("blocks have loaders of their own"),
         };
         let is_typed_f16 =
             view.dtype == DType::F16 && width == 4 && access == Access::Read && shader.has_f16();
@@ -132,8 +133,8 @@ impl Bound {
             (DType::I8 | DType::F16, 1) => "array<u32>",
             (DType::I8, _) => "array<vec4u>",
             (DType::F16, _) => "array<vec2u>",
-            (DType::F32, 1) => "array<f32>",
-            (DType::F32, _) => "array<vec4f>",
+            (_, 1) => "array<f32>",
+            _ => "array<vec4f>",
         };
         let view = if view.dtype == DType::I8 { view.words() } else { view.clone() };
         let start = shader.bind(name, ty, &view, access);
@@ -293,7 +294,7 @@ fn coordinates(index: &str, axes: &[(usize, usize)], width: usize) -> Vec<String
 }
 
 /// Binds the views of a product's left operand, and writes `load_left`, for which a place is a row. Gives the
-/// form of its quads. A lone view is read as it is stored, and several as [`write_joined_input`] reads them.
+/// form of its quads. A lone view, or a pair of f16, is read as it is stored, and others as [`write_joined_input`] reads them.
 /// If the operand `is_padded`, a place may be past the last row.
 pub(super) fn write_left_loader(shader: &mut Shader, sources: &[View], is_padded: bool) -> Stored {
     let row = if is_padded { &format!("min(place, {})", size(sources[0].rows() - 1)) } else { "place" };
@@ -301,6 +302,24 @@ pub(super) fn write_left_loader(shader: &mut Shader, sources: &[View], is_padded
         [source] if source.dtype != DType::I8 => {
             let bound = Bound::quads(shader, "input", source, Access::Read);
             (bound.stored(), bound.stored_quad(row, "quad"))
+        }
+        [first, second] if [first, second].iter().all(|own| own.dtype == DType::F16 && is_aligned(own)) => {
+            let bounds = [("input0", first), ("input1", second)]
+                .map(|(name, view)| Bound::quads(shader, name, view, Access::Read));
+            let stored = bounds[0].stored();
+            let boundary = size(first.quads());
+            wgsl!(
+                shader,
+                "
+                fn load_input(row: u32, quad: u32) -> {} {{
+                    if quad < {boundary} {{ return {}; }}
+                    return {};
+                }}",
+                stored.ty(),
+                bounds[0].stored_quad("row", "quad"),
+                bounds[1].stored_quad("row", &format!("quad - {boundary}")),
+            );
+            (stored, format!("load_input({row}, quad)"))
         }
         _ => {
             write_joined_input(shader, sources);

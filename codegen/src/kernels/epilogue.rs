@@ -17,6 +17,13 @@ const GELU: &str = "
         return x * select(tail, 1.0 - tail, x > vec4f());
     }";
 
+/// A bound on the argument keeps a device from an infinity, but would also turn a NaN into a number.
+const SQUASHED: &str = "
+    // Passes on a NaN or an infinity in x, which stands for an overflow.
+    fn squashed(x: vec4f, result: vec4f) -> vec4f {
+        return select(result, x, (bitcast<vec4u>(x) & vec4u(0x7f800000u)) == vec4u(0x7f800000u));
+    }";
+
 #[derive(Default)]
 pub(super) struct Epilogue {
     /// Each step's function, and its second operand if it has one.
@@ -63,6 +70,10 @@ impl Epilogue {
                 (Pointwise::Mul, _) => "factor",
                 (Pointwise::Min, _) => "at_most",
                 (Pointwise::Max, _) => "at_least",
+                (Pointwise::Sub, _) => "subtrahend",
+                (Pointwise::SubFrom, _) => "minuend",
+                (Pointwise::Div, _) => "divisor",
+                (Pointwise::DivInto, _) => "dividend",
                 _ => function.name(),
             });
         }
@@ -118,6 +129,9 @@ impl Epilogue {
         if self.steps.iter().any(|&(function, _)| function == Pointwise::Gelu) {
             shader.lines(GELU);
         }
+        if self.steps.iter().any(|(function, _)| matches!(function, Pointwise::Tanh | Pointwise::Sigmoid)) {
+            shader.define(SQUASHED);
+        }
         let mut statements = Vec::new();
         for (position, (function, operand)) in self.steps.iter().enumerate() {
             let operand = match operand {
@@ -147,6 +161,10 @@ fn statement(function: Pointwise, operand: &str) -> String {
     match function {
         Pointwise::Add => format!("value += {operand};"),
         Pointwise::Mul => format!("value *= {operand};"),
+        Pointwise::Sub => format!("value -= {operand};"),
+        Pointwise::SubFrom => format!("value = {operand} - value;"),
+        Pointwise::Div => format!("value /= {operand};"),
+        Pointwise::DivInto => format!("value = {operand} / value;"),
         Pointwise::Min => format!("value = min(value, {operand});"),
         Pointwise::Max => format!("value = max(value, {operand});"),
         Pointwise::Exp => "value = exp(value);".into(),
@@ -154,6 +172,14 @@ fn statement(function: Pointwise, operand: &str) -> String {
         // WGSL lets a device assume that nothing is infinite, so the exponent is bounded.
         Pointwise::Silu => "value /= 1.0 + exp(min(-value, vec4f(80.0)));".into(),
         Pointwise::QuickGelu => "value /= 1.0 + exp(min(-1.702 * value, vec4f(80.0)));".into(),
+        Pointwise::Sigmoid => "value = squashed(value, 1.0 / (1.0 + exp(min(-value, vec4f(80.0)))));".into(),
+        Pointwise::Tanh => "value = squashed(value, tanh(clamp(value, vec4f(-10.0), vec4f(10.0))));".into(),
+        // (1 + tanh(y)) / 2 is the sigmoid of 2y.
+        Pointwise::GeluTanh => "{
+            let x = clamp(value, vec4f(-10.0), vec4f(10.0));
+            value /= 1.0 + exp(-x * (1.5957691 + 0.07135482 * x * x));
+        }"
+        .into(),
         Pointwise::Gelu => "value = gelu(value);".into(),
         Pointwise::Quantize => "value = clamp(round(value), vec4f(-128.0), vec4f(127.0));".into(),
     }

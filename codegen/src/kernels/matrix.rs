@@ -4,6 +4,7 @@
 use diffc_ir::{DType, List, Tensor};
 
 use super::contraction::Stored;
+use super::planes;
 use super::shader::{Access, Shader, wgsl};
 use super::template::size;
 use super::view::View;
@@ -11,6 +12,7 @@ use super::view::View;
 /// The layout of a matrix `[O, kh, kw, C]` that every schedule reads: `[O / 32, kh · kw · C, 32]`,
 /// with O padded to a multiple of 32 and C to one of 4, by zeros. For integer sums an element is a
 /// word of four input channels, so the layout has a last axis of 4, and C is padded to a multiple of 16.
+/// A matrix whose rows are in blocks has those of each 32 rows interleaved, as `planes` describes.
 pub(crate) struct BlockedMatrix {
     outputs: usize,
     taps: usize,
@@ -20,7 +22,7 @@ pub(crate) struct BlockedMatrix {
 }
 
 impl BlockedMatrix {
-    const BLOCK: usize = 32;
+    pub(crate) const BLOCK: usize = 32;
 
     pub(crate) fn new(shape: &[usize], in_words: bool) -> Self {
         Self {
@@ -36,7 +38,12 @@ impl BlockedMatrix {
         self.inputs.div_ceil(4 * self.packing)
     }
 
-    pub(crate) fn shape(&self) -> Vec<usize> {
+    /// Its shape in the pack. For rows in blocks, the last axis counts bytes.
+    pub(crate) fn stored_shape(&self, dtype: DType) -> Vec<usize> {
+        if let DType::Blocks(format) = dtype {
+            let blocks = (self.taps * self.inputs).div_ceil(format.length());
+            return vec![self.outputs.div_ceil(Self::BLOCK), blocks, Self::BLOCK * format.block_bytes()];
+        }
         let mut shape = vec![self.outputs.div_ceil(Self::BLOCK), self.taps * self.depth() * 4, Self::BLOCK];
         if self.packing > 1 {
             shape.push(self.packing);
@@ -73,7 +80,7 @@ impl BlockedMatrix {
     /// Binds the matrix, which `matrix` views under its unblocked shape, and writes `load_right`.
     /// Gives the form of its quads.
     pub(super) fn write_loader(&self, shader: &mut Shader, matrix: &View) -> Stored {
-        let blocked = self.shape();
+        let blocked = self.stored_shape(matrix.dtype);
         let terms = size(blocked[1]);
         let block_quads = Self::BLOCK / 4;
         let stored = match matrix.dtype {
@@ -82,16 +89,22 @@ impl BlockedMatrix {
             DType::F16 if shader.has_f16() => Stored::Halves,
             DType::F16 => Stored::PackedHalves,
             DType::I8 => Stored::Bytes,
+            DType::Blocks(_) => Stored::Blocks,
         };
-        let ty = stored.ty();
-        let view = View::dense(matrix.memory, &blocked).stored_as(matrix.dtype);
-        shader.bind("weights", &format!("array<{ty}>"), &view, Access::Read);
         shader.describe(&format!(
             "weights: {}{}, stored in blocks as {}",
             matrix.dtype,
             List(&matrix.shape),
             List(&blocked)
         ));
+        let view = View::dense(matrix.memory, &blocked);
+        if let DType::Blocks(format) = matrix.dtype {
+            shader.bind("weights", "array<u32>", &view.stored_as(DType::I8), Access::Read);
+            planes::write_matrix_loader(shader, format, blocked[1]);
+            return stored;
+        }
+        let ty = stored.ty();
+        shader.bind("weights", &format!("array<{ty}>"), &view.stored_as(matrix.dtype), Access::Read);
         wgsl!(
             shader,
             "

@@ -25,12 +25,14 @@ mod cooperative;
 mod cost;
 mod epilogue;
 mod group_norm;
-mod layer_norm;
 mod lookup;
 mod magnitudes;
 mod map;
 mod matrix;
+mod planes;
 mod reduce;
+mod rotary;
+mod row_norm;
 mod sampler;
 mod shader;
 mod template;
@@ -39,7 +41,7 @@ mod trial;
 mod tuning;
 mod view;
 
-use diffc_ir::{DType, Graph, MAX_OPERANDS, Node, Op, Pointwise, Value};
+use diffc_ir::{DType, Graph, MAX_OPERANDS, Node, Op, Pointwise, Role, Value};
 
 #[cfg(test)]
 pub(crate) use self::contraction::{Schedule, Sharing};
@@ -47,16 +49,18 @@ pub(crate) use self::convolution::Algorithm;
 use self::convolution::Convolution;
 pub use self::convolution::{Choice, Shape};
 use self::epilogue::Epilogue;
+pub(crate) use self::lookup::table_row_bytes;
 pub(crate) use self::map::copy;
 pub(crate) use self::matrix::BlockedMatrix;
+pub(crate) use self::planes::interleave;
 pub(crate) use self::sampler::{SamplerViews, sampler_update};
 pub(crate) use self::shader::{Access, Binding, Kernel, LOOP_BUDGET, Launch};
 pub(crate) use self::template::{Gap, Hole, HoleKind};
 #[cfg(test)]
 pub(crate) use self::template::{Template, loop_bound, offset, size};
 pub(crate) use self::trial::trial;
-pub(crate) use self::tuning::hides_nan;
 pub use self::tuning::{Features, Tuning, Winners};
+pub(crate) use self::tuning::{attention_scores, hides_nan};
 pub(crate) use self::view::{Memory, View};
 use crate::Result;
 
@@ -140,6 +144,7 @@ pub(crate) fn compute(
 ) -> Result<()> {
     let node = operands.node;
     let (args, epilogue) = operands.split();
+    let arg = |role| node.position(role).map(|position| &args[position]);
     match &node.op {
         &(Op::Contract(window) | Op::IntContract(window)) => {
             let weight_count = node.args.len() - node.sources().len();
@@ -161,14 +166,35 @@ pub(crate) fn compute(
             queue.launch(group_norm::merge(args, groups, eps, output, tuning.team_for(parts)))
         }
         Op::ApplyNorm => queue.launch(group_norm::apply(args, &epilogue, output)),
-        &Op::LayerNorm { eps } => {
-            queue.launch(layer_norm::layer_norm(args, eps, &epilogue, output, tuning.team()))
+        &Op::RowNorm { centred, eps } => {
+            let norm = row_norm::RowNorm {
+                input: &args[0],
+                scale: arg(Role::Scale),
+                shift: arg(Role::Shift),
+                centred,
+                eps,
+            };
+            queue.launch(norm.kernel(&epilogue, output, tuning.team()))
         }
+        &Op::Rope { pairing, eps } => {
+            let rope =
+                rotary::Rope { input: &args[0], rotations: &args[1], pairing, eps, scale: arg(Role::Scale) };
+            queue.launch(rope.kernel(&epilogue, output, tuning.team_within(output.quads())))
+        }
+        Op::Rotations { widths, theta } => queue.launch(rotary::rotations(&args[0], widths, *theta, output)),
+        &Op::Iota { axis, start, .. } => queue.launch(lookup::iota(axis, start, output)),
+        Op::Lookup => queue.launch(lookup::fetched_rows(&args[1], &epilogue, output)),
         &Op::Gather { first } => queue.launch(lookup::gather(&args[0], &args[1], first, &epilogue, output)),
         Op::ArgMax => queue.launch(lookup::argmax(&args[0], output)),
         &(Op::Attention { heads, scale, .. } | Op::PartialAttention { heads, scale }) => {
             let causal = matches!(node.op, Op::Attention { causal: true, .. });
-            let attributes = attention::Attributes { heads, scale, causal };
+            let attributes = attention::Attributes {
+                heads,
+                scale,
+                causal,
+                bias: arg(Role::Bias),
+                count: arg(Role::Count),
+            };
             attention::attention(args, attributes, &epilogue, output, tuning, queue)
         }
         &Op::TimestepEmbedding { cos_first, shift, .. } => {

@@ -171,7 +171,7 @@ impl Shader {
     /// The binding takes as much of the offset as alignment allows, so that views which differ
     /// only in place share a shader.
     pub(super) fn bind(&mut self, name: &str, ty: &str, view: &View, access: Access) -> usize {
-        let element = view.dtype.bytes();
+        let element = view.dtype.bytes(1);
         let start = view.offset % (ALIGNMENT as usize / element);
         let first = view.offset - start;
         let mode = if access == Access::Read { "read" } else { "read_write" };

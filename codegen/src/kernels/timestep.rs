@@ -10,7 +10,7 @@ use super::shader::{Access, Launch, Shader, extents, wgsl};
 use super::template::size;
 use super::view::View;
 
-const SINE: &str = "
+pub(super) const SINE: &str = "
     // sin(angle + quarter_turns · π/2)
     fn sine(angle: f32, quarter_turns: i32) -> f32 {
         // π/2 in three parts, of which the first two give exact products.
@@ -25,7 +25,7 @@ const SINE: &str = "
     }";
 
 /// Writes the constant `FREQUENCIES`, with eight numbers to a line.
-fn write_frequencies(shader: &mut Shader, frequencies: &[f32]) {
+pub(super) fn write_frequencies(shader: &mut Shader, frequencies: &[f32]) {
     wgsl!(shader, "\nconst FREQUENCIES = array<f32, {}>(", frequencies.len());
     let mut lines = Vec::new();
     for line in frequencies.chunks(8) {

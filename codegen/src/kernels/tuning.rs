@@ -25,6 +25,12 @@ use crate::Traits;
 /// A GPU's [`Tuning::band_bytes`] and [`Tuning::transformed_bytes`] for a stage that has large activations.
 const WIDE_BAND_BYTES: usize = 64 << 20;
 
+const BAND_SCORES: usize = 1 << 22;
+/// A stage with more attention scores than so many bands hold gets larger bands, which keeps its plan short.
+const FEW_BANDS: u64 = 2048;
+/// Those still fit WebGPU's default binding.
+const MOST_BAND_SCORES: u64 = 1 << 25;
+
 /// WebGPU's default limit on the threads of a workgroup.
 const WIDE_TEAM: usize = 256;
 
@@ -145,7 +151,7 @@ impl Tuning {
                 staged(4, 1, [16, 16], 4),
             ],
             reducers: 64,
-            band_scores: 1 << 22,
+            band_scores: BAND_SCORES,
             widest_tiled_head: 160,
             band_bytes: 16 << 20,
             costs: Costs::HARDWARE,
@@ -274,6 +280,10 @@ impl Tuning {
             tuning.band_bytes = WIDE_BAND_BYTES;
             tuning.transformed_bytes = WIDE_BAND_BYTES;
         }
+        let scores = attention_scores(graph) / FEW_BANDS;
+        if scores > BAND_SCORES as u64 {
+            tuning.band_scores = scores.min(MOST_BAND_SCORES) as usize;
+        }
         Some(tuning)
     }
 
@@ -343,6 +353,13 @@ impl Tuning {
         Team { threads: if is_long { WIDE_TEAM } else { self.reducers }, ..self.team() }
     }
 
+    /// The team for one of many short reductions, each of `quads` quads. Threads beyond those would only wait.
+    pub(super) fn team_within(&self, quads: usize) -> Team {
+        const NARROW_TEAM: usize = 32;
+        let is_short = self.kind == AdapterKind::Hardware && quads <= NARROW_TEAM;
+        Team { threads: if is_short { NARROW_TEAM } else { self.reducers }, ..self.team() }
+    }
+
     /// Whether a choice's schedule is one of this variant's.
     pub fn offers(&self, Choice { schedule, .. }: &Choice) -> bool {
         self.schedules.contains(schedule) || self.alternatives.contains(schedule)
@@ -365,6 +382,20 @@ impl Tuning {
             _ => candidates[0],
         }
     }
+}
+
+/// How many scores all of a graph's attention has.
+pub(crate) fn attention_scores(graph: &Graph) -> u64 {
+    let mut scores: u64 = 0;
+    for value in graph.values() {
+        let node = &graph[value];
+        if let Op::Attention { heads, .. } | Op::PartialAttention { heads, .. } = node.op {
+            let shape = graph.shape(value);
+            let rows = shape[0] as u64 * shape[1] as u64 * heads as u64;
+            scores = scores.saturating_add(rows.saturating_mul(graph.shape(node.args[1])[1] as u64));
+        }
+    }
+    scores
 }
 
 /// Whether a graph has a function that can turn NaN into a number. An overflow of f16 shows as NaN, so such a

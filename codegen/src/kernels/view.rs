@@ -139,6 +139,15 @@ impl View {
         }
     }
 
+    /// One item of `[batch, heads, tokens, channels]`, as `[groups, heads / groups, tokens, channels]`.
+    pub(super) fn heads_in_groups(&self, item: usize, groups: usize) -> Self {
+        let mut view = self.slice(0, item, 1);
+        view.shape[0] = groups;
+        view.shape[1] /= groups;
+        view.strides[0] = view.strides[1] * view.shape[1];
+        view
+    }
+
     /// A picture `[N, 2H, 2W, C]` as its pixels of each parity: `[2, 2, N, H, W, C]`.
     pub(super) fn phases(&self) -> Self {
         let Self { shape, strides, .. } = self;

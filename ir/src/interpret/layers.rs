@@ -65,11 +65,22 @@ pub(super) fn group_norm(
     Tensor { shape: x.shape.clone(), data: data.collect() }
 }
 
-/// Normalises each row of the last axis.
-pub(super) fn layer_norm(x: &Tensor, eps: f32, scale: &Tensor, shift: &Tensor) -> Tensor {
-    let width = scale.data.len();
-    let rows = Tensor { shape: vec![x.data.len() / width, width], data: x.data.clone() };
-    Tensor { shape: x.shape.clone(), ..group_norm(&rows, 1, 1, eps, scale, shift) }
+/// Normalises each row of the last axis. `affine` has any scale, and then any shift.
+pub(super) fn row_norm(x: &Tensor, centred: bool, eps: f32, affine: &[&Tensor]) -> Tensor {
+    let width = x.shape[x.shape.len() - 1];
+    let mut data = Vec::new();
+    for row in x.data.chunks(width) {
+        let average =
+            |term: &dyn Fn(f64) -> f64| row.iter().map(|&x| term(x.into())).sum::<f64>() / width as f64;
+        let mean = if centred { average(&|x| x) } else { 0.0 };
+        let deviation = (average(&|x| (x - mean).powi(2)) + f64::from(eps)).sqrt();
+        for (channel, &value) in row.iter().enumerate() {
+            let scale = affine.first().map_or(1.0, |scale| scale.data[channel]);
+            let shift = affine.get(1).map_or(0.0, |shift| shift.data[channel]);
+            data.push(((f64::from(value) - mean) / deviation) as f32 * scale + shift);
+        }
+    }
+    Tensor { shape: x.shape.clone(), data }
 }
 
 pub(super) fn gather(ids: &Tensor, table: &Tensor, first: usize, shape: &[usize]) -> Tensor {
@@ -101,17 +112,25 @@ pub(super) fn attention(
     [q, k, v]: [&Tensor; 3],
     heads: usize,
     scale: f32,
+    bias: Option<&Tensor>,
     visible: impl Fn(usize) -> usize,
 ) -> (Tensor, Tensor) {
     let (queries, keys, channels) = (q.shape[1], k.shape[1], q.shape[2]);
     let width = channels / heads;
+    let key_channels = k.shape[2];
+    let bias = bias.map(|bias| bias.broadcast(&[q.shape[0], heads, queries, keys]));
     let (mut data, mut logarithms) = (Vec::new(), Vec::new());
     for (index, query) in q.data.chunks(width).enumerate() {
         let (item, head) = (index / (queries * heads), index % heads);
-        let start = |key: usize| (item * keys + key) * channels + head * width;
-        let seen = visible(index / heads % queries).clamp(1, keys);
-        let scores: Vec<f64> =
-            (0..seen).map(|key| dot(query, &k.data[start(key)..]) * f64::from(scale)).collect();
+        let token = index / heads % queries;
+        let key_head = head / (channels / key_channels);
+        let start = |key: usize| (item * keys + key) * key_channels + key_head * width;
+        let first_bias = ((item * heads + head) * queries + token) * keys;
+        let score = |key: usize| {
+            let added = bias.as_ref().map_or(0.0, |bias| bias.data[first_bias + key]);
+            dot(query, &k.data[start(key)..]) * f64::from(scale) + f64::from(added)
+        };
+        let scores: Vec<f64> = (0..visible(token).clamp(1, keys)).map(score).collect();
         let largest = scores.iter().copied().fold(f64::MIN, f64::max);
         let shares: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
         let total: f64 = shares.iter().sum();

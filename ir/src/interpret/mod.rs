@@ -4,12 +4,14 @@
 
 mod layers;
 mod norm_parts;
+mod rotary;
 
 use std::collections::BTreeMap;
 
 pub use layers::timestep_frequencies;
+pub use rotary::rotation_frequencies;
 
-use crate::{Graph, List, Op, Pointwise, Tensor, WeightError, Weights, Window};
+use crate::{Graph, List, Op, Pointwise, Role, Tensor, WeightError, Weights, Window};
 
 /// Why a graph could not be interpreted.
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +40,7 @@ pub fn interpret(
         let node = &graph[value];
         let args: Vec<&Tensor> = node.args.iter().map(|arg| &results[arg.index()]).collect();
         let shape = graph.shape(value);
+        let arg = |role| node.position(role).map(|position| args[position]);
         let mut result = match &node.op {
             Op::Input { name, optional, .. } => match inputs.get(name) {
                 None if *optional => Tensor::from_fn(shape, |_| 0.0),
@@ -54,7 +57,15 @@ pub fn interpret(
             }
             Op::Linear => add_bias(layers::linear(args[0], args[1], shape), args.get(2)),
             &Op::GroupNorm { groups, eps } => layers::group_norm(args[0], 1, groups, eps, args[1], args[2]),
-            &Op::LayerNorm { eps } => layers::layer_norm(args[0], eps, args[1], args[2]),
+            &Op::RowNorm { centred, eps } => layers::row_norm(args[0], centred, eps, &args[1..]),
+            Op::Lookup => layers::gather(args[0], args[1], 0, shape),
+            &Op::Iota { axis, start, .. } => Tensor::from_fn(shape, |at| (start + at[axis]) as f32),
+            Op::Rotations { widths, theta } => rotary::rotations(args[0], widths, *theta, shape),
+            &Op::Rope { pairing, eps } => {
+                let normal =
+                    eps.map(|eps| layers::row_norm(args[0], false, eps, arg(Role::Scale).as_slice()));
+                rotary::rope(normal.as_ref().unwrap_or(args[0]), args[1], pairing)
+            }
             &Op::Gather { first } => layers::gather(args[0], args[1], first, shape),
             Op::ArgMax => layers::argmax(args[0], shape),
             Op::Magnitudes => layers::magnitudes(args[0], shape),
@@ -87,14 +98,14 @@ pub fn interpret(
                 &Tensor::concat(&args[..args.len() - 1], shape.len() - 1),
                 args[args.len() - 1],
             ),
-            &Op::Attention { heads, scale, causal } => {
-                let count = args.get(3).map_or(usize::MAX, |count| count.data[0] as usize);
-                let visible = |query| if causal { query + 1 } else { count };
-                layers::attention([args[0], args[1], args[2]], heads, scale, visible).0
+            &Op::Attention { heads, scale, causal, .. } => {
+                let count = arg(Role::Count).map_or(usize::MAX, |count| count.data[0] as usize);
+                let visible = |query: usize| if causal { count.min(query + 1) } else { count };
+                layers::attention([args[0], args[1], args[2]], heads, scale, arg(Role::Bias), visible).0
             }
             &Op::PartialAttention { heads, scale } => {
                 let (mixed, logarithms) =
-                    layers::attention([args[0], args[1], args[2]], heads, scale, |_| usize::MAX);
+                    layers::attention([args[0], args[1], args[2]], heads, scale, None, |_| usize::MAX);
                 let repeated = logarithms.remap(&[shape[0], shape[1], 4 * heads], |axis, i| {
                     Some(if axis == 2 { i / 4 } else { i })
                 });
@@ -133,6 +144,17 @@ fn pointwise(function: Pointwise, a: &Tensor, b: Option<&Tensor>, shape: &[usize
         *a = match function {
             Pointwise::Add => *a + b,
             Pointwise::Mul => *a * b,
+            Pointwise::Sub => *a - b,
+            Pointwise::SubFrom => b - *a,
+            Pointwise::Div => *a / b,
+            Pointwise::DivInto => b / *a,
+            Pointwise::Tanh => f64::from(*a).tanh() as f32,
+            Pointwise::Sigmoid => (1.0 + f64::from(-*a).exp()).recip() as f32,
+            Pointwise::GeluTanh => {
+                let x = f64::from(*a);
+                let inner = std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3));
+                (x * (1.0 + inner.tanh()) / 2.0) as f32
+            }
             Pointwise::Min => a.min(b),
             Pointwise::Max => a.max(b),
             Pointwise::Exp => a.exp(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::lexer::{Cursor, ParseError, Token};
-use crate::{List, Op, Pointwise, Window};
+use crate::{List, Op, Pairing, Pointwise, Window};
 
 /// The attributes as `key=value` words. Those that have their default are left out.
 pub(super) fn print(op: &Op) -> Vec<String> {
@@ -22,7 +22,21 @@ pub(super) fn print(op: &Op) -> Vec<String> {
             flags.map(|(flag, _)| format!("{flag}=true")).collect()
         }
         Op::Weight(_) | Op::Linear | Op::ApplyNorm | Op::ArgMax | Op::Magnitudes | Op::Pointwise(_) => vec![],
-        Op::LayerNorm { eps } => vec![format!("eps={eps:?}")],
+        Op::Lookup => vec![],
+        Op::RowNorm { eps, .. } => vec![format!("eps={eps:?}")],
+        Op::Iota { shape, axis, start } => {
+            let mut words = vec![format!("shape={}", List(shape)), format!("axis={axis}")];
+            words.extend((*start > 0).then(|| format!("start={start}")));
+            words
+        }
+        Op::Rotations { widths, theta } => {
+            vec![format!("widths={}", List(widths)), format!("theta={theta:?}")]
+        }
+        Op::Rope { pairing, eps } => {
+            let mut words = vec![format!("pairing={}", pairing_name(*pairing))];
+            words.extend(eps.map(|eps| format!("eps={eps:?}")));
+            words
+        }
         Op::Gather { first } => Vec::from_iter((*first > 0).then(|| format!("first={first}"))),
         Op::Moments { chunk } => vec![format!("chunk={chunk}")],
         &Op::Conv2d { stride, pad } => window(Window { stride, pad, upsample: 1 }),
@@ -78,8 +92,9 @@ impl<'a> Attributes<'a> {
         Ok(Self { unread, operation })
     }
 
-    /// The named operation, other than an input or a weight, with these attributes.
-    pub(super) fn into_op(mut self, name: &str) -> Result<Op, ParseError> {
+    /// The named operation, other than an input or a weight, with these attributes. `has_bias` tells whether an
+    /// operand was named `bias`.
+    pub(super) fn into_op(mut self, name: &str, has_bias: bool) -> Result<Op, ParseError> {
         let (integer, float, integers) = (Cursor::integer, Cursor::float, Cursor::integers);
         let op = match name {
             "conv2d" => Op::Conv2d {
@@ -100,8 +115,24 @@ impl<'a> Attributes<'a> {
                 heads: self.get("heads", integer)?,
                 scale: self.get("scale", float)?,
                 causal: self.get_or("causal", boolean, false)?,
+                has_bias,
             },
-            "layer_norm" => Op::LayerNorm { eps: self.get("eps", float)? },
+            "layer_norm" | "rms_norm" => {
+                Op::RowNorm { centred: name == "layer_norm", eps: self.get("eps", float)? }
+            }
+            "lookup" => Op::Lookup,
+            "iota" => Op::Iota {
+                shape: self.get("shape", integers)?,
+                axis: self.get("axis", integer)?,
+                start: self.get_or("start", integer, 0)?,
+            },
+            "rotations" => {
+                Op::Rotations { widths: self.get("widths", integers)?, theta: self.get("theta", float)? }
+            }
+            "rope" => Op::Rope {
+                pairing: self.get("pairing", pairing)?,
+                eps: self.get_or("eps", |cursor| cursor.float().map(Some), None)?,
+            },
             "gather" => Op::Gather { first: self.get_or("first", integer, 0)? },
             "argmax" => Op::ArgMax,
             "moments" => Op::Moments { chunk: self.get("chunk", integer)? },
@@ -180,6 +211,18 @@ impl<'a> Attributes<'a> {
 
 pub(super) fn pointwise(name: &str) -> Option<Pointwise> {
     Pointwise::ALL.into_iter().find(|function| function.name() == name)
+}
+
+fn pairing_name(pairing: Pairing) -> &'static str {
+    match pairing {
+        Pairing::Adjacent => "adjacent",
+        Pairing::Halves => "halves",
+    }
+}
+
+fn pairing(cursor: &mut Cursor<'_>) -> Result<Pairing, ParseError> {
+    let found = [Pairing::Adjacent, Pairing::Halves].into_iter().find(|&own| cursor.eat(pairing_name(own)));
+    found.ok_or_else(|| cursor.expected("`adjacent` or `halves`"))
 }
 
 fn boolean(cursor: &mut Cursor<'_>) -> Result<bool, ParseError> {

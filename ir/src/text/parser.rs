@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::attributes::{Attributes, pointwise};
 use super::lexer::{Cursor, ParseError, Token};
 use super::{MAGIC, VERSION};
-use crate::{DType, Graph, Node, Step, Type, Value, Weight, verify};
+use crate::{BlockFormat, DType, Graph, Node, Op, Role, Step, Type, Value, Weight, verify};
 
 /// How deep a weight expression may nest, which bounds every recursion over one.
 const MAX_NESTING: usize = 32;
@@ -63,6 +63,37 @@ struct Stage<'a> {
     names: HashMap<&'a str, Value>,
 }
 
+/// An operand as it is written: `%x`, or `bias=%x`.
+struct Argument<'a> {
+    start: usize,
+    name: Option<&'a str>,
+    value: Value,
+}
+
+/// The operands in the operation's order. One with a name goes to its place, and the others fill the rest in turn.
+fn in_order(cursor: &Cursor<'_>, op: &Op, args: Vec<Argument<'_>>) -> Result<Vec<Value>, ParseError> {
+    let roles = op.roles(args.len());
+    let mut places = vec![None; args.len()];
+    let mut unnamed = Vec::new();
+    for Argument { start, name, value } in args {
+        let Some(name) = name else {
+            unnamed.push(value);
+            continue;
+        };
+        let Some(place) =
+            (0..roles.len()).find(|&place| roles[place].name() == name && places[place].is_none())
+        else {
+            let names: Vec<&str> = roles.iter().map(|role| role.name()).collect();
+            let problem =
+                format!("{} has no place for `{name}` here; it takes {}", op.name(), names.join(", "));
+            return Err(cursor.error_at(start, problem));
+        };
+        places[place] = Some(value);
+    }
+    let mut unnamed = unnamed.into_iter();
+    Ok(places.into_iter().filter_map(|value| value.or_else(|| unnamed.next())).collect())
+}
+
 impl<'a> Stage<'a> {
     fn definition(&mut self, cursor: &mut Cursor<'a>) -> Result<(), ParseError> {
         let hoisted = cursor.eat("hoisted");
@@ -80,9 +111,11 @@ impl<'a> Stage<'a> {
             (Node::new(&name[1..], attributes.into_input(input, stated.shape.clone())?, []), Some(stated))
         } else {
             cursor.expect("(")?;
-            let args = cursor.list(")", |cursor| self.operand(cursor))?;
-            let mut node =
-                Node::new(&name[1..], Attributes::parse(cursor, operation)?.into_op(op_name)?, args);
+            let args = cursor.list(")", |cursor| self.argument(cursor))?;
+            let has_bias = args.iter().any(|arg| arg.name == Some(Role::Bias.name()));
+            let op = Attributes::parse(cursor, operation)?.into_op(op_name, has_bias)?;
+            let args = in_order(cursor, &op, args)?;
+            let mut node = Node::new(&name[1..], op, args);
             while cursor.eat("|>") {
                 node.epilogue.push(self.step(cursor)?);
             }
@@ -112,6 +145,16 @@ impl<'a> Stage<'a> {
             cursor.expect(")")?;
         }
         Ok(Step { function, operand })
+    }
+
+    fn argument(&mut self, cursor: &mut Cursor<'a>) -> Result<Argument<'a>, ParseError> {
+        let start = cursor.offset();
+        let mut name = None;
+        if cursor.is_attribute() {
+            name = Some(cursor.take(Token::Word, "an operand's name")?);
+            cursor.expect("=")?;
+        }
+        Ok(Argument { start, name, value: self.operand(cursor)? })
     }
 
     fn operand(&mut self, cursor: &mut Cursor<'a>) -> Result<Value, ParseError> {
@@ -188,8 +231,10 @@ fn weight(cursor: &mut Cursor<'_>, depth: usize) -> Result<Weight, ParseError> {
 }
 
 fn dtype(cursor: &mut Cursor<'_>) -> Result<DType, ParseError> {
-    let dtype = [DType::F32, DType::F16, DType::I8].into_iter().find(|dtype| cursor.eat(&dtype.to_string()));
-    dtype.ok_or_else(|| cursor.expected("`f32`, `f16` or `i8`"))
+    let mut dtypes =
+        [DType::F32, DType::F16, DType::I8].into_iter().chain(BlockFormat::ALL.map(DType::Blocks));
+    let dtype = dtypes.find(|dtype| cursor.eat(&dtype.to_string()));
+    dtype.ok_or_else(|| cursor.expected("`f32`, `f16`, `i8` or a format of blocks, such as `int4`"))
 }
 
 fn ty(cursor: &mut Cursor<'_>) -> Result<Type, ParseError> {

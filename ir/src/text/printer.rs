@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt::{self, Display, Formatter};
 
 use super::{MAGIC, VERSION, attributes};
-use crate::{Graph, List, Op, Value, Weight};
+use crate::{Graph, List, Op, Role, Value, Weight};
 
 /// The stages as one file of the text form.
 pub fn print<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> String {
@@ -40,8 +40,17 @@ impl Display for Graph {
             )?;
             match &node.op {
                 Op::Input { name, .. } => write!(f, " {}", quoted(name))?,
-                _ => {
-                    write!(f, "({})", node.args.iter().map(|&arg| spell(arg)).collect::<Vec<_>>().join(", "))?
+                op => {
+                    let mut args = Vec::new();
+                    for (&arg, role) in node.args.iter().zip(op.roles(node.args.len())) {
+                        // Attention has two optional operands, so their places do not tell them apart.
+                        if matches!(op, Op::Attention { .. }) && matches!(role, Role::Bias | Role::Count) {
+                            args.push(format!("{}={}", role.name(), spell(arg)));
+                        } else {
+                            args.push(spell(arg).to_owned());
+                        }
+                    }
+                    write!(f, "({})", args.join(", "))?
                 }
             }
             for attribute in attributes::print(&node.op) {

@@ -1,9 +1,7 @@
-//! Attention over too many keys becomes attention over ranges of them. Weighing each range's result
-//! by its softmax's denominator gives exactly the whole.
+//! Attention whose keys are too large becomes attention in groups of heads. Where that is not enough, it becomes
+//! attention over ranges of the keys. Weighing each range's result by its softmax's denominator gives exactly the whole.
 
-use std::ops::Range;
-
-use diffc_ir::{Node, Op, Pointwise, Step, TypeError, Value, Weight};
+use diffc_ir::{Node, Op, Pointwise, Role, Step, TypeError, Value};
 
 use super::pieces::Piece;
 use super::{Splitter, ranges};
@@ -11,24 +9,88 @@ use super::{Splitter, ranges};
 /// The kernel holds the scores of at least this many queries at once, in rows padded to whole quads.
 const QUERIES_HELD: usize = 64;
 
+/// How an attention's keys and values are cut.
+pub(super) enum Cut {
+    Whole,
+    /// Into groups of so many of their own heads.
+    Heads(usize),
+    /// Into ranges of so many keys.
+    Keys(usize),
+}
+
 impl Splitter<'_> {
-    /// The ranges of keys for an attention node of the old graph. Keys that a mask may hide are a
-    /// prompt's, which are few, and stay whole.
-    pub(super) fn key_ranges(&self, node: &Node) -> impl Iterator<Item = Range<usize>> + use<> {
+    /// The cut for an attention node of the old graph. Keys that have a mask or a bias are never cut into ranges.
+    pub(super) fn attention_cut(&self, node: &Node, heads: usize) -> Cut {
         let shape = self.old.shape(node.args[1]);
         let (batch, keys, channels) = (shape[0], shape[1], shape[2]);
-        let most =
-            (self.limits.elements() / (batch * channels.max(QUERIES_HELD))).min(self.limits.terms) / 4 * 4;
-        let is_masked = node.args.len() > 3 || matches!(node.op, Op::Attention { causal: true, .. });
-        ranges(keys, if is_masked { keys } else { most.max(4) })
+        let width = self.old.shape(node.args[0])[2] / heads;
+        let most_keys = |channels: usize| {
+            (self.limits.elements() / (batch * channels.max(QUERIES_HELD))).min(self.limits.terms) / 4 * 4
+        };
+        let is_masked = node.arg(Role::Count).is_some()
+            || matches!(node.op, Op::Attention { causal, has_bias, .. } if causal || has_bias);
+        if keys <= most_keys(channels).max(4) {
+            Cut::Whole
+        } else if is_masked || keys <= most_keys(width) {
+            let key_heads = channels / width;
+            let groups = key_heads.div_ceil((self.limits.elements() / (batch * keys * width)).max(1));
+            if groups == 1 { Cut::Whole } else { Cut::Heads(key_heads.div_ceil(groups)) }
+        } else {
+            Cut::Keys(most_keys(channels).max(4))
+        }
     }
 
     pub(super) fn attention(&mut self, piece: &Piece, heads: usize, scale: f32) -> Result<Value, TypeError> {
-        let (node, ranges) = (&piece.node, self.key_ranges(&piece.node).collect::<Vec<_>>());
-        if ranges.len() == 1 {
-            let operands = self.gather_operands(piece)?;
-            return self.add(node.with_operands(&operands));
+        let node = &piece.node;
+        let mixed = match self.attention_cut(node, heads) {
+            Cut::Whole => {
+                let operands = self.gather_operands(piece)?;
+                return self.add(node.with_operands(&operands));
+            }
+            Cut::Heads(count) => self.by_heads(piece, heads, count)?,
+            Cut::Keys(count) => self.by_keys(piece, heads, scale, count)?,
+        };
+        let mut operands = node.args.clone();
+        for (operand, region) in piece.operands().skip(node.args.len()) {
+            operands.push(self.gather(operand, region)?);
         }
+        self.finish(&node.with_operands(&operands), mixed)
+    }
+
+    /// The piece's attention without its epilogue, for `count` heads of the keys at a time.
+    fn by_heads(&mut self, piece: &Piece, all_heads: usize, count: usize) -> Result<Value, TypeError> {
+        let node = &piece.node;
+        let width = self.old.shape(node.args[0])[2] / all_heads;
+        let key_heads = self.old.shape(node.args[1])[2] / width;
+        let sharers = all_heads / key_heads;
+        let mut results = Vec::new();
+        for group in ranges(key_heads, count) {
+            let own_heads = group.start * sharers..group.end * sharers;
+            let mut args = Vec::new();
+            for ((operand, region), role) in piece.operands().zip(node.op.roles(node.args.len())) {
+                if matches!(role, Role::Keys | Role::Values) {
+                    args.push(self.gather(operand, Some(&(2, group.start * width..group.end * width)))?);
+                    continue;
+                }
+                let whole = self.gather(operand, region)?;
+                args.push(match role {
+                    Role::Queries => self.slice(whole, 2, own_heads.start * width..own_heads.end * width)?,
+                    Role::Bias if self.new.shape(whole)[1] > 1 => self.slice(whole, 1, own_heads.clone())?,
+                    _ => whole,
+                });
+            }
+            let mut op = node.op.clone();
+            if let Op::Attention { heads, .. } = &mut op {
+                *heads = own_heads.len();
+            }
+            results.push(self.add(Node::new(&node.label, op, args))?);
+        }
+        self.join(&node.label, results, 2)
+    }
+
+    /// The piece's attention without its epilogue, over `count` keys at a time.
+    fn by_keys(&mut self, piece: &Piece, heads: usize, scale: f32, count: usize) -> Result<Value, TypeError> {
+        let node = &piece.node;
         let queries = self.gather(node.args[0], piece.operands().next().and_then(|(_, region)| region))?;
         let shape = self.new.shape(queries).to_vec();
         let label = node.label.as_str();
@@ -36,7 +98,7 @@ impl Splitter<'_> {
 
         // Each range's result, [N,T,heads,width], and the logarithm of its weight, [N,T,heads,1].
         let (mut results, mut logarithms) = (Vec::new(), Vec::new());
-        for range in ranges {
+        for range in ranges(self.old.shape(node.args[1])[1], count) {
             let region = (1, range);
             let args = [
                 queries,
@@ -52,7 +114,6 @@ impl Splitter<'_> {
             logarithms.push(self.slice(repeated, 3, 0..1)?);
         }
 
-        let minus_one = self.new.add_weight(Weight::Fill { value: -1.0, shape: vec![1; 4] })?;
         let mut chain = |function, args: &[Value], steps: &[(Pointwise, Option<Value>)]| {
             let epilogue = steps.iter().map(|&(function, operand)| Step { function, operand }).collect();
             self.add(Node { epilogue, ..Node::new(format!("{label}.merged"), Op::Pointwise(function), args) })
@@ -60,8 +121,7 @@ impl Splitter<'_> {
         let largest =
             logarithms[1..].iter().try_fold(logarithms[0], |a, &b| chain(Pointwise::Max, &[a, b], &[]))?;
         let mut weigh = |index: usize, earlier: Option<(Value, Value)>| {
-            let steps = [(Pointwise::Add, Some(logarithms[index])), (Pointwise::Exp, None)];
-            let weight = chain(Pointwise::Mul, &[largest, minus_one], &steps)?;
+            let weight = chain(Pointwise::Sub, &[logarithms[index], largest], &[(Pointwise::Exp, None)])?;
             let Some((sum, total)) = earlier else {
                 return Ok((chain(Pointwise::Mul, &[results[index], weight], &[])?, weight));
             };
@@ -71,15 +131,7 @@ impl Splitter<'_> {
         let first = weigh(0, None)?;
         let (sum, total) =
             (1..results.len()).try_fold(first, |earlier, index| weigh(index, Some(earlier)))?;
-        // Dividing is multiplying twice by the inverse root.
-        let root = chain(Pointwise::Rsqrt, &[total], &[])?;
-        let mixed = chain(Pointwise::Mul, &[sum, root], &[(Pointwise::Mul, Some(root))])?;
-        let mixed = self.add(Node::new(label, Op::Reshape { shape: shape.clone() }, [mixed]))?;
-
-        let mut operands = node.args.clone();
-        for (operand, region) in piece.operands().skip(node.args.len()) {
-            operands.push(self.gather(operand, region)?);
-        }
-        self.finish(&node.with_operands(&operands), mixed)
+        let mixed = chain(Pointwise::Div, &[sum, total], &[])?;
+        self.add(Node::new(label, Op::Reshape { shape: shape.clone() }, [mixed]))
     }
 }

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use diffc_ir::{Node, Op, Pointwise, Step, TypeError, Value};
+use diffc_ir::{DType, Node, Op, Pointwise, Step, TypeError, Value};
 
 use super::bands::overlap;
 use super::{Splitter, ranges};
@@ -20,14 +20,22 @@ impl Splitter<'_> {
     pub(super) fn contract(&mut self, node: Node) -> Result<Value, TypeError> {
         let matrix = self.new.ty(node.args[node.args.len() - 1]).clone();
         let (outputs, taps, inputs) = (matrix.shape[0], matrix.shape[1] * matrix.shape[2], matrix.shape[3]);
-        let room = self.limits.elements() * 4 / matrix.dtype.bytes();
         let (unit, terms) = match node.op {
             Op::IntContract(_) => (16, self.limits.terms.min(MAX_INTEGER_TERMS)),
             _ => (4, self.limits.terms),
         };
-        let depth =
-            (terms.min(room / ROW_BLOCK) / taps / unit * unit).clamp(unit, inputs.next_multiple_of(unit));
-        let rows = (room / (taps * depth) / ROW_BLOCK * ROW_BLOCK).max(ROW_BLOCK);
+        let binding_bytes = self.limits.elements() * 4;
+        let mut dtype = matrix.dtype;
+        let mut depth = inputs.next_multiple_of(unit);
+        if taps * depth > terms || ROW_BLOCK * dtype.bytes(taps * depth) > binding_bytes {
+            // Blocks that are cut across their rows become floats.
+            if matches!(dtype, DType::Blocks(_)) && depth > unit {
+                dtype = DType::F32;
+            }
+            let room = binding_bytes / ROW_BLOCK / dtype.bytes(1);
+            depth = (terms.min(room) / taps / unit * unit).clamp(unit, depth);
+        }
+        let rows = (binding_bytes / dtype.bytes(taps * depth) / ROW_BLOCK * ROW_BLOCK).max(ROW_BLOCK);
 
         let mut parts = Vec::new();
         for channels in ranges(outputs, rows) {
@@ -81,7 +89,7 @@ impl Splitter<'_> {
     /// gives zeros for the ids of the others.
     pub(super) fn look_up(&mut self, node: Node, first: usize) -> Result<Value, TypeError> {
         let table = self.new.ty(node.args[1]).clone();
-        let most = self.limits.elements() * 4 / table.dtype.bytes() / table.shape[1];
+        let most = self.limits.elements() * 4 / table.dtype.bytes(table.shape[1]).next_multiple_of(4);
         if table.shape[0] <= most {
             return self.add(node);
         }

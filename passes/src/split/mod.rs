@@ -17,6 +17,7 @@ use std::ops::Range;
 
 use diffc_ir::{Graph, Node, Op, TypeError, Value};
 
+use self::attention::Cut;
 use self::bands::Bands;
 use self::pieces::Piece;
 
@@ -122,7 +123,7 @@ impl Splitter<'_> {
         let apart = match node.op {
             Op::Contract(_) | Op::IntContract(_) | Op::Gather { .. } => node.args.len() - 1..node.args.len(),
             Op::Attention { heads, .. } => {
-                if self.key_ranges(node).count() > 1 {
+                if let Cut::Keys(_) = self.attention_cut(node, heads) {
                     result += result / self.old.shape(node.args[0])[2] * 4 * heads;
                 }
                 1..3

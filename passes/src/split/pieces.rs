@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use diffc_ir::{DType, Graph, Node, Op, Value, Window};
+use diffc_ir::{DType, Graph, Node, Op, Role, Value, Window};
 
 use super::bands::overlap;
 
@@ -48,6 +48,8 @@ impl Piece {
         let mut regions: Vec<Option<Region>> = node.operands().map(alike).collect();
         let (args, sources, mut computed) = (node.args.len(), node.sources().len(), range.clone());
 
+        let bias = node.position(Role::Bias);
+
         match &mut node.op {
             _ if axis == last && graph.ty(value).dtype == DType::I8 => return None,
             Op::Pointwise(_) => {}
@@ -61,9 +63,16 @@ impl Piece {
             }
             Op::Normalize { .. } if (1..last).contains(&axis) => regions[args - 2..args].fill(None),
             Op::ApplyNorm if (1..last).contains(&axis) => regions[args - 1] = None,
-            Op::LayerNorm { .. } if axis < last => regions[1..args].fill(None),
+            Op::RowNorm { .. } if axis < last => regions[1..args].fill(None),
+            Op::Rope { .. } if axis < last => regions[2..args].fill(None),
+            Op::Rotations { .. } if axis < last => {}
             Op::Gather { .. } if axis < last => regions[1] = None,
-            Op::Attention { causal: false, .. } if axis == 1 => regions[1..args].fill(None),
+            Op::Attention { causal: false, .. } if axis == 1 => {
+                regions[1..args].fill(None);
+                if let Some(bias) = bias.filter(|&bias| graph.shape(node.args[bias])[2] > 1) {
+                    regions[bias] = Some((2, range.clone()));
+                }
+            }
             Op::TimestepEmbedding { .. } if axis == 0 => {}
             Op::Transpose { perm } => regions[0] = Some((perm[axis], range.clone())),
             Op::Slice { axis: own, start, len } if *own == axis => {
@@ -104,7 +113,28 @@ impl Piece {
                 own[axis] = computed.len();
                 regions[0] = Some((from, first * source_rows..end * source_rows));
             }
-            _ => return None,
+            Op::Input { .. }
+            | Op::Weight(_)
+            | Op::Iota { .. }
+            | Op::Lookup
+            | Op::Conv2d { .. }
+            | Op::Linear
+            | Op::GroupNorm { .. }
+            | Op::RowNorm { .. }
+            | Op::Gather { .. }
+            | Op::ArgMax
+            | Op::Magnitudes
+            | Op::Contract(_)
+            | Op::IntContract(_)
+            | Op::Normalize { .. }
+            | Op::Moments { .. }
+            | Op::MergeMoments { .. }
+            | Op::ApplyNorm
+            | Op::Attention { .. }
+            | Op::PartialAttention { .. }
+            | Op::TimestepEmbedding { .. }
+            | Op::Rotations { .. }
+            | Op::Rope { .. } => return None,
         }
 
         let trim =

@@ -97,6 +97,12 @@ impl Stage {
         found.ok_or_else(|| no_such_size(wanted.unwrap_or_default(), &self.pictures()))
     }
 
+    /// The path of a file in the folder of its manifest, as its shards are.
+    pub(crate) fn beside_pack(&self, file: &str) -> String {
+        let folder_end = self.pack.rfind('/').map_or(0, |slash| slash + 1);
+        format!("{}{file}", &self.pack[..folder_end])
+    }
+
     /// Each picture size, as `WxH`.
     pub fn pictures(&self) -> Vec<String> {
         let mut sizes: Vec<String> =

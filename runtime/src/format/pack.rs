@@ -19,6 +19,22 @@ pub struct Manifest {
     pub stage: String,
     pub shards: Vec<Shard>,
     pub tensors: BTreeMap<String, PackedTensor>,
+    /// By the names of the inputs whose ids name their rows.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tables: BTreeMap<String, Table>,
+}
+
+/// Ends the name of the plan's input that takes a table's rows: one for each id, in order.
+pub const ROWS_SUFFIX: &str = ".rows";
+
+/// A weight that stays off the device. Its shards are small, and a run reads only those that have its ids' rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Table {
+    pub dtype: String,
+    pub row_bytes: u64,
+    /// The rows in every shard but the last.
+    pub shard_rows: u64,
+    pub shards: Vec<Shard>,
 }
 
 /// A pack compiled without weights gives only each shard's size.
@@ -55,9 +71,14 @@ pub struct Part {
 }
 
 impl Manifest {
-    /// The bytes of all its shards.
+    /// Its own shards, and those of its tables.
+    pub fn all_shards(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.iter().chain(self.tables.values().flat_map(|table| &table.shards))
+    }
+
+    /// The bytes of all those.
     pub fn shard_bytes(&self) -> u64 {
-        super::total(self.shards.iter().map(|shard| shard.bytes))
+        super::total(self.all_shards().map(|shard| shard.bytes))
     }
 
     /// The bytes of each weight, which is all its parts together.

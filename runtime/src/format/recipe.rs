@@ -29,6 +29,7 @@ pub const GUIDANCE: &str = "guidance";
 pub const IMAGE: &str = "image";
 pub const MASK: &str = "mask";
 pub const STRENGTH: &str = "strength";
+pub const REFERENCE: &str = "reference";
 
 /// The fact that the request's guidance is above 1, in a recipe whose sampling `guides`.
 pub const GUIDED: &str = "guided";
@@ -36,6 +37,11 @@ pub const GUIDED: &str = "guided";
 pub const FULL_STRENGTH: &str = "full_strength";
 /// The fact that the request's prompts have ComfyUI's syntax.
 pub const COMFY: &str = "comfy";
+
+/// The fact that the request has at least so many references.
+pub fn has_references(count: usize) -> String {
+    format!("{REFERENCE}.{count}")
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Recipe {
@@ -84,6 +90,9 @@ pub enum ControlKind {
     Picture { channels: usize },
     /// One byte for each pixel at the size being painted. Those of 128 or more are set.
     Mask,
+    /// At `most` so many RGB pictures. Each is cropped about its centre until its sides are multiples of `multiple`, and
+    /// must then have one of the `sizes`. The first one's size is the default for the picture, if the recipe paints it.
+    References { most: usize, multiple: u32, sizes: Vec<(u32, u32)> },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -102,6 +111,9 @@ pub enum TokenizerKind {
     /// each byte, the id of each byte at a word's end, and then for each merge, in order of rank, the ids
     /// of its left part, right part and result.
     WordBpe,
+    /// Byte-pair encoding as Qwen has it: case is kept, and a word takes the space before it. The table has the same
+    /// form, and a byte has the same id at a word's end as elsewhere.
+    ByteBpe,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -126,13 +138,29 @@ pub enum Process {
         samplers: BTreeMap<String, Offer>,
     },
     /// The state is (1 − σ) · picture + σ · noise, and the prediction is its slope in σ. Step i of N is at
-    /// σ = shift · t / (1 + (shift − 1) · t), where t = 1 − i / N, and its time is `training_steps` · σ.
+    /// σ = shift · t / (1 + (shift − 1) · t), where t = 1 − i / N, and its time is `training_steps` · σ, or σ itself
+    /// with `takes_sigma`. A size that is among the `shifts` has its own shift.
     /// The only sampler is `euler`. An edit leaves out the first ⌊N − N · strength⌋ steps.
-    Flow { training_steps: u32, shift: f64 },
+    Flow {
+        training_steps: u32,
+        shift: f64,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        shifts: Vec<Shift>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        takes_sigma: bool,
+    },
 }
 
-/// An action, and the requests that it runs for. A fact is [`GUIDED`], [`FULL_STRENGTH`], [`COMFY`], or the
-/// name of a control, which holds if the request gives that control.
+/// At one size, N steps have the shift exp(`base` + `per_step` · N).
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Shift {
+    pub size: (u32, u32),
+    pub base: f64,
+    pub per_step: f64,
+}
+
+/// An action, and the requests that it runs for. A fact is [`GUIDED`], [`FULL_STRENGTH`], [`COMFY`],
+/// [`has_references`], or the name of a control, which holds if the request gives that control.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Conditional {
     /// All of these facts must hold.
@@ -170,6 +198,8 @@ pub enum Action {
         hidden_by: Option<String>,
         into: String,
     },
+    /// The reference of this index, as [1, 3, its height, its width] from −1 to 1.
+    Reference { index: usize, into: String },
     /// A mask control, as [1, 1, rows, columns] of 0 and 1, where those are the last two extents of a port.
     /// Each element takes the first of the pixels that it covers.
     Mask { control: String, like: PortOf, into: String },
@@ -223,6 +253,9 @@ pub struct Frame {
     pub pad: u32,
     pub length: usize,
     pub overflow: Overflow,
+    /// The texts that go before and after the prompt, and are tokenized as one with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub template: Option<[String; 2]>,
 }
 
 /// What becomes of the ids that do not fit in one row.
@@ -238,7 +271,7 @@ pub enum Overflow {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sample {
-    /// The denoiser. Its plans have a sampler.
+    /// The denoiser. Its plans have a sampler. It runs in the first plan for the picture's size that takes the inputs.
     pub stage: String,
     pub ports: SamplerPorts,
     /// The value of each other port. A port with preset values gets those.

@@ -15,6 +15,7 @@ mod denoise;
 mod noise;
 mod picture;
 mod prompts;
+mod references;
 mod request;
 mod settings;
 mod shapes;
@@ -181,6 +182,9 @@ impl Job<'_, '_> {
                 let (bytes, channels) = request.picture(control)?;
                 let hidden = hidden_by.as_ref().map(|mask| request.mask(mask)).transpose()?;
                 planes(bytes, channels, hidden)
+            }
+            Action::Reference { index, .. } => {
+                planes(&request.reference(*index)?.cropped(shape[3], shape[2]), 3, None)
             }
             Action::Mask { control, .. } => {
                 shrink_mask(request.mask(control)?, self.picture, shape[2], shape[3])

@@ -6,17 +6,18 @@
 use std::collections::BTreeMap;
 
 use super::prompts::{Prompts, Tables, text_of};
+use super::references::{self, Reference};
 use super::stepping::Stepping;
 use super::{Settings, inconsistent};
 use crate::format::PromptSyntax;
 use crate::format::recipe::{
     Action, COMFY, Conditional, ControlKind, FULL_STRENGTH, GUIDANCE, GUIDED, IMAGE, MASK, NEGATIVE, PROMPT,
-    Recipe, STRENGTH,
+    REFERENCE, Recipe, STRENGTH,
 };
 use crate::{Error, Failure};
 
 /// The controls that [`Settings`] can give, in the order in which they are checked.
-const SETTINGS: [&str; 6] = [PROMPT, NEGATIVE, GUIDANCE, IMAGE, MASK, STRENGTH];
+const SETTINGS: [&str; 7] = [PROMPT, NEGATIVE, GUIDANCE, IMAGE, MASK, STRENGTH, REFERENCE];
 
 pub(super) struct Request<'a> {
     pub(super) recipe: &'a Recipe,
@@ -48,13 +49,14 @@ impl<'a> Request<'a> {
         tables: Tables<'_>,
     ) -> Result<Self, Failure> {
         check_controls(recipe, settings)?;
+        references::check_count(recipe, settings)?;
         let numbers = numbers(recipe, settings);
         let strength = numbers.get(STRENGTH).copied().unwrap_or(1.0);
         let guidance = numbers.get(GUIDANCE).copied().unwrap_or(1.0);
         let mut stepping = None;
         let mut is_guided = false;
         if let Some(sampling) = &recipe.sampling {
-            stepping = Some(Stepping::new(sampling, settings, strength)?);
+            stepping = Some(Stepping::new(sampling, settings, strength, size_in(recipe, settings).ok())?);
             is_guided = sampling.guides && guidance > 1.0;
         }
         if !guidance.is_finite() {
@@ -69,7 +71,10 @@ impl<'a> Request<'a> {
             GUIDED => Ok(is_guided),
             FULL_STRENGTH => Ok(strength == 1.0),
             _ if SETTINGS.contains(&fact) || recipe.controls.contains_key(fact) => Ok(settings.gives(fact)),
-            _ => Err(inconsistent(format!("depends on the unknown fact {fact:?}"))),
+            _ => match fact.split_once('.').map(|(control, count)| (control, count.parse())) {
+                Some((REFERENCE, Ok(count))) => Ok(settings.references.len() >= count),
+                _ => Err(inconsistent(format!("depends on the unknown fact {fact:?}"))),
+            },
         };
         let mut actions = Vec::new();
         for Conditional { when, unless, action } in &recipe.actions {
@@ -95,6 +100,11 @@ impl<'a> Request<'a> {
         if let Some(stepping) = &self.stepping {
             notes.extend(stepping.notes(self.settings, self.number(STRENGTH).unwrap_or(1.0)));
         }
+        let is_read =
+            |action: &&Action| matches!(action, Action::Number { control, .. } if control == GUIDANCE);
+        if self.number(GUIDANCE) > Some(1.0) && !self.is_guided && !self.actions.iter().any(is_read) {
+            notes.push("the option `guidance` has no effect on a distilled model, as in diffusers".into());
+        }
         notes
     }
 
@@ -113,6 +123,10 @@ impl<'a> Request<'a> {
             (Some(&ControlKind::Picture { channels }), Some(bytes)) => Ok((bytes, channels)),
             _ => Err(inconsistent(format!("reads {control:?}, which is not a given picture"))),
         }
+    }
+
+    pub(super) fn reference(&self, index: usize) -> Result<&'a Reference, Failure> {
+        self.settings.references.get(index).ok_or_else(|| inconsistent("reads a reference that is not given"))
     }
 
     /// The bytes of a mask control.
@@ -144,11 +158,14 @@ impl<'a> Request<'a> {
     }
 }
 
-/// The width and height that the settings ask for, or else the recipe's default.
+/// The width and height that the settings ask for, or else those of their first reference, or else the recipe's default.
 pub(super) fn size_in(recipe: &Recipe, settings: &Settings) -> Result<(u32, u32), Failure> {
-    recipe.size(settings.size).map_err(|error| match error {
-        Error::Request(problem) => Failure::of_setting("size", problem),
-        other => other.into(),
+    let of_reference = settings.references.first().and_then(|first| first.size(recipe).ok());
+    recipe.size(settings.size.or(of_reference.filter(|size| recipe.sizes.contains(size)))).map_err(|error| {
+        match error {
+            Error::Request(problem) => Failure::of_setting("size", problem),
+            other => other.into(),
+        }
     })
 }
 
@@ -166,6 +183,7 @@ fn check_controls(recipe: &Recipe, settings: &Settings) -> Result<(), Failure> {
             ControlKind::Number { .. } => name == GUIDANCE || name == STRENGTH,
             ControlKind::Picture { channels } => name == IMAGE && (1..=4).contains(&channels),
             ControlKind::Mask => name == MASK,
+            ControlKind::References { .. } => name == REFERENCE,
         };
         if !is_right_kind {
             return Err(inconsistent(format!("gives the control {name:?} the wrong kind")));
@@ -213,6 +231,9 @@ fn not_taken(recipe: &Recipe, name: &str) -> String {
                 .into()
         }
         NEGATIVE => "this model takes no negative prompt; leave out the option `negative`".into(),
+        IMAGE | MASK | STRENGTH if recipe.controls.contains_key(REFERENCE) => format!(
+            "this model takes no option `{name}`, since it edits by references; give the picture as the option `reference`"
+        ),
         IMAGE if runs_a_stage => {
             "this model cannot encode a picture, and paints only from noise; leave out the option `image`"
                 .into()

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::references::Reference;
 use crate::Error;
-use crate::format::recipe::{GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, STRENGTH};
+use crate::format::recipe::{GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, REFERENCE, STRENGTH};
 use crate::format::{PromptSyntax, Sigmas, Spacing};
 
 /// A way from noise to a picture. Each is the diffusers scheduler of the same name, built from the
@@ -130,6 +131,7 @@ pub struct Settings {
     pub(super) image: Option<Vec<u8>>,
     pub(super) mask: Option<Vec<u8>>,
     pub(super) strength: Option<f64>,
+    pub(super) references: Vec<Reference>,
 }
 
 impl Settings {
@@ -199,8 +201,19 @@ impl Settings {
         Self { strength: Some(strength), ..self }
     }
 
+    /// Adds a picture to edit or draw on, for a model that takes such pictures: RGB bytes in rows from the top. Its
+    /// size must be one that the artifact was compiled for, or less than a token larger on each side, which is cropped.
+    /// Unless a [size](Self::size) is set, the first one gives it.
+    pub fn reference(mut self, width: u32, height: u32, pixels: Vec<u8>) -> Self {
+        self.references.push(Reference { width, height, pixels });
+        self
+    }
+
     /// Whether the settings give a recipe's control.
     pub(super) fn gives(&self, control: &str) -> bool {
+        if control == REFERENCE {
+            return !self.references.is_empty();
+        }
         self.text(control).is_some() || self.number(control).is_some() || self.pixels(control).is_some()
     }
 

@@ -137,6 +137,10 @@ impl<'a> Rehearsal<'a, '_> {
                 }
                 (into, vec![1, channels, self.picture.1 as usize, self.picture.0 as usize])
             }
+            Action::Reference { index, into } => {
+                let (width, height) = request.reference(*index)?.size(request.recipe)?;
+                (into, vec![1, 3, height as usize, width as usize])
+            }
             Action::Mask { control, like, into } => {
                 request.mask(control)?;
                 let &[.., rows, columns] = self.port_shape(like)? else {
@@ -251,7 +255,30 @@ impl<'a> Rehearsal<'a, '_> {
 
     fn sample(&mut self, sample: &'a Sample) -> Result<Task<'a>, Failure> {
         self.request.stepping()?;
-        let (stage, size) = self.at_picture_size(&sample.stage, self.request.is_guided)?;
+        let (stage, first) = self.at_picture_size(&sample.stage, self.request.is_guided)?;
+        let mut misfit = None;
+        for size in
+            stage.sizes.iter().filter(|size| (size.picture, size.guided) == (first.picture, first.guided))
+        {
+            match self.state_shape(sample, stage, size) {
+                Ok(state) => {
+                    self.admit(stage, size)?;
+                    self.define(&sample.into, state)?;
+                    return Ok(Task::Sample { sample, stage, size });
+                }
+                Err(failure) => misfit = misfit.or(Some(failure)),
+            }
+        }
+        Err(misfit.unwrap_or_else(|| unfit(stage, "it has no plan".into())))
+    }
+
+    /// The shape of the state, if the stage can sample at this size.
+    fn state_shape(
+        &self,
+        sample: &'a Sample,
+        stage: &Stage,
+        size: &'a StageSize,
+    ) -> Result<Vec<usize>, Failure> {
         let ports = &sample.ports;
         let (Some(state_port), Some(time_port), Some(prediction)) =
             (size.input(&ports.state), size.input(&ports.time), size.output(&ports.prediction))
@@ -288,8 +315,7 @@ impl<'a> Rehearsal<'a, '_> {
         if let Some(problem) = mismatch(size, &shapes) {
             return Err(unfit(stage, problem));
         }
-        self.define(&sample.into, state)?;
-        Ok(Task::Sample { sample, stage, size })
+        Ok(state)
     }
 
     fn input_shapes(&self, inputs: &'a BTreeMap<String, String>) -> Result<Shapes<'a>, Failure> {

@@ -21,7 +21,13 @@ pub(super) struct Stepping<'a> {
 }
 
 impl<'a> Stepping<'a> {
-    pub(super) fn new(sampling: &'a Sampling, settings: &Settings, strength: f64) -> Result<Self, Failure> {
+    /// `size` is that of the picture, unless the request will be refused for it.
+    pub(super) fn new(
+        sampling: &'a Sampling,
+        settings: &Settings,
+        strength: f64,
+        size: Option<(u32, u32)>,
+    ) -> Result<Self, Failure> {
         let name = match settings.sampler {
             Some(sampler) => sampler.to_string(),
             None => sampling.default_sampler.clone(),
@@ -57,7 +63,7 @@ impl<'a> Stepping<'a> {
                 )?;
                 Ok(Self { process, sampler, steps, table })
             }
-            &Process::Flow { training_steps, shift } => {
+            &Process::Flow { training_steps, shift, ref shifts, takes_sigma } => {
                 let sampler = Sampler::Euler;
                 if name != sampler.to_string() {
                     return Err(refuse_sampler(format!(
@@ -66,7 +72,10 @@ impl<'a> Stepping<'a> {
                 }
                 let skipped = (count - count * strength) as u32;
                 check_strength(strength, steps, skipped)?;
-                let table = table::flow(training_steps, shift, steps as usize, skipped as usize)?;
+                let own = shifts.iter().find(|own| Some(own.size) == size);
+                let shift = own.map_or(shift, |own| (own.base + own.per_step * count).exp());
+                let time_scale = if takes_sigma { 1.0 } else { training_steps as f32 };
+                let table = table::flow(training_steps, time_scale, shift, steps as usize, skipped as usize)?;
                 Ok(Self { process, sampler, steps, table })
             }
         }

@@ -51,3 +51,11 @@ export function damagedRecipe(problem, fields) {
 
 /** @param {unknown} error @param {ErrorCode} code */
 export const hasCode = (error, code) => error instanceof DiffcError && error.code === code;
+
+/** The export of an optional module. It fails if this diffc.js was linked without that. @template T @param {T} exported @param {string} what */
+export const linked = (exported, what) =>
+  exported ??
+  fail(
+    "newer-format",
+    `This diffc.js came with another model, and lacks ${what}. Use this model's own diffc.js, or the npm package diffc.`,
+  );

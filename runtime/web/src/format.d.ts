@@ -62,8 +62,15 @@ export interface TrialBuffer {
 export interface Manifest {
   schema: string;
   version: number;
-  shards: { file: string | null; bytes: number; sha256: string | null }[];
+  shards: Shard[];
   tensors: Record<string, PackedTensor>;
+  tables?: Record<string, { row_bytes: number; shard_rows: number; shards: Shard[] }>;
+}
+
+export interface Shard {
+  file: string | null;
+  bytes: number;
+  sha256: string | null;
 }
 
 export interface PackedTensor {
@@ -120,12 +127,16 @@ export interface Recipe {
 }
 
 export interface Control {
-  kind: "text" | "number" | "picture" | "mask";
+  kind: "text" | "number" | "picture" | "mask" | "references";
   required?: boolean;
   needs?: string;
   /** Only a number has these two. */
   default?: number | string;
   default_with?: Record<string, number>;
+  /** Only references have these three. */
+  most?: number;
+  multiple?: number;
+  sizes?: number[][];
   /** Only a picture has this. */
   channels?: number;
 }
@@ -148,10 +159,13 @@ export interface Flow {
   kind: "flow";
   training_steps: number;
   shift: number;
+  shifts?: { size: number[]; base: number; per_step: number }[];
+  takes_sigma?: boolean;
 }
 
 export type Action =
   | Tokenize
+  | Reference
   | { do: "weigh"; of: string; ids: string; empty: string; into: string }
   | { do: "number"; control: string; into: string }
   | { do: "pixels"; control: string; hidden_by?: string; into: string }
@@ -165,6 +179,12 @@ export type Action =
   | Run
   | { do: "start"; noise: string; original?: string; into: string }
   | Sample;
+
+export interface Reference {
+  do: "reference";
+  index: number;
+  into: string;
+}
 
 export interface Tokenize {
   do: "tokenize";
@@ -180,6 +200,7 @@ export interface Frame {
   pad: number;
   length: number;
   overflow: { kind: "cut" } | { kind: "rows"; max_tokens: number };
+  template?: string[];
 }
 
 export interface PortOf {
@@ -237,7 +258,7 @@ type SolverSetting =
   "second_order" | "heun" | "stochastic" | "lower_order_final" | "euler_at_final" | "rounds_timesteps";
 
 export interface Tokenizer {
-  kind: "word_bpe";
+  kind: "word_bpe" | "byte_bpe";
   file: string;
   sha256: string;
   added: { text: string; id: number; normalized: boolean; vectors?: number }[];

@@ -99,6 +99,7 @@ function describe(artifact) {
     prompt: /** @type {string | undefined} */ (controls.prompt?.default),
     negative: /** @type {string | undefined} */ (controls.negative?.default),
     promptSyntax: recipe?.prompt_syntax,
+    references: controls.reference?.most ?? 0,
     edits: !!controls.image && !!controls.mask,
     needsImage: !!controls.image?.required,
     needsMask: !!controls.mask?.required,
@@ -179,7 +180,8 @@ class Model {
 
   /** @param {api.Settings} settings */
   generate(settings = {}) {
-    const copy = { ...settings };
+    const reference = [settings.references ?? settings.reference ?? []].flat();
+    const copy = { ...settings, reference: reference.length ? reference : undefined };
     return this.#call(copy, (stages, call) => paint(stages, copy, call));
   }
 

@@ -10,7 +10,7 @@
 // then undefined, which `checkLinked` looks for.
 
 /** @import { Settings, Size } from "../diffc.js" */
-/** @import { Action, PortOf, Run, Sample, StageSize, Tokenize } from "./format.js" */
+/** @import { Action, PortOf, Reference, Run, Sample, Stage, StageSize, Tokenize } from "./format.js" */
 /** @import { Artifact } from "./artifact.js" */
 /** @import { Tensors } from "./inputs.js" */
 /** @import { Request } from "./recipe.js" */
@@ -18,13 +18,15 @@
 /** @import { Stages } from "./stages.js" */
 /** @import { Table } from "./table/coefficients.js" */
 /** @import { Tensor } from "./tensors.js" */
-import { damagedRecipe, fail, refuse } from "./errors.js";
+import { BYTE_RULES } from "./byte-words.js";
+import { damagedRecipe, linked, refuse } from "./errors.js";
 import { inputWithBadIds, misfit } from "./inputs.js";
 import { loadExtras } from "./lazy.js";
 import { Noise } from "./noise.js";
 import { decodePicture, flattenMask, maskTensor, pictureTensor, toPixels } from "./picture-input.js";
 import { tokenizeAll } from "./prompts.js";
 import { choosePictureSize, nearestSizes, readRequest, stagesToRun } from "./recipe.js";
+import { readReferences } from "./references.js";
 import { checkSteps, denoise, firstState } from "./sampling.js";
 import { buildFlowTable } from "./table/flow.js";
 import { buildTable, USUAL_SAMPLERS } from "./table/table.js";
@@ -35,29 +37,23 @@ const LATE_START = 0.9;
 
 /** Fails if a request needs a module that was left out of this diffc.js. @param {Request} request */
 export function checkLinked({ recipe, actions, given }) {
-  /** @param {unknown} linked @param {string} what */
-  const need = (linked, what) => {
-    if (linked) return;
-    fail(
-      "newer-format",
-      `This diffc.js came with another model, and lacks ${what}. Use this model's own diffc.js, or the npm package diffc.`,
-    );
-  };
   for (const action of actions) {
-    if (action.do === "tokenize") need(tokenizeAll, "a tokenizer");
-    if (action.do === "noise") need(Noise, "samplers");
+    if (action.do === "tokenize") {
+      linked(recipe.tokenizers[action.tokenizer]?.kind === "byte_bpe" ? BYTE_RULES : tokenizeAll, "a tokenizer");
+    }
+    if (action.do === "noise") linked(Noise, "samplers");
   }
-  if (given.has("image") || given.has("mask")) need(decodePicture, "picture input");
-  if (recipe.sampling?.process.kind === "flow") need(buildFlowTable, "the sampler of flow models");
-  else if (recipe.sampling) need(buildTable, "the samplers of diffusion models");
+  if (given.has("image") || given.has("mask")) linked(decodePicture, "picture input");
+  if (recipe.sampling?.process.kind === "flow") linked(buildFlowTable, "the sampler of flow models");
+  else if (recipe.sampling) linked(buildTable, "the samplers of diffusion models");
 }
 
-/** The sampler's table, for a recipe that samples. @param {Artifact} artifact @param {Request} request @param {Settings} settings @param {AbortSignal} signal */
-async function tableFor(artifact, { recipe: { sampling }, numbers, given }, settings, signal) {
+/** The sampler's table, for a recipe that samples. @param {Artifact} artifact @param {Request} request @param {Settings} settings @param {Size} picture @param {AbortSignal} signal */
+async function tableFor(artifact, { recipe: { sampling }, numbers, given }, settings, picture, signal) {
   if (!sampling) return undefined;
   const { process } = sampling;
   const { sampler, count, skipped } = checkSteps(sampling, settings, numbers.get("strength") ?? 1);
-  if (process.kind === "flow") return buildFlowTable(process, count, skipped);
+  if (process.kind === "flow") return buildFlowTable(process, count, skipped, picture);
   const offer = process.samplers[sampler];
   if (typeof offer === "string") refuse(offer, { setting: "sampler" });
   const schedule =
@@ -96,12 +92,13 @@ export async function paint(stages, settings, call) {
   if (typeof seed === "bigint" ? seed < 0 : !Number.isSafeInteger(seed) || seed < 0) {
     refuse(`The seed is ${seed}. It must be a whole number, from 0 up.`, { setting: "seed" });
   }
-  const table = await tableFor(artifact, request, settings, call.signal);
   const sources = new Map();
   for (const name of ["image", "mask"]) {
     if (request.given.has(name)) sources.set(name, await decodePicture(request.given.get(name), name));
   }
-  const picture = choosePictureSize(recipe, settings.size, sources.get("image"));
+  const references = request.given.has("reference") ? await linked(readReferences, "picture input")(request) : [];
+  const picture = choosePictureSize(recipe, settings.size, sources.get("image") ?? references[0]);
+  const table = await tableFor(artifact, request, settings, picture, call.signal);
   const job = new Job(stages, call, request, picture, settings, table);
   for (const [name, source] of sources) {
     const pixels = await toPixels(source, picture);
@@ -114,6 +111,7 @@ export async function paint(stages, settings, call) {
   for (const action of request.actions) {
     if (action.do === "run") await job.run(action);
     else if (action.do === "sample") job.values.set(action.into, await job.sample(action));
+    else if (action.do === "reference") job.values.set(action.into, references[action.index]);
     else job.values.set(action.into, job.compute(action));
   }
 
@@ -164,7 +162,7 @@ export class Job {
     return this.pixels.get(control) ?? damagedRecipe(`reads "${control}", which is not a given picture`);
   }
 
-  /** The value of an action that the host computes. @param {Exclude<Action, Run | Sample>} action @returns {Tensor} */
+  /** The value of an action that the host computes. @param {Exclude<Action, Run | Sample | Reference>} action @returns {Tensor} */
   compute(action) {
     switch (action.do) {
       case "tokenize":
@@ -239,14 +237,19 @@ export class Job {
     return inputs;
   }
 
+  /** The nearest size that takes some inputs, if any does. @param {Stage} stage @param {Tensors} given */
+  #sizeFor(stage, given) {
+    const sizes = nearestSizes(stage, this.picture, this.request.isGuided);
+    return sizes.find((size) => !misfit(size, withPresets(size, given))) ?? sizes[0];
+  }
+
   /** @param {Run} action */
   async run(action) {
     const stage = this.stages.artifact.recipeStage(action.stage);
-    const sizes = nearestSizes(stage, this.picture, this.request.isGuided);
     const whole = this.#inputs(action.inputs);
     const results = [];
     for (const given of action.each_row ? splitRows(whole) : [whole]) {
-      const size = sizes.find((size) => !misfit(size, withPresets(size, given))) ?? sizes[0];
+      const size = this.#sizeFor(stage, given);
       results.push(await this.stages.run(stage, size, checkedInputs(size, given), this.call));
     }
     for (const [port, name] of Object.entries(action.outputs)) {
@@ -260,12 +263,13 @@ export class Job {
   /** @param {Sample} action */
   sample(action) {
     const { table } = this;
-    const { stage, size } = this.#atPictureSize(action.stage, this.request.isGuided);
+    const { stage, size: first } = this.#atPictureSize(action.stage, this.request.isGuided);
     const given = this.#inputs(action.inputs);
     // The sampling loop fills these two ports.
-    for (const { name, shape } of size.inputs) {
+    for (const { name, shape } of first.inputs) {
       if (name === action.ports.state || name === action.ports.time) given.set(name, zeros(shape));
     }
+    const size = this.#sizeFor(stage, given);
     const inputs = checkedInputs(size, given);
     const firstNoise = this.#noise;
     return this.stages.withoutOverflow(stage, size, this.call, () => {

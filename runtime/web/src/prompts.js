@@ -40,7 +40,7 @@ export async function tokenizeAll(artifact, request, signal) {
     const text = request.given.get(control) ?? "";
     if (!/[([<]|BREAK|AND/.test(text)) continue;
     const extras = await loadExtras(artifact, signal).catch(console.warn);
-    extras?.warnOfPrompt(text, request.syntax, spellControl(control));
+    extras?.warnOfPrompt(text, request, spellControl(control));
   }
 
   /** @type {Map<Tokenize, Tensor>} */
@@ -56,7 +56,7 @@ async function tokenize(artifact, { recipe, given, syntax }, action, signal) {
   const { control = "", frame } = action;
   const room = frame.length - frame.before.length - frame.after.length;
   const tokenizer = recipe.tokenizers[action.tokenizer];
-  if (tokenizer?.kind !== "word_bpe" || !tokenizer.file || !Array.isArray(tokenizer.added)) {
+  if (!/^(word|byte)_bpe$/.test(tokenizer?.kind) || !tokenizer.file || !Array.isArray(tokenizer.added)) {
     damagedRecipe(`lacks the tokenizer "${action.tokenizer}"`);
   }
   if ((control && recipe.controls[control]?.kind !== "text") || room < 1)
@@ -76,7 +76,7 @@ async function tokenize(artifact, { recipe, given, syntax }, action, signal) {
   const bytes = new TextEncoder().encode(text).length;
   const isPlain = syntax === "plain";
   if (bytes > (isPlain ? MAX_PLAIN_BYTES : MAX_WEIGHTED_BYTES)) refuseLength(`${bytes} bytes`);
-  const ids = isPlain ? encode(text) : [];
+  const ids = isPlain ? encode(frame.template?.join(text) ?? text) : [];
   const chunks = isPlain
     ? { rows: list(Math.ceil(ids.length / room), (row) => ids.slice(row * room, (row + 1) * room)) }
     : (await loadExtras(artifact, signal)).weightedChunks(text, syntax, encode, tokenizer, frame, control);

@@ -25,6 +25,7 @@ const KIND_OF_SETTING = {
   image: "picture",
   mask: "mask",
   strength: "number",
+  reference: "references",
 };
 
 /** The fields that a recipe must have, as patterns for `hasFields`. */
@@ -44,6 +45,7 @@ const FIELDS_BY_KIND = {
   noise: { like: {} },
   zeros: {},
   weigh: {},
+  reference: {},
   join: { parts: [""], axis: 0 },
   slice: { axis: 0, start: 0, length: 0 },
   chain: {},
@@ -149,6 +151,7 @@ function settle(recipe, given, syntax = "plain") {
     if (fact === "guided") return isGuided;
     if (fact === "comfy") return syntax === fact;
     if (fact === "full_strength") return (numbers.get("strength") ?? 1) === 1;
+    if (fact.startsWith("reference.")) return given.get("reference")?.length >= Number(fact.slice(10));
     if (!KIND_OF_SETTING[fact] && !recipe.controls[fact])
       damagedRecipe(`depends on the unknown fact "${fact}"`);
     return given.has(fact);

@@ -9,12 +9,13 @@
 /** @import { Trials } from "./trial.js" */
 import { spellStage, stageField } from "./artifact.js";
 import { admit, fittingVariant, memoryOf } from "./budget.js";
-import { DiffcError, damaged, fail, hasCode } from "./errors.js";
+import { DiffcError, damaged, fail, hasCode, linked } from "./errors.js";
 import { Executor, lackingDerived, neededWeights } from "./executor.js";
 import { writeInputs } from "./inputs.js";
 import { elements } from "./numbers.js";
 import { completePipelines } from "./pipelines.js";
 import { makeRoom, Resident } from "./residents.js";
+import { writeTableRows } from "./tables.js";
 import { together } from "./tasks.js";
 import { runnableVariants, wideVariants } from "./variants.js";
 import { uploadWeights } from "./weights.js";
@@ -255,6 +256,10 @@ export class Stages {
   /** @param {Stage} stage @param {StageSize} size @param {Inputs} inputs @param {Call} call */
   async #runOnce(stage, size, inputs, call) {
     const executor = await this.executor(stage, size, call);
+    const { artifact } = this;
+    if (artifact.manifests[stage.name].tables) {
+      await linked(writeTableRows, "tables")(artifact, stage, executor, inputs, call.signal);
+    }
     writeInputs(executor, size, inputs);
     await this.gpu.queue.run([...executor.programs.setup, ...executor.programs.step], call.signal);
     /** @type {Tensors} */

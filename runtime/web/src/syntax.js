@@ -3,6 +3,7 @@
 
 /** @import { Frame, Tokenizer } from "./format.js" */
 /** @import { Chunks } from "./prompts.js" */
+/** @import { Request } from "./recipe.js" */
 import { damagedRecipe, refuse } from "./errors.js";
 import { sum } from "./numbers.js";
 
@@ -187,13 +188,15 @@ export function weightedChunks(prompt, syntax, encode, tokenizer, { length, befo
   };
 }
 
-/** Says what a prompt seems to ask for and does not get. @param {string} prompt @param {string} syntax @param {string} name */
-export function warnOfPrompt(prompt, syntax, name) {
+/** Says what a prompt seems to ask for and does not get. @param {string} prompt @param {Request} request @param {string} name */
+export function warnOfPrompt(prompt, { syntax, recipe }, name) {
   /** @param {boolean} isSo @param {string} surprise */
   const warn = (isSo, surprise) => isSo && console.warn(`The ${name} ${surprise}.`);
   const hasBreak = BREAK.test(prompt);
+  // A language model reads brackets as ordinary text under any syntax.
+  const couldWeigh = Object.values(recipe.tokenizers).every(({ kind }) => kind === "word_bpe");
   warn(
-    syntax === "plain" && (hasBreak || /:\s*[+-]?[.\d]+\s*\)|\(\(|\[\[/.test(prompt)),
+    couldWeigh && syntax === "plain" && (hasBreak || /:\s*[+-]?[.\d]+\s*\)|\(\(|\[\[/.test(prompt)),
     'looks weighted, but is read as plain text. Set promptSyntax to "a1111" or "comfy"',
   );
   warn(syntax === "comfy" && hasBreak, "has BREAK, which is a word like any other in ComfyUI's syntax");

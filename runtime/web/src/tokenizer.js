@@ -1,6 +1,7 @@
-// The tokenizer of kind `word_bpe`, as transformers runs it: added tokens, normalising, words, then merges.
+// The tokenizers, as transformers runs them: added tokens, normalising, words, then merges.
 
 /** @import { Tokenizer } from "./format.js" */
+import { BYTE_RULES } from "./byte-words.js";
 import { list } from "./numbers.js";
 
 /** The symbols that a word starts as: each byte, then each byte at a word's end. */
@@ -10,7 +11,7 @@ const WORDS =
   /(<\|)(startoftext|endoftext)(\|>)|'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\p{White_Space}\p{L}\p{N}]+/gu;
 
 /** Letters are lowered one at a time, so a final Σ is σ. @param {string} text */
-const normalize = (text) => Array.from(text.normalize("NFC"), (letter) => letter.toLowerCase()).join("");
+const lowered = (text) => Array.from(text.normalize("NFC"), (letter) => letter.toLowerCase()).join("");
 
 /** @param {number} left @param {number} right */
 const pairKey = (left, right) => left * 2 ** 24 + right;
@@ -50,9 +51,10 @@ class Heap {
 
 /**
  * A function from a text to its ids, without start, end or padding.
- * @param {Pick<Tokenizer, "added">} tokenizer @param {Uint32Array} table @returns {(text: string) => number[]}
+ * @param {Pick<Tokenizer, "added" | "kind">} tokenizer @param {Uint32Array} table @returns {(text: string) => number[]}
  */
-export function createTokenizer({ added }, table) {
+export function createTokenizer({ added, kind }, table) {
+  const [normalize, words] = kind === "byte_bpe" ? BYTE_RULES : [lowered, WORDS];
   /** Where each pair's merge is in the table, which is in order of rank. @type {Map<number, number>} */
   const places = new Map();
   for (let at = SYMBOLS; at + 2 < table.length; at += 3) places.set(pairKey(table[at], table[at + 1]), at);
@@ -117,7 +119,7 @@ export function createTokenizer({ added }, table) {
   };
 
   const ofNormalized = aroundAdded(true, (text) =>
-    [...text.matchAll(WORDS)].flatMap((match) => (match[1] ? match.slice(1) : match[0])).flatMap(merge),
+    [...text.matchAll(words)].flatMap((match) => (match[1] ? match.slice(1) : match[0])).flatMap(merge),
   );
   return aroundAdded(false, (text) => ofNormalized(normalize(text)));
 }

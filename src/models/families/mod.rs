@@ -23,6 +23,7 @@ macro_rules! families {
 // A single file belongs to the first family that finds a part in it. So a family comes before those whose
 // parts its own files also hold.
 families! {
+    klein,
     stable_diffusion,
     autoencoder,
     ddpm,

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::description::{Description, is_config};
 use super::{Given, Wanted};
 use crate::models::families::{self, FAMILIES, Family, all_parts, networks_of};
-use crate::models::networks::Network;
+use crate::models::networks::{Network, language};
 use crate::models::tokenizer;
 use crate::source::folder::{self, CONFIG, Folder, Library, PIPELINE_INDEX};
 use crate::source::{CLASS_KEY, Config};
@@ -37,7 +37,11 @@ fn family_of_several_parts(index: &Config) -> Option<&'static Family> {
     let families = || FAMILIES.iter().copied().filter(|family| family.parts.len() > 1);
     let lists_an_encoder =
         |family: &&Family| family.parts.iter().any(|part| part.tokenizer.is_some() && index.has(part.key));
-    families().find(|family| family.pipelines.contains(&class.as_str())).or(families().find(lists_an_encoder))
+    let lists_its_denoiser = |family: &&Family| family.denoiser.is_some_and(|key| index.has(key));
+    let named = families().find(|family| family.pipelines.contains(&class.as_str()));
+    named
+        .or(families().filter(lists_an_encoder).find(lists_its_denoiser))
+        .or(families().find(lists_an_encoder))
 }
 
 /// Fails unless an index is that of a denoiser with only a scheduler. A pipeline with any other part, such as
@@ -54,7 +58,7 @@ fn check_lone_denoiser(mut index: Config) -> Result<()> {
 }
 
 fn library_of(network: Option<&Network>) -> Library {
-    if network.is_some_and(|network| network.model_type.is_some()) {
+    if network.is_some_and(|network| !network.model_types.is_empty()) {
         Library::Transformers
     } else {
         Library::Diffusers
@@ -105,6 +109,17 @@ fn open_network(files: &dyn Folder, wanted: Wanted, skipped: &[&str]) -> Result<
         }
         if given.description.scheduler.is_none() && !has_other_parts {
             files.note_incomplete();
+        }
+    }
+    // A language model's repository has its tokenizer beside its weights. One that diffc cannot read is missed only by
+    // a model that paints, and that then says which it needs.
+    if let Some(part) =
+        all_parts().find(|part| Some(part.network) == network && *part.network == language::NETWORK)
+    {
+        match tokenizer::read(files, "") {
+            Ok(Some(vocabulary)) => given.vocabularies.extend([(part.key, vocabulary)]),
+            Ok(None) => files.note_incomplete(),
+            Err(_) => {}
         }
     }
     if given.description.lone_config.is_none() || wanted != Wanted::Structure {

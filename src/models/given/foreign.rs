@@ -15,7 +15,7 @@ const OTHER_MODELS: [(&[&str], &str); 5] = [
     ),
     (
         &["double_blocks.", "single_transformer_blocks."],
-        "a FLUX transformer. Of FLUX, diffc implements only the autoencoder",
+        "a FLUX.1 transformer. Of FLUX.1, diffc implements only the autoencoder",
     ),
     (&["joint_blocks.", ".norm1_context."], "an SD 3 transformer, which diffc does not implement"),
     (
@@ -31,14 +31,18 @@ pub(crate) fn note_on_spares(file: &Checkpoint) -> Option<String> {
     file.has_name_starting("control_model.").then(|| note.into())
 }
 
-/// Fails if a file is of one of those kinds. A UNet beside any of them is still a model.
+/// Fails if a file is of one of those kinds. A UNet or FLUX.2's transformer beside any of them is still a model.
 pub(crate) fn refuse_foreign(file: &Checkpoint) -> Result<()> {
     let has = |fragments: &[&str]| {
         file.names().any(|name| fragments.iter().any(|fragment| name.contains(fragment)))
     };
-    let has_unet =
-        has(&["output_blocks.0.0.in_layers.0.weight", "up_blocks.0.resnets.0.time_emb_proj.weight"]);
-    if has_unet {
+    let has_denoiser = has(&[
+        "output_blocks.0.0.in_layers.0.weight",
+        "up_blocks.0.resnets.0.time_emb_proj.weight",
+        "single_stream_modulation.lin.weight",
+        "single_stream_modulation.linear.weight",
+    ]);
+    if has_denoiser {
         return Ok(());
     }
     for (fragments, what) in OTHER_MODELS {

@@ -93,7 +93,7 @@ fn open_values(path: &Path, downloads: Downloads) -> Result<Given> {
     let why =
         given.file.and_then(|listing| listing.absent).unwrap_or_else(|| "it only describes a model".into());
     Err(Failure::weights(format!(
-        "{path:?} has no values: {why}. Give safetensors, a PyTorch checkpoint, an .npz, an IRPA archive, a whole pack \
+        "{path:?} has no values: {why}. Give safetensors, a GGUF, a PyTorch checkpoint, an .npz, an IRPA archive, a whole pack \
          or a diffusers folder"
     )))
 }

@@ -198,13 +198,16 @@ impl Delta {
 }
 
 impl Magnitudes {
+    /// PEFT's own for a convolution has the rows on its second axis.
+    fn is_for_inputs(&self, file: &Checkpoint) -> bool {
+        !self.is_pefts && matches!(file.shape(&self.name), Some([1, inputs, ..]) if *inputs > 1)
+    }
+
     /// How many consecutive elements share a magnitude, if there is one for each row or for each input channel.
     fn run_length(&self, file: &Checkpoint, layer: Extents) -> Option<usize> {
         let shape = file.shape(&self.name)?;
         let count: usize = shape.iter().product();
-        // PEFT's own for a convolution has the rows on its second axis.
-        let is_for_inputs = !self.is_pefts && matches!(shape, [1, inputs, ..] if *inputs > 1);
-        match is_for_inputs {
+        match self.is_for_inputs(file) {
             true => (count == layer.inputs).then_some(layer.kernel),
             false => (count == layer.rows).then_some(layer.columns()),
         }
@@ -217,6 +220,11 @@ impl Change {
         let Some(layer) = Extents::of(shape) else { return false };
         let has_magnitudes = self.magnitudes.as_ref().is_none_or(|own| own.run_length(file, layer).is_some());
         has_magnitudes && self.delta.fits(file, layer) == Some(true)
+    }
+
+    /// Whether it sets the length of each input channel, which spans all of a layer's rows.
+    pub(super) fn spans_rows(&self, file: &Checkpoint) -> bool {
+        self.magnitudes.as_ref().is_some_and(|own| own.is_for_inputs(file))
     }
 
     /// The shapes of its tensors, for a message.

@@ -4,18 +4,20 @@ mod change;
 mod file;
 mod targets;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
-use diffc_ir::{List, WeightError, Weights};
+use diffc_ir::{BlockFormat, List, WeightError, Weights};
 use sha2::{Digest, Sha256};
 
 use self::change::Change;
 pub(super) use self::change::largest_magnitude;
 use self::file::refusal;
-use self::targets::Targets;
 pub(crate) use self::targets::{Finder, Layers, Target, by_own_names};
+use self::targets::{Rows, Targets};
 use super::stage::{Values, hash_file};
 use super::{Model, Request, sharktank};
 use crate::error::first_few;
@@ -26,6 +28,8 @@ use crate::{Lora, Result};
 pub(crate) struct Merged {
     pub(super) base: Values,
     changes: Changes,
+    /// The matrix that was changed last, by its name. Its rows are asked for a range at a time.
+    last: RefCell<(String, Vec<f32>)>,
 }
 
 type Changes = BTreeMap<String, Vec<Weighted>>;
@@ -33,8 +37,36 @@ type Changes = BTreeMap<String, Vec<Weighted>>;
 /// A change, with its file and the user's weight for it.
 struct Weighted {
     file: Rc<Checkpoint>,
-    change: Change,
+    change: Rc<Change>,
     weight: f32,
+    rows: Rows,
+}
+
+impl Weighted {
+    fn apply(&self, matrix: &mut [f32], shape: &[usize]) -> Result<(), WeightError> {
+        let length = matrix.len();
+        match self.rows {
+            Rows::Same => self.change.apply(&self.file, self.weight, matrix, shape)?,
+            Rows::Swapped => {
+                matrix.rotate_left(length / 2);
+                self.change.apply(&self.file, self.weight, matrix, shape)?;
+                matrix.rotate_left(length / 2);
+            }
+            // The change to a row depends on no other row, so zeros stand in for the other two matrices.
+            Rows::Third(index) => {
+                let mut stacked = vec![0.0; 3 * length];
+                stacked[index * length..][..length].copy_from_slice(matrix);
+                self.change.apply(
+                    &self.file,
+                    self.weight,
+                    &mut stacked,
+                    &[&[3 * shape[0]], &shape[1..]].concat(),
+                )?;
+                matrix.copy_from_slice(&stacked[index * length..][..length]);
+            }
+        }
+        Ok(())
+    }
 }
 
 /// What became of the layers of one LoRA.
@@ -45,6 +77,8 @@ struct Tally<'a> {
     /// What is wrong with each layer that does not fit the model.
     misfits: Vec<String>,
     not_run: usize,
+    /// Whether any matrix that it changed was in blocks.
+    unpacks: bool,
 }
 
 /// Gives the stages their LoRAs, and returns a note on what each changed.
@@ -56,7 +90,11 @@ pub(super) fn merge(model: &mut Model, request: &Request<'_>) -> Result<Vec<Stri
     }
     for (stage, changes) in model.stages.iter_mut().zip(changes) {
         if stage.values.weights().is_some() && !changes.is_empty() {
-            stage.values = Values::Merged(Rc::new(Merged { base: stage.values.clone(), changes }));
+            stage.values = Values::Merged(Rc::new(Merged {
+                base: stage.values.clone(),
+                changes,
+                last: RefCell::default(),
+            }));
         }
     }
     Ok(notes)
@@ -76,27 +114,44 @@ fn add(lora: &Lora, model: &Model, request: &Request<'_>, changes: &mut [Changes
     let mut tally = Tally::default();
     for change in file::changes(&file, &settings)? {
         let (stage, target) = targets.find(&change.layer, |shape| change.fits(&file, shape));
-        match target {
-            Target::Layer(tensor, _) if sharktank::quantised_layer(tensor).is_some() => {
-                let problem = format!(
-                    "changes the int8 tensor {tensor:?}; give it to `diffc quantize` with the float model"
-                );
-                return Err(refusal(&file, &problem).with_tensor(tensor));
+        let Some((shape, matrices)) = target.layer() else {
+            match target {
+                Target::NotRun => tally.not_run += 1,
+                _ => tally.misfits.push(format!("the model has no layer {:?}", change.layer)),
             }
-            Target::Layer(tensor, shape) if change.fits(&file, shape) => {
-                *tally.changed.entry(model.stages[stage].name()).or_insert(0) += 1;
-                // PEFT's DoRA would still set the rows' lengths.
-                if *weight != 0.0 {
-                    let weighted = Weighted { file: Rc::clone(&file), change, weight: *weight };
-                    changes[stage].entry(tensor.into()).or_default().push(weighted);
-                }
-            }
-            Target::Layer(_, shape) => {
-                let shapes = change.shapes(&file);
-                tally.misfits.push(format!("{:?} is {shapes}, for a layer of {}", change.layer, List(shape)));
-            }
-            Target::Unknown => tally.misfits.push(format!("the model has no layer {:?}", change.layer)),
-            Target::NotRun => tally.not_run += 1,
+            continue;
+        };
+        let tensor = matrices[0].0;
+        if sharktank::quantised_layer(tensor).is_some() {
+            let problem = format!(
+                "changes the int8 tensor {tensor:?}; give it to `diffc quantize` with the float model"
+            );
+            return Err(refusal(&file, &problem).with_tensor(tensor));
+        }
+        if !change.fits(&file, &shape) {
+            let shapes = change.shapes(&file);
+            tally.misfits.push(format!("{:?} is {shapes}, for a layer of {}", change.layer, List(&shape)));
+            continue;
+        }
+        if matrices.len() > 1 && change.spans_rows(&file) {
+            let problem = format!(
+                "has a DoRA by columns for {:?}, which is three layers; only one by rows is implemented there",
+                change.layer
+            );
+            return Err(refusal(&file, &problem));
+        }
+        *tally.changed.entry(model.stages[stage].name()).or_insert(0) += 1;
+        // PEFT's DoRA would still set the rows' lengths.
+        if *weight == 0.0 {
+            continue;
+        }
+        let values = model.stages[stage].values.weights();
+        tally.unpacks |= values.is_some_and(|values| values.block_format(tensor, &shape).is_some());
+        let change = Rc::new(change);
+        for (tensor, rows) in matrices {
+            let weighted =
+                Weighted { file: Rc::clone(&file), change: Rc::clone(&change), weight: *weight, rows };
+            changes[stage].entry(tensor.into()).or_default().push(weighted);
         }
     }
     tally.check(&file, is_whole)?;
@@ -130,6 +185,9 @@ impl Tally<'_> {
         if self.not_run > 0 {
             note += &format!("; {} more are for layers that are not run", self.not_run);
         }
+        if self.unpacks {
+            note += "; those layers cannot keep their blocks, so the option `precision` decides their size";
+        }
         note
     }
 }
@@ -141,8 +199,8 @@ impl Merged {
         hashed_files: &mut Vec<Rc<Checkpoint>>,
     ) -> Result<()> {
         for (tensor, changes) in &self.changes {
-            for Weighted { file, change, weight } in changes {
-                hasher.update(format!("{:?}", (tensor, change, weight)));
+            for Weighted { file, change, weight, rows } in changes {
+                hasher.update(format!("{:?}", (tensor, change, weight, rows)));
                 hash_file(file, hasher, hashed_files)?;
             }
         }
@@ -164,16 +222,37 @@ impl Merged {
 impl Weights for Merged {
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
         let mut matrix = self.base()?.read(name, shape)?;
-        for Weighted { file, change, weight } in self.changes_to(name) {
-            change.apply(file, *weight, &mut matrix, shape)?;
+        for weighted in self.changes_to(name) {
+            weighted.apply(&mut matrix, shape)?;
         }
         Ok(matrix)
+    }
+
+    fn read_rows(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Result<Vec<f32>, WeightError> {
+        if self.changes_to(name).is_empty() {
+            return self.base()?.read_rows(name, shape, rows);
+        }
+        if self.last.borrow().0 != name {
+            // The earlier matrix goes before the next is made.
+            self.last.take();
+            self.last.replace((name.into(), self.read(name, shape)?));
+        }
+        let row_length: usize = shape[1..].iter().product();
+        Ok(self.last.borrow().1[rows.start * row_length..rows.end * row_length].to_vec())
+    }
+
+    fn block_format(&self, name: &str, shape: &[usize]) -> Option<BlockFormat> {
+        self.base.weights()?.block_format(name, shape).filter(|_| self.changes_to(name).is_empty())
+    }
+
+    fn read_blocks(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Result<Vec<u8>, WeightError> {
+        self.base()?.read_blocks(name, shape, rows)
     }
 
     /// With only plain LoRAs, this is an upper bound.
     fn largest(&self, name: &str, shape: &[usize]) -> Result<f32, WeightError> {
         let mut bound = self.base()?.largest(name, shape)?;
-        for Weighted { file, change, weight } in self.changes_to(name) {
+        for Weighted { file, change, weight, .. } in self.changes_to(name) {
             match change.bound(file, *weight)? {
                 Some(added) => bound += added,
                 None => return Ok(largest_magnitude(&self.read(name, shape)?)),

@@ -12,9 +12,36 @@ const WRAPPERS: [&str; 3] = ["base_model_model_", "lora_", "lycoris_"];
 pub(crate) enum Target<'a> {
     /// The name and the shape of the layer's matrix.
     Layer(&'a str, &'a [usize]),
+    /// Three matrices of this shape, whose rows the LoRA has as those of one layer.
+    Stacked([&'a str; 3], &'a [usize]),
+    /// A matrix whose two halves of rows the LoRA has the other way round.
+    Swapped(&'a str, &'a [usize]),
     /// The layer is in a part that is not being compiled, or past the last one whose result is read.
     NotRun,
     Unknown,
+}
+
+/// Where a matrix's rows are among those of a LoRA's layer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Rows {
+    Same,
+    Third(usize),
+    Swapped,
+}
+
+impl<'a> Target<'a> {
+    /// The shape of the layer as the LoRA has it, and the matrices that it stands for.
+    pub(super) fn layer(self) -> Option<(Vec<usize>, Vec<(&'a str, Rows)>)> {
+        Some(match self {
+            Self::Layer(name, shape) => (shape.into(), vec![(name, Rows::Same)]),
+            Self::Swapped(name, shape) => (shape.into(), vec![(name, Rows::Swapped)]),
+            Self::Stacked(names, shape) => (
+                [&[3 * shape[0]], &shape[1..]].concat(),
+                names.into_iter().zip((0..3).map(Rows::Third)).collect(),
+            ),
+            Self::NotRun | Self::Unknown => return None,
+        })
+    }
 }
 
 /// Finds a stage's layer by a LoRA's name for it, which has lost the prefix of its part.
@@ -80,26 +107,31 @@ impl<'a> Targets<'a> {
         let name = flat(&layer.replace(".processor.", "."));
         let name = unwrapped(&name);
 
-        // The longest prefix wins, since one part's may start with another's.
+        // The longest prefix wins, since one part's may start with another's. Where families share one, the model's own does.
+        let is_own = |part: &str| self.stages.iter().any(|stage| stage.part == part);
         let prefixes =
             all_parts().flat_map(|part| part.lora_prefixes.iter().map(|prefix| (part.key, *prefix)));
-        let named =
-            prefixes.filter(|(_, prefix)| name.starts_with(prefix)).max_by_key(|(_, prefix)| prefix.len());
+        let named = prefixes
+            .filter(|(_, prefix)| name.starts_with(prefix))
+            .max_by_key(|(part, prefix)| (prefix.len(), is_own(part)));
         if let Some((part, prefix)) = named {
             return self.find_in(part, unwrapped(&name[prefix.len()..]));
         }
 
         // PEFT saves a lone network's layers without saying which part it was. The first part that they
-        // fit takes them. If they fit none, the first part that could own them answers.
-        let mut first_answer = None;
+        // fit takes them. If they fit none, the first of the model's parts that could own them answers.
+        let mut answers = Vec::new();
         for part in all_parts().filter(|part| (part.may_own_layer)(name)) {
             let answer = self.find_in(part.key, name);
-            if matches!(answer, (_, Target::Layer(_, shape)) if fits(shape)) {
+            if answer.1.layer().is_some_and(|(shape, _)| fits(&shape)) {
                 return answer;
             }
-            first_answer.get_or_insert(answer);
+            answers.push((!is_own(part.key), answer));
         }
-        first_answer.unwrap_or((0, Target::Unknown))
+        answers
+            .into_iter()
+            .min_by_key(|&(is_other, _)| is_other)
+            .map_or((0, Target::Unknown), |(_, answer)| answer)
     }
 
     fn find_in(&self, part: &str, name: &str) -> (usize, Target<'a>) {

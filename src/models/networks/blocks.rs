@@ -140,7 +140,7 @@ impl Builder {
     pub(crate) fn attend(&mut self, name: &str, operands: &[Value], heads: usize, causal: bool) -> Built {
         let head_width = self.graph.shape(operands[0])[2] / heads;
         let scale = (head_width as f64).powf(-0.5) as f32;
-        self.op(format!("{name}.mixed"), Op::Attention { heads, scale, causal }, operands)
+        self.op(format!("{name}.mixed"), Op::Attention { heads, scale, causal, has_bias: false }, operands)
     }
 
     /// A network's last norm and convolution. `prefix` is empty, or ends with a dot.

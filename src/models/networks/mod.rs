@@ -14,7 +14,10 @@ pub(crate) mod autoencoder;
 pub(crate) mod blocks;
 pub(crate) mod clip;
 pub(crate) mod conditional;
+pub(crate) mod flux2;
+pub(crate) mod language;
 mod resnet_naming;
+mod rotary;
 pub(crate) mod settings;
 mod transformer;
 pub(crate) mod unet2d;
@@ -32,8 +35,8 @@ const MODEL_TYPE_KEY: &str = "model_type";
 pub(crate) struct Network {
     /// Its classes in diffusers or transformers. The first names it in messages.
     pub(crate) classes: &'static [&'static str],
-    /// For a network of transformers, its configs' `model_type`. One of diffusers has none.
-    pub(crate) model_type: Option<&'static str>,
+    /// For a network of transformers, each `model_type` that its configs may have. One of diffusers has none.
+    pub(crate) model_types: &'static [&'static str],
     /// A key that only its configs have, which tells a config without a class.
     pub(crate) telltale_key: Option<&'static str>,
     /// A tensor that every file of it has, for the message about a file that has no known network.
@@ -58,14 +61,20 @@ impl Network {
     /// Which of some networks a config describes. There must be at least one.
     pub(crate) fn of(config: &Config, candidates: &[&'static Self]) -> Result<&'static Self> {
         let (of_transformers, of_diffusers): (Vec<&Self>, Vec<&Self>) =
-            candidates.iter().partition(|network| network.model_type.is_some());
+            candidates.iter().partition(|network| !network.model_types.is_empty());
 
         if of_diffusers.is_empty() || !of_transformers.is_empty() && config.has(MODEL_TYPE_KEY) {
-            let types: Vec<Value> = of_transformers.iter().map(|network| network.model_type.into()).collect();
+            let types: Vec<Value> = of_transformers
+                .iter()
+                .flat_map(|network| network.model_types)
+                .map(|&own| own.into())
+                .collect();
             config.clone().require(MODEL_TYPE_KEY, &types)?;
             let stated = config.peek(MODEL_TYPE_KEY, String::new())?;
-            let named = of_transformers.iter().find(|network| network.model_type == Some(&stated));
-            return Ok(named.unwrap_or(&of_transformers[0]));
+            let named = of_transformers.iter().find(|network| network.model_types.contains(&stated.as_str()));
+            // Only CLIP's configs are old enough to lack the key.
+            let oldest = of_transformers.iter().find(|network| ***network == clip::NETWORK);
+            return Ok(named.or(oldest).unwrap_or(&of_transformers[0]));
         }
 
         let classes = of_diffusers.iter().flat_map(|network| network.classes);
@@ -80,10 +89,10 @@ impl Network {
 
     /// Makes a config say that it is of this network, so that a description which holds it does too.
     pub(crate) fn label(&self, config: &mut Config) {
-        match self.model_type {
-            Some(model_type) => config.set(MODEL_TYPE_KEY, model_type.into()),
-            None if config.has(CLASS_KEY) => {}
-            None => config.set(CLASS_KEY, self.class().into()),
+        let (key, usual) =
+            self.model_types.first().map_or((CLASS_KEY, self.class()), |&first| (MODEL_TYPE_KEY, first));
+        if !config.has(key) {
+            config.set(key, usual.into());
         }
     }
 
@@ -92,6 +101,6 @@ impl Network {
         let stated = json.peek(MODEL_TYPE_KEY, String::new()).unwrap_or_default();
         json.has(CLASS_KEY)
             || json.has("block_out_channels")
-            || known.iter().any(|network| network.model_type == Some(&stated))
+            || known.iter().any(|network| network.model_types.contains(&stated.as_str()))
     }
 }

@@ -10,6 +10,7 @@ use crate::{Failure, Result, Size};
 pub(crate) const MAX_LEVELS: usize = 12;
 pub(crate) const MAX_LAYERS_PER_BLOCK: usize = 256;
 pub(crate) const MAX_CHANNELS: usize = 16_384;
+pub(crate) const MAX_HEAD_WIDTH: usize = 1024;
 
 /// The width of one attention head in CLIP, SD 2 and SDXL.
 pub(crate) const HEAD_WIDTH: usize = 64;

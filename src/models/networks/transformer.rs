@@ -30,7 +30,7 @@ impl Builder {
     }
 
     pub(crate) fn layer_norm(&mut self, name: &str, x: Value, eps: f32) -> Built {
-        self.layer(name, Op::LayerNorm { eps }, x, &[self.width(x)])
+        self.layer(name, Op::RowNorm { centred: true, eps }, x, &[self.width(x)])
     }
 
     /// A linear layer without a bias.

@@ -1,6 +1,7 @@
 //! Reads a scheduler config as each of diffusers' schedulers would read it.
 
 mod betas;
+mod flow;
 mod markers;
 mod mends;
 mod schedule;
@@ -12,6 +13,7 @@ use diffc_runtime::internal::recipe::{Process, Sampling};
 use diffc_runtime::internal::{self as format, Offer, SAMPLERS};
 use serde_json::Value;
 
+pub(super) use self::flow::{assumed_flow, flow};
 pub(super) use self::markers::{follow_markers, stated_prediction};
 pub(super) use self::mends::Mends;
 use super::recipe::Sampled;

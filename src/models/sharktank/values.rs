@@ -1,6 +1,8 @@
 //! The values of quantised layers: which types their tensors may have, what an archive without types is
 //! taken to hold, and the seeded values that stand in for them.
 
+use std::ops::Range;
+
 use diffc_ir::{SeededWeights, WeightError, Weights};
 use safetensors::Dtype;
 
@@ -92,6 +94,14 @@ fn look_signed(bytes: &[u8]) -> bool {
 pub struct Seeded(pub u64);
 
 impl Weights for Seeded {
+    fn read_rows(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Result<Vec<f32>, WeightError> {
+        if name.ends_with(".weight") {
+            return SeededWeights(self.0).read_rows(name, shape, rows);
+        }
+        let row_length: usize = shape[1..].iter().product();
+        Ok(self.read(name, shape)?[rows.start * row_length..rows.end * row_length].to_vec())
+    }
+
     fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
         let floats = SeededWeights(self.0);
         let count: usize = shape.iter().product();

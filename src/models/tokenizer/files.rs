@@ -6,19 +6,25 @@ use std::collections::{BTreeMap, HashMap};
 use diffc_runtime::internal::{AddedToken, SYMBOLS};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use super::{END, START, Vocabulary, bytes_by_id};
+use super::{END, START, Vocabulary, bytes_by_id, clips_kind, qwen};
 use crate::error::{Failure, Result};
 use crate::source::folder::Folder;
 use crate::source::read_text;
 
 const END_OF_WORD: &str = "</w>";
+const SAVED: &str = "tokenizer.json";
+/// The files that are read together with the others beside them.
+pub(super) const NAMES: [&str; 4] = [SAVED, "tokenizer_config.json", "vocab.json", "merges.txt"];
 
 #[derive(Deserialize)]
 struct Saved {
     model: Encoding,
     #[serde(default)]
     added_tokens: Vec<Listed>,
+    #[serde(default)]
+    pre_tokenizer: Value,
 }
 
 #[derive(Deserialize)]
@@ -32,6 +38,15 @@ struct Encoding {
 enum Merge {
     Pair(String, String),
     Line(String),
+}
+
+impl Merge {
+    fn parts(&self) -> Result<(&str, &str), String> {
+        match self {
+            Self::Pair(left, right) => Ok((left, right)),
+            Self::Line(line) => qwen::split_merge(line),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -58,11 +73,17 @@ struct Settings {
     added_tokens_decoder: Option<BTreeMap<u32, Listed>>,
     /// transformers saves 1e30 here when the length is not set.
     model_max_length: Option<f64>,
+    tokenizer_class: Option<String>,
+    padding_side: Option<String>,
+    truncation_side: Option<String>,
 }
 
 struct Files<'a> {
     folder: &'a dyn Folder,
+    /// It is empty for the folder itself.
     subfolder: &'a str,
+    /// The name of the file that has the whole tokenizer.
+    saved: &'a str,
 }
 
 /// The tokens that are matched whole, before any text is split. Both maps are keyed by a token's text.
@@ -85,14 +106,29 @@ impl AddedTokens {
 
 /// The vocabulary in a subfolder, if it has one.
 pub(crate) fn read(folder: &dyn Folder, subfolder: &str) -> Result<Option<Vocabulary>> {
-    let files = Files { folder, subfolder };
-    let (settings, mut added) = files.settings()?;
-    let Some(Saved { model, added_tokens }) = files.encoding()? else { return Ok(None) };
+    let files = Files { folder, subfolder, saved: SAVED };
+    vocabulary(&files, files.settings()?)
+}
+
+/// The vocabulary in a `tokenizer.json` that has another name, and so has nothing to do with the files beside it.
+pub(super) fn read_renamed(folder: &dyn Folder, name: &str) -> Result<Option<Vocabulary>> {
+    vocabulary(&Files { folder, subfolder: "", saved: name }, Default::default())
+}
+
+fn vocabulary(
+    files: &Files<'_>,
+    (settings, mut added): (Settings, AddedTokens),
+) -> Result<Option<Vocabulary>> {
+    let Some(Saved { model, added_tokens, pre_tokenizer }) = files.encoding()? else { return Ok(None) };
     for token in added_tokens {
         if let Some(id) = token.id {
             added.ids.insert(token.content.clone(), id);
         }
         added.normalized.insert(token.content, token.normalized);
+    }
+    // CLIP marks the ends of words, and Qwen keeps the space before them.
+    if model.vocab.contains_key("Ġ") && !model.vocab.keys().any(|token| token.ends_with(END_OF_WORD)) {
+        return files.qwens(settings, added, &model, &pre_tokenizer).map(Some);
     }
 
     let start = files.add_special(settings.bos_token, START, &model, &mut added)?;
@@ -100,6 +136,7 @@ pub(crate) fn read(folder: &dyn Folder, subfolder: &str) -> Result<Option<Vocabu
     let unknown = files.add_special(settings.unk_token, END, &model, &mut added)?;
     let pad = files.add_special(settings.pad_token, END, &model, &mut added)?;
     Ok(Some(Vocabulary {
+        kind: clips_kind(),
         table: files.table(&model, unknown)?,
         start,
         end,
@@ -111,7 +148,8 @@ pub(crate) fn read(folder: &dyn Folder, subfolder: &str) -> Result<Option<Vocabu
 
 impl Files<'_> {
     fn text(&self, name: &str) -> Result<Option<String>> {
-        let Some(path) = self.folder.file(&format!("{}/{name}", self.subfolder))? else { return Ok(None) };
+        let name = format!("{}/{name}", self.subfolder);
+        let Some(path) = self.folder.file(name.trim_start_matches('/'))? else { return Ok(None) };
         Ok(Some(read_text(&path)?))
     }
 
@@ -144,7 +182,7 @@ impl Files<'_> {
     }
 
     fn encoding(&self) -> Result<Option<Saved>> {
-        if let Some(saved) = self.json("tokenizer.json")? {
+        if let Some(saved) = self.json(self.saved)? {
             return Ok(Some(saved));
         }
         match (self.json("vocab.json")?, self.text("merges.txt")?) {
@@ -156,10 +194,47 @@ impl Files<'_> {
                         merges.push(Merge::Line(line.into()));
                     }
                 }
-                Ok(Some(Saved { model: Encoding { vocab, merges }, added_tokens: Vec::new() }))
+                Ok(Some(Saved {
+                    model: Encoding { vocab, merges },
+                    added_tokens: Vec::new(),
+                    pre_tokenizer: Value::Null,
+                }))
             }
             _ => Err(self.damaged("it has only one of vocab.json and merges.txt")),
         }
+    }
+
+    fn qwens(
+        &self,
+        settings: Settings,
+        mut added: AddedTokens,
+        model: &Encoding,
+        pre_tokenizer: &Value,
+    ) -> Result<Vocabulary> {
+        // Qwen's class in transformers has the pattern built in, whatever the files say.
+        let is_qwens = match &settings.tokenizer_class {
+            Some(class) if class.starts_with("Qwen") => true,
+            class if pre_tokenizer.is_null() => class.is_none(),
+            _ => pre_tokenizer["pretokenizers"][0]["pattern"]["Regex"] == qwen::PATTERN,
+        };
+        if !is_qwens {
+            return Err(self.damaged("it cuts a text into words neither as CLIP's nor as Qwen's does"));
+        }
+        if [&settings.padding_side, &settings.truncation_side]
+            .iter()
+            .any(|side| side.as_deref() == Some("left"))
+        {
+            return Err(self.damaged("it pads or cuts a prompt on the left"));
+        }
+        let pad = match settings.pad_token {
+            Some(Special::Text(text) | Special::Token(Listed { content: text, .. })) => text,
+            None => END.into(),
+        };
+        for text in added.ids.keys() {
+            added.normalized.entry(text.clone()).or_insert(false);
+        }
+        qwen::vocabulary(&model.vocab, model.merges.iter().map(Merge::parts), added.into_list(), &pad)
+            .map_err(|problem| self.damaged(&problem))
     }
 
     /// Puts a special token among the added ones, and returns its id. `default` is its text if none is stated.
@@ -193,12 +268,7 @@ impl Files<'_> {
             table[256 + usize::from(byte)] = symbol_id(format!("{symbol}{END_OF_WORD}"));
         }
         for merge in merges {
-            let (left, right) = match merge {
-                Merge::Pair(left, right) => (left.as_str(), right.as_str()),
-                Merge::Line(line) => line
-                    .split_once(' ')
-                    .ok_or_else(|| self.damaged(&format!("the merge {line:?} is not a pair")))?,
-            };
+            let (left, right) = merge.parts().map_err(|problem| self.damaged(&problem))?;
             for token in [left, right, &format!("{left}{right}")] {
                 table.push(*vocab.get(token).ok_or_else(|| self.lacks(token))?);
             }
@@ -212,7 +282,7 @@ impl Files<'_> {
 
     fn damaged(&self, problem: &str) -> Failure {
         Failure::model(format!(
-            "{}/ of {} is not a CLIP tokenizer that diffc can read: {problem}. Download it again, or remove it to use CLIP's own",
+            "{}/ of {} is not a tokenizer that diffc can read: {problem}. Download it again. A CLIP needs none, so there it may be removed",
             self.subfolder,
             self.folder.name()
         ))

@@ -1,6 +1,8 @@
-//! A tokenizer's vocabulary: CLIP's own, which diffc carries, or a folder's.
+//! A tokenizer's vocabulary: CLIP's own, which diffc carries, or one from the user's files.
 
 mod files;
+mod given;
+mod qwen;
 
 use diffc_runtime::internal::recipe::{Frame, Overflow, Tokenizer, TokenizerKind};
 use diffc_runtime::internal::{AddedToken, SYMBOLS, hex};
@@ -8,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 pub(super) use self::files::read;
+pub(super) use self::given::{carried_by, open};
 
 /// CLIP's merges, as pairs of little-endian u16 ids. The file's credit and licence are beside it.
 const CLIP_MERGES: &[u8] = include_bytes!("clip-merges.bin");
@@ -17,15 +20,22 @@ const END: &str = "<|endoftext|>";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Vocabulary {
+    /// The metadata of format 1 has none, since it knew only CLIP's.
+    #[serde(default = "clips_kind")]
+    pub(crate) kind: TokenizerKind,
     /// The id of each byte, and of each byte at the end of a word. After those come three ids for each merge:
     /// its left part, its right part and its result.
     table: Vec<u32>,
     start: u32,
     pub(crate) end: u32,
-    pad: u32,
+    pub(crate) pad: u32,
     added: Vec<AddedToken>,
     /// How many ids the pipeline pads a prompt to, where the tokenizer says.
     pub(crate) length: Option<usize>,
+}
+
+fn clips_kind() -> TokenizerKind {
+    TokenizerKind::WordBpe
 }
 
 impl Vocabulary {
@@ -53,21 +63,27 @@ impl Vocabulary {
             pad = 0;
             added.push(token("!", pad));
         }
-        Self { table, start, end, pad, added, length: None }
+        Self { kind: clips_kind(), table, start, end, pad, added, length: None }
     }
 
     /// The vocabulary's entry in an artifact's index, and the bytes of the `file` that the entry names.
     pub(crate) fn in_artifact(&self, file: &str) -> (Tokenizer, Vec<u8>) {
         let table: Vec<u8> = self.table.iter().flat_map(|id| id.to_le_bytes()).collect();
         let sha256 = hex(&Sha256::digest(&table));
-        let tokenizer =
-            Tokenizer { kind: TokenizerKind::WordBpe, file: file.into(), sha256, added: self.added.clone() };
+        let tokenizer = Tokenizer { kind: self.kind, file: file.into(), sha256, added: self.added.clone() };
         (tokenizer, table)
     }
 
     /// How a prompt's ids are laid out in a row: between the start token and the end token, and then padded.
     pub(crate) fn frame(&self, length: usize, overflow: Overflow) -> Frame {
-        Frame { before: vec![self.start], after: vec![self.end], pad: self.pad, length, overflow }
+        Frame {
+            before: vec![self.start],
+            after: vec![self.end],
+            pad: self.pad,
+            length,
+            overflow,
+            template: None,
+        }
     }
 
     /// Has a word stand for the ids of a textual inversion, in place of any token that it was.
@@ -103,6 +119,23 @@ mod tests {
     use diffc_runtime::internal::Encoder;
 
     use super::*;
+
+    /// Conformance names a folder that has Qwen's own vocabulary, and thousands of texts.
+    #[test]
+    fn qwens_ids_are_transformers() {
+        let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/references/klein");
+        let folder = std::path::PathBuf::from(std::env::var("DIFFC_QWEN_TOKENS").unwrap_or(stored.into()));
+        let vocabulary = open(&folder, crate::source::Downloads::default()).unwrap();
+        let (tokenizer, table) = vocabulary.in_artifact("");
+        let encoder = Encoder::new(&tokenizer, &table).unwrap();
+        let vectors: Vec<serde_json::Value> =
+            serde_json::from_slice(&std::fs::read(folder.join("tokens.json")).unwrap()).unwrap();
+        assert!(vectors.len() > 100);
+        for vector in vectors {
+            let ids = encoder.encode(vector["text"].as_str().unwrap());
+            assert_eq!(serde_json::json!(ids), vector["ids"], "{}", vector["text"]);
+        }
+    }
 
     #[test]
     fn ids_are_transformers() {

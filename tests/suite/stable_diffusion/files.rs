@@ -19,7 +19,7 @@ pub(super) fn parts(job: &str) -> BTreeMap<String, Tensors> {
         (model["text_encoder"]["skipped_layers"], model["text_encoder"]["context_layer_norm"]) =
             (json!(0), json!(true));
     });
-    let mut parts = stage_weights(&sandbox);
+    let mut parts = stage_weights(&sandbox, "");
     let vae =
         ["vae_encoder", "vae_decoder"].into_iter().flat_map(|stage| parts.remove(stage).unwrap()).collect();
     parts.insert("vae".into(), vae);

@@ -50,12 +50,10 @@ impl Attention<'_> {
     /// Queues the three dispatches of one band. `scores` is scratch memory.
     fn queue_band(&self, scores: &View, tuning: &Tuning, queue: &mut dyn Queue) -> Result<()> {
         let Self { queries, values, output, epilogue, .. } = self;
-        let key_count = self.keys.shape[2];
         let keys = self.keys.transpose(&[0, 1, 3, 2]);
-        let logarithms = self.logarithms.as_ref();
         let no_steps = Epilogue::default();
         queue.launch(product(Extent::Quads, [queries, &keys, scores], &no_steps, self.mask, tuning))?;
-        queue.launch(softmax(scores, key_count, self.scale, self.mask, logarithms, tuning.team()))?;
+        queue.launch(softmax(self, scores, tuning.team()))?;
         queue.launch(product(Extent::Depth, [scores, values, output], epilogue, self.mask, tuning))
     }
 }
@@ -83,14 +81,14 @@ fn product(
         taps: 1,
         depth: left.quads(),
         arithmetic: Arithmetic::Float,
-        counted: if matches!(mask, Mask::Counted(_)) { Some(keys) } else { None },
+        counted: mask.count.and(Some(keys)),
         is_one_sum: false,
     };
     let mut terms = Bound::instanced(&mut shader, left_name, left, 2, Access::Read).quad("place", "quad");
     let term = clamped("k", problem.depth * 4, right.shape[2]);
     let right = Bound::instanced(&mut shader, right_name, right, 2, Access::Read);
     epilogue.write_instanced(&mut shader, output, 2);
-    if let Mask::Counted(count) = mask {
+    if let Some(count) = mask.count {
         write_count(&mut shader, count, key_count);
     }
     if problem.counted == Some(Extent::Depth) {
@@ -111,31 +109,31 @@ fn product(
 
 /// The kernel that applies the softmax to each row of scores, in place. The mix may read past the last
 /// visible key, so the scores there become zero.
-fn softmax(
-    scores: &View,
-    keys: usize,
-    scale: f32,
-    mask: Mask<'_>,
-    logarithms: Option<&View>,
-    team: Team,
-) -> Launch {
+fn softmax(attention: &Attention<'_>, scores: &View, team: Team) -> Launch {
+    let Attention { mask, mut scale, .. } = *attention;
+    let keys = attention.key_count();
+    let logarithms = attention.logarithms.as_ref();
     let name = format!("attention_softmax_{}", extents(&scores.shape));
     let mut shader =
         Shader::new(name, &format!("Attention: softmax({scale:?} · scores) along each row, in place."));
     let score = Bound::elements(&mut shader, "scores", scores, Access::ReadWrite).element("row", "key");
     let logarithms = logarithms.map(|view| Bound::quads(&mut shader, "logarithms", view, Access::ReadWrite));
-    let visible = match mask {
-        Mask::All => size(keys).to_string(),
-        Mask::Causal { first_query } => {
-            let queries = size(scores.shape[2]);
-            format!("min(row % {queries} + {}, {})", offset(first_query + 1), size(keys))
-        }
-        Mask::Counted(_) => "counted_keys()".into(),
-    };
+    let mut visible = size(keys).to_string();
     let mut end = loop_bound(scores.columns()).to_string();
-    if let Mask::Counted(count) = mask {
+    if let Some(count) = mask.count {
         write_count(&mut shader, count, keys);
+        visible = "counted_keys()".into();
         end = "counted_quads() * 4u".into();
+    }
+    if let Some(first_query) = mask.first_query {
+        visible = format!("min(row % {} + {}, {visible})", size(scores.shape[2]), offset(first_query + 1));
+    }
+    // A bias is added as the scores are first read, and they are scaled then too.
+    let mut add_bias = String::new();
+    if let Some(bias) = &attention.bias {
+        let bias = Bound::elements(&mut shader, "bias", bias, Access::Read).element("row", "key");
+        add_bias = format!("{score} = {score} * {scale:?} + {bias};\n");
+        scale = 1.0;
     }
     let threads = team.threads;
     team.write(&mut shader, &[Reduction::Max, Reduction::Sum]);
@@ -145,7 +143,7 @@ fn softmax(
         "let visible = {visible};
         var largest = -3e38;
         for (var key = thread; key < visible; key += {threads}u) {{
-            largest = max(largest, {score});
+            {add_bias}largest = max(largest, {score});
         }}
         largest = team_max(thread, largest);
 

@@ -13,8 +13,8 @@
 //! A head of 40 channels has ten quads. Each thread then mixes one whole quad, and one single channel of the
 //! two quads that are left.
 
+use super::Attention;
 use super::tiled::{Forms, Slots, UNSEEN};
-use super::{Attention, Mask};
 use crate::kernels::contraction::write_accumulate;
 use crate::kernels::shader::{Launch, Shader, wgsl};
 use crate::kernels::template::{loop_bound, size};
@@ -63,7 +63,7 @@ impl Tiling {
             count if count <= 64 || attention.workgroups(128) < FEW_WORKGROUPS => 16,
             _ => 32,
         };
-        let has_few_keys = attention.key_count() < FEW_KEYS || matches!(attention.mask, Mask::Counted(_));
+        let has_few_keys = attention.key_count() < FEW_KEYS || attention.mask.count.is_some();
         let is_wide = 4 * whole_quads + singles > MOST_CHANNELS_BESIDE_EIGHT_KEYS;
         let thread_keys = if has_few_keys || is_wide { 4 } else { 8 };
 

@@ -7,7 +7,7 @@
 
 use diffc_runtime::internal::FLOP_BUDGET;
 
-use super::{Attention, Mask, matrices, ranges, registers, write_count};
+use super::{Attention, matrices, ranges, registers, write_count};
 use crate::Result;
 use crate::kernels::access::Bound;
 use crate::kernels::contraction::Stored;
@@ -47,9 +47,12 @@ pub(super) struct Forms {
 
 impl Attention<'_> {
     /// The kernel for this attention, if it can be tiled. Partial attention cannot be, because one dispatch
-    /// may not write two views of the same buffer.
+    /// may not write two views of the same buffer. A bias is as large as the scores, so tiling would save little.
     pub(super) fn tiled_kernel(&self, tuning: &Tuning) -> Option<Tiled> {
-        if self.logarithms.is_some() || self.queries.columns() > tuning.widest_tiled_head {
+        if self.logarithms.is_some()
+            || self.bias.is_some()
+            || self.queries.columns() > tuning.widest_tiled_head
+        {
             return None;
         }
         let (kernel, turns) = match tuning.matrices().and_then(|units| matrices::Tiling::of(self, units)) {
@@ -129,7 +132,7 @@ impl Attention<'_> {
             values: write_loader("values", &self.values, "key_end - 1u"),
         };
         self.epilogue.write_instanced(&mut shader, &self.output, 2);
-        if let Mask::Counted(count) = self.mask {
+        if let Some(count) = self.mask.count {
             write_count(&mut shader, count, self.key_count());
         }
         (shader, forms)
@@ -138,9 +141,9 @@ impl Attention<'_> {
     /// Starts the entry point's body: sets `instance` and `key_end`, and declares `first_query` and `end`.
     /// `end` is `key_end` as a value that a browser can see to be the same in every thread.
     pub(super) fn locate_tile(&self, shader: &mut Shader, tile_queries: usize) {
-        let end = match self.mask {
-            Mask::All | Mask::Causal { .. } => size(self.key_count()).to_string(),
-            Mask::Counted(_) => "counted_keys()".into(),
+        let end = match self.mask.count {
+            Some(_) => "counted_keys()".into(),
+            None => size(self.key_count()).to_string(),
         };
         wgsl!(
             shader,
@@ -155,13 +158,11 @@ impl Attention<'_> {
     /// A `vec4u` of how many keys each of the four `queries` sees, unless every query sees all of every tile
     /// of `tile_keys`.
     pub(super) fn visible_keys(&self, queries: &str, tile_keys: usize) -> Option<String> {
-        match self.mask {
-            Mask::All if self.key_count().is_multiple_of(tile_keys) => None,
-            Mask::All | Mask::Counted(_) => Some("vec4u(end)".into()),
-            Mask::Causal { first_query } => {
-                Some(format!("min({queries} + {}, vec4u(end))", offset(first_query + 1)))
-            }
+        if let Some(first_query) = self.mask.first_query {
+            return Some(format!("min({queries} + {}, vec4u(end))", offset(first_query + 1)));
         }
+        (self.mask.count.is_some() || !self.key_count().is_multiple_of(tile_keys))
+            .then(|| "vec4u(end)".into())
     }
 
     /// A statement that stores a quad of the result, if it is inside the result. The caller knows that it is

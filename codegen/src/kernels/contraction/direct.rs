@@ -4,7 +4,7 @@
 //! A thread's rows are interleaved with its neighbours', so that neighbours touch neighbouring memory. Its
 //! sums are separate variables, which drivers keep in registers.
 
-use super::{Problem, Schedule, Sharing, Tile};
+use super::{Problem, Schedule, Sharing, Stored, Tile};
 use crate::kernels::arithmetic::{clamped, plus, times};
 use crate::kernels::shader::{Shader, wgsl};
 use crate::kernels::template::loop_bound;
@@ -49,8 +49,8 @@ pub(super) fn write(shader: &mut Shader, tile: Tile) {
     if schedule.sharing == Sharing::Subgroup {
         accumulate_by_broadcasts(shader, tile);
     } else {
-        accumulate(shader, tile, |term, quad| {
-            load_right(problem, term, &plus("own_quad", quad * across), quad_reach)
+        accumulate(shader, tile, |shader, quad| {
+            load_terms(shader, tile, "b", &plus("own_quad", quad * across), quad_reach);
         });
     }
     shader.lines("}\n}\n");
@@ -66,13 +66,11 @@ fn write_readers(shader: &mut Shader, tile: Tile) {
     if loaders.is_padded {
         terms = format!("select({terms}, {ty}(), place == PADDING)");
     }
-    wgsl!(
-        shader,
-        "
-        fn read_left(place: u32, quad: u32) -> {ty} {{ return {terms}; }}
-        fn read_right(k: u32, quad: u32) -> {ty} {{ return {}; }}",
-        loaders.right.as_floats("load_right(k, quad)")
-    );
+    wgsl!(shader, "\nfn read_left(place: u32, quad: u32) -> {ty} {{ return {terms}; }}");
+    if loaders.right != Stored::Blocks {
+        let quad = loaders.right.as_floats("load_right(k, quad)");
+        wgsl!(shader, "fn read_right(k: u32, quad: u32) -> {ty} {{ return {quad}; }}");
+    }
 }
 
 /// Declares `sum{row}_{quad}` for each of the thread's quads, and for integers `row_sum{row}` too.
@@ -89,9 +87,9 @@ fn declare_sums(shader: &mut Shader, tile: Tile) {
     }
 }
 
-/// Adds four terms to every sum. Row `r`'s terms are in `a{r}`, and `right` gives a term's values for one of
-/// the thread's quads.
-fn accumulate(shader: &mut Shader, tile: Tile, right: impl Fn(usize, usize) -> String) {
+/// Adds four terms to every sum. Row `r`'s terms are in `a{r}`, and `right` declares `b0` to `b3`, which are
+/// the terms of one of the thread's quads.
+fn accumulate(shader: &mut Shader, tile: Tile, right: impl Fn(&mut Shader, usize)) {
     if tile.has_row_sums() {
         for row in 0..tile.schedule.rows {
             wgsl!(shader, "row_sum{row} += dot(totals(a{row}), vec4i(1));");
@@ -99,9 +97,7 @@ fn accumulate(shader: &mut Shader, tile: Tile, right: impl Fn(usize, usize) -> S
     }
     for quad in 0..tile.schedule.quads {
         shader.lines("{");
-        for term in 0..4 {
-            wgsl!(shader, "let b{term} = {};", right(term, quad));
-        }
+        right(shader, quad);
         for row in 0..tile.schedule.rows {
             wgsl!(shader, "sum{row}_{quad} = accumulate(sum{row}_{quad}, a{row}, b0, b1, b2, b3);");
         }
@@ -112,26 +108,37 @@ fn accumulate(shader: &mut Shader, tile: Tile, right: impl Fn(usize, usize) -> S
 /// Adds four terms to every sum. Each lane loads different quads of weights, and broadcasts them to the
 /// others.
 fn accumulate_by_broadcasts(shader: &mut Shader, tile: Tile) {
-    let Tile { problem, schedule, .. } = tile;
+    let schedule = tile.schedule;
     let lanes = schedule.threads();
     let [_, quad_reach] = tile.reach();
     // With fewer quads than lanes, the spare lanes reach past the tile.
     let reach = quad_reach + lanes.saturating_sub(schedule.quads);
     for round in 0..schedule.quads.div_ceil(lanes) {
         let quad = plus("own_quad + thread", round * lanes);
-        for term in 0..4 {
-            wgsl!(shader, "let held{round}_{term} = {};", load_right(problem, term, &quad, reach));
-        }
+        load_terms(shader, tile, &format!("held{round}_"), &quad, reach);
     }
-    accumulate(shader, tile, |term, quad| {
-        format!("subgroupBroadcast(held{}_{term}, {}u)", quad / lanes, quad % lanes)
+    accumulate(shader, tile, |shader, quad| {
+        for term in 0..4 {
+            wgsl!(shader, "let b{term} = subgroupBroadcast(held{}_{term}, {}u);", quad / lanes, quad % lanes);
+        }
     });
 }
 
-/// A call that loads the weights of term `k + term`. `quad` is below `reach`, which may be past the last
-/// quad.
-fn load_right(problem: Problem, term: usize, quad: &str, reach: usize) -> String {
-    format!("read_right({}, {})", plus("k", term), clamped(quad, reach, problem.quads))
+/// Declares `{name}0` to `{name}3`, the weights of terms `k` to `k + 3`. `quad` is below `reach`, which may be past the
+/// last quad.
+fn load_terms(shader: &mut Shader, tile: Tile, name: &str, quad: &str, reach: usize) {
+    let quad = clamped(quad, reach, tile.problem.quads);
+    let is_in_blocks = tile.loaders.right == Stored::Blocks;
+    if is_in_blocks {
+        wgsl!(shader, "let {name}terms = unpack_terms(load_right(k, {quad}));");
+    }
+    for term in 0..4 {
+        if is_in_blocks {
+            wgsl!(shader, "let {name}{term} = {name}terms[{term}];");
+        } else {
+            wgsl!(shader, "let {name}{term} = read_right({}, {quad});", plus("k", term));
+        }
+    }
 }
 
 /// Stores every sum, in a loop with one copy of the epilogue.

@@ -8,7 +8,8 @@
 //! - `locate(row, tap) -> u32` gives the place of a row of the left operand. A tap is one position of a
 //!   convolution's window, and a plain product has one tap.
 //! - `load_left(place, quad)` gives four consecutive terms of the sum, with zeros past its end.
-//! - `load_right(k, quad)` gives four consecutive columns for term `k`, counted over all taps.
+//! - `load_right(k, quad)` gives four consecutive columns for term `k`, counted over all taps. A matrix in
+//!   blocks gives four terms at once.
 //! - `finish(row, quad, sums)` stores four consecutive columns.
 //!
 //! The two loaders give their quads as they are stored, and [`Loaders`] says how that is. `trial` has the

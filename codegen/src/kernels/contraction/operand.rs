@@ -4,6 +4,7 @@
 //! wait only if it decides when the conversion happens.
 
 use crate::kernels::access::{TO_HALF, WIDEN, unpacked};
+use crate::kernels::planes::BLOCKS;
 use crate::kernels::shader::Shader;
 
 /// Bytes are divided by this before they are multiplied in f16, so that a run of products stays small.
@@ -21,6 +22,9 @@ pub(crate) enum Stored {
     Bytes,
     /// Four words of bytes, for integer sums. They are never converted.
     Words,
+    /// The words of a matrix in blocks that hold four quads: terms `k` to `k + 3`, where `k` is a multiple of 4.
+    /// Its loader comes with `unpack_terms`, which gives those as floats.
+    Blocks,
 }
 
 impl Stored {
@@ -32,6 +36,7 @@ impl Stored {
             Self::PackedHalves => "vec2u",
             Self::Bytes => "u32",
             Self::Words => "vec4u",
+            Self::Blocks => BLOCKS,
         }
     }
 
@@ -39,6 +44,7 @@ impl Stored {
     pub(crate) fn as_floats(self, stored: &str) -> String {
         match self {
             Self::Floats | Self::Words => stored.into(),
+            Self::Blocks => unreachable!("blocks are unpacked four quads at a time"),
             Self::Halves => format!("vec4f({stored})"),
             Self::PackedHalves => format!("widen({stored})"),
             Self::Bytes => format!("vec4f({})", unpacked(stored)),
@@ -52,7 +58,7 @@ impl Stored {
             Self::Halves => stored.into(),
             Self::Floats => format!("to_half({stored})"),
             Self::Bytes => format!("vec4h({} * {:?})", self.as_floats(stored), 1.0 / BYTE_SCALE),
-            Self::PackedHalves | Self::Words => format!("vec4h({})", self.as_floats(stored)),
+            Self::PackedHalves | Self::Words | Self::Blocks => format!("vec4h({})", self.as_floats(stored)),
         }
     }
 

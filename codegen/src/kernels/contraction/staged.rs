@@ -6,16 +6,17 @@
 //! the others are constants. WebGPU clamps each index by itself, so a driver clamps the thread's index once,
 //! outside the loop, and folds the constants into its instructions.
 
-use super::Tile;
 use super::staging::Staging;
+use super::{Stored, Tile};
 use crate::kernels::arithmetic::plus;
 use crate::kernels::shader::{Shader, wgsl};
 
 /// `depth` is how many quads of terms are staged at a time. The schedule's rows are a multiple of 4.
 pub(super) fn write(shader: &mut Shader, tile: Tile, depth: usize) {
-    let staging = Staging::new(tile, depth, 1);
+    let terms_together = if tile.loaders.right == Stored::Blocks { 4 } else { 1 };
+    let staging = Staging::new(tile, depth, terms_together);
     write_add_term(shader, tile);
-    declare_workgroup_memory(shader, tile, depth);
+    declare_workgroup_memory(shader, tile, depth, terms_together);
     staging.write_functions(shader);
 
     tile.open(shader);
@@ -70,11 +71,16 @@ fn write_add_term(shader: &mut Shader, tile: Tile) {
     );
 }
 
-fn declare_workgroup_memory(shader: &mut Shader, tile: Tile, depth: usize) {
+fn declare_workgroup_memory(shader: &mut Shader, tile: Tile, depth: usize, terms_together: usize) {
     let schedule = tile.schedule;
     let [down, across] = schedule.team;
     let own_lines = schedule.rows / 4;
     let ty = tile.factors();
+    let mut stores = Vec::new();
+    for index in 0..terms_together {
+        let term = if terms_together == 1 { "term" } else { &format!("term * {terms_together}u + {index}u") };
+        stores.push(format!("right_tile[{term}][quad / {across}u][quad % {across}u] = terms[{index}];"));
+    }
     wgsl!(
         shader,
         "
@@ -84,13 +90,14 @@ fn declare_workgroup_memory(shader: &mut Shader, tile: Tile, depth: usize) {
         var<workgroup> left_tile: array<FourTerms, {depth}>;
         var<workgroup> right_tile: array<array<array<{ty}, {across}>, {}>, {}>;
 
-        fn stage_right(term: u32, quad: u32, terms: array<{ty}, 1>) {{
-            right_tile[term][quad / {across}u][quad % {across}u] = terms[0];
+        fn stage_right(term: u32, quad: u32, terms: array<{ty}, {terms_together}>) {{
+            {}
         }}
 
         fn stage_left(line: u32, quad: u32, rows: array<{ty}, 4>) {{",
         schedule.quads,
         4 * depth,
+        stores.join("\n"),
     );
     for term in 0..4 {
         let rows = format!("{ty}(rows[0][{term}], rows[1][{term}], rows[2][{term}], rows[3][{term}])");

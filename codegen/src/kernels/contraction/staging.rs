@@ -17,7 +17,7 @@
 //! addresses move by the same amount from one stage to the next. It loads the left operand four rows at a
 //! time, so that a schedule can transpose those in registers.
 
-use super::Tile;
+use super::{Stored, Tile};
 use crate::kernels::arithmetic::{clamped, plus, times};
 use crate::kernels::shader::{Shader, wgsl};
 use crate::kernels::template::size;
@@ -85,7 +85,8 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    /// A thread loads `terms_together` terms of the right operand at a time, which is 1 or 4.
+    /// A thread loads `terms_together` terms of the right operand at a time, which is 1 or 4. It is 4 for a matrix
+    /// in blocks.
     pub(super) fn new(tile: Tile, depth: usize, terms_together: usize) -> Self {
         let threads = tile.schedule.threads();
         let left = Share { lines: tile.schedule.tile_rows() / 4, together: 4, width: depth, threads };
@@ -96,6 +97,11 @@ impl Staging {
             threads,
         };
         Self { tile, depth, left, right }
+    }
+
+    /// How many calls of `load_right` a line takes.
+    fn right_loads(self) -> usize {
+        if self.tile.loaders.right == Stored::Blocks { 1 } else { self.right.together }
     }
 
     /// The quads of terms that a tap's stages cover. The last stage may reach past the tap's last term.
@@ -116,7 +122,7 @@ impl Staging {
             struct Loaded {{ left: array<{}, {rows}>, right: array<{}, {}> }}",
             loaders.left.ty(),
             loaders.right.ty(),
-            self.right.together * self.right.rounds(),
+            self.right_loads() * self.right.rounds(),
             rows = 4 * self.left.rounds(),
         );
         self.write_locate_rows(shader);
@@ -158,12 +164,14 @@ impl Staging {
             }
             shader.lines(&left.guarded(round, &loads.join("\n")));
         }
+        // A load of blocks also brings so many terms after its own.
+        let further = right.together - self.right_loads();
         for round in 0..right.rounds() {
             let mut loads = Vec::new();
-            for term in 0..right.together {
+            for term in 0..self.right_loads() {
                 let k = format!("start * 4u + {}", right.member(round, term));
-                let k = clamped(&k, 4 * self.covered(), 4 * problem.depth);
-                let index = right.together * round + term;
+                let k = clamped(&k, 4 * self.covered() - further, 4 * problem.depth - further);
+                let index = self.right_loads() * round + term;
                 loads.push(format!("loaded.right[{index}] = load_right(first_k + {k}, quad);"));
             }
             shader.lines(&right.guarded(round, &loads.join("\n")));
@@ -185,11 +193,17 @@ impl Staging {
             shader.lines(&left.guarded(round, &store));
         }
         for round in 0..right.rounds() {
+            let mut store = String::new();
             let mut terms = Vec::new();
-            for index in right.together * round..right.together * (round + 1) {
-                terms.push(loaders.right.converted(&format!("loaded.right[{index}]"), to_halves));
+            if loaders.right == Stored::Blocks {
+                store = format!("let terms{round} = unpack_terms(loaded.right[{round}]);\n");
+                terms.extend((0..4).map(|term| format!("{}(terms{round}[{term}])", tile.factors())));
+            } else {
+                for index in right.together * round..right.together * (round + 1) {
+                    terms.push(loaders.right.converted(&format!("loaded.right[{index}]"), to_halves));
+                }
             }
-            let store = format!(
+            store += &format!(
                 "stage_right({}, {}, array({}));",
                 right.line(round),
                 right.column(),

@@ -173,8 +173,9 @@ impl Shape {
         }
 
         let is_plain_3x3 = self.matrix[1..3] == [3, 3] && self.window.stride == 1;
-        // Transformed weights that stay would undo the memory that int8 weights were chosen to save.
-        let would_stay_wide = self.dtype == DType::I8 && tuning.transforming == Transforming::AtLoad;
+        // Transformed weights that stay would undo the memory that int8 or int4 weights were chosen to save.
+        let is_rounded = matches!(self.dtype, DType::I8 | DType::Blocks(_));
+        let would_stay_wide = is_rounded && tuning.transforming == Transforming::AtLoad;
         if !is_plain_3x3 || self.is_integer || would_stay_wide || tuning.transforming == Transforming::Never {
             return algorithms;
         }
@@ -205,8 +206,8 @@ impl Shape {
     /// The size of the weights that an algorithm's product reads.
     fn weight_bytes(&self, algorithm: Algorithm, tuning: &Tuning) -> usize {
         let Problem { instances, quads, taps, depth, arithmetic, .. } = self.problem(algorithm, tuning);
-        let element_bytes = if algorithm.derives_weights() { 4 } else { self.dtype.bytes() };
-        instances * quads.next_multiple_of(8) * taps * depth * 16 * arithmetic.products() * element_bytes
+        let dtype = if algorithm.derives_weights() { DType::F32 } else { self.dtype };
+        dtype.bytes(instances * quads.next_multiple_of(8) * taps * depth * 16 * arithmetic.products())
     }
 
     /// The estimated time. Its unit is the time of one thread's multiply-add of a quad.

@@ -177,7 +177,8 @@ impl Convolution<'_> {
         let matrix = self.matrix();
         let side = transform.len() / taps;
         let blocked = BlockedMatrix::new(&matrix.shape, false);
-        let shape = [side * side, blocked.shape()[0], taps * taps * 4 * blocked.depth(), 32];
+        let shape =
+            [side * side, blocked.stored_shape(matrix.dtype)[0], taps * taps * 4 * blocked.depth(), 32];
         let make = |derived: &View| {
             weights_kernel(matrix, layout, transform, taps, derived, Form::of(self.tuning.kind))
         };
@@ -185,7 +186,7 @@ impl Convolution<'_> {
             return queue.derive(matrix, layout, &shape, &make);
         }
         let dtype = if schedule.takes_halves() { DType::F16 } else { DType::F32 };
-        let words = shape.iter().product::<usize>() * dtype.bytes() / 4;
+        let words = dtype.bytes(shape.iter().product()) / 4;
         let derived = View::dense(queue.scratch(&[words]).memory, &shape).stored_as(dtype);
         queue.launch(make(&derived))?;
         Ok(derived)
@@ -203,12 +204,22 @@ fn weights_kernel(
 ) -> Launch {
     let side = transform.len() / taps;
     let blocked = BlockedMatrix::new(&matrix.shape, false);
-    let blocks = size(blocked.shape()[0]);
+    let blocks = size(blocked.stored_shape(matrix.dtype)[0]);
     let terms = size(4 * blocked.depth());
     let name = format!("{layout}_weights_{}", extents(&matrix.shape));
     let mut shader = Shader::new(name, "Transforms a 3×3 convolution's weights.");
     let stored = blocked.write_loader(&mut shader, matrix);
     stored.define(&mut shader, false);
+    if stored == Stored::Blocks {
+        shader.lines(
+            "
+            fn one_term(k: u32, quad: u32) -> vec4f {
+                let terms = unpack_terms(load_right(k & ~3u, quad));
+                let is_odd = (k & 1u) == 1u;
+                return select(select(terms[0], terms[1], is_odd), select(terms[2], terms[3], is_odd), (k & 2u) == 2u);
+            }",
+        );
+    }
     let derived = Bound::quads(&mut shader, "derived", derived, Access::ReadWrite);
     write_function(&mut shader, transform);
     shader.thread_entry(blocks.value * terms.value * 8);
@@ -219,7 +230,13 @@ fn weights_kernel(
         let quad = block * 8u + index % 8u;",
         size(terms.value * 8)
     );
-    let load = |x: usize| stored.as_floats(&format!("load_right((y * 3u + {x}u) * {terms} + term, quad)"));
+    let load = |x: usize| {
+        let place = format!("(y * 3u + {x}u) * {terms} + term, quad");
+        match stored {
+            Stored::Blocks => format!("one_term({place})"),
+            _ => stored.as_floats(&format!("load_right({place})")),
+        }
+    };
     let store = |y: usize, value: &str| {
         let instance = format!("{}u + x / {taps}u", y / taps * side);
         let tap = format!("{}u + x % {taps}u", y % taps * taps);

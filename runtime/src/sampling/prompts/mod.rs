@@ -14,7 +14,9 @@ use self::chunks::{Chunk, chunks};
 pub use self::syntax::parse as parse_prompt;
 use super::{Settings, inconsistent};
 use crate::format::PromptSyntax;
-use crate::format::recipe::{Action, ControlKind, Frame, NEGATIVE, Overflow, PROMPT, Recipe, Tokenizer};
+use crate::format::recipe::{
+    Action, ControlKind, Frame, NEGATIVE, Overflow, PROMPT, Recipe, Tokenizer, TokenizerKind,
+};
 use crate::tokenizer::Encoder;
 use crate::{Error, Failure};
 
@@ -32,6 +34,8 @@ pub(super) struct Prompts<'a> {
     chunks: BTreeMap<(&'a str, &'a str), Vec<Chunk>>,
     /// How many rows the longest text needs, among those that overflow into further rows.
     rows: usize,
+    /// Each control whose text does not fit its template's frame, with the length that it is cut to.
+    cut: BTreeMap<&'a str, usize>,
 }
 
 impl<'a> Prompts<'a> {
@@ -39,7 +43,9 @@ impl<'a> Prompts<'a> {
     pub(super) fn new(recipe: &'a Recipe, settings: &Settings, tables: Tables<'_>) -> Result<Self, Failure> {
         let syntax = settings.prompt_syntax.or(recipe.prompt_syntax).unwrap_or_default();
         if syntax != PromptSyntax::Plain && recipe.prompt_syntax.is_none() {
-            let problem = if recipe.controls.contains_key(PROMPT) {
+            let problem = if reads_sentences(recipe) {
+                "this model reads a prompt as sentences, and has no weights for words; leave out the option `prompt_syntax`"
+            } else if recipe.controls.contains_key(PROMPT) {
                 "this artifact cannot weigh a prompt's words; compile it again, or leave out the option `prompt_syntax`"
             } else {
                 "this model takes no text; leave out the option `prompt_syntax`"
@@ -48,7 +54,7 @@ impl<'a> Prompts<'a> {
         }
 
         let mut encoders = BTreeMap::new();
-        let mut prompts = Self { syntax, chunks: BTreeMap::new(), rows: 1 };
+        let mut prompts = Self { syntax, chunks: BTreeMap::new(), rows: 1, cut: BTreeMap::new() };
         for entry in &recipe.actions {
             let Action::Tokenize { control, tokenizer: name, frame, .. } = &entry.action else { continue };
             if room(frame) == 0 {
@@ -65,6 +71,9 @@ impl<'a> Prompts<'a> {
                 encoders.insert(name, Encoder::new(tokenizer, &tables(tokenizer)?)?);
             }
             let chunks = read(control, text_of(recipe, settings, control), syntax, &encoders[name], frame)?;
+            if frame.template.is_some() && chunks.len() > 1 {
+                prompts.cut.insert(control, frame.length);
+            }
             if let Some(earlier) = prompts.chunks.insert((control, name), chunks)
                 && earlier.iter().any(|chunk| chunk.len() > room(frame))
             {
@@ -116,7 +125,15 @@ impl<'a> Prompts<'a> {
     pub(super) fn notes(&self, recipe: &Recipe, settings: &Settings) -> Vec<String> {
         let mut notes = Vec::new();
         for control in [PROMPT, NEGATIVE] {
-            for surprise in syntax::surprises(text_of(recipe, settings, control), self.syntax) {
+            let syntax = Some(self.syntax).filter(|_| !reads_sentences(recipe));
+            let surprises = syntax::surprises(text_of(recipe, settings, control), syntax);
+            if let Some(length) = self.cut.get(control) {
+                notes.push(format!(
+                    "the {} is cut at {length} tokens with its template, as in diffusers",
+                    spell(control)
+                ));
+            }
+            for surprise in surprises {
                 notes.push(format!("the {} {surprise}", spell(control)));
             }
         }
@@ -131,6 +148,11 @@ pub(super) fn text_of<'a>(recipe: &'a Recipe, settings: &'a Settings, control: &
         (None, Some(ControlKind::Text { default })) => default,
         (None, _) => "",
     }
+}
+
+/// Whether the recipe's encoder is a language model, to which brackets are ordinary text under any syntax.
+fn reads_sentences(recipe: &Recipe) -> bool {
+    recipe.tokenizers.values().any(|own| own.kind != TokenizerKind::WordBpe)
 }
 
 fn spell(control: &str) -> &str {
@@ -167,7 +189,8 @@ fn read(
         return Err(too_long(format!("{} bytes", text.len()), None));
     }
 
-    let pieces = syntax::parse(text, syntax);
+    let templated = frame.template.as_ref().map(|[before, after]| format!("{before}{text}{after}"));
+    let pieces = syntax::parse(templated.as_deref().unwrap_or(text), syntax);
     if pieces.iter().any(|piece| !(piece.weight as f32).is_finite()) {
         return Err(refusal("has a weight that is not a finite number; write one as in (a cat:1.4)".into()));
     }

@@ -181,23 +181,24 @@ fn outer_parts(text: &str) -> Vec<&str> {
 }
 
 /// What a prompt seems to ask for and does not get. Each continues "the prompt".
-pub(super) fn surprises(text: &str, syntax: PromptSyntax) -> Vec<&'static str> {
+pub(super) fn surprises(text: &str, syntax: Option<PromptSyntax>) -> Vec<&'static str> {
     let mut surprises = Vec::new();
     let has_break = breaks(text).next().is_some();
     let has_weight = text.match_indices(':').any(|(at, _)| leading_weight(&text[at..]).is_some());
-    if syntax == PromptSyntax::Plain
+    if syntax == Some(PromptSyntax::Plain)
         && (has_weight || has_break || text.contains("((") || text.contains("[["))
     {
         surprises.push(
             "looks weighted, but is read as plain text; give the option `prompt_syntax` a1111 or comfy",
         );
     }
-    if syntax == PromptSyntax::Comfy && has_break {
+    if syntax == Some(PromptSyntax::Comfy) && has_break {
         surprises.push("has BREAK, which is a word like any other in ComfyUI's syntax");
     }
     let is_scheduled =
         |after: &str| after.split_once(']').is_some_and(|(inside, _)| inside.contains([':', '|']));
-    if syntax == PromptSyntax::A1111 && (text.split('[').skip(1).any(is_scheduled) || text.contains(" AND "))
+    if syntax == Some(PromptSyntax::A1111)
+        && (text.split('[').skip(1).any(is_scheduled) || text.contains(" AND "))
     {
         surprises
             .push("has [from:to:when], [this|that] or AND, which are not implemented, and are read as text");

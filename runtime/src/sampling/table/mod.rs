@@ -173,8 +173,14 @@ fn wrong_count(problem: String, count: usize, most: usize) -> Failure {
     Failure { limit: Some(most as u64), needed: Some(count as u64), ..Failure::of_setting("steps", problem) }
 }
 
-/// Euler's steps along a flow, from σ = 1 to 0, without the first `skipped`.
-pub(super) fn flow(training_steps: u32, shift: f64, count: usize, skipped: usize) -> Result<Table, Failure> {
+/// Euler's steps along a flow, from σ = 1 to 0, without the first `skipped`. A step's time is `time_scale` · σ.
+pub(super) fn flow(
+    training_steps: u32,
+    time_scale: f32,
+    shift: f64,
+    count: usize,
+    skipped: usize,
+) -> Result<Table, Failure> {
     let impossible = || inconsistent("has an impossible flow");
     if !(1..=MOST_TRAINING_STEPS).contains(&training_steps) || shift <= 0.0 {
         return Err(impossible());
@@ -195,7 +201,7 @@ pub(super) fn flow(training_steps: u32, shift: f64, count: usize, skipped: usize
         }
         let slope_share = sigma_at(index + 1) - sigma;
         steps.push(Step {
-            timestep: training_steps as f32 * sigma,
+            timestep: time_scale * sigma,
             level: Level { signal: 1.0 - sigma, noise: sigma },
             input_scale: 1.0,
             draws_noise: false,

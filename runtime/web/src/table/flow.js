@@ -1,13 +1,19 @@
 // Euler's method for a flow. The state is (1 − σ) · picture + σ · noise, and the prediction is its slope in σ.
 
+/** @import { Size } from "../../diffc.js" */
 /** @import { Flow } from "../format.js" */
 /** @import { Table } from "./coefficients.js" */
 import { damagedRecipe } from "../errors.js";
 import { noCoefficients } from "./coefficients.js";
 
-/** `skipped` steps are left out at the start of an edit. @param {Flow} flow @param {number} count @param {number} skipped @returns {Table} */
-export function buildFlowTable({ shift, training_steps }, count, skipped) {
-  if (shift <= 0) damagedRecipe("has an impossible flow");
+/**
+ * `skipped` steps are left out at the start of an edit.
+ * @param {Flow} flow @param {number} count @param {number} skipped @param {Size} picture @returns {Table}
+ */
+export function buildFlowTable(flow, count, skipped, { width, height }) {
+  const own = flow.shifts?.find(({ size }) => `${size}` === `${width},${height}`);
+  const shift = own ? Math.exp(own.base + own.per_step * count) : flow.shift;
+  if (!(shift > 0)) damagedRecipe("has an impossible flow");
   /** @param {number} index */
   const noiseAt = (index) => {
     const unshifted = 1 - index / count;
@@ -17,7 +23,7 @@ export function buildFlowTable({ shift, training_steps }, count, skipped) {
   for (let index = skipped; index < count; index++) {
     const sigma = noiseAt(index);
     steps.push({
-      timestep: training_steps * sigma,
+      timestep: flow.takes_sigma ? sigma : flow.training_steps * sigma,
       level: { signal: 1 - sigma, noise: sigma },
       inputScale: 1,
       drawsNoise: false,

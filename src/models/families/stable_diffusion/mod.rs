@@ -26,6 +26,8 @@ const TEXT_ENCODER: &str = "text_encoder";
 /// SDXL's, which also gives the pooled state.
 const TEXT_ENCODER_2: &str = "text_encoder_2";
 
+const DEFAULT_MAX_TOKENS: usize = 225;
+
 /// What a UNet that comes alone assumes of its text encoder and its autoencoder.
 const USUAL_CHUNK: usize = 77;
 const USUAL_FACTOR: u32 = 8;
@@ -175,7 +177,7 @@ fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>)
         encoders: Vec::new(),
         denoiser: None,
         vae: None,
-        max_tokens: choices.max_tokens,
+        max_tokens: choices.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
         sizes: Vec::new(),
     };
 

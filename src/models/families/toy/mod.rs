@@ -90,7 +90,7 @@ impl Pipeline for Toy {
         let mut settings = scheduler.clone();
         settings.require(CLASS_KEY, &["FlowMatchEulerDiscreteScheduler".into()])?;
         let training_steps = settings.take("num_train_timesteps", 1000)?;
-        let process = Process::Flow { training_steps, shift: settings.take("shift", 1.0)? };
+        let process = Process::Flow { training_steps, shift: settings.take("shift", 1.0)?, shifts: Vec::new(), takes_sigma: false };
         settings.finish()?;
 
         let mut recipe = RecipeBuilder::new(self.sizes.clone());

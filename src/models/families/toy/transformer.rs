@@ -13,7 +13,7 @@ use crate::{Result, Size};
 
 pub(super) const NETWORK: Network = Network {
     classes: &["ToyTransformer"],
-    model_type: None,
+    model_types: &[],
     telltale_key: Some("toy_width"),
     telltale_tensor: "patches_in.weight",
     // Its files have its own names, which are what a file is read by when no naming is found.

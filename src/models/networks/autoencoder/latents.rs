@@ -1,8 +1,8 @@
-//! Turns an encoder's mean and log variance into the latents that a denoiser works on.
+//! Turns an encoder's mean and log variance into the latents that a denoiser works on, and FLUX.2's back.
 
-use diffc_ir::{Op, Pointwise, TypeError, Value, Weight};
+use diffc_ir::{Graph, Op, Pointwise, TypeError, Value, Weight};
 
-use super::{LATENTS, POSTERIOR_NOISE};
+use super::{LATENTS, POSTERIOR_NOISE, TOKENS, UNPATCH};
 use crate::models::networks::blocks::Builder;
 
 /// diffusers and LDM clamp the log variance to this range before they use it.
@@ -48,6 +48,27 @@ pub(super) fn add_output(
     z = b.pointwise(LATENTS, Pointwise::Mul, &[z, factor])?;
     b.graph.add_output(LATENTS, z);
     Ok(())
+}
+
+/// The graph that undoes the batch norm and the patches, for so many latent channels, and rows and columns of patches.
+pub(super) fn unpatch(
+    [channels, rows, columns]: [usize; 3],
+    patch: usize,
+    eps: f32,
+) -> Result<Graph, TypeError> {
+    let width = channels * patch * patch;
+    let mut b = Builder::new(UNPATCH);
+    let tokens = b.input(TOKENS, &[1, rows * columns, width])?;
+    let z = b.op("planes", Op::Transpose { perm: vec![0, 2, 1] }, &[tokens])?;
+    let z = b.reshape("patches", z, &[1, width, rows, columns])?;
+    let (offset, factor) = batch_norm_terms(&mut b, width, eps)?;
+    let z = b.pointwise("patches.scaled", Pointwise::Div, &[z, factor])?;
+    let z = b.pointwise("patches.shifted", Pointwise::Sub, &[z, offset])?;
+    let z = b.reshape("patches.split", z, &[channels, patch, patch, rows, columns])?;
+    let z = b.op("patches.spread", Op::Transpose { perm: vec![0, 3, 1, 4, 2] }, &[z])?;
+    let z = b.reshape(LATENTS, z, &[1, channels, rows * patch, columns * patch])?;
+    b.graph.add_output(LATENTS, z);
+    Ok(b.graph)
 }
 
 /// The offset and then the factor that a batch norm's running statistics apply to each channel.

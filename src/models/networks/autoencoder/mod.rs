@@ -21,7 +21,7 @@ const FLUX2_CLASS: &str = "AutoencoderKLFlux2";
 
 pub(crate) const NETWORK: Network = Network {
     classes: &[CLASS, FLUX2_CLASS],
-    model_type: None,
+    model_types: &[],
     telltale_key: Some("latent_channels"),
     telltale_tensor: "decoder.conv_in.weight",
     find: resnet_naming::find_autoencoder,
@@ -36,10 +36,13 @@ pub(crate) const POSTERIOR_NOISE: &str = "noise";
 pub(crate) const LATENT_PARAMETERS: &str = "latent_parameters";
 pub(crate) const LATENTS: &str = "latents";
 pub(crate) const LATENT_SAMPLE: &str = "latent_sample";
+/// The internal stage that turns a transformer's tokens into `latents` for the decoder, and its input.
+pub(crate) const UNPATCH: &str = "unpatch";
+pub(crate) const TOKENS: &str = "tokens";
 
 /// An autoencoder's activations are as large as the picture, and overflow f16.
 pub(crate) const TRAITS: Traits =
-    Traits { fits_f16: false, has_large_activations: true, runs_every_step: false };
+    Traits { fits_f16: false, has_large_activations: true, runs_every_step: false, is_sensitive: true };
 
 pub(crate) struct Autoencoder {
     size: Option<Size>,
@@ -70,10 +73,7 @@ struct Block {
 
 impl Sizing for Autoencoder {
     fn factor(&self) -> u32 {
-        match (&self.encoder, &self.normalisation) {
-            (Some(_), &Normalisation::Batch { patch, .. }) => (patch as u32) << self.scalings,
-            _ => 1 << self.scalings,
-        }
+        if self.encodes() { self.pixels_per_patch() } else { 1 << self.scalings }
     }
 
     fn stated_size(&self) -> Option<Size> {
@@ -123,6 +123,34 @@ impl Autoencoder {
         self.decoder.is_some()
     }
 
+    pub(crate) fn encodes(&self) -> bool {
+        self.encoder.is_some()
+    }
+
+    fn patch(&self) -> usize {
+        if let Normalisation::Batch { patch, .. } = self.normalisation { patch } else { 1 }
+    }
+
+    /// How many pixels of a side one of the denoiser's latents stands for.
+    pub(crate) fn pixels_per_patch(&self) -> u32 {
+        (self.patch() as u32) << self.scalings
+    }
+
+    /// The channels of FLUX.2's normalised patches. Other autoencoders have none.
+    pub(crate) fn patch_channels(&self) -> Option<usize> {
+        self.scaling().is_none().then(|| self.latent_channels * self.patch().pow(2))
+    }
+
+    /// The stage [`UNPATCH`], for FLUX.2's autoencoder.
+    pub(crate) fn unpatching(&self, sizes: &[Size]) -> Result<Option<Stage>> {
+        let Normalisation::Batch { patch, eps } = self.normalisation else { return Ok(None) };
+        let stage = Stage::build(&[], sizes, |size| {
+            let side = |pixels: u32| (pixels / self.pixels_per_patch()) as usize;
+            latents::unpatch([self.latent_channels, side(size.height), side(size.width)], patch, eps)
+        })?;
+        Ok(Some(Stage { is_internal: true, ..stage }))
+    }
+
     /// How a denoiser's latents are scaled. It is `None` for FLUX.2, whose latents are normalised patches.
     pub(crate) fn scaling(&self) -> Option<&Scaling> {
         match &self.normalisation {
@@ -132,15 +160,20 @@ impl Autoencoder {
     }
 
     pub(crate) fn stages(&self, sizes: &[Size]) -> Result<Vec<Stage>> {
+        self.stages_at(sizes, sizes)
+    }
+
+    /// The encoder for some sizes, and the decoder for others.
+    pub(crate) fn stages_at(&self, encoded: &[Size], decoded: &[Size]) -> Result<Vec<Stage>> {
         let mut stages = Vec::new();
         if let Some(half) = &self.encoder {
             let modules = ["encoder", "quant_conv", "bn", "quantize"];
-            let stage = Stage::build(&modules, sizes, |size| self.encode(half, size))?;
+            let stage = Stage::build(&modules, encoded, |size| self.encode(half, size))?;
             stages.push(Stage { traits: TRAITS, ..stage });
         }
         if let Some(half) = &self.decoder {
             let modules = ["decoder", "post_quant_conv", "quantize"];
-            let stage = Stage::build(&modules, sizes, |size| self.decode(half, size))?;
+            let stage = Stage::build(&modules, decoded, |size| self.decode(half, size))?;
             stages.push(Stage { traits: TRAITS, ..stage });
         }
         Ok(stages)

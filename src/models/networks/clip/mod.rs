@@ -8,16 +8,17 @@ use std::rc::Rc;
 
 use diffc_codegen::Instance;
 use diffc_ir::{Op, Pointwise, Value, Weight};
+use diffc_runtime::internal::recipe::TokenizerKind;
 
 pub(crate) use self::config::SKIPPED_LAYERS;
 pub(crate) use self::naming::{OPEN_CLIP, find_all, is_lora_name, lora_layers};
 use super::Network;
 use super::blocks::{Builder, Built, parameter};
-use crate::Result;
 use crate::models::Stage;
 use crate::models::inversion::Inversion;
 use crate::models::parts::Parts;
 use crate::models::tokenizer::Vocabulary;
+use crate::{Failure, Result};
 
 const MODEL_TYPE: &str = "clip_text_model";
 /// The tensor that holds the vectors of textual inversions. No file has it.
@@ -25,7 +26,7 @@ const INVERSIONS: &str = "embeddings.inversions";
 
 pub(crate) const NETWORK: Network = Network {
     classes: &["CLIPTextModel", "CLIPTextModelWithProjection"],
-    model_type: Some(MODEL_TYPE),
+    model_types: &[MODEL_TYPE],
     telltale_key: None,
     telltale_tensor: "token_embedding.weight",
     find: naming::find,
@@ -82,6 +83,13 @@ impl Clip {
         let vocabulary =
             parts.vocabularies.entry(usage.stage).or_insert_with(|| Vocabulary::clip(usage.is_open_clip));
         let vocabulary = vocabulary.clone();
+        if vocabulary.kind != TokenizerKind::WordBpe {
+            let message = format!(
+                "the tokenizer of `{}` is not CLIP's; give the option `tokenizer` its own",
+                usage.stage
+            );
+            return Err(Failure::model(message).with_part(usage.stage));
+        }
         let config = parts.config(usage.stage, assumptions, |tensors, assumptions| {
             infer::infer(tensors, usage, assumptions)
         })?;

@@ -21,7 +21,7 @@ use crate::{Result, Size};
 
 pub(crate) const NETWORK: Network = Network {
     classes: &["UNet2DConditionModel"],
-    model_type: None,
+    model_types: &[],
     telltale_key: Some("cross_attention_dim"),
     telltale_tensor: "conv_in.weight",
     find: naming::find,

@@ -18,7 +18,7 @@ const CLASS: &str = "UNet2DModel";
 
 pub(crate) const NETWORK: Network = Network {
     classes: &[CLASS],
-    model_type: None,
+    model_types: &[],
     telltale_key: None,
     telltale_tensor: "conv_in.weight",
     find: resnet_naming::find_unet,
@@ -31,7 +31,7 @@ pub(crate) const TIMESTEP: &str = "timestep";
 pub(crate) const PREDICTION: &str = "out_sample";
 
 pub(crate) const TRAITS: Traits =
-    Traits { fits_f16: true, has_large_activations: false, runs_every_step: true };
+    Traits { fits_f16: true, has_large_activations: false, runs_every_step: true, is_sensitive: false };
 
 /// The top-level modules of any UNet. Some exist only with settings that diffc refuses. They are listed so that
 /// a file which has them is refused too.
