@@ -1,6 +1,6 @@
 """Gives a lower bound on the time of diffc's kernels on a Radeon. It needs no GPU, and measures no time.
 
-With a plan, it lists that plan's kernels. Without one, it lists the steps of Stable Diffusion.
+With a plan, it lists that plan's kernels. Without one, it lists a step of each family.
 """
 
 import argparse
@@ -25,6 +25,7 @@ class Workload(NamedTuple):
     stage: str
     side: int
     variants: list[str]
+    precision: str = "f16"
 
 
 WORKLOADS = [
@@ -34,12 +35,26 @@ WORKLOADS = [
     Workload(
         "SDXL, guided step", "sdxl.json", "unet", 1024, ["hardware", "hardware-half", "hardware-matrices16"]
     ),
+    Workload(
+        "klein 4B at int4, step",
+        "flux2-klein-4b.json",
+        "transformer",
+        512,
+        ["hardware", "hardware-half", "hardware-matrices16"],
+        "int4",
+    ),
 ]
 
 
 def report_workload(diffc: str, compiler: Compiler, workload: Workload, artifact: Path) -> list[str]:
     size = f"{workload.side}x{workload.side}"
-    flags = [f"--stage={workload.stage}", f"--size={size}", "-o", str(artifact)]
+    flags = [
+        f"--stage={workload.stage}",
+        f"--size={size}",
+        f"--precision={workload.precision}",
+        "-o",
+        str(artifact),
+    ]
     measure([diffc, "compile", str(EXAMPLES / workload.example), *flags])
     title = f"{workload.title} at {workload.side}²"
     guided = "-guided" if workload.stage == "unet" else ""

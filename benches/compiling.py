@@ -60,6 +60,7 @@ def run(diffc: str) -> None:
             str(EXAMPLES / "flux1-autoencoder.json"),
             "--stage=vae_decoder",
         ]
+        jobs["klein 4B at 1024x1024, no weights"] = [str(EXAMPLES / "flux2-klein-4b.json")]
         for layers in (2, 37):
             write_listing(Path(scratch, f"{layers}.json"), layers)
             jobs[f"A listing with {layers} layers a block"] = [str(Path(scratch, f"{layers}.json"))]

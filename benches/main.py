@@ -1,6 +1,8 @@
 """Runs the benchmarks, and prints their tables as Markdown."""
 
 import argparse
+import sys
+from pathlib import Path
 
 import compiling
 import growth
@@ -8,8 +10,9 @@ import int8
 import scaling
 import speed
 import web
+from measuring import measure
 
-NAMES = [*speed.WORKLOADS, "scaling", "int8", "web", "compile", "growth"]
+NAMES = [*speed.WORKLOADS, "scaling", "int8", "int4", "web", "compile", "growth"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--diffc", required=True, help="the release binary")
@@ -21,6 +24,9 @@ arguments = parser.parse_args()
 for name in arguments.only or NAMES:
     if name == "compile":
         compiling.run(arguments.diffc)
+    elif name == "int4":
+        # PyTorch would count in the peak memory of every process that this one starts.
+        print(measure([sys.executable, str(Path(__file__).with_name("int4.py")), arguments.diffc]).output)
     elif name in ("int8", "web"):
         print((int8 if name == "int8" else web).run(arguments.diffc, arguments.rounds, arguments.runs))
     elif name in ("scaling", "growth"):

@@ -1,10 +1,11 @@
 """The peer: one stage of a model on ONNX Runtime's WebGPU provider.
 
-`export MODEL STAGE SIDE FILE` writes the ONNX file; a config gets random weights.
+`export MODEL STAGE SIDE TOKENS FILE` writes the ONNX file; a config gets random weights.
 `time FILE RUNS` prints figures as `diffc bench --json` does. Only `export` imports PyTorch,
 so that it does not count in the peer's memory.
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -15,13 +16,35 @@ from typing import Any
 import numpy as np
 
 
-def export(model: str, stage: str, side: int, file: str) -> None:
+def transformer(config: str, side: int, tokens: int) -> tuple[Any, dict[str, Any]]:
+    """FLUX.2's transformer, and its inputs. Its rotations are constants, since the provider has no f64."""
+    import torch
+    from diffusers import Flux2KleinPipeline, Flux2Transformer2DModel
+
+    network = Flux2Transformer2DModel.from_config(Flux2Transformer2DModel.load_config(config))
+    context = torch.zeros(1, tokens, network.config.joint_attention_dim)
+    ids = {
+        "img_ids": Flux2KleinPipeline._prepare_latent_ids(torch.zeros(1, 1, side // 16, side // 16))[0],
+        "txt_ids": Flux2KleinPipeline._prepare_text_ids(context)[0],
+    }
+    # The model asks for the picture's rotations, and then for the text's.
+    rotations = itertools.cycle([network.pos_embed(own) for own in ids.values()])
+    network.pos_embed.forward = lambda _: next(rotations)
+    forward = network.forward
+    network.forward = lambda state, context, sigma: forward(state, context, sigma, **ids).sample
+    state = torch.zeros(1, len(ids["img_ids"]), network.config.in_channels)
+    return network, {"state": state, "context": context, "sigma": torch.tensor([0.5])}
+
+
+def export(model: str, stage: str, side: int, tokens: int, file: str) -> None:
     import torch
     from diffusers import AutoencoderKL, UNet2DConditionModel, UNet2DModel
 
     # A float timestep keeps every operation on the provider, which has few int64 kernels.
     timestep = torch.tensor([500.0])
-    if model.endswith(".json") and stage == "unet":
+    if stage == "transformer":
+        network, inputs = transformer(model, side, tokens)
+    elif model.endswith(".json") and stage == "unet":
         network = UNet2DConditionModel.from_config(UNet2DConditionModel.load_config(model))
         context = torch.zeros(1, 77, network.config.cross_attention_dim)
         inputs = {"sample": torch.zeros(1, 4, side // 8, side // 8), "timestep": timestep, "context": context}
@@ -41,7 +64,8 @@ def export(model: str, stage: str, side: int, file: str) -> None:
         file,
         kwargs={"return_dict": False} if stage == "unet" else {},
         input_names=list(inputs),
-        external_data=False,
+        # One file holds at most 2 GiB.
+        external_data=stage == "transformer",
     )
 
 
@@ -82,6 +106,6 @@ def measure(file: str, runs: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     if sys.argv[1] == "export":
-        export(sys.argv[2], sys.argv[3], int(sys.argv[4]), sys.argv[5])
+        export(sys.argv[2], sys.argv[3], int(sys.argv[4]), int(sys.argv[5]), sys.argv[6])
     else:
         print(json.dumps(measure(sys.argv[2], int(sys.argv[3]))))

@@ -24,11 +24,14 @@ class Workload(NamedTuple):
     model: str
     stage: str
     side: int
+    # The prompt's length, for a transformer.
+    tokens: int | None = None
 
     @property
     def flags(self) -> list[str]:
         """A config alone gets random weights."""
-        return ["--random-weights=1"] if self.model.endswith(".json") else []
+        flags = ["--random-weights=1"] if self.model.endswith(".json") else []
+        return flags + ([f"--max-tokens={self.tokens}"] if self.tokens else [])
 
 
 AUTOENCODER = os.environ.get("DIFFC_AUTOENCODER", "stabilityai/sd-vae-ft-mse")
@@ -37,6 +40,7 @@ WORKLOADS = {
     "vae64": Workload(AUTOENCODER, "vae_decoder", 64),
     "vae128": Workload(AUTOENCODER, "vae_decoder", 128),
     "sd": Workload(str(Path(__file__).with_name("sd2-unet.json")), "unet", 128),
+    "klein": Workload(str(Path(__file__).with_name("klein-blocks.json")), "transformer", 128, tokens=64),
 }
 
 
@@ -53,14 +57,16 @@ class Contender:
 def prepare(diffc: str, workload: Workload, folder: Path, runs: int) -> list[Contender]:
     """Exports and compiles the model. The peer comes first."""
     onnx, side = str(folder / "model.onnx"), workload.side
-    measure([*PEER, "export", workload.model, workload.stage, str(side), onnx])
+    measure([*PEER, "export", workload.model, workload.stage, str(side), str(workload.tokens or 0), onnx])
     contenders = [Contender("ONNX Runtime WebGPU", [*PEER, "time", onnx, str(runs)])]
-    for target in ("native", "portable"):
-        artifact, stage = str(folder / target), f"--stage={workload.stage}"
-        flags = ["--target", target, "--precision=f32", "--size", f"{side}x{side}", stage]
+    forms = {f"diffc `{target}`": (target, "f32") for target in ("native", "portable")}
+    if workload.stage == "transformer":
+        forms |= {f"diffc `portable`, {own}": ("portable", own) for own in ("f16", "int4")}
+    for name, (target, precision) in forms.items():
+        artifact, stage = str(folder / f"{target}-{precision}"), f"--stage={workload.stage}"
+        flags = ["--target", target, "--precision", precision, "--size", f"{side}x{side}", stage]
         measure([diffc, "compile", workload.model, "-o", artifact, *flags, *workload.flags])
-        bench = [diffc, "bench", artifact, stage, "--json", "--runs", str(runs)]
-        contenders.append(Contender(f"diffc `{target}`", bench))
+        contenders.append(Contender(name, [diffc, "bench", artifact, stage, "--json", "--runs", str(runs)]))
     return contenders
 
 

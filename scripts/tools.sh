@@ -53,6 +53,14 @@ mesa_26() {
     echo "$manifest"
 }
 
+# Prints the path of llama.cpp's library that rounds weights into blocks. It needs none of the package's dependencies.
+ggml_library() {
+    local prefix=$TOOLS/llama.cpp-9222
+    local library=$prefix/lib/libggml-base.so
+    [ -e "$library" ] || micromamba create -y -q --no-deps -p "$prefix" -c conda-forge 'llama.cpp=9222=cpu*' >&2 || return 1
+    echo "$library"
+}
+
 # Prints a folder with Debian 12's backport of Mesa 25, unpacking it first if need be. Its Radeon driver
 # has cooperative matrices, and can pretend a GPU. The folder has its manifest, radv.json, and lib/.
 radv_25() {

@@ -8,10 +8,12 @@ fn bytes(hex: &str) -> Vec<u8> {
 
 #[test]
 fn every_gguf_format_gives_the_values_of_the_gguf_package() {
-    let lines: Vec<Vec<&str>> = include_str!("blocks.txt").lines().map(|line| line.split(' ').collect()).collect();
+    let lines: Vec<Vec<&str>> =
+        include_str!("blocks.txt").lines().map(|line| line.split(' ').collect()).collect();
     for format in BlockFormat::ALL.into_iter().filter(|&format| format != BlockFormat::Int4) {
         let line = lines.iter().find(|line| line[0] == format.to_string()).unwrap();
-        let expected: Vec<f32> = bytes(line[2]).as_chunks().0.iter().map(|&own| f32::from_le_bytes(own)).collect();
+        let expected: Vec<f32> =
+            bytes(line[2]).as_chunks().0.iter().map(|&own| f32::from_le_bytes(own)).collect();
         assert_eq!(format.decode(&bytes(line[1]), format.length()), expected, "{format}");
     }
 }

@@ -95,6 +95,8 @@ pub(crate) struct Model {
     tables: BTreeMap<String, Vec<u8>>,
     /// The vocabularies that came with the model, by their encoders' keys.
     vocabularies: BTreeMap<&'static str, Vocabulary>,
+    /// The parts that it has or may have. A LoRA for any other part is another family's.
+    possible_parts: Vec<&'static str>,
     pub(crate) report: Report,
     /// Every file that the model was read from, or that another run could read it from.
     pub(crate) inputs: Vec<PathBuf>,

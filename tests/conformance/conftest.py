@@ -15,6 +15,7 @@ OUTPUTS = {
     "text_encoder": ["hidden_states"],
     "text_encoder_2": ["hidden_states", "text_embeds"],
     "unet": ["out_sample"],
+    "transformer": ["out_sample"],
     "vae_encoder": ["latent_parameters", "latents"],
     "vae_decoder": ["sample"],
 }

@@ -9,10 +9,10 @@ import gguf
 import numpy as np
 import numpy.typing as npt
 import torch
+from gguf import GGMLQuantizationType as Type
 
 Tensors = dict[str, torch.Tensor]
 Bytes = npt.NDArray[np.uint8]
-Type = gguf.GGMLQuantizationType
 
 SHORT_TYPES = [Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1]
 # The package does not write these. Each has the places of its block's factor and offset, which are f16.
@@ -88,7 +88,9 @@ def write_qwen3(path: Path, model: Any, tokenizer: Any, choose: Callable[[torch.
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(texts)
-    writer.add_token_types([gguf.TokenType.CONTROL if text in added else gguf.TokenType.NORMAL for text in texts])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if text in added else gguf.TokenType.NORMAL for text in texts]
+    )
     writer.add_token_merges([" ".join(pair) for pair in merges])
     spelling = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
     tensors = model.state_dict()

@@ -130,3 +130,17 @@ def in_fp8(tensors: Tensors, is_scaled: bool) -> tuple[Tensors, Tensors]:
             if is_scaled:
                 file[f"{name}_scale"] = scale
     return file, values
+
+
+def positions(rows: int, columns: int, text_tokens: int) -> Tensors:
+    """The ids that the pipeline gives the transformer, for the picture's tokens and the text's."""
+    maker = diffusers.Flux2KleinPipeline
+    return {
+        "img_ids": maker._prepare_latent_ids(torch.zeros(1, 1, rows, columns)),
+        "txt_ids": maker._prepare_text_ids(torch.zeros(1, text_tokens, 1)),
+    }
+
+
+def predict(transformer: Any, given: Tensors, rows: int, columns: int) -> torch.Tensor:
+    ids = positions(rows, columns, given["encoder_hidden_states"].shape[1])
+    return transformer(**given, **ids).sample

@@ -12,6 +12,7 @@ import gguf
 import ggufs
 import klein
 import numpy as np
+import seeded
 import tokenizers
 import torch
 from make_references import REFERENCES, ROOT
@@ -23,11 +24,11 @@ FOLDER = REFERENCES / "klein"
 CASES = json.loads((FOLDER / "cases.json").read_text())
 
 FRAGMENTS = [
-    *["a", "red", " kite", "The", "user", "assistant", "it's", "WE'LL", "'ſ", "'Re", "1", "2048", "½", "٣"],
-    *[" ", "  ", "     ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000", "\u2028", "\x85", "\ufeff", "\x1f"],
-    *["é", "e\u0301", "\u0301", "Å", "\u212b", "ß", "İ", "ǅ", "ﬁ", "東京", "の", "서울", "\u1100\u1161", "москва"],
-    *["مرحبا", "नमस्ते", "สวัสดี", "🪁", "👩\u200d👧", "🇯🇵", "❤\ufe0f", ".", ",", "!?", "...", "#", "(", "'", "\\"],
-    *["<think>", "<|im_end|>", "<|", "<think", "|>"],
+    *["a", "red", " kite", "The", "user", "assistant", "it's", "WE'LL", "'\u017f", "'Re", "1", "2048"],
+    *["½", "٣", " ", "  ", "     ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000", "\u2028", "\x85"],
+    *["\ufeff", "\x1f", "é", "e\u0301", "\u0301", "Å", "\u212b", "ß", "İ", "ǅ", "ﬁ", "東京", "の", "서울"],
+    *["\u1100\u1161", "москва", "مرحبا", "नमस्ते", "สวัสดี", "🪁", "👩\u200d👧", "🇯🇵", "❤\ufe0f", ".", ","],
+    *["!?", "...", "#", "(", "'", "\\", "<think>", "<|im_end|>", "<|", "<think", "|>"],
 ]
 
 
@@ -61,10 +62,14 @@ def write_lora(made: Any, spelling: str) -> None:
     generator = torch.Generator().manual_seed(1)
     is_own = spelling == "diffusers"
     tensors = made.transformer.state_dict() if is_own else klein.original(made.transformer)
-    file = {}
+    file: klein.Tensors = {}
     for name, tensor in tensors.items():
         # diffusers reads only the blocks' layers from kohya's files.
-        if tensor.ndim < 2 or ".1." in name.replace("adaLN_modulation.1", "") or (spelling == "kohya" and "blocks" not in name):
+        if (
+            tensor.ndim < 2
+            or ".1." in name.replace("adaLN_modulation.1", "")
+            or (spelling == "kohya" and "blocks" not in name)
+        ):
             continue
         layer = name.removesuffix(".weight")
         down = torch.randn(2, tensor.shape[1], generator=generator) / tensor.shape[1] ** 0.5
@@ -97,11 +102,33 @@ def write_block_vectors() -> None:
 
 def write_fuzzers_sample() -> None:
     """A whole language model, small enough that most of its file is the header."""
-    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 8, "head_dim": 4}
+    sizes = {
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "vocab_size": 8,
+        "head_dim": 4,
+    }
     model = CASES["model"] | {"text_encoder": CASES["model"]["text_encoder"] | sizes}
     encoder = klein.parts(model, SEED)["text_encoder"].model
     tokenizer = klein.tokenizer({"a": 0, "Ġ": 1, "Ġa": 2}, [("Ġ", "a")], klein.ADDED_TOKENS)
     ggufs.write_qwen3(FOLDER / "small.gguf", encoder, tokenizer, ggufs.in_turn())
+
+
+def write_stages(made: Any) -> None:
+    """The encoder's and the transformer's tensors, for a short row and 4 rows of 6 tokens."""
+    prompt = made.tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    ids = made.tokenizer(prompt, padding="max_length", max_length=24, return_tensors="pt").input_ids
+    assert ids[0, -1] == made.tokenizer.pad_token_id
+    states = made.encode_prompt("a", max_sequence_length=24)[0].contiguous()
+    save_file({"input_ids": ids, "hidden_states": states}, FOLDER / "text_encoder.safetensors")
+    given = {
+        "hidden_states": seeded.uniform(0, "latents", (1, 24, 16)),
+        "encoder_hidden_states": states,
+        "timestep": torch.tensor([0.7]),
+    }
+    given["out_sample"] = klein.predict(made.transformer, given, 4, 6)
+    save_file(given, FOLDER / "transformer.safetensors")
 
 
 def main() -> None:
@@ -121,6 +148,7 @@ def main() -> None:
     def save(made: Any, name: str, job: str = "distilled") -> None:
         klein.paint(made, CASES["jobs"][job], FOLDER).save(FOLDER / f"{name}.png")
 
+    write_stages(fresh())
     for name, job in CASES["jobs"].items():
         save(fresh("guidance" not in job), name, name)
     for spelling in ["diffusers", "original", "kohya"]:
@@ -129,14 +157,22 @@ def main() -> None:
         save(made, f"lora-{spelling}")
 
     made = fresh()
-    file, values = klein.in_fp8({name: own.bfloat16().float() for name, own in klein.original(made.transformer).items()}, True)
-    narrow = {name: own.bfloat16() if own.dtype == torch.float32 and own.ndim else own for name, own in file.items()}
-    save_file({f"model.diffusion_model.{name}": own for name, own in narrow.items()}, FOLDER / "fp8.safetensors")
+    file, values = klein.in_fp8(
+        {name: own.bfloat16().float() for name, own in klein.original(made.transformer).items()}, True
+    )
+    narrow = {
+        name: own.bfloat16() if own.dtype == torch.float32 and own.ndim else own for name, own in file.items()
+    }
+    save_file(
+        {f"model.diffusion_model.{name}": own for name, own in narrow.items()}, FOLDER / "fp8.safetensors"
+    )
     klein.load_original(made.transformer, values)
     save(made, "fp8")
 
     made = fresh()
-    values = ggufs.write_transformer(FOLDER / "transformer.gguf", klein.original(made.transformer), ggufs.in_turn())
+    values = ggufs.write_transformer(
+        FOLDER / "transformer.gguf", klein.original(made.transformer), ggufs.in_turn()
+    )
     klein.load_original(made.transformer, values)
     encoder = made.text_encoder.model
     encoder.load_state_dict(ggufs.write_qwen3(FOLDER / "qwen3.gguf", encoder, tokenizer, ggufs.in_turn()))

@@ -49,12 +49,12 @@ fn a_failure_names_its_part_and_its_limit() {
 
     sandbox.write("sd2.json", std::fs::read(in_repository("examples/sd2.json")).unwrap());
     let mut options = Options::default();
-    options.sizes = vec![Size { width: 2048, height: 2048 }];
+    options.sizes = vec![Size { width: 2560, height: 2560 }];
     let large = failure(&sandbox, "sd2.json", &options);
     assert!(matches!(large.error, Error::TooLarge(_)));
     assert_eq!(
         (large.setting.as_deref(), large.part.as_deref(), large.limit),
-        (Some("size"), Some("unet"), Some(1 << 36))
+        (Some("size"), Some("unet"), Some(1 << 38))
     );
 }
 

@@ -173,7 +173,7 @@ impl Sandbox {
         let outputs: &[&str] = match stage {
             "text_encoder" => &["hidden_states"],
             "text_encoder_2" => &["hidden_states", "text_embeds"],
-            "unet" => &["out_sample"],
+            "unet" | "transformer" => &["out_sample"],
             "vae_encoder" => &["latent_parameters", "latents"],
             _ => &["sample"],
         };

@@ -101,12 +101,17 @@ export function writeTrials(folder, shaders) {
 export const compileTiny = (folder, seed = 1) =>
   diffc("compile", join(ROOT, "examples/tiny-denoiser.ir"), "--random-weights", seed, "-o", folder);
 
-/** Compiles a seeded model from the parts of its description. */
-export function compileSeeded(folder, parts, ...flags) {
+/** Writes `model.json`. */
+export function writeDescription(parts) {
   writeFileSync(
     join(site, "model.json"),
     JSON.stringify({ format: "diffc-description", version: 1, ...parts }),
   );
+}
+
+/** Compiles a seeded model from the parts of its description. */
+export function compileSeeded(folder, parts, ...flags) {
+  writeDescription(parts);
   return diffc("compile", "model.json", "--random-weights", cases.seed, "-o", folder, ...flags);
 }
 

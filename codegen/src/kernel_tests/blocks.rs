@@ -39,7 +39,9 @@ fn convolutions_by_every_algorithm() {
 #[test]
 fn tables_on_the_device_and_off_it() {
     for (operation, format) in [("gather", "q8_0"), ("lookup", "int4"), ("lookup", "f16")] {
-        let body = format!("%ids = input \"ids\" : f32[2,9]\n%y = {operation}(%ids, cast(@\"table\"[600,40], {format}))");
+        let body = format!(
+            "%ids = input \"ids\" : f32[2,9]\n%y = {operation}(%ids, cast(@\"table\"[600,40], {format}))"
+        );
         check_with(&stage(&body), &Tuning::hardware(), &[], 1e-6, |value| (299.0 * value + 299.0).round());
     }
 }

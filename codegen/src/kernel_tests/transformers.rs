@@ -43,9 +43,11 @@ fn norms_of_rows_with_modulation() {
 
 #[test]
 fn rotations_in_both_pairings_with_and_without_a_norm() {
-    let cases = [("adjacent", 128, true), ("halves", 128, true), ("halves", 12, false), ("adjacent", 6, true)];
+    let cases =
+        [("adjacent", 128, true), ("halves", 128, true), ("halves", 12, false), ("adjacent", 6, true)];
     for (tuning, (pairing, width, has_norm)) in families().iter().cycle().zip(cases) {
-        let (scale, eps) = if has_norm { (format!(r#", @"weight"[{width}]"#), "eps=1e-6") } else { Default::default() };
+        let (scale, eps) =
+            if has_norm { (format!(r#", @"weight"[{width}]"#), "eps=1e-6") } else { Default::default() };
         let body = format!(
             r#"%x = input "x" : f32[2,9,3,{width}]
             %positions = iota() shape=[1,9,1,2] axis=1 start=500
@@ -61,7 +63,9 @@ fn rotations_in_both_pairings_with_and_without_a_norm() {
 #[test]
 fn the_other_functions_stay_finite_far_from_zero() {
     for function in ["tanh", "sigmoid", "gelu_tanh", "sub(%w)", "sub_from(%w)", "div(%w)", "div_into(%w)"] {
-        let body = format!("%x = input \"x\" : f32[3,50]\n%w = input \"w\" : f32[3,1]\n%y = mul(%x, %x) |> mul(%x) |> {function}");
+        let body = format!(
+            "%x = input \"x\" : f32[3,50]\n%w = input \"w\" : f32[3,1]\n%y = mul(%x, %x) |> mul(%x) |> {function}"
+        );
         check_with(&stage(&body), &Tuning::hardware(), &[], 1e-5, |value| 6.0 * value);
     }
 }

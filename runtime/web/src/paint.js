@@ -39,7 +39,10 @@ const LATE_START = 0.9;
 export function checkLinked({ recipe, actions, given }) {
   for (const action of actions) {
     if (action.do === "tokenize") {
-      linked(recipe.tokenizers[action.tokenizer]?.kind === "byte_bpe" ? BYTE_RULES : tokenizeAll, "a tokenizer");
+      linked(
+        recipe.tokenizers[action.tokenizer]?.kind === "byte_bpe" ? BYTE_RULES : tokenizeAll,
+        "a tokenizer",
+      );
     }
     if (action.do === "noise") linked(Noise, "samplers");
   }
@@ -96,7 +99,9 @@ export async function paint(stages, settings, call) {
   for (const name of ["image", "mask"]) {
     if (request.given.has(name)) sources.set(name, await decodePicture(request.given.get(name), name));
   }
-  const references = request.given.has("reference") ? await linked(readReferences, "picture input")(request) : [];
+  const references = request.given.has("reference")
+    ? await linked(readReferences, "picture input")(request)
+    : [];
   const picture = choosePictureSize(recipe, settings.size, sources.get("image") ?? references[0]);
   const table = await tableFor(artifact, request, settings, picture, call.signal);
   const job = new Job(stages, call, request, picture, settings, table);

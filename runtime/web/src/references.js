@@ -24,7 +24,9 @@ export async function readReferences({ recipe, given }) {
     const picture = await decodePicture(source, "reference");
     /** @param {number} side */
     const whole = (side) => side - (side % multiple);
-    const exact = sizes.find(([width, height]) => width === whole(picture.width) && height === whole(picture.height));
+    const exact = sizes.find(
+      ([width, height]) => width === whole(picture.width) && height === whole(picture.height),
+    );
     const [width, height] = exact ?? nearestShape(sizes, picture);
     const size = { width, height };
     const scale = exact ? 1 : Math.min(picture.width / width, picture.height / height);

@@ -21,7 +21,9 @@ export async function writeTableRows(artifact, { name, pack }, executor, inputs,
   const hashes = artifact.isCached ? allShards.map(({ sha256 }) => sha256 ?? "") : undefined;
   const misfit = () => damaged(pack, "has a table that does not fit its stage");
 
-  for (const [port, { row_bytes, shard_rows, shards }] of Object.entries(artifact.manifests[name].tables ?? {})) {
+  for (const [port, { row_bytes, shard_rows, shards }] of Object.entries(
+    artifact.manifests[name].tables ?? {},
+  )) {
     const ids = inputs.get(port)?.data ?? misfit();
     const region = executor.plan.inputs[`${port}.rows`];
     if (region?.bytes !== ids.length * row_bytes) misfit();
@@ -29,9 +31,13 @@ export async function writeTableRows(artifact, { name, pack }, executor, inputs,
     const numbers = Array.from(ids, (id) => Math.floor(id / shard_rows));
     await inPool([...new Set(numbers)], TABLE_SHARDS_AT_ONCE, signal, async (number, _, signal) => {
       const { file, bytes, sha256 } = shards?.[number] ?? misfit();
-      if (!file || !sha256) fail("no-weights", "The model was compiled without weights. Compile it again with them.");
+      if (!file || !sha256)
+        fail("no-weights", "The model was compiled without weights. Compile it again with them.");
       if (!(bytes <= shard_rows * row_bytes)) misfit();
-      const url = artifact.url(pack.replace(/[^/]*$/, () => file), artifact.shardFolder);
+      const url = artifact.url(
+        pack.replace(/[^/]*$/, () => file),
+        artifact.shardFolder,
+      );
       const data = await fetchShard(artifact.send, { url, bytes, sha256 }, hashes, signal);
       for (const [place, id] of ids.entries()) {
         if (numbers[place] !== number) continue;

@@ -99,6 +99,20 @@ pub(super) fn all_parts() -> impl Iterator<Item = &'static Part> {
     FAMILIES.iter().flat_map(|family| family.parts)
 }
 
+/// The families that have every part that was found.
+fn having(parts: &Parts) -> impl Iterator<Item = &'static Family> {
+    FAMILIES.iter().copied().filter(|family| {
+        parts.found.iter().all(|(&key, found)| {
+            family.parts.iter().any(|part| part.key == key && Some(part.network) == found.network)
+        })
+    })
+}
+
+/// The keys of the parts that a model with these has, or may have.
+pub(super) fn possible_keys(parts: &Parts) -> Vec<&'static str> {
+    having(parts).flat_map(|family| family.parts).map(|part| part.key).collect()
+}
+
 /// Each key once, in the order of the alphabet.
 pub(super) fn all_keys() -> Vec<&'static str> {
     let keys: std::collections::BTreeSet<&str> = all_parts().map(|part| part.key).collect();
@@ -133,12 +147,7 @@ pub(super) fn recognise(file: &std::rc::Rc<Checkpoint>) -> Result<Vec<(&'static 
 
 /// The smallest family that has every one of a model's parts.
 pub(super) fn choose(parts: &Parts) -> Result<&'static Family> {
-    let has_them_all = |family: &&&Family| {
-        parts.found.iter().all(|(&key, found)| {
-            family.parts.iter().any(|part| part.key == key && Some(part.network) == found.network)
-        })
-    };
-    if let Some(family) = FAMILIES.iter().filter(has_them_all).min_by_key(|family| family.parts.len()) {
+    if let Some(family) = having(parts).min_by_key(|family| family.parts.len()) {
         return Ok(family);
     }
     let mut listed = Vec::new();

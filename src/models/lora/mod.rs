@@ -106,7 +106,7 @@ fn add(lora: &Lora, model: &Model, request: &Request<'_>, changes: &mut [Changes
     let Lora { path, weight } = lora;
     let (file, settings) = source::lora::open(path, request.reading.downloads)?;
     let file = Rc::new(file);
-    let targets = Targets::new(&model.stages, is_whole && model.denoiser().is_some());
+    let targets = Targets::new(&model.stages, &model.possible_parts, is_whole && model.denoiser().is_some());
     if !weight.is_finite() {
         return Err(refusal(&file, &format!("has the weight {weight}; give it a finite one")));
     }

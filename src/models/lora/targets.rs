@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::models::families::all_parts;
+use crate::models::families::{Part, all_parts};
 use crate::models::{Stage, sharktank};
 
 /// What tools put before a layer's name, whatever its part.
@@ -67,8 +67,8 @@ impl<'a> Layers<'a> {
 
     pub(crate) fn find(&self, name: &str) -> Target<'a> {
         // diffusers' older files have no number after `to_out`.
-        let numbered = name.ends_with("_to_out").then(|| format!("{name}_0"));
-        self.0.get(numbered.as_deref().unwrap_or(name)).copied().unwrap_or(Target::Unknown)
+        let numbered = || self.0.get(&format!("{name}_0")).filter(|_| name.ends_with("_to_out"));
+        self.0.get(name).or_else(numbered).copied().unwrap_or(Target::Unknown)
     }
 }
 
@@ -93,13 +93,17 @@ fn unwrapped(mut name: &str) -> &str {
 pub(super) struct Targets<'a> {
     stages: &'a [Stage],
     finders: Vec<Finder<'a>>,
+    /// Those that the model may have.
+    parts: Vec<&'static Part>,
     /// No part is missing or left out, so a part that the model lacks is another family's.
     is_whole: bool,
 }
 
 impl<'a> Targets<'a> {
-    pub(super) fn new(stages: &'a [Stage], is_whole: bool) -> Self {
-        Self { stages, finders: stages.iter().map(|stage| (stage.lora_layers)(stage)).collect(), is_whole }
+    pub(super) fn new(stages: &'a [Stage], keys: &[&str], is_whole: bool) -> Self {
+        let finders = stages.iter().map(|stage| (stage.lora_layers)(stage)).collect();
+        let parts = all_parts().filter(|part| keys.contains(&part.key)).collect();
+        Self { stages, finders, parts, is_whole }
     }
 
     /// The number of the layer's stage, and the layer. `fits` tells whether the LoRA's matrices suit a shape.
@@ -110,7 +114,7 @@ impl<'a> Targets<'a> {
         // The longest prefix wins, since one part's may start with another's. Where families share one, the model's own does.
         let is_own = |part: &str| self.stages.iter().any(|stage| stage.part == part);
         let prefixes =
-            all_parts().flat_map(|part| part.lora_prefixes.iter().map(|prefix| (part.key, *prefix)));
+            self.parts.iter().flat_map(|part| part.lora_prefixes.iter().map(|prefix| (part.key, *prefix)));
         let named = prefixes
             .filter(|(_, prefix)| name.starts_with(prefix))
             .max_by_key(|(part, prefix)| (prefix.len(), is_own(part)));
@@ -121,7 +125,7 @@ impl<'a> Targets<'a> {
         // PEFT saves a lone network's layers without saying which part it was. The first part that they
         // fit takes them. If they fit none, the first of the model's parts that could own them answers.
         let mut answers = Vec::new();
-        for part in all_parts().filter(|part| (part.may_own_layer)(name)) {
+        for part in self.parts.iter().filter(|part| (part.may_own_layer)(name)) {
             let answer = self.find_in(part.key, name);
             if answer.1.layer().is_some_and(|(shape, _)| fits(&shape)) {
                 return answer;

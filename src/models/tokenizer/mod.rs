@@ -123,9 +123,12 @@ mod tests {
     /// Conformance names a folder that has Qwen's own vocabulary, and thousands of texts.
     #[test]
     fn qwens_ids_are_transformers() {
-        let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/references/klein");
-        let folder = std::path::PathBuf::from(std::env::var("DIFFC_QWEN_TOKENS").unwrap_or(stored.into()));
-        let vocabulary = open(&folder, crate::source::Downloads::default()).unwrap();
+        let (folder, files) = match std::env::var("DIFFC_QWEN_TOKENS") {
+            Ok(folder) => (folder, "tokenizer"),
+            Err(_) => (format!("{}/tests/references/klein", env!("CARGO_MANIFEST_DIR")), "tokenizer.json"),
+        };
+        let folder = std::path::Path::new(&folder);
+        let vocabulary = open(&folder.join(files), crate::source::Downloads::default()).unwrap();
         let (tokenizer, table) = vocabulary.in_artifact("");
         let encoder = Encoder::new(&tokenizer, &table).unwrap();
         let vectors: Vec<serde_json::Value> =

@@ -15,7 +15,7 @@ pub(super) fn sandbox_with_folder() -> Sandbox {
     whole.edit_json("model.json", |model| model["text_encoder"]["output_layers"] = json!([9, 18, 28]));
     let mut stages = stage_weights(&whole, "--size 64x64 --max-references 1");
     let mut take = |stage: &str| stages.remove(stage).unwrap();
-    let vae: Tensors = ["vae_encoder", "vae_decoder", "vae_unpatch"].into_iter().flat_map(&mut take).collect();
+    let vae: Tensors = ["vae_encoder", "vae_decoder", "unpatch"].into_iter().flat_map(&mut take).collect();
 
     let model = &cases()["model"];
     let mut index = model["pipeline"].clone();
@@ -79,7 +79,12 @@ fn a_listing_of_the_original_names() {
     let file = std::fs::read(sandbox.path("stored/fp8.safetensors")).unwrap();
     sandbox.write("header.txt", &file[8..][..usize::from_le_bytes(file[..8].try_into().unwrap())]);
     let parts = "--text-encoder folder --vae folder --tokenizer folder --precision f32";
-    assert_paints(&sandbox, &format!("header.txt --random-weights {} {parts}", seed()), "distilled", "distilled");
+    assert_paints(
+        &sandbox,
+        &format!("header.txt --random-weights {} {parts}", seed()),
+        "distilled",
+        "distilled",
+    );
 }
 
 #[test]

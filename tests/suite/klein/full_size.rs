@@ -22,7 +22,10 @@ fn at_int4_and_512_it_fits_its_budgets() {
     assert_eq!(number(transformer, "parameters"), 3_875_544_576);
     assert!(number(transformer, "download_bytes") <= 2_300_000_000, "{transformer}");
     // The tokenizer, the plans and the scripts take a few megabytes more.
-    assert!(stages.iter().map(|stage| number(stage, "download_bytes")).sum::<u64>() <= 4_190_000_000, "{report}");
+    assert!(
+        stages.iter().map(|stage| number(stage, "download_bytes")).sum::<u64>() <= 4_190_000_000,
+        "{report}"
+    );
     for stage in stages {
         assert!(number(stage, "weight_bytes") + number(stage, "activation_bytes") <= 3 << 30, "{stage}");
     }

@@ -37,9 +37,9 @@ fn paint(sandbox: &Sandbox, model: &str, job: &str) -> String {
     let mut command = format!("generate {model} -o out.png");
     for (name, value) in cases()["jobs"][job].as_object().unwrap() {
         match value {
-            Value::Array(files) => {
-                files.iter().for_each(|file| command += &format!(" --reference stored/{}", file.as_str().unwrap()))
-            }
+            Value::Array(files) => files
+                .iter()
+                .for_each(|file| command += &format!(" --reference stored/{}", file.as_str().unwrap())),
             Value::String(text) => command += &format!(" --{name}={}", text.replace(' ', "␣")),
             number => command += &format!(" --{name}={number}"),
         }

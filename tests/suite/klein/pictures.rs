@@ -30,17 +30,27 @@ fn the_base_model_is_guided_with_and_without_references() {
 }
 
 #[test]
-fn another_prompt_or_a_planted_fault_fails_the_comparison() {
+fn another_prompt_fails_the_comparison() {
     let sandbox = sandbox();
     sandbox.ok(&format!("generate {} --prompt a␣blue␣kite --size 24x16 -o out.png", seeded()));
     assert!(against(&sandbox, "distilled") < 45.0);
-    for (section, key, value) in
-        [("text_encoder", "output_layers", json!([9, 18, 26])), ("transformer", "rope_theta", json!(100))]
+}
+
+/// Among 512 tokens of text, a small picture hides a slight fault in its own positions. A stage's numbers do not.
+#[test]
+fn each_network_gives_its_librarys_numbers_but_not_with_a_planted_fault() {
+    for (stage, key, fault) in
+        [("text_encoder", "output_layers", json!([9, 18, 26])), ("transformer", "rope_theta", json!(1000))]
     {
-        let sandbox = super::sandbox();
-        sandbox.edit_json("model.json", |model| model[section][key] = value);
-        paint(&sandbox, &seeded(), "distilled");
-        assert!(against(&sandbox, "distilled") < 45.0, "{key}");
+        let sandbox = sandbox();
+        let error = || {
+            let flags = format!("--stage {stage} --size 24x16 --max-tokens 24 --target native");
+            sandbox.ok(&format!("compile {} {flags} -o out", seeded()));
+            sandbox.stage_error("out", stage, &format!("klein/{stage}"))
+        };
+        assert!(error() < 1e-4, "{stage}");
+        sandbox.edit_json("model.json", |model| model[stage][key] = fault);
+        assert!(error() > 1e-4, "{stage}");
     }
 }
 
@@ -52,7 +62,8 @@ fn an_artifact_with_spare_room_for_references_paints_the_same_from_rust() {
     assert_paints(&sandbox, "out", "distilled", "distilled");
 
     let (info, pixels) = read_png(&reference("klein/wide.png"));
-    let settings = Settings::default().prompt("a red kite").steps(2).reference(info.width, info.height, pixels);
+    let settings =
+        Settings::default().prompt("a red kite").steps(2).reference(info.width, info.height, pixels);
     let mut model = Model::load(sandbox.path("out")).unwrap();
     let picture = model.generate(&settings).unwrap();
     assert_within_a_level(&picture.pixels, &read_png(&reference("klein/reference.png")).1);

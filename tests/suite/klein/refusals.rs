@@ -9,7 +9,8 @@ use super::{sandbox, seeded};
 fn a_missing_part_is_named_with_where_to_get_it() {
     let sandbox = sandbox();
     let generate = "generate stored/transformer.gguf --prompt kite --size 16x16 -o out.png";
-    sandbox.refuses(generate, &["--text-encoder", "Qwen/Qwen3-4B", "--tokenizer", "--vae", "FLUX.2-klein-4B"]);
+    sandbox
+        .refuses(generate, &["--text-encoder", "Qwen/Qwen3-4B", "--tokenizer", "--vae", "FLUX.2-klein-4B"]);
     let message = sandbox.run(&format!("{generate} --text-encoder stored/qwen3.gguf")).stderr;
     assert!(message.contains("--vae") && !message.contains("Qwen/Qwen3"), "{message}");
 }
@@ -46,7 +47,8 @@ fn settings_that_klein_does_not_have() {
 
 /// A GGUF with these settings, as their bytes, and one tensor of 256 elements of this type.
 fn gguf(counts: [u64; 2], settings: &[u8], kind: u32) -> Vec<u8> {
-    let mut file = [&b"GGUF"[..], &3u32.to_le_bytes(), &counts[0].to_le_bytes(), &counts[1].to_le_bytes()].concat();
+    let mut file =
+        [&b"GGUF"[..], &3u32.to_le_bytes(), &counts[0].to_le_bytes(), &counts[1].to_le_bytes()].concat();
     file.extend(settings);
     file.extend([&1u64.to_le_bytes()[..], b"w", &1u32.to_le_bytes(), &256u64.to_le_bytes()].concat());
     file.extend(kind.to_le_bytes());
@@ -58,7 +60,8 @@ fn gguf(counts: [u64; 2], settings: &[u8], kind: u32) -> Vec<u8> {
 fn a_gguf_that_is_damaged_too_large_or_of_another_type() {
     let sandbox = sandbox();
     let whole = std::fs::read(sandbox.path("stored/transformer.gguf")).unwrap();
-    let list = |count: u64| [&0u64.to_le_bytes()[..], &[9, 0, 0, 0, 0, 0, 0, 0], &count.to_le_bytes()].concat();
+    let list =
+        |count: u64| [&0u64.to_le_bytes()[..], &[9, 0, 0, 0, 0, 0, 0, 0], &count.to_le_bytes()].concat();
     let mut long_list = gguf([1, 1], &list(3 << 20), 0);
     long_list.resize(4 << 20, 0);
     for (file, phrase) in [

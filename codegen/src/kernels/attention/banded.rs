@@ -32,11 +32,12 @@ impl Attention<'_> {
             queue.launch(copy("attention_keys", &keys, &turned))?;
             self.keys = turned.transpose(&[0, 1, 3, 2]);
         }
-        let rows_that_fit = tuning.band_scores / (batch * key_count);
+        // Rows are padded to whole quads, so that they are aligned whatever the number of keys.
+        let row_length = key_count.next_multiple_of(4);
+        let rows_that_fit = tuning.band_scores / (batch * row_length);
         let band_queries = ((rows_that_fit / heads / BAND_QUERIES).max(1) * BAND_QUERIES).min(query_count);
         let band_heads = (rows_that_fit / band_queries).clamp(1, heads);
-        // Rows are padded to whole quads, so that they are aligned whatever the number of keys.
-        let scores = queue.scratch(&[batch, band_heads, band_queries, key_count.next_multiple_of(4)]);
+        let scores = queue.scratch(&[batch, band_heads, band_queries, row_length]);
 
         for head_range in ranges(heads, band_heads) {
             for query_range in ranges(query_count, band_queries) {
