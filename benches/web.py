@@ -15,7 +15,7 @@ HERE = Path(__file__).resolve().parent
 
 def run(diffc: str, rounds: int, runs: int) -> str:
     with tempfile.TemporaryDirectory() as scratch:
-        site, (model, stage, side) = Path(scratch), WORKLOADS["ddpm"]
+        site, (model, stage, side, _) = Path(scratch), WORKLOADS["ddpm"]
         measure([*PEER, "export", model, stage, str(side), "0", str(site / "model.onnx")])
         measure([diffc, "compile", model, "--precision=f32", "-o", str(site / "diffc")])
         shutil.copytree(HERE.parent / "node_modules" / "onnxruntime-web" / "dist", site / "ort")

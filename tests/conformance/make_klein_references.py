@@ -58,7 +58,7 @@ def write_vectors(tokenizer: Any, samples: Iterator[str], path: Any) -> None:
 
 
 def write_lora(made: Any, spelling: str) -> None:
-    """Writes a LoRA of every kind of layer in one spelling, and has diffusers load that file."""
+    """Writes a LoRA of every kind of layer in one spelling, and applies it to the pipeline."""
     generator = torch.Generator().manual_seed(1)
     is_own = spelling == "diffusers"
     tensors = made.transformer.state_dict() if is_own else klein.original(made.transformer)
@@ -82,7 +82,16 @@ def write_lora(made: Any, spelling: str) -> None:
             layer = ("transformer." if is_own else "diffusion_model.") + layer
             file |= {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}
     save_file(file, FOLDER / f"lora-{spelling}.safetensors")
-    made.load_lora_weights(FOLDER / f"lora-{spelling}.safetensors")
+    if spelling != "original":
+        made.load_lora_weights(FOLDER / f"lora-{spelling}.safetensors")
+        return
+    # diffusers swaps the halves of the last modulation in a checkpoint, but not in a LoRA. So this LoRA is
+    # added to the checkpoint that it was made for.
+    for name, tensor in tensors.items():
+        layer = "diffusion_model." + name.removesuffix(".weight")
+        if f"{layer}.lora_A.weight" in file:
+            tensor += file[f"{layer}.lora_B.weight"] @ file[f"{layer}.lora_A.weight"]
+    klein.load_original(made.transformer, tensors)
 
 
 def write_block_vectors() -> None:

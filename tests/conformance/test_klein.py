@@ -153,23 +153,39 @@ def test_blocks_at_full_width(diffc, stage_error, tmp_path, two_blocks):
         assert stage_error("transformer", step(two_blocks, 1), variant) < 1e-4
 
 
-def test_blocks_at_full_width_with_activations_past_f16s_range(diffc, stage_error, tmp_path, two_blocks):
+@pytest.mark.parametrize("large", ["residuals", "factors"])
+def test_blocks_at_full_width_with_activations_past_f16s_range(
+    diffc, stage_error, tmp_path, two_blocks, large
+):
     transformer = diffusers.Flux2Transformer2DModel.from_config(two_blocks.config).eval()
     transformer.load_state_dict(two_blocks.state_dict())
     double, single = transformer.transformer_blocks[0], transformer.single_transformer_blocks[0].attn
-    # The gated products grow with the square of this, and the values of attention with it.
-    for matrix in [double.ff.linear_in.weight, double.attn.to_v.weight, single.to_qkv_mlp_proj.weight]:
-        matrix *= 256
+    if large == "residuals":
+        # The gates grow, so each branch is computed within f16's range and then leaves it.
+        for name in [
+            "double_stream_modulation_img",
+            "double_stream_modulation_txt",
+            "single_stream_modulation",
+        ]:
+            transformer.get_parameter(f"{name}.linear.weight").view(-1, 3, 3072, 3072)[:, 2] *= 2**19
+        watched = [double.norm2, double.norm2_context, transformer.norm_out]
+    else:
+        # The gated products grow with the square of this, and the values of attention with it.
+        for matrix in [double.ff.linear_in.weight, double.attn.to_v.weight, single.to_qkv_mlp_proj.weight]:
+            matrix *= 256
+        watched = [transformer.context_embedder, double.ff.linear_out, single.to_out, transformer.norm_out]
     transformer.half().save_pretrained(tmp_path / "model")
     transformer.float()
 
-    largest = {}
-    for layer in [transformer.context_embedder, double.ff.linear_out, single.to_out, transformer.norm_out]:
-        layer.register_forward_pre_hook(lambda own, given: largest.update({own: given[0].abs().max()}))
-    expected = step(transformer, 1e5)
-    assert min(largest.values()) > 65_504
+    largest = []
+    for layer in watched:
+        layer.register_forward_pre_hook(lambda _, given: largest.append(given[0].abs().max()))
+    expected = step(transformer, 1 if large == "residuals" else 1e5)
+    assert min(largest) > 65_504
 
     diffc("compile", "model", "--size=80x48", "--max-tokens=24", "-o", "out")
-    # The weights are exact in f16, so only a variant that also multiplies in f16 may be further off.
-    for variant, most in [("", 1e-4), ("hardware", 1e-4), ("hardware-half", 5e-3)]:
-        assert stage_error("transformer", expected, variant) < most
+    # The weights are exact in f16, so only products in f16 leave an error above f32's. Large factors make the stage
+    # run again without those, and large residuals must not.
+    assert stage_error("transformer", expected) < 1e-4
+    least, most = (1e-4, 5e-3) if large == "residuals" else (0, 1e-4)
+    assert least < stage_error("transformer", expected, "hardware-half") < most

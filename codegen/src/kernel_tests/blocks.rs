@@ -22,12 +22,15 @@ fn layers_under_every_schedule() {
 
 #[test]
 fn convolutions_by_every_algorithm() {
-    let cases: [(&str, fn(&Algorithm) -> bool); 3] = [
-        ("", |algorithm| matches!(algorithm, Algorithm::Direct { shares: 1 })),
-        ("", |algorithm| matches!(algorithm, Algorithm::Winograd { .. })),
-        ("upsample=2", |algorithm| matches!(algorithm, Algorithm::Phases)),
-    ];
-    for (family, (window, is_wanted)) in families().iter().cycle().zip(cases) {
+    let direct: fn(&Algorithm) -> bool = |algorithm| matches!(algorithm, Algorithm::Direct { shares: 1 });
+    let [software, hardware] = [Tuning::software(), Tuning::hardware()];
+    // A software adapter would keep the transformed weights, so for blocks it has only the direct way.
+    for (family, window, is_wanted) in [
+        (&software, "", direct),
+        (&hardware, "", direct),
+        (&hardware, "", |algorithm| matches!(algorithm, Algorithm::Winograd { .. })),
+        (&hardware, "upsample=2", |algorithm| matches!(algorithm, Algorithm::Phases)),
+    ] {
         let text = stage(&format!(
             "%x = input \"x\" : f32[1,9,8,40]\n%y = contract(%x, cast(@\"w\"[36,3,3,40], int4)) {window} pad=[1,1,1,1]"
         ));

@@ -130,9 +130,10 @@ fn attention_with_masks() {
     for tuning in variants() {
         check_halves(&attention(2, 9, 77, 2, 8).replace("%v)", "%v, fill(34, [1]))"), &tuning);
         check_halves(&attention(1, 77, 77, 2, 8).replace("scale=", "causal=true scale="), &tuning);
-        for rest in MASKS {
-            check_halves(&grouped_attention(37, 8, rest), &tuning);
-        }
+        let [causal, biased] = MASKS.map(|rest| grouped_attention(37, 8, rest));
+        check_halves(&causal, &tuning);
+        // Attention with a bias goes by bands, whose products are f32.
+        assert!(error(&biased, &tuning, |value| value).unwrap() < 1e-5);
     }
 }
 

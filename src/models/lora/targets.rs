@@ -123,19 +123,16 @@ impl<'a> Targets<'a> {
         }
 
         // PEFT saves a lone network's layers without saying which part it was. The first part that they
-        // fit takes them. If they fit none, the first of the model's parts that could own them answers.
-        let mut answers = Vec::new();
+        // fit takes them. If they fit none, the first part that could own them answers.
+        let mut first_answer = None;
         for part in self.parts.iter().filter(|part| (part.may_own_layer)(name)) {
             let answer = self.find_in(part.key, name);
             if answer.1.layer().is_some_and(|(shape, _)| fits(&shape)) {
                 return answer;
             }
-            answers.push((!is_own(part.key), answer));
+            first_answer.get_or_insert(answer);
         }
-        answers
-            .into_iter()
-            .min_by_key(|&(is_other, _)| is_other)
-            .map_or((0, Target::Unknown), |(_, answer)| answer)
+        first_answer.unwrap_or((0, Target::Unknown))
     }
 
     fn find_in(&self, part: &str, name: &str) -> (usize, Target<'a>) {
