@@ -185,6 +185,10 @@ def main() -> None:
     klein.load_original(made.transformer, values)
     encoder = made.text_encoder.model
     encoder.load_state_dict(ggufs.write_qwen3(FOLDER / "qwen3.gguf", encoder, tokenizer, ggufs.in_turn()))
+    halves = {name: own.half() for name, own in made.vae.state_dict().items() if own.is_floating_point()}
+    decoder = {name: own for name, own in halves.items() if not name.startswith(("encoder.", "quant_conv."))}
+    save_file(decoder, FOLDER / "decoder.safetensors")
+    made.vae.load_state_dict(halves, strict=False)
     save(made, "gguf")
 
 

@@ -3,16 +3,7 @@
 import assert from "node:assert/strict";
 import test from "node:test";
 import { ownRuntime, server, withModel } from "./dawn.js";
-import {
-  assertClose,
-  cases,
-  compileSeeded,
-  diffc,
-  readJson,
-  readPng,
-  reference,
-  writeDescription,
-} from "./support.js";
+import { assertClose, compileSeeded, diffc, readJson, readPng, reference } from "./support.js";
 
 const stored = (file) => reference(`klein/${file}`);
 const { model: description, jobs } = readJson(stored("cases.json"));
@@ -20,7 +11,10 @@ const EXACT = ["--tokenizer", stored("tokenizer.json"), "--precision", "f32"];
 
 async function assertPaints(model, job, picture = job) {
   const { size, references, ...settings } = jobs[job];
-  if (size) [settings.width, settings.height] = size.split("x").map(Number);
+  if (size) {
+    const [width, height] = size.split("x").map(Number);
+    settings.size = { width, height };
+  }
   if (references) settings.reference = references.map((file) => readPng(stored(file)));
   assertClose(await model.generate(settings), readPng(stored(`${picture}.png`)));
 }
@@ -42,10 +36,16 @@ test("the base model is guided, with two references of different sizes", async (
 });
 
 test("GGUFs paint their own unpacked values", async () => {
-  writeDescription({ vae: description.vae });
-  await diffc("convert", "model.json", "--random-weights", cases.seed, "-o", "vae");
-  const parts = ["--text-encoder", stored("qwen3.gguf"), "--vae", "vae", "--precision", "f32"];
-  await diffc("compile", stored("transformer.gguf"), ...parts, "--size=24x16", "-o", "gguf");
+  const parts = ["--text-encoder", stored("qwen3.gguf"), "--vae", stored("decoder.safetensors")];
+  await diffc(
+    "compile",
+    stored("transformer.gguf"),
+    ...parts,
+    "--precision=f32",
+    "--size=24x16",
+    "-o",
+    "gguf",
+  );
   await withModel("gguf", { runtime: await ownRuntime("gguf") }, (model) =>
     assertPaints(model, "distilled", "gguf"),
   );
@@ -55,10 +55,11 @@ test("a prompt fetches only the shards of the table that have its tokens", async
   const large = { ...description, text_encoder: { ...description.text_encoder, vocab_size: 151_936 } };
   await compileSeeded("large", large, ...EXACT, "--size=24x16", "--max-tokens=32");
   const { pack } = readJson("large/artifact.json").stages[0];
-  const [{ shards }] = Object.values(readJson(`large/${pack}`).tables);
+  const [{ shards, shard_rows }] = Object.values(readJson(`large/${pack}`).tables);
   await withModel("large", {}, (model) => model.generate({ prompt: "a red kite", steps: 1 }));
   const fetched = shards.filter(({ file }) => server.requests.includes(`/large/text_encoder/${file}`));
-  // The tests' vocabulary has only the first 600 ids.
-  assert.ok(shards.length > 10);
-  assert.deepEqual(fetched, shards.slice(0, 1));
+  // The tests' vocabulary has 605 ids, and the padding is among the last.
+  assert.equal(shards.length, Math.ceil(151_936 / shard_rows));
+  assert.ok(fetched.includes(shards[Math.floor(600 / shard_rows)]));
+  assert.ok(fetched.every((shard) => shards.indexOf(shard) * shard_rows < 605));
 });

@@ -58,9 +58,9 @@ fn single_files_in_scaled_fp8_without_configs() {
 
 #[test]
 fn ggufs_of_every_type_paint_their_own_unpacked_values_and_keep_their_bits() {
-    let sandbox = sandbox_with_folder();
+    let sandbox = sandbox();
     // The encoder's file carries the tokenizer.
-    let model = "stored/transformer.gguf --text-encoder stored/qwen3.gguf --vae folder/vae";
+    let model = "stored/transformer.gguf --text-encoder stored/qwen3.gguf --vae stored/decoder.safetensors";
     assert_paints(&sandbox, &format!("{model} --precision f32"), "distilled", "gguf");
 
     sandbox.ok(&format!("compile {model} --size 24x16 --target portable -o out"));

@@ -20,7 +20,8 @@ pub(super) fn minify<const N: usize>(files: [&str; N], kept: &[&str], internal: 
         let code = join(&syntax::inline_constants(&Tokens::read(code), kept));
         let code = join(&syntax::hoist_functions(&Tokens::read(&code)));
         let code = join(&names::shorten(&Tokens::read(&code), kept, &properties));
-        join(&syntax::tighten(&Tokens::read(&code)))
+        let code = join(&syntax::tighten(&Tokens::read(&code)));
+        join(&syntax::unify_quotes(&Tokens::read(&code)))
     })
 }
 
@@ -52,7 +53,8 @@ mod tests {
     fn layout_goes_and_literals_stay() {
         check(&[
             ("x = b - -c + d++ / 2.5; // gone\n", "x=b- -c+d++/2.5;"),
-            (r#"return f("a , \" b", /[/"] +/g , /* gone */ c,) ;"#, r#"return f("a , \" b",/[/"] +/g,c);"#),
+            (r#"return f("a , \" b", /[/"] +/g , /* gone */ c,) ;"#, r#"return f(`a , \" b`,/[/"] +/g,c);"#),
+            (r#"f({ "a": x ? "b" : "${c}" }, import("d"));"#, r#"f({"a":x?`b`:"${c}"},import("d"));"#),
             ("x = `${a + `} ${b}`} of ${{ c: 1 }.c}` + y;", "x=`${a+`} ${b}`} of ${{c:1}.c}`+y;"),
             ("if (x) {\n  const y = [1, 2,];\n}", "if(x){let e=[1,2]}"),
             ("x = [1, ,];", "x=[1,,];"),
@@ -121,7 +123,7 @@ mod tests {
     #[test]
     fn a_constant_is_inlined_only_where_it_is_one_operand() {
         check(&[
-            ("const ONE = 1.5; const TEXT = \"t\"; f(ONE, TEXT, x.ONE);", "f(1.5,\"t\",x.ONE);"),
+            ("const ONE = 1.5; const TEXT = \"t\"; f(ONE, TEXT, x.ONE);", "f(1.5,`t`,x.ONE);"),
             ("const SIZE = 8 << 20; f(1 + SIZE);", "f(1+(8<<20));"),
             ("const ONE = 1; f({ ONE });", "let l=1;f({ONE:l});"),
             ("const ONE = 1; ONE.toFixed();", "let l=1;l.toFixed();"),
@@ -134,7 +136,11 @@ mod tests {
     #[test]
     fn functions_go_first_and_declarations_join() {
         check(&[
-            ("let one; async function two() { one; } let three;", "async function l(){c}let c,u;"),
+            ("let one; async function two() { one; } let three;", "let c=async()=>{l},l,u;"),
+            (
+                "f(); function one(two) { this; } function* three() {}",
+                "function l(e){this}function*three(){}f();",
+            ),
             ("x = 1; x = function () {};", "x=1;x=function(){};"),
             ("for (let one = 0; ; ) { const two = 1; let three; }", "for(let e=0;;){let e=1,t}"),
             ("if (x) f(); let one; f(); let two;", "if(x)f();let l;f();let c;"),

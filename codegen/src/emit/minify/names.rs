@@ -44,14 +44,19 @@ type NewNames = BTreeMap<usize, String>;
 /// compresses well.
 fn name_variables(tokens: &Tokens<'_>, roles: &[Option<Role>], kept: &[&str]) -> NewNames {
     let mut names = NewNames::new();
-    for (place, Scope { range, variables }) in find_scopes(tokens).into_iter().enumerate() {
+    for (place, Scope { range, mut variables }) in find_scopes(tokens).into_iter().enumerate() {
         let uses =
             uses_in(tokens, range, |index| matches!(roles[index], Some(Role::Variable | Role::Shorthand)));
         let mut taken = BTreeSet::new();
         for (word, indices) in &uses {
             taken.insert(names.get(&indices[0]).map_or(*word, String::as_str).to_owned());
         }
-        let skipped = if place == 0 { LOCAL_LETTERS } else { 0 };
+        let mut skipped = 0;
+        if place == 0 {
+            skipped = LOCAL_LETTERS;
+            // There are more of these than letters, so the commonest get those.
+            variables.sort_by_key(|variable| std::cmp::Reverse(uses[variable].len()));
+        }
         let mut free_names = short_names().skip(skipped).filter(|name| !taken.contains(name));
         for variable in variables {
             let indices = &uses[variable];

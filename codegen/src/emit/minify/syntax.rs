@@ -44,8 +44,8 @@ fn literal_after(tokens: &Tokens<'_>, equals: usize) -> Option<(String, usize)> 
     }
 }
 
-/// Puts the top-level functions first, where JavaScript takes them to be anyway. The declarations between them can
-/// then be joined.
+/// Puts the top-level functions first, where JavaScript takes them to be anyway. One that an arrow function can
+/// stand for becomes that, so nearly all declarations can be joined.
 pub(super) fn hoist_functions(tokens: &Tokens<'_>) -> Vec<String> {
     let mut others = texts_of(tokens);
     let mut functions = Vec::new();
@@ -55,10 +55,35 @@ pub(super) fn hoist_functions(tokens: &Tokens<'_>) -> Vec<String> {
         if starts_a_statement
             && let Some(end) = tokens.siblings_from(keyword).find(|&at| tokens.text(at) == "}")
         {
+            let is_plain = tokens.text(keyword + 1) != "*"
+                && (keyword..end).all(|at| !["this", "arguments"].contains(&tokens.text(at)));
+            if is_plain {
+                let modifier = if start < keyword { "async" } else { "" };
+                others[start..=keyword].fill(String::new());
+                others[keyword + 1] = format!("const {}={modifier}", tokens.text(keyword + 1));
+                others[tokens.0[keyword + 2].end] = ")=>".into();
+                others[end] = "};".into();
+            }
             functions.extend(others[start..=end].iter_mut().map(std::mem::take));
         }
     }
     [functions, others].concat()
+}
+
+/// Spells strings as templates, since one kind of quote compresses better than two. A key cannot be a template, and
+/// bundlers look for an import's path in double quotes.
+pub(super) fn unify_quotes(tokens: &Tokens<'_>) -> Vec<String> {
+    let mut texts = texts_of(tokens);
+    for (index, token) in tokens.0.iter().enumerate() {
+        let Some(inner) = token.text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) else {
+            continue;
+        };
+        let is_key = ["{", ","].contains(&tokens.before(index, 1)) && tokens.text(index + 1) == ":";
+        if !is_key && tokens.before(index, 2) != "import" && !inner.contains(['`', '$']) {
+            texts[index] = format!("`{inner}`");
+        }
+    }
+    texts
 }
 
 /// Joins declarations that follow each other, and drops the signs that change nothing.
