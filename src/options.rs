@@ -34,8 +34,10 @@ pub struct Options {
     pub vae: Option<PathBuf>,
     /// A text encoder, likewise.
     pub text_encoder: Option<PathBuf>,
-    /// SDXL's second text encoder, likewise.
+    /// The second text encoder of SDXL, SD 3 or FLUX.1, likewise.
     pub text_encoder_2: Option<PathBuf>,
+    /// SD 3's T5, likewise.
+    pub text_encoder_3: Option<PathBuf>,
     /// Tokenizers, in place of any that came with the model. Each goes to the next text encoder of its kind.
     pub tokenizers: Vec<PathBuf>,
     /// LoRAs to merge into the weights.
@@ -50,7 +52,7 @@ pub struct Options {
     /// Whether to take a checkpoint's moving averages over its plain weights. With none, only DDPM's own
     /// checkpoints give theirs.
     pub ema: Option<bool>,
-    /// The longest prompt, in tokens. With none, 225. FLUX.2 pads every prompt to this length, which is 512 with none.
+    /// The longest prompt, in tokens. With none, 225. A transformer pads every prompt to this length, which with none is its own.
     pub max_tokens: Option<u32>,
     /// How many reference pictures a request may give, for a model that edits by those. With none, 0.
     pub max_references: Option<u32>,
@@ -91,6 +93,7 @@ impl Options {
         for (part, path) in [
             ("text_encoder", &self.text_encoder),
             ("text_encoder_2", &self.text_encoder_2),
+            ("text_encoder_3", &self.text_encoder_3),
             ("unet", &self.unet),
             ("vae", &self.vae),
         ] {

@@ -1,7 +1,7 @@
 //! The two passes that store matrices in blocks. `keep-blocks` leaves those that arrive in blocks as they are, and
 //! `round-blocks` rounds those that arrive as floats.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use diffc_ir::{BlockFormat, DType, Graph, Node, Op, Pointwise, TypeError, Value, Weight, Weights};
 
@@ -10,6 +10,9 @@ use crate::round_weights::FEWEST_CHANNELS;
 
 /// A layer with at most this many rows works on a timestep or a pooled prompt, once for each item of a batch.
 const FEW_ROWS: usize = 2;
+/// Such layers get 8 bits only if those that read one value are at most this share of all the matrices. In FLUX.1 and
+/// SD 3 they are a third.
+const WIDE_SHARE: f64 = 0.15;
 
 /// Whether any matrix of the graph arrives in blocks.
 pub(crate) fn has_stored_blocks(graph: &Graph, weights: &dyn Weights) -> bool {
@@ -23,6 +26,12 @@ pub(crate) fn keep_blocks(old: &Graph, weights: &dyn Weights) -> Result<Graph, T
 /// Sensitive layers get 8 bits, and the narrowest are left to `narrow`.
 pub(crate) fn round_blocks(old: &Graph, format: BlockFormat) -> Result<Graph, TypeError> {
     let last_layers: HashSet<Value> = old.outputs().map(|(_, output)| origin(old, output)).collect();
+    let mut elements_read_from: HashMap<Value, f64> = HashMap::new();
+    for node in old.values().map(|value| &old[value]).filter(|node| node.op.window().is_some()) {
+        let elements: usize = old.shape(node.args[node.args.len() - 1]).iter().product();
+        *elements_read_from.entry(node.args[0]).or_default() += elements as f64;
+    }
+    let most_wide = WIDE_SHARE * elements_read_from.values().sum::<f64>();
     cast_matrices(old, |value, _| {
         let node = &old[value];
         let matrix = old.shape(node.args[node.args.len() - 1]);
@@ -37,9 +46,13 @@ pub(crate) fn round_blocks(old: &Graph, format: BlockFormat) -> Result<Graph, Ty
             // The error of a layer with few rows is the same at every pixel, so it never averages out. A layer that
             // the whole signal passes through has no residual to dilute its error.
             _ => {
-                old.shape(value).iter().product::<usize>() / outputs <= FEW_ROWS
-                    || last_layers.contains(&value)
-                    || node.sources().iter().any(|&source| is_whole_signal(old, source))
+                let has_few_rows = old.shape(value).iter().product::<usize>() / outputs <= FEW_ROWS;
+                if has_few_rows {
+                    elements_read_from[&node.args[0]] <= most_wide
+                } else {
+                    last_layers.contains(&value)
+                        || node.sources().iter().any(|&source| is_whole_signal(old, source))
+                }
             }
         };
         Some(if is_sensitive { BlockFormat::Q8_0 } else { format })

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::sync::Arc;
 
 use wgpu::BufferUsages;
@@ -9,6 +10,7 @@ use wgpu::BufferUsages;
 use crate::format::{ALIGNMENT, Dispatch, Plan, Region, Storage, TALLY_BYTES, Variant};
 use crate::gpu::Gpu;
 use crate::pipelines::Pipelines;
+use crate::streaming::Feeder;
 use crate::weights::Weights;
 use crate::{Error, timing};
 
@@ -79,6 +81,7 @@ pub(crate) struct Executor {
     readback: Option<wgpu::Buffer>,
     /// Indexed by [`Program`].
     programs: [Vec<Command>; 3],
+    feeder: Feeder,
 }
 
 impl Executor {
@@ -90,6 +93,7 @@ impl Executor {
         plan: &Arc<Plan>,
         pipelines: &Pipelines,
         weights: &mut Weights,
+        feeder: Feeder,
     ) -> Result<Self, Error> {
         let mut executor = Self {
             variant: variant.clone(),
@@ -98,6 +102,7 @@ impl Executor {
             buffers: Vec::new(),
             readback: None,
             programs: Default::default(),
+            feeder,
         };
         let derived = executor.derive(gpu, plan, pipelines);
         weights.clone_from(&executor.weights);
@@ -246,12 +251,36 @@ impl Executor {
 
     /// Submits a program, and returns while its end is still in flight.
     pub(crate) fn submit(&self, gpu: &Gpu, program: Program) -> Result<(), Error> {
+        let (first, dispatches) = match program {
+            Program::Setup => (0, &self.plan.setup),
+            Program::Step => (self.plan.setup.len(), &self.plan.step),
+            Program::SamplerUpdate => return gpu.queue.run(&self.programs[program as usize]),
+        };
         let commands = &self.programs[program as usize];
-        match program {
-            Program::Setup if gpu.finds_fault => self.check_each(gpu, commands, &self.plan.setup),
-            Program::Step if gpu.finds_fault => self.check_each(gpu, commands, &self.plan.step),
-            _ => gpu.queue.run(commands),
+        self.in_runs(gpu, first..first + commands.len(), |run| {
+            let run = run.start - first..run.end - first;
+            if gpu.finds_fault {
+                self.check_each(gpu, &commands[run.clone()], &dispatches[run])
+            } else {
+                gpu.queue.run(&commands[run])
+            }
+        })
+    }
+
+    /// Has `submit` take a range of the setup and the step in parts, each once its streamed weights have been written.
+    fn in_runs(
+        &self,
+        gpu: &Gpu,
+        Range { mut start, end }: Range<usize>,
+        mut submit: impl FnMut(Range<usize>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        while start < end {
+            self.feeder.feed(gpu, start, &self.buffers)?;
+            let next = self.feeder.next_after(start).map_or(end, |next| next.min(end));
+            submit(start..next)?;
+            start = next;
         }
+        Ok(())
     }
 
     /// Runs commands one at a time, up to the first that writes a value which is not finite. What was in
@@ -285,7 +314,16 @@ impl Executor {
 
     /// Runs the setup and the step, and gives when each dispatch started and ended, in nanoseconds.
     pub(crate) fn time(&self, gpu: &Gpu) -> Result<Vec<[f64; 2]>, Error> {
-        timing::time(gpu, &self.programs[..=Program::Step as usize].concat())
+        let commands = self.programs[..=Program::Step as usize].concat();
+        let mut spans: Vec<[f64; 2]> = Vec::new();
+        self.in_runs(gpu, 0..commands.len(), |run| {
+            let own = timing::time(gpu, &commands[run])?;
+            // The runs are laid end to end, without the time of the uploads between them.
+            let delay = spans.last().zip(own.first()).map_or(0.0, |(last, first)| last[1] - first[0]);
+            spans.extend(own.into_iter().map(|span| span.map(|time| time + delay)));
+            Ok(())
+        })?;
+        Ok(spans)
     }
 
     /// Waits for everything submitted, and copies regions to the host, end to end. They may be any one result,

@@ -77,6 +77,13 @@ impl Files {
         (self.open)(name).map_err(|error| Error::unreadable(self.path(name), error))
     }
 
+    /// The file itself, where the files are in a folder.
+    pub(crate) fn open_on_disk(&self, name: &str) -> Result<Option<File>, Error> {
+        check_inside(name)?;
+        let file = self.folder.as_ref().map(|folder| File::open(folder.join(name)));
+        file.transpose().map_err(|error| Error::unreadable(self.path(name), error))
+    }
+
     pub(crate) fn read(&self, name: &str) -> Result<Vec<u8>, Error> {
         let mut bytes = Vec::new();
         self.open(name)?

@@ -311,6 +311,7 @@ fn sampled(stages: &[Stage], sampling: Sampling) -> Result<Recipe, String> {
         default_sampler: sampling.default_sampler,
         default_steps: sampling.default_steps,
         guides: sampling.text.is_some() && !has_input(GUIDANCE),
+        guidance_offset: 0.0,
         process: Process::Diffusion {
             prediction: sampling.prediction,
             alphas_cumprod: sampling.alphas_cumprod,

@@ -34,6 +34,7 @@ mod progress;
 mod residents;
 mod sampling;
 mod stages;
+mod streaming;
 mod surface;
 mod tables;
 mod tensor;
@@ -67,7 +68,7 @@ pub mod internal {
     pub use crate::peaks::Peaks;
     pub use crate::pipelines::is_pipeline_cache;
     pub use crate::sampling::{Coefficients, SAMPLERS, check_settings, parse_prompt, respaced};
-    pub use crate::tokenizer::Encoder;
+    pub use crate::tokenizer::{Encoder, unigram_table};
     pub use crate::tools::Tools;
     pub use crate::trial::is_trial_record;
     /// The browser runtime's source.

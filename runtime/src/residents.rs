@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::executor::Executor;
 use crate::format::total;
 use crate::pipelines::Pipelines;
+use crate::streaming::OpenShards;
 use crate::weights::Weights;
 
 /// A stage's share of the device. Its weights and pipelines serve every size, so they outlast an executor.
@@ -13,6 +14,8 @@ use crate::weights::Weights;
 pub(crate) struct Resident {
     pub(crate) weights: Weights,
     pub(crate) pipelines: Pipelines,
+    /// Those of the weights that are streamed.
+    pub(crate) shards: OpenShards,
     /// For the size last used.
     pub(crate) executor: Option<Executor>,
 }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use crate::artifact::Artifact;
 use crate::executor::{Executor, Program};
-use crate::format::{MAX_BUFFER_SIZE, Manifest, Plan, ROWS_SUFFIX, Stage, StageSize, Variant};
+use crate::format::{Feeds, MAX_BUFFER_SIZE, Manifest, Plan, ROWS_SUFFIX, Stage, StageSize, Variant};
 use crate::gpu::Gpu;
 use crate::inputs::{self, Tensors};
 use crate::progress::Observer;
 use crate::residents::{Resident, Residents};
+use crate::streaming::Feeder;
 use crate::variants::{Chooser, wide_variants};
 use crate::{Error, Failure, Progress, Tensor, pipelines, tables, weights};
 
@@ -36,20 +37,33 @@ struct Parts<'a> {
     variant: &'a Variant,
     manifest: Arc<Manifest>,
     plan: Arc<Plan>,
+    /// What is streamed, where the plan is one that binds slots.
+    feeds: Feeds,
     /// The most device memory that it holds.
     bytes: u64,
 }
 
 impl Parts<'_> {
     fn too_large(&self, problem: &str) -> Failure {
+        let weights = match self.feeds.is_empty() {
+            true => format!("{} MiB of it for weights", self.plan.weight_bytes(&self.manifest).div_ceil(MIB)),
+            false => "even with its weights streamed".into(),
+        };
         let error = Error::out_of_memory(format!(
-            "stage `{}` needs {} MiB of device memory at this size, {} MiB of it for weights, but {problem}. \
+            "stage `{}` needs {} MiB of device memory at this size, {weights}, but {problem}. \
              Use a smaller size or smaller weights, or allow more memory",
             self.stage.name,
             self.bytes.div_ceil(MIB),
-            self.plan.weight_bytes(&self.manifest).div_ceil(MIB),
         ));
         Failure { needed: Some(self.bytes), ..error.into() }
+    }
+
+    /// The same with as many weights streamed as a budget asks for, or with all if even that is too much.
+    fn streamed(&self, budget: u64) -> Option<Self> {
+        let least = self.plan.streamed_bytes(&self.manifest)?;
+        let (plan, feeds) = self.plan.streamed(&self.manifest, budget.max(least))?;
+        let bytes = plan.peak_bytes(&self.manifest);
+        Some(Self { manifest: Arc::clone(&self.manifest), plan: Arc::new(plan), feeds, bytes, ..*self })
     }
 }
 
@@ -116,8 +130,9 @@ impl Stages {
         (is_for_size && !is_too_narrow).then_some(executor)
     }
 
-    /// The first of some variants that fits the budget. If none does, the caller's limit refuses them all. A mere
-    /// guess at the device's memory refuses nothing, and the smallest is tried.
+    /// The first of some variants that fits the budget, or else the first that does with its weights streamed. If none
+    /// does, the caller's limit refuses them all. A mere guess at the device's memory refuses nothing, and the smallest
+    /// is tried.
     fn choose<'a>(
         &mut self,
         artifact: &Artifact,
@@ -125,7 +140,15 @@ impl Stages {
         size: &StageSize,
         variants: &[&'a Variant],
     ) -> Result<Parts<'a>, Failure> {
-        let parts = self.within(self.budget(), artifact, stage, size, variants)?;
+        let budget = self.budget();
+        let mut parts = self.within(budget, artifact, stage, size, variants)?;
+        for &variant in variants {
+            if parts.bytes <= budget {
+                break;
+            }
+            let streamed = self.within(budget, artifact, stage, size, &[variant])?.streamed(budget);
+            parts = streamed.filter(|streamed| streamed.bytes < parts.bytes).unwrap_or(parts);
+        }
         match self.limit {
             Some(limit) if parts.bytes > limit => {
                 let problem = format!("the limit is {} MiB", limit / MIB);
@@ -155,6 +178,7 @@ impl Stages {
                 bytes: plan.peak_bytes(&manifest),
                 manifest: Arc::clone(&manifest),
                 plan,
+                feeds: Feeds::new(),
             };
             if parts.bytes <= bytes {
                 return Ok(parts);
@@ -288,7 +312,7 @@ impl Stages {
         budget: u64,
         observer: &mut Observer<'_>,
     ) -> Result<(), Error> {
-        let Parts { stage, variant, manifest, plan, bytes } = parts;
+        let Parts { stage, variant, manifest, plan, feeds, bytes } = parts;
         let gpu = &self.gpu;
         let present = &self.residents.of(&stage.name).weights;
         let mut needed = plan.kept_weights();
@@ -299,7 +323,7 @@ impl Stages {
         // wgpu frees a buffer only once it knows that no submission uses it.
         gpu.finish()?;
 
-        let Resident { weights, pipelines, executor } = self.residents.of(&stage.name);
+        let Resident { weights, pipelines, shards, executor } = self.residents.of(&stage.name);
         needed.retain(|name| !weights.contains_key(*name));
         pipelines::complete(gpu, artifact, plan, pipelines, || {
             if weights.is_empty() || !needed.is_empty() {
@@ -307,7 +331,8 @@ impl Stages {
             }
             Ok(())
         })?;
-        *executor = Some(Executor::new(gpu, variant, plan, pipelines, weights)?);
+        let feeder = Feeder::new(artifact, stage, manifest, feeds, shards, observer)?;
+        *executor = Some(Executor::new(gpu, variant, plan, pipelines, weights, feeder)?);
         Ok(())
     }
 

@@ -12,16 +12,16 @@ use crate::progress::Observer;
 use crate::{Error, Progress};
 
 /// How much of a shard is in host memory at once.
-const CHUNK_BYTES: u64 = 4 << 20;
+pub(crate) const CHUNK_BYTES: u64 = 4 << 20;
 
 /// A buffer for each weight, by name.
 pub(crate) type Weights = HashMap<String, wgpu::Buffer>;
 
 /// A range of a shard, and the place in a weight that it fills.
-struct Piece<'a> {
-    source: ShardRange,
-    weight: &'a str,
-    offset: u64,
+pub(crate) struct Piece<'a> {
+    pub(crate) source: ShardRange,
+    pub(crate) weight: &'a str,
+    pub(crate) offset: u64,
 }
 
 /// Uploads those of a stage's weights that are `wanted`, from the shards that hold any of them. They are returned
@@ -94,7 +94,7 @@ pub(crate) fn load(
 }
 
 /// The pieces of each shard, checked to lie inside it.
-fn pieces(manifest: &Manifest) -> Result<Vec<Vec<Piece<'_>>>, String> {
+pub(crate) fn pieces(manifest: &Manifest) -> Result<Vec<Vec<Piece<'_>>>, String> {
     let mut by_shard: Vec<Vec<Piece<'_>>> = manifest.shards.iter().map(|_| Vec::new()).collect();
     for (name, tensor) in &manifest.tensors {
         let source = tensor.data;

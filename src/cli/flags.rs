@@ -30,7 +30,7 @@ pub(super) struct SettingFlags {
     #[arg(long, value_name = "NAME")]
     pub(super) prompt_syntax: Option<PromptSyntax>,
 
-    /// How many denoising steps to take [default: 20; for an LCM pipeline and a distilled klein, 4]
+    /// How many denoising steps to take [default: 20; for an LCM pipeline, 4; for a transformer, its own]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub(super) steps: Option<u32>,
 
@@ -109,9 +109,13 @@ pub(super) struct CompileFlags {
     #[arg(long, value_name = "PATH")]
     pub(super) text_encoder: Option<PathBuf>,
 
-    /// A second text encoder in place of SDXL's own
+    /// A second text encoder in place of the model's own: bigG for SDXL and SD 3, or T5 for FLUX.1
     #[arg(long = "text-encoder-2", value_name = "PATH")]
     pub(super) text_encoder_2: Option<PathBuf>,
+
+    /// A T5 for SD 3, in place of any that it has
+    #[arg(long = "text-encoder-3", value_name = "PATH")]
+    pub(super) text_encoder_3: Option<PathBuf>,
 
     /// A tokenizer's file, folder or name on Hugging Face, for a text encoder that comes without one; may repeat
     #[arg(long = "tokenizer", value_name = "PATH")]
@@ -137,7 +141,7 @@ pub(super) struct CompileFlags {
     #[arg(long, conflicts_with = "ema")]
     pub(super) no_ema: bool,
 
-    /// The longest prompt, in tokens [default: 225; for FLUX.2, 512]
+    /// The longest prompt, in tokens [default: 225; for a transformer, 512, or 256 for SD 3]
     #[arg(long, value_name = "N")]
     pub(super) max_tokens: Option<u32>,
 
@@ -201,6 +205,7 @@ impl CompileFlags {
             vae: self.vae.clone(),
             text_encoder: self.text_encoder.clone(),
             text_encoder_2: self.text_encoder_2.clone(),
+            text_encoder_3: self.text_encoder_3.clone(),
             tokenizers: self.tokenizers.clone(),
             loras: self.loras.clone(),
             embeddings: self.embeddings.clone(),
@@ -242,6 +247,7 @@ impl CompileFlags {
             ("--vae", self.vae.is_some()),
             ("--text-encoder", self.text_encoder.is_some()),
             ("--text-encoder-2", self.text_encoder_2.is_some()),
+            ("--text-encoder-3", self.text_encoder_3.is_some()),
             ("--tokenizer", !self.tokenizers.is_empty()),
             ("--max-references", self.max_references.is_some()),
             ("--lora", !self.loras.is_empty()),

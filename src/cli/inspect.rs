@@ -86,7 +86,19 @@ struct PlanSummary {
     activation_bytes: u64,
     memory_bytes: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
+    streamed_memory_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     kernels: Option<Vec<Kernel>>,
+}
+
+impl PlanSummary {
+    fn spell_memory(&self) -> String {
+        let whole = HumanBytes(self.memory_bytes);
+        match self.streamed_memory_bytes {
+            Some(least) => format!("{whole}, or down to {} with its weights streamed", HumanBytes(least)),
+            None => whole.to_string(),
+        }
+    }
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
@@ -185,6 +197,7 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
                 plan.activation_bytes()
             },
             memory_bytes: plan.peak_bytes(&manifest),
+            streamed_memory_bytes: variant.streamed_memory,
             kernels: with_kernels.then(|| profile::modelled(&plan)),
         });
         let sizes = stage.pictures();
@@ -258,7 +271,7 @@ impl Summary {
                     ("download", HumanBytes(plan.download_bytes).to_string()),
                     ("weights", HumanBytes(plan.weight_bytes).to_string()),
                     ("activations", HumanBytes(plan.activation_bytes).to_string()),
-                    ("memory", HumanBytes(plan.memory_bytes).to_string()),
+                    ("memory", plan.spell_memory()),
                 ]);
             }
             lines.push(format!("\nstage {}", stage.name));

@@ -23,18 +23,26 @@ const MOST_FOLDERS_UP: usize = 2;
 const IMAGE: &str = "Init image";
 const MASK: &str = "Mask";
 /// The key of each option that names a part's file, and that part's own key.
-const PARTS: [(&str, Option<&str>); 5] = [
+const PARTS: [(&str, Option<&str>); 6] = [
     ("Weights", None),
     ("UNet", Some("unet")),
     ("VAE", Some("vae")),
     ("Text encoder", Some("text_encoder")),
     ("Text encoder 2", Some("text_encoder_2")),
+    ("Text encoder 3", Some("text_encoder_3")),
 ];
 
 impl CompileFlags {
     /// In the order of [`PARTS`].
-    fn parts(&mut self) -> [&mut Option<PathBuf>; 5] {
-        [&mut self.weights, &mut self.unet, &mut self.vae, &mut self.text_encoder, &mut self.text_encoder_2]
+    fn parts(&mut self) -> [&mut Option<PathBuf>; 6] {
+        [
+            &mut self.weights,
+            &mut self.unet,
+            &mut self.vae,
+            &mut self.text_encoder,
+            &mut self.text_encoder_2,
+            &mut self.text_encoder_3,
+        ]
     }
 }
 

@@ -227,9 +227,15 @@ impl<'a> Painting<'a> {
         if flags.negative.is_some()
             && let Some(control) = recipe.controls.get(GUIDANCE)
             && let ControlKind::Number { default, .. } = control.kind
-            && flags.guidance.map_or(default, f64::from) <= 1.0
         {
-            output::note("note: at a guidance of 1 or less, --negative has no effect");
+            let least = 1.0 - sampling.guidance_offset;
+            if flags.guidance.map_or(default, f64::from) <= least {
+                output::note(&format!("note: at a guidance of {least} or less, --negative has no effect"));
+            } else if !sampling.guides {
+                output::note(
+                    "note: the model makes one prediction for each step, so --negative has no effect",
+                );
+            }
         }
         let sampler =
             flags.sampler.map_or_else(|| sampling.default_sampler.clone(), |sampler| sampler.to_string());

@@ -290,11 +290,12 @@ impl Component<'_> {
 }
 
 /// A shape without what files differ on: whether a layer is linear or a 1×1 convolution, and the axes that a
-/// quantiser's vectors have only to broadcast.
+/// quantiser's vectors, a learnt token or a table of positions have only to broadcast.
 fn essence(name: &str, shape: &[usize]) -> Vec<usize> {
     match shape {
         _ if sharktank::is_quantisers(name) => shape.iter().copied().filter(|&extent| extent != 1).collect(),
         &[rows, columns, 1, 1] => vec![rows, columns],
+        [1, rest @ ..] if !name.ends_with(".weight") && !rest.is_empty() => rest.into(),
         _ => shape.into(),
     }
 }

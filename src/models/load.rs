@@ -115,7 +115,7 @@ fn of_parts(mut parts: Parts, request: &mut Request<'_>) -> Result<Model> {
     let report = Report { assumptions, unused, notes: Vec::new() };
     Ok(Model {
         description: Some(description.to_json()),
-        possible_parts: families::possible_keys(&parts),
+        possible_parts: families::possible_parts(&parts),
         vocabularies: parts.vocabularies,
         ..Model::new(pipeline.architecture(), reasons.join(";\n  and "), stages, painting, report)
     })
@@ -203,7 +203,7 @@ impl Model {
             cannot_paint: None,
             tables: Default::default(),
             vocabularies: Default::default(),
-            possible_parts: families::all_keys(),
+            possible_parts: families::all_parts().collect(),
             report,
             inputs: Vec::new(),
         };

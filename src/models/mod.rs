@@ -12,6 +12,7 @@
 //!
 //! [`load`] has these steps in order. A weight is read only once the back end asks for it.
 
+mod canvas;
 mod component;
 mod defaults;
 mod families;
@@ -96,7 +97,7 @@ pub(crate) struct Model {
     /// The vocabularies that came with the model, by their encoders' keys.
     vocabularies: BTreeMap<&'static str, Vocabulary>,
     /// The parts that it has or may have. A LoRA for any other part is another family's.
-    possible_parts: Vec<&'static str>,
+    possible_parts: Vec<&'static families::Part>,
     pub(crate) report: Report,
     /// Every file that the model was read from, or that another run could read it from.
     pub(crate) inputs: Vec<PathBuf>,

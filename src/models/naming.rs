@@ -53,7 +53,7 @@ pub(crate) trait Naming: Debug {
 
     /// Which rows of the stored tensor a tensor is, where the file stores several as one.
     fn share(&self, _name: &str) -> Share {
-        Share { index: 0, count: 1 }
+        Share::WHOLE
     }
 
     /// Whether the file has the second half of a tensor's rows before the first.
@@ -78,11 +78,21 @@ pub(crate) struct Scheme(pub(crate) &'static str);
 
 pub(crate) const DIFFUSERS: Scheme = Scheme("diffusers'");
 
-/// One of `count` equal ranges of a tensor's rows.
-#[derive(Clone, Copy)]
+/// `span` of `count` equal ranges of a tensor's rows, from number `index` on.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Share {
     pub(crate) index: usize,
+    pub(crate) span: usize,
     pub(crate) count: usize,
+}
+
+impl Share {
+    pub(crate) const WHOLE: Self = Self { index: 0, span: 1, count: 1 };
+
+    /// The rows of the whole tensor, of which the share has so many.
+    pub(crate) fn all_rows(self, own_rows: usize) -> usize {
+        own_rows / self.span * self.count
+    }
 }
 
 /// diffusers' own names behind a prefix. The default is a file's names exactly as they are.
@@ -129,7 +139,7 @@ pub(crate) fn segments(name: &str) -> impl Iterator<Item = &str> {
 }
 
 /// The whole segments before the first one at which a network starts.
-pub(crate) fn prefix_of(name: &str, starts_network: fn(&str) -> bool) -> Option<&str> {
+pub(crate) fn prefix_of(name: &str, starts_network: impl Fn(&str) -> bool) -> Option<&str> {
     if starts_network(name) {
         return Some("");
     }
@@ -147,11 +157,11 @@ pub(crate) fn prefix_of(name: &str, starts_network: fn(&str) -> bool) -> Option<
 pub(crate) fn commonest_prefix<'a>(
     file: &Checkpoint,
     names: &[&'a str],
-    starts_network: fn(&str) -> bool,
+    starts_network: impl Fn(&str) -> bool,
 ) -> Result<Option<&'a str>> {
     let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
     for name in names {
-        if let Some(prefix) = prefix_of(name, starts_network) {
+        if let Some(prefix) = prefix_of(name, &starts_network) {
             *counts.entry(prefix).or_default() += 1;
         }
     }

@@ -9,7 +9,7 @@ use diffc_runtime::internal::recipe::TokenizerKind;
 
 use super::families::{self, FAMILIES, is_text_encoder};
 use super::given::{self, Given, Reading, Surroundings};
-use super::networks::{Network, language};
+use super::networks::{Network, clip, language, t5};
 use super::tensors::Tensors;
 use super::tokenizer::{self, Vocabulary};
 use crate::source::{Checkpoint, Config};
@@ -100,10 +100,11 @@ impl Parts {
         if let Some(config) = description.lone_config {
             parts.add_lone_config(config)?;
         }
-        if let Some(file) = &parts.file
-            && let Some(&key) = parts.text_encoders().first()
+        if let Some(file) = parts.file.as_ref().filter(|_| !parts.text_encoders().is_empty())
+            && let Some(vocabulary) = tokenizer::carried_by(file)?
+            && let Some(key) = parts.text_encoders().into_iter().find(|key| parts.suits(key, &vocabulary))
         {
-            parts.vocabularies.extend(tokenizer::carried_by(file)?.map(|vocabulary| (key, vocabulary)));
+            parts.vocabularies.insert(key, vocabulary);
         }
         Ok(parts)
     }
@@ -145,12 +146,18 @@ impl Parts {
         self.found.keys().copied().filter(|key| is_text_encoder(key)).collect()
     }
 
-    /// Removes a part. With `any_encoder`, a model's only text encoder serves for any other.
-    fn take(&mut self, key: &str, any_encoder: bool) -> Option<Found> {
-        match self.text_encoders()[..] {
-            [only] if any_encoder && is_text_encoder(key) => self.found.remove(only),
-            _ => self.found.remove(key),
-        }
+    /// Whether a tokenizer is of the kind that a text encoder needs.
+    fn suits(&self, key: &str, vocabulary: &Vocabulary) -> bool {
+        self.found[key].network == Some(reader_of(vocabulary.kind).0)
+    }
+
+    /// Removes a part, and its tokenizer. With `any_encoder`, a model's only text encoder serves for any other.
+    fn take(&mut self, key: &str, any_encoder: bool) -> Option<(Found, Option<Vocabulary>)> {
+        let key = match self.text_encoders()[..] {
+            [only] if any_encoder && is_text_encoder(key) => only,
+            _ => key,
+        };
+        Some((self.found.remove(key)?, self.vocabularies.remove(key)))
     }
 
     /// Takes values, and whatever settings are still lacking, from the option `weights`.
@@ -161,11 +168,12 @@ impl Parts {
         let mut weights = Self::of(given)?;
         let has_one_encoder = self.text_encoders().len() == 1;
         for (&key, found) in &mut self.found {
-            if let Some(theirs) = weights.take(key, has_one_encoder)
+            if let Some((theirs, vocabulary)) = weights.take(key, has_one_encoder)
                 && theirs.network == found.network
             {
                 found.config = found.config.take().or(theirs.config);
                 found.values = theirs.tensors;
+                weights.vocabularies.extend(vocabulary.map(|vocabulary| (key, vocabulary)));
             }
             if let (None, Some(file)) = (&found.values, &weights.file) {
                 found.values = Some(found.expected_in(key, file)?);
@@ -188,12 +196,12 @@ impl Parts {
             given::refuse_foreign(file)?;
         }
         let mut other = Self::of(given)?;
-        let Some(found) = other.take(key, true) else {
+        let Some((found, vocabulary)) = other.take(key, true) else {
             let message = format!("{path:?} has no {key}; give the option `{key}` a model that has one");
             return Err(Failure::options(message).with_setting(key).with_part(key));
         };
         self.found.insert(key, Found { is_replacement: true, scheduler: other.scheduler, ..found });
-        self.vocabularies.extend(other.vocabularies.remove_entry(key));
+        self.vocabularies.extend(vocabulary.map(|vocabulary| (key, vocabulary)));
         Ok(())
     }
 
@@ -202,11 +210,8 @@ impl Parts {
         let mut encoders = self.text_encoders();
         for path in paths {
             let mut vocabulary = tokenizer::open(path, reading.downloads)?;
-            let is_for_language = vocabulary.kind != TokenizerKind::WordBpe;
-            let suits = |key: &&str| (self.found[key].network == Some(&language::NETWORK)) == is_for_language;
-            let Some(place) = encoders.iter().position(suits) else {
-                let (kind, encoder) =
-                    if is_for_language { ("Qwen's", "language model") } else { ("CLIP's", "CLIP") };
+            let Some(place) = encoders.iter().position(|key| self.suits(key, &vocabulary)) else {
+                let (_, kind, encoder) = reader_of(vocabulary.kind);
                 let message = format!(
                     "the tokenizer {path:?} is {kind}, but the model has no {encoder} left to take it; give the option \
                      `tokenizer` one that suits its text encoder, and the option `text_encoder` if it has none"
@@ -255,12 +260,20 @@ impl Parts {
     }
 }
 
+/// The network that reads a kind of tokenizer's ids, whose kind that is, and what a message calls the network.
+fn reader_of(kind: TokenizerKind) -> (&'static Network, &'static str, &'static str) {
+    match kind {
+        TokenizerKind::WordBpe => (&clip::NETWORK, "CLIP's", "CLIP"),
+        TokenizerKind::ByteBpe => (&language::NETWORK, "Qwen's", "language model"),
+        TokenizerKind::Unigram => (&t5::NETWORK, "T5's", "T5"),
+    }
+}
+
 /// The key and the network of the part that a config on its own describes.
 fn part_described_by(config: &Config) -> Result<(&'static str, &'static Network)> {
     let network = Network::of(config, &families::networks_of(families::all_parts()))?;
     let classes: Vec<String> = config.peek::<Option<_>>("architectures", None)?.unwrap_or_default();
     let mut candidates: Vec<_> = families::all_parts().filter(|part| part.network == network).collect();
-    // The sort is stable, so without such a class the first part with that network is taken.
-    candidates.sort_by_key(|part| !classes.iter().any(|class| part.lone_class == Some(class)));
+    candidates.sort_by_key(|part| (!classes.iter().any(|class| part.lone_class == Some(class)), part.key));
     Ok((candidates[0].key, network))
 }

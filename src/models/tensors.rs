@@ -85,10 +85,10 @@ impl Tensors {
         let stored = self.file.shape(&self.naming.tensor(name))?;
         let mut shape: Vec<usize> =
             self.naming.axes(name, stored.len()).into_iter().map(|axis| stored[axis]).collect();
-        let Share { count, .. } = self.naming.share(name);
+        let Share { span, count, .. } = self.naming.share(name);
         if let Some(rows) = shape.first_mut() {
             // No layer has zero rows, so a tensor that cannot be shared out fits none.
-            *rows = if rows.is_multiple_of(count) { *rows / count } else { 0 };
+            *rows = if rows.is_multiple_of(count) { *rows / count * span } else { 0 };
         }
         Some(shape)
     }
@@ -99,7 +99,7 @@ impl Tensors {
         for (place, &extent) in self.naming.axes(name, shape.len()).into_iter().zip(shape) {
             stored[place] = extent;
         }
-        stored[0] *= self.naming.share(name).count;
+        stored[0] = self.naming.share(name).all_rows(stored[0]);
         stored
     }
 
@@ -127,7 +127,8 @@ impl Tensors {
     /// The ranges of the stored tensor's elements that hold some rows, for a tensor whose axes are stored in order.
     fn stored_ranges(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Vec<Range<usize>> {
         let row_length: usize = shape[1..].iter().product();
-        let first = self.naming.share(name).index * shape[0];
+        let share = self.naming.share(name);
+        let first = shape[0] / share.span * share.index;
         let mut ranges = vec![rows.clone()];
         if self.naming.swaps_halves(name) {
             let half = shape[0] / 2;

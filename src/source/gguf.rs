@@ -54,7 +54,11 @@ pub(crate) struct Tokens {
     pub(crate) texts: Vec<String>,
     /// Whether each is matched whole, before any text is split.
     pub(crate) is_added: Vec<bool>,
+    /// Those of a byte-pair encoding.
     pub(crate) merges: Vec<String>,
+    /// Those of a unigram model's pieces, and its compiled normaliser.
+    pub(crate) scores: Vec<f64>,
+    pub(crate) charsmap: Vec<u8>,
 }
 
 enum Setting {
@@ -287,13 +291,15 @@ impl Header {
         const CONTROL: f64 = 3.0;
         const USER_DEFINED: f64 = 4.0;
         let mut take = |key: &str| self.settings.remove(&format!("tokenizer.ggml.{key}"));
-        let (Setting::Texts(texts), Setting::Texts(merges)) = (take("tokens")?, take("merges")?) else {
-            return None;
-        };
-        let kinds = if let Some(Setting::Numbers(kinds)) = take("token_type") { kinds } else { Vec::new() };
+        let Setting::Texts(texts) = take("tokens")? else { return None };
+        let merges = if let Some(Setting::Texts(merges)) = take("merges") { merges } else { Vec::new() };
+        let mut numbers =
+            |key| if let Some(Setting::Numbers(numbers)) = take(key) { numbers } else { Vec::new() };
+        let kinds = numbers("token_type");
+        let charsmap = numbers("precompiled_charsmap").into_iter().map(|byte| byte as i16 as u8).collect();
         let is_added =
             (0..texts.len()).map(|id| matches!(kinds.get(id), Some(&(CONTROL | USER_DEFINED)))).collect();
-        Some(Tokens { texts, is_added, merges })
+        Some(Tokens { texts, is_added, merges, scores: numbers("scores"), charsmap })
     }
 }
 

@@ -219,6 +219,11 @@ pub(crate) fn open_weights_file(path: &Path) -> Result<Checkpoint> {
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {
+    Ok(decode(&read_bytes(path)?).0)
+}
+
+/// A whole file, which may be as large as a text.
+pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let file = InputFile::open(path)?;
     if file.len() as u64 > MAX_TEXT_BYTES {
         return Err(Failure::model(format!(
@@ -226,7 +231,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
             MAX_TEXT_BYTES >> 20
         )));
     }
-    Ok(decode(&file.read(0..file.len())?).0)
+    file.read(0..file.len())
 }
 
 /// A text with one kind of line end, and whether any of its bytes were not of its encoding.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from make_references import step
+from make_references import ROOT, step
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -62,6 +62,19 @@ def listing(name):
     if "DIFFC_LISTINGS" not in os.environ:
         pytest.fail(f"set DIFFC_LISTINGS to a folder with {name}")
     return Path(os.environ["DIFFC_LISTINGS"], name).resolve()
+
+
+def check_ids(name, folder):
+    """Runs both runtimes' tests of a tokenizer on a folder that has `tokenizer` and `tokens.json`."""
+    variables = os.environ | {f"DIFFC_{name.upper()}_TOKENS": str(folder)}
+    node = ["node", "--test", "--test-reporter=tap", f"--test-name-pattern={name}s_ids"]
+    for command, passed in [
+        (["cargo", "test", "--workspace", "--locked", "--lib", f"{name}s_ids"], "ok. 1 passed"),
+        ([*node, "tests/web/tokenizers.test.js"], "# pass 1"),
+    ]:
+        result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+        assert passed in result.stdout
 
 
 def psnr(path, expected):

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from gguf import GGMLQuantizationType as Type
+from sentencepiece import sentencepiece_model_pb2
 
 Tensors = dict[str, torch.Tensor]
 Bytes = npt.NDArray[np.uint8]
@@ -40,7 +41,7 @@ def in_turn() -> Callable[[torch.Tensor], Type]:
     short, long = [*SHORT_TYPES, Type.F16, Type.BF16], list(LONG_TYPES)
 
     def choose(tensor: torch.Tensor) -> Type:
-        if tensor.ndim < 2 or tensor.shape[1] % 32:
+        if tensor.ndim != 2 or tensor.shape[1] % 32:
             return Type.F32
         types = short if tensor.shape[1] % 256 else long
         types.append(types.pop(0))
@@ -95,4 +96,21 @@ def write_qwen3(path: Path, model: Any, tokenizer: Any, choose: Callable[[torch.
     spelling = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
     tensors = model.state_dict()
     names = {name: str(spelling.get_name(f"model.{name}", try_suffixes=[".weight"])) for name in tensors}
+    return write(writer, tensors, choose, names)
+
+
+def write_t5(path: Path, model: Any, pieces: Path, choose: Callable[[torch.Tensor], Type]) -> Tensors:
+    """As llama.cpp's converter writes a `T5EncoderModel`, with the tokenizer of a `spiece.model`."""
+    proto = sentencepiece_model_pb2.ModelProto.FromString(pieces.read_bytes())
+    spare = range(len(proto.pieces), model.config.vocab_size)
+    writer = gguf.GGUFWriter(path, "t5encoder")
+    writer.add_tokenizer_model("t5")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_list([piece.piece for piece in proto.pieces] + [f"[PAD{index}]" for index in spare])
+    writer.add_token_scores([piece.score for piece in proto.pieces] + [-10_000.0 for _ in spare])
+    writer.add_token_types([piece.type for piece in proto.pieces] + [gguf.TokenType.UNUSED for _ in spare])
+    writer.add_precompiled_charsmap(proto.normalizer_spec.precompiled_charsmap)
+    spelling = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5ENCODER, model.config.num_layers)
+    tensors = {name: own for name, own in model.state_dict().items() if "embed_tokens" not in name}
+    names = {name: str(spelling.get_name(name, try_suffixes=[".weight"])) for name in tensors}
     return write(writer, tensors, choose, names)

@@ -123,7 +123,7 @@ def in_fp8(tensors: Tensors, is_scaled: bool) -> tuple[Tensors, Tensors]:
     """A file whose blocks' matrices are E4M3, as ComfyUI saves one, and the values that it stands for."""
     file, values = dict(tensors), dict(tensors)
     for name, tensor in tensors.items():
-        if tensor.ndim == 2 and "_blocks." in name:
+        if tensor.ndim == 2 and re.search(r"(blocks|layers)\.", name):
             scale = tensor.abs().max() / 448 if is_scaled else torch.tensor(1.0)
             file[name] = (tensor / scale).to(torch.float8_e4m3fn)
             values[name] = file[name].float() * scale

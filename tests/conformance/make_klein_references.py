@@ -53,7 +53,10 @@ def small_tokenizer() -> Any:
 
 
 def write_vectors(tokenizer: Any, samples: Iterator[str], path: Any) -> None:
-    lines = ",\n".join(json.dumps({"text": text, "ids": tokenizer(text).input_ids}) for text in samples)
+    lines = ",\n".join(
+        json.dumps({"text": text, "ids": tokenizer.encode(text, add_special_tokens=False)})
+        for text in samples
+    )
     path.write_text(f"[\n{lines}\n]\n")
 
 

@@ -2,9 +2,7 @@
 
 import importlib.metadata
 import json
-import os
 import random
-import subprocess
 
 import diffusers
 import klein
@@ -12,7 +10,7 @@ import pytest
 import seeded
 import torch
 import transformers
-from conftest import EXACT, psnr
+from conftest import EXACT, check_ids, psnr
 from make_klein_references import CASES, FOLDER, small_tokenizer, texts, write_vectors
 from make_references import ROOT
 from safetensors.torch import save_file
@@ -107,15 +105,7 @@ def test_qwens_own_ids_in_both_runtimes(tmp_path, form):
         tokenizer.save_pretrained(tmp_path / "tokenizer")
     else:
         (tmp_path / "tokenizer").write_bytes(file.read_bytes())
-
-    variables = os.environ | {"DIFFC_QWEN_TOKENS": str(tmp_path)}
-    for command, passed in [
-        (["cargo", "test", "--workspace", "--locked", "--lib", "qwens_ids"], "ok. 1 passed"),
-        (["node", "--test", "--test-reporter=tap", "tests/web/qwen.test.js"], "# pass 1"),
-    ]:
-        result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True, check=False)
-        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-        assert passed in result.stdout
+    check_ids("qwen", tmp_path)
 
 
 def test_the_real_language_model(diffc, stage_error):

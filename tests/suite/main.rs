@@ -12,6 +12,7 @@ mod client;
 mod driver;
 mod embedding;
 mod failures;
+mod flows;
 mod hosting;
 #[cfg(feature = "hub")]
 mod hub;

@@ -172,7 +172,7 @@ fn what_is_no_model_is_named() {
     for (contents, phrase) in [
         (named("lora_unet_down_blocks_0_resnets_0_conv1.lora_down.weight"), "is a LoRA".into()),
         (named("control_model.input_hint_block.0.weight"), "is a ControlNet".into()),
-        (named("double_blocks.0.img_attn.qkv.weight"), "is a FLUX.1 transformer".into()),
+        (named("controlnet_blocks.0.weight"), "is a ControlNet".into()),
         (b"GGUF\x03\0\0\0".into(), "cannot be read as GGUF".into()),
         (b"\xef\xbb\xbf\n<!DOCTYPE html>\n{\"a\": [1]}".into(), "is an HTML page".into()),
         (

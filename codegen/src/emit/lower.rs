@@ -122,6 +122,7 @@ pub(super) fn plan(
         setup: placed.dispatches(setup),
         step: placed.dispatches(step),
         sampler: sampler.map(|views| placed.sampler(&views, update)),
+        runs: Vec::new(),
     };
     Ok(Lowered { plan, needs: lowering.rules.needs, may_overflow: lowering.rules.may_overflow })
 }

@@ -35,6 +35,12 @@ pub(super) fn write(
             lower::plan(&instance.graph, role, &tuning, platform, pack, shaders)?;
         let file = format!("{}/plan{}.{}.json", stage.name(), instance.suffix(), tuning.name());
         plan.bundles = shaders.write_bundles(folder, &plan.pipelines)?;
+        let manifest = pack.draft();
+        plan.runs = plan.cut_into_runs(&manifest);
+        let streamed_memory = plan.streamed_bytes(&manifest);
+        if streamed_memory.is_none() {
+            plan.runs.clear();
+        }
         let text = to_json_text(&plan)?;
         folder.write_file(&file, text.as_bytes())?;
 
@@ -54,7 +60,8 @@ pub(super) fn write(
             needs,
             plan: file,
             plan_sha256: Some(text_sha256(text.as_bytes())),
-            memory: Some(plan.peak_bytes(&pack.draft())),
+            memory: Some(plan.peak_bytes(&manifest)),
+            streamed_memory,
             former_names: tuning.former_names(),
             may_overflow,
             trial: if is_timed { Some(trial(folder, &tuning, shaders)?) } else { None },

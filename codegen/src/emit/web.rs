@@ -41,6 +41,7 @@ const PROMPTS: &str = "src/prompts.js";
 const PICTURE_INPUT: &str = "src/picture-input.js";
 const REFERENCES: &str = "src/references.js";
 const BYTE_WORDS: &str = "src/byte-words.js";
+const UNIGRAM: &str = "src/unigram.js";
 const TABLES: &str = "src/tables.js";
 const NOISE: &str = "src/noise.js";
 const SAMPLING: &str = "src/sampling.js";
@@ -48,11 +49,12 @@ const DIFFUSION_SAMPLERS: &str = "src/table/table.js";
 const SYNTAX: &str = "src/syntax.js";
 const OTHER_SAMPLERS: &str = "src/table/any.js";
 const FLOW_SAMPLER: &str = "src/table/flow.js";
-/// `checkLinked` in `paint.js` refuses a request that needs one of these where it was left out.
-const OPTIONAL_MODULES: [&str; 11] = [
+/// The runtime refuses a request that needs one of these where it was left out.
+const OPTIONAL_MODULES: [&str; 12] = [
     PROMPTS,
     SYNTAX,
     BYTE_WORDS,
+    UNIGRAM,
     TABLES,
     PICTURE_INPUT,
     REFERENCES,
@@ -131,8 +133,12 @@ fn needed_modules(recipe: &Recipe) -> Vec<&'static str> {
     if recipe.controls.contains_key(REFERENCE) {
         needed.extend([REFERENCES, PICTURE_INPUT]);
     }
-    if recipe.tokenizers.values().any(|tokenizer| tokenizer.kind == TokenizerKind::ByteBpe) {
-        needed.push(BYTE_WORDS);
+    for tokenizer in recipe.tokenizers.values() {
+        match tokenizer.kind {
+            TokenizerKind::WordBpe => {}
+            TokenizerKind::ByteBpe => needed.push(BYTE_WORDS),
+            TokenizerKind::Unigram => needed.push(UNIGRAM),
+        }
     }
     for conditional in &recipe.actions {
         match conditional.action {

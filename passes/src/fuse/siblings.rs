@@ -7,6 +7,10 @@ use diffc_ir::{DType, Graph, Node, Op, Pointwise, TypeError, Value, Weight, Wind
 
 /// The most elements in a merged matrix. It bounds what the pack writer holds at once.
 const MAX_MERGED_ELEMENTS: usize = 1 << 23;
+/// Nor may one that has more than so many be over this share of all the matrices. A device must hold at least the
+/// largest, even when it streams the weights.
+const FEW_ELEMENTS: usize = 1 << 18;
+const LEAST_MATRICES: usize = 16;
 
 /// What contractions must share to be merged: sources, window, the matrix's type and taps, and the
 /// epilogue's functions.
@@ -32,13 +36,16 @@ fn signature(graph: &Graph, value: Value) -> Option<Signature<'_>> {
 
 /// The sets of two or more contractions to merge, each in the graph's order.
 fn families(graph: &Graph) -> Vec<Vec<Value>> {
+    let matrices = graph.values().filter(|&value| graph.weight(value).is_some());
+    let all: usize = matrices.map(|value| graph.shape(value).iter().product::<usize>()).sum();
+    let most = (all / LEAST_MATRICES).clamp(FEW_ELEMENTS, MAX_MERGED_ELEMENTS);
     let mut families: Vec<Vec<Value>> = Vec::new();
     let mut open: HashMap<Signature<'_>, (usize, usize)> = HashMap::new();
     for value in graph.values() {
         let Some(signature) = signature(graph, value) else { continue };
         let elements: usize = signature.3.iter().chain(graph.shape(value).last()).product();
         match open.get_mut(&signature) {
-            Some((family, total)) if *total + elements <= MAX_MERGED_ELEMENTS => {
+            Some((family, total)) if *total + elements <= most => {
                 families[*family].push(value);
                 *total += elements;
             }

@@ -175,6 +175,9 @@ pub struct Variant {
     /// The plan's [`peak_bytes`](super::Plan::peak_bytes), so that a browser can choose without fetching it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory: Option<u64>,
+    /// Its [`streamed_bytes`](super::Plan::streamed_bytes), likewise.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub streamed_memory: Option<u64>,
     /// The names that earlier releases gave it. A caller may still ask for it by those.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub former_names: Vec<String>,

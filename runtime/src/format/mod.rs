@@ -10,12 +10,14 @@ mod needs;
 mod pack;
 mod plan;
 pub mod recipe;
+mod runs;
 mod sampling;
 
 pub use index::*;
 pub use needs::*;
 pub use pack::*;
 pub use plan::*;
+pub use runs::*;
 pub use sampling::*;
 use sha2::{Digest, Sha256};
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ALIGNMENT, Manifest};
+use super::{ALIGNMENT, Manifest, Run};
 
 /// The most arithmetic in a dispatch. It keeps a GPU's watchdog quiet.
 pub const FLOP_BUDGET: u64 = 1 << 36;
@@ -34,6 +34,9 @@ pub struct Plan {
     /// Runs at every sampling step, and computes the outputs.
     pub step: Vec<Dispatch>,
     pub sampler: Option<SamplerPlan>,
+    /// Which weights each run of dispatches needs, for a device that cannot hold them all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub runs: Vec<Run>,
 }
 
 /// A JSON object with the text of some shaders, by the names of their files.

@@ -114,6 +114,10 @@ pub enum TokenizerKind {
     /// Byte-pair encoding as Qwen has it: case is kept, and a word takes the space before it. The table has the same
     /// form, and a byte has the same id at a word's end as elsewhere.
     ByteBpe,
+    /// SentencePiece's unigram model, as T5 has it. The table starts with four u32: the number of pieces, the id of
+    /// unknown text, and the sizes of the last two of its parts. Those are each piece's score as an f64, the compiled
+    /// normaliser, and the pieces' texts with a line end between them.
+    Unigram,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -122,7 +126,21 @@ pub struct Sampling {
     pub default_steps: u32,
     /// Whether guidance above 1 takes two predictions, from the stages' `guided` sizes.
     pub guides: bool,
+    /// It is added to the request's guidance, for a pipeline that does not count that from 1.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub guidance_offset: f64,
     pub process: Process,
+}
+
+fn is_zero(number: &f64) -> bool {
+    *number == 0.0
+}
+
+impl Sampling {
+    /// That of a flow, which has one sampler.
+    pub fn by_euler(process: Process, default_steps: u32, guides: bool) -> Self {
+        Self { default_sampler: "euler".into(), default_steps, guides, guidance_offset: 0.0, process }
+    }
 }
 
 /// How the model was taught to get from noise to a picture.
@@ -146,8 +164,14 @@ pub enum Process {
         shift: f64,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         shifts: Vec<Shift>,
+        /// With this, t falls evenly from 1 at the first step to this at the last.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        last: Option<f64>,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         takes_sigma: bool,
+        /// Whether the time counts 1 − σ in place of σ, and the prediction is the slope in that.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_reversed: bool,
     },
 }
 

@@ -12,6 +12,7 @@ use wgpu::{CooperativeScalarType, DeviceType, Features};
 
 use self::adapter::{best_adapter, open_device};
 use self::faults::{Faults, caught};
+pub(crate) use self::queue::Mark;
 use self::queue::Queue;
 use crate::Error;
 use crate::format::{AdapterKind, Capabilities, PACKED_DOT, SHADER_F16, SUBGROUPS, matrices_feature};

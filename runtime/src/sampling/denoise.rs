@@ -29,7 +29,8 @@ impl Job<'_, '_> {
         let Listeners { observer, on_preview, probe } = &mut self.listeners;
         let stepping = self.request.stepping()?;
         let table = &stepping.table;
-        let guidance = self.request.number(GUIDANCE).unwrap_or(1.0) as f32;
+        let offset = self.request.recipe.sampling.as_ref().map_or(0.0, |sampling| sampling.guidance_offset);
+        let guidance = (self.request.number(GUIDANCE).unwrap_or(1.0) + offset) as f32;
         let first = &self.values[&sample.state];
         let mut previewing = None;
         if let Some(on_preview) = on_preview {

@@ -123,7 +123,7 @@ impl<'a> Previewer<'a> {
         let noise = f64::from(level.noise);
         let norm = signal.hypot(noise);
         match self.stepping.process {
-            Process::Flow { .. } => (1.0, -noise),
+            Process::Flow { is_reversed, .. } => (1.0, if *is_reversed { noise } else { -noise }),
             Process::Diffusion { prediction, .. } => match prediction {
                 Prediction::Epsilon => (1.0 / signal, -noise / signal),
                 Prediction::VPrediction => (signal / norm.powi(2), -noise / norm),

@@ -57,7 +57,7 @@ impl<'a> Request<'a> {
         let mut is_guided = false;
         if let Some(sampling) = &recipe.sampling {
             stepping = Some(Stepping::new(sampling, settings, strength, size_in(recipe, settings).ok())?);
-            is_guided = sampling.guides && guidance > 1.0;
+            is_guided = sampling.guides && guidance + sampling.guidance_offset > 1.0;
         }
         if !guidance.is_finite() {
             let problem = format!("the guidance is {guidance}; give the option `guidance` a finite number");

@@ -63,7 +63,7 @@ impl<'a> Stepping<'a> {
                 )?;
                 Ok(Self { process, sampler, steps, table })
             }
-            &Process::Flow { training_steps, shift, ref shifts, takes_sigma } => {
+            &Process::Flow { training_steps, shift, ref shifts, last, takes_sigma, is_reversed } => {
                 let sampler = Sampler::Euler;
                 if name != sampler.to_string() {
                     return Err(refuse_sampler(format!(
@@ -75,7 +75,8 @@ impl<'a> Stepping<'a> {
                 let own = shifts.iter().find(|own| Some(own.size) == size);
                 let shift = own.map_or(shift, |own| (own.base + own.per_step * count).exp());
                 let time_scale = if takes_sigma { 1.0 } else { training_steps as f32 };
-                let table = table::flow(training_steps, time_scale, shift, steps as usize, skipped as usize)?;
+                let flow = table::Flow { training_steps, time_scale, shift, last, is_reversed };
+                let table = table::flow(flow, steps as usize, skipped as usize)?;
                 Ok(Self { process, sampler, steps, table })
             }
         }

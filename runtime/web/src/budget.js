@@ -18,6 +18,8 @@ const MOST_GIBIBYTES = 16;
 
 /** A stage that cannot keep to a firm budget is refused. Under any other, it runs alone. @typedef {{ bytes: number, isFirm: boolean }} Budget */
 
+/** A variant to load, and the most that it takes. One that streams has `spare` bytes beyond its least. @typedef {{ variant: Variant, bytes: number, spare?: number }} Choice */
+
 /** The caller's budget, or else a guess. @param {number} [maxMemory] @returns {Budget} */
 export function chooseBudget(maxMemory) {
   if (maxMemory !== undefined) {
@@ -47,16 +49,21 @@ export async function memoryOf(artifact, stage, variant, signal) {
 }
 
 /**
- * The first of some variants that fits the budget, or else the smallest, and its bytes. No later one is looked at,
- * since that may cost a download.
+ * The first of some variants that fits the budget, and its bytes. No later one is looked at, since that may cost a
+ * download. If none fits, it is the first that does with its weights streamed, or else the smallest.
  * @param {Budget} budget @param {Artifact} artifact @param {Stage} stage @param {Variant[]} variants @param {AbortSignal} signal
  */
 export async function fittingVariant(budget, artifact, stage, variants, signal) {
+  /** @type {Choice} */
   let best = { variant: variants[0], bytes: Infinity };
   for (const variant of variants) {
     const bytes = await memoryOf(artifact, stage, variant, signal);
     if (bytes < best.bytes) best = { variant, bytes };
-    if (bytes <= budget.bytes) break;
+    if (bytes <= budget.bytes) return best;
+  }
+  for (const variant of variants) {
+    const spare = budget.bytes - (variant.streamed_memory ?? Infinity);
+    if (spare >= 0) return { variant, bytes: budget.bytes, spare };
   }
   return best;
 }

@@ -104,7 +104,7 @@ export class Executor {
     this.buffers.push(uniforms);
     gpu.device.queue.writeBuffer(uniforms, 0, new Uint32Array(words));
 
-    return dispatches.map(({ pipeline, bindings, numbers, workgroups, flops = 0, effort = flops }) => {
+    return dispatches.map(({ pipeline, bindings, numbers, workgroups, feed, flops = 0, effort = flops }) => {
       const compiled =
         this.#resident.pipelines.get(this.plan.pipelines[pipeline]) ??
         damaged(this.variant.plan, "names a pipeline that it lacks");
@@ -117,7 +117,7 @@ export class Executor {
           size: 16 * Math.ceil(numbers.length / 4),
         });
       }
-      return gpu.command(compiled, ranges, workgroups, cost);
+      return { ...gpu.command(compiled, ranges, workgroups, cost), feed };
     });
   }
 

@@ -41,6 +41,7 @@ export interface Variant {
   plan: string;
   plan_sha256?: string;
   memory?: number;
+  streamed_memory?: number;
   former_names?: string[];
   may_overflow?: boolean;
   trial?: Trial;
@@ -89,6 +90,7 @@ export interface Plan {
   derived?: { weight: string; bytes: number; dispatch: Dispatch }[];
   setup: Dispatch[];
   step: Dispatch[];
+  runs?: { start: number; end: number; weights: string[] }[];
   sampler: (Record<SamplerRegion, Region> & { update: Dispatch[] }) | null;
 }
 
@@ -100,6 +102,8 @@ export interface Bundle {
 type SamplerRegion = "coefficients" | "state" | "noise" | "history" | "edit" | "fault";
 
 export interface Dispatch {
+  /** No file has it. In a plan that streams, it writes the weights of the run that starts here. */
+  feed?: (signal: AbortSignal) => Promise<void>;
   label: string;
   pipeline: number;
   workgroups: [number, number, number];
@@ -145,6 +149,7 @@ export interface Sampling {
   default_sampler: string;
   default_steps: number;
   guides: boolean;
+  guidance_offset?: number;
   process: Diffusion | Flow;
 }
 
@@ -160,7 +165,9 @@ export interface Flow {
   training_steps: number;
   shift: number;
   shifts?: { size: number[]; base: number; per_step: number }[];
+  last?: number;
   takes_sigma?: boolean;
+  is_reversed?: boolean;
 }
 
 export type Action =
@@ -258,7 +265,7 @@ type SolverSetting =
   "second_order" | "heun" | "stochastic" | "lower_order_final" | "euler_at_final" | "rounds_timesteps";
 
 export interface Tokenizer {
-  kind: "word_bpe" | "byte_bpe";
+  kind: "word_bpe" | "byte_bpe" | "unigram";
   file: string;
   sha256: string;
   added: { text: string; id: number; normalized: boolean; vectors?: number }[];

@@ -18,7 +18,6 @@
 /** @import { Stages } from "./stages.js" */
 /** @import { Table } from "./table/coefficients.js" */
 /** @import { Tensor } from "./tensors.js" */
-import { BYTE_RULES } from "./byte-words.js";
 import { damagedRecipe, linked, refuse } from "./errors.js";
 import { inputWithBadIds, misfit } from "./inputs.js";
 import { loadExtras } from "./lazy.js";
@@ -38,12 +37,7 @@ const LATE_START = 0.9;
 /** Fails if a request needs a module that was left out of this diffc.js. @param {Request} request */
 export function checkLinked({ recipe, actions, given }) {
   for (const action of actions) {
-    if (action.do === "tokenize") {
-      linked(
-        recipe.tokenizers[action.tokenizer]?.kind === "byte_bpe" ? BYTE_RULES : tokenizeAll,
-        "a tokenizer",
-      );
-    }
+    if (action.do === "tokenize") linked(tokenizeAll, "a tokenizer");
     if (action.do === "noise") linked(Noise, "samplers");
   }
   if (given.has("image") || given.has("mask")) linked(decodePicture, "picture input");

@@ -29,7 +29,7 @@ const BUSY_MS = 10;
 
 /**
  * A dispatch that is ready to record. Its cost is a rough measure of its time.
- * @typedef {{ compiled: GPUComputePipeline, group: GPUBindGroup, workgroups: [number, number, number], cost: number }} Command
+ * @typedef {{ compiled: GPUComputePipeline, group: GPUBindGroup, workgroups: [number, number, number], cost: number, feed?: (signal: AbortSignal) => Promise<void> }} Command
  */
 
 /** @typedef {{ buffer: GPUBuffer, offset: number, size: number }} Range */
@@ -91,12 +91,13 @@ export class Queue {
       LONGEST_WINDOW_MS,
     );
     for (let next = 0; next < commands.length; ) {
+      await commands[next].feed?.(signal);
       signal.throwIfAborted();
       const rate = this.#cost / this.#ms;
       const first = next;
       let cost = 0;
       do cost += commands[next++].cost;
-      while (cost + commands[next]?.cost <= rate * this.#submissionMs);
+      while (cost + commands[next]?.cost <= rate * this.#submissionMs && !commands[next].feed);
       if (!this.#windowCost) this.#windowStart = performance.now();
       this.#windowCost += cost;
       this.submit(commands.slice(first, next));

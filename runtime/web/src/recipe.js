@@ -144,6 +144,8 @@ function settle(recipe, given, syntax = "plain") {
       refuse(`The ${name} is ${value}. It must be a finite number.`, { setting: name });
     numbers.set(name, value);
   }
+  const offset = recipe.sampling?.guidance_offset;
+  if (offset) numbers.set("guidance", numbers.get("guidance") + offset);
   const isGuided = !!recipe.sampling?.guides && numbers.get("guidance") > 1;
 
   /** @param {string} fact */

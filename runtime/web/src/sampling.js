@@ -124,13 +124,13 @@ export async function denoise(job, action, table, stage, size, inputs) {
  * @param {Sampling | null} sampling @param {Level} level @param {Float32Array} state What the step started from.
  * @param {Float32Array} predictions Without and with the prompt, or only one. @param {number} guidance
  */
-function guessFinalState(sampling, { signal, noise }, state, predictions, guidance) {
+function guessFinalState(sampling, { signal, noise, slopeShare = 0 }, state, predictions, guidance) {
   const norm = Math.hypot(signal, noise);
   const [ofState, ofPrediction] = {
     epsilon: [1 / signal, -noise / signal],
     v_prediction: [signal / norm ** 2, -noise / norm],
     sample: [0, 1],
-    slope: [1, -noise],
+    slope: [1, slopeShare],
   }[sampling?.process.kind === "diffusion" ? sampling.process.prediction : "slope"];
   const prompted = predictions.subarray(-state.length);
   return state.map((value, at) => {

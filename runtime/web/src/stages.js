@@ -1,7 +1,7 @@
 // Loads a stage when it is needed: in the best variant that fits the budget of memory, once others have made room.
 
 /** @import { Artifact } from "./artifact.js" */
-/** @import { Budget } from "./budget.js" */
+/** @import { Budget, Choice } from "./budget.js" */
 /** @import { Call } from "./call.js" */
 /** @import { Stage, StageSize, Variant } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
@@ -12,6 +12,7 @@ import { admit, fittingVariant, memoryOf } from "./budget.js";
 import { DiffcError, damaged, fail, hasCode, linked } from "./errors.js";
 import { Executor, lackingDerived, neededWeights } from "./executor.js";
 import { writeInputs } from "./inputs.js";
+import { loadExtras } from "./lazy.js";
 import { elements } from "./numbers.js";
 import { completePipelines } from "./pipelines.js";
 import { makeRoom, Resident } from "./residents.js";
@@ -86,7 +87,9 @@ export class Stages {
     for (const [stage, size] of wanted) {
       const variants = this.#runnable(stage, size);
       const { bytes } = await fittingVariant(this.#budget, this.artifact, stage, variants, signal);
-      const least = Math.min(...variants.map(({ memory = bytes }) => memory));
+      const least = Math.min(
+        ...variants.map(({ memory = bytes, streamed_memory = memory }) => streamed_memory),
+      );
       needs.push({ stage, size, likely: bytes, least });
     }
     return needs;
@@ -141,13 +144,13 @@ export class Stages {
     /** Those that are still to be tried. @type {Variant[] | undefined} */
     let variants;
     for (;;) {
-      /** @type {{ variant: Variant, bytes: number } | undefined} */
+      /** @type {Choice | undefined} */
       let choice;
       try {
         variants ??= await this.#lessons.trials.rank(gpu, this.#runnable(stage, size), findRoom, signal);
         choice = await fittingVariant(this.#budget, artifact, stage, variants, signal);
         admit(this.#budget, stage, choice.bytes);
-        return await this.#load(stage, choice.variant, choice.bytes, call);
+        return await this.#load(stage, choice, call);
       } catch (error) {
         // The reason of a signal is shared between calls, so it gets no stage.
         if (signal.aborted || !(error instanceof DiffcError)) throw error;
@@ -181,11 +184,21 @@ export class Stages {
     return !wasCramped && [...this.#residents].some(([other, { bytes }]) => other !== stage && bytes);
   }
 
-  /** Loads only what the stage lacks on the device. @param {Stage} stage @param {Variant} variant @param {number} bytes The most that it takes. @param {Call} call */
-  async #load(stage, variant, bytes, call) {
+  /** Loads only what the stage lacks on the device. @param {Stage} stage @param {Choice} choice @param {Call} call */
+  async #load(stage, { variant, bytes, spare }, call) {
     const { gpu, artifact } = this;
-    const plan = await artifact.plan(variant, call.signal);
+    let plan = await artifact.plan(variant, call.signal);
     const resident = this.#resident(stage);
+    if (spare !== undefined) {
+      plan = await (await loadExtras(artifact, call.signal)).streamedPlan(
+        this,
+        stage,
+        resident,
+        plan,
+        spare,
+        call,
+      );
+    }
     const { weights, pipelines } = resident;
     // The bound on its bytes holds only if a plan derives all its weights, in order, or none.
     if (lackingDerived(plan, resident).length) {

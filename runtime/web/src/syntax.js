@@ -193,8 +193,8 @@ export function warnOfPrompt(prompt, { syntax, recipe }, name) {
   /** @param {boolean} isSo @param {string} surprise */
   const warn = (isSo, surprise) => isSo && console.warn(`The ${name} ${surprise}.`);
   const hasBreak = BREAK.test(prompt);
-  // A language model reads brackets as ordinary text under any syntax.
-  const couldWeigh = Object.values(recipe.tokenizers).every(({ kind }) => kind === "word_bpe");
+  // A transformer reads brackets as ordinary text under any syntax.
+  const couldWeigh = recipe.sampling?.process.kind !== "flow";
   warn(
     couldWeigh && syntax === "plain" && (hasBreak || /:\s*[+-]?[.\d]+\s*\)|\(\(|\[\[/.test(prompt)),
     'looks weighted, but is read as plain text. Set promptSyntax to "a1111" or "comfy"',

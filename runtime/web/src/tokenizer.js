@@ -2,7 +2,9 @@
 
 /** @import { Tokenizer } from "./format.js" */
 import { BYTE_RULES } from "./byte-words.js";
+import { linked } from "./errors.js";
 import { list } from "./numbers.js";
+import { unigramRules } from "./unigram.js";
 
 /** The symbols that a word starts as: each byte, then each byte at a word's end. */
 const SYMBOLS = 512;
@@ -50,11 +52,11 @@ class Heap {
 }
 
 /**
- * A function from a text to its ids, without start, end or padding.
- * @param {Pick<Tokenizer, "added" | "kind">} tokenizer @param {Uint32Array} table @returns {(text: string) => number[]}
+ * The function that normalises a text, and the one that gives a normalised text's ids, for a byte-pair encoding.
+ * @param {Uint32Array} table @param {[(text: string) => string, RegExp]} rules
+ * @returns {[(text: string) => string, (text: string) => number[]]}
  */
-export function createTokenizer({ added, kind }, table) {
-  const [normalize, words] = kind === "byte_bpe" ? BYTE_RULES : [lowered, WORDS];
+function mergingRules(table, [normalize, words]) {
   /** Where each pair's merge is in the table, which is in order of rank. @type {Map<number, number>} */
   const places = new Map();
   for (let at = SYMBOLS; at + 2 < table.length; at += 3) places.set(pairKey(table[at], table[at + 1]), at);
@@ -95,6 +97,22 @@ export function createTokenizer({ added, kind }, table) {
     }
     return ids.filter((id) => !Number.isNaN(id));
   };
+  return [
+    normalize,
+    (text) =>
+      [...text.matchAll(words)].flatMap((match) => (match[1] ? match.slice(1) : match[0])).flatMap(merge),
+  ];
+}
+
+/**
+ * A function from a text to its ids, without start, end or padding.
+ * @param {Pick<Tokenizer, "added" | "kind">} tokenizer @param {Uint32Array} table @returns {(text: string) => number[]}
+ */
+export function createTokenizer({ added, kind }, table) {
+  const [normalize, encode] =
+    kind === "unigram"
+      ? linked(unigramRules, "a tokenizer")(table)
+      : mergingRules(table, kind === "byte_bpe" ? linked(BYTE_RULES, "a tokenizer") : [lowered, WORDS]);
 
   /**
    * Takes the added tokens of one kind, leftmost and longest first, and hands on the rest.
@@ -118,8 +136,6 @@ export function createTokenizer({ added, kind }, table) {
       });
   };
 
-  const ofNormalized = aroundAdded(true, (text) =>
-    [...text.matchAll(words)].flatMap((match) => (match[1] ? match.slice(1) : match[0])).flatMap(merge),
-  );
+  const ofNormalized = aroundAdded(true, encode);
   return aroundAdded(false, (text) => ofNormalized(normalize(text)));
 }

@@ -5,6 +5,7 @@
 //! builds. `ddpm/` is the smallest family, and `docs/models.md` has the steps for adding one.
 
 use super::networks::Network;
+use super::networks::patches::TRANSFORMER;
 use super::parts::Parts;
 use super::recipe::Painting;
 use super::tensors::Tensors;
@@ -21,13 +22,17 @@ macro_rules! families {
 }
 
 // A single file belongs to the first family that finds a part in it. So a family comes before those whose
-// parts its own files also hold.
+// parts its own files also hold. Where some parts fit several families equally, the last of those takes them.
 families! {
+    #[cfg(feature = "toy-family")] toy,
+    sd3,
+    flux1,
+    z_image,
     klein,
+    t5,
     stable_diffusion,
     autoencoder,
     ddpm,
-    #[cfg(feature = "toy-family")] toy,
 }
 
 /// A graph in the IR's text form has no parts, and so is not in the list.
@@ -69,6 +74,15 @@ impl Part {
     pub(crate) const fn new(key: &'static str, network: &'static Network) -> Self {
         Self { key, network, tokenizer: None, lone_class: None, lora_prefixes: &[], may_own_layer: |_| false }
     }
+
+    /// A transformer of pictures, with what LoRAs put before its layers.
+    pub(crate) const fn transformer(network: &'static Network) -> Self {
+        Self {
+            lora_prefixes: &["transformer_", "unet_", "model_diffusion_model_", "diffusion_model_"],
+            may_own_layer: |_| true,
+            ..Self::new(TRANSFORMER, network)
+        }
+    }
 }
 
 /// The parts of one model, once their configs have been read.
@@ -100,7 +114,7 @@ pub(super) fn all_parts() -> impl Iterator<Item = &'static Part> {
 }
 
 /// The families that have every part that was found.
-fn having(parts: &Parts) -> impl Iterator<Item = &'static Family> {
+fn having(parts: &Parts) -> impl DoubleEndedIterator<Item = &'static Family> {
     FAMILIES.iter().copied().filter(|family| {
         parts.found.iter().all(|(&key, found)| {
             family.parts.iter().any(|part| part.key == key && Some(part.network) == found.network)
@@ -108,9 +122,14 @@ fn having(parts: &Parts) -> impl Iterator<Item = &'static Family> {
     })
 }
 
-/// The keys of the parts that a model with these has, or may have.
-pub(super) fn possible_keys(parts: &Parts) -> Vec<&'static str> {
-    having(parts).flat_map(|family| family.parts).map(|part| part.key).collect()
+/// The parts that a model with these has, or may have. Another family's denoiser stands for its own under the same key,
+/// since LoRAs name them alike.
+pub(super) fn possible_parts(parts: &Parts) -> Vec<&'static Part> {
+    let own: Vec<&Part> = having(parts).flat_map(|family| family.parts).collect();
+    let is_like = |part: &Part, own: &Part| {
+        part.key == own.key && (part.tokenizer.is_none() || part.network == own.network)
+    };
+    all_parts().filter(|part| own.iter().any(|own| is_like(part, own))).collect()
 }
 
 /// Each key once, in the order of the alphabet.
@@ -147,8 +166,11 @@ pub(super) fn recognise(file: &std::rc::Rc<Checkpoint>) -> Result<Vec<(&'static 
 
 /// The smallest family that has every one of a model's parts.
 pub(super) fn choose(parts: &Parts) -> Result<&'static Family> {
-    if let Some(family) = having(parts).min_by_key(|family| family.parts.len()) {
+    if let Some(family) = having(parts).rev().min_by_key(|family| family.parts.len()) {
         return Ok(family);
+    }
+    if let Some(failure) = misplaced(parts) {
+        return Err(failure);
     }
     let mut listed = Vec::new();
     for (key, found) in &parts.found {
@@ -158,6 +180,27 @@ pub(super) fn choose(parts: &Parts) -> Result<&'static Family> {
         "no family of models has these parts together: {}; give each alone",
         listed.join(", and ")
     )))
+}
+
+/// The error for a part that a transformer's family has no place for.
+fn misplaced(parts: &Parts) -> Option<Failure> {
+    let denoiser = parts.found.get(TRANSFORMER)?.network?;
+    let family = FAMILIES.iter().find(|family| family.parts.iter().any(|part| part.network == denoiser))?;
+    for (&key, found) in &parts.found {
+        let given = found.network?;
+        let remedy = match family.parts.iter().find(|part| part.key == key) {
+            Some(part) if part.network == given => continue,
+            Some(part) => format!("takes a {} there; give the option `{key}` one", part.network.class()),
+            None => format!("has no such part; leave out the option `{key}`"),
+        };
+        let message = format!(
+            "the parts do not fit each other: `{key}` is a {}, but a {} {remedy}",
+            given.class(),
+            denoiser.class()
+        );
+        return Some(Failure::options(message).with_part(key));
+    }
+    None
 }
 
 /// The error for a file in which no family finds a part.

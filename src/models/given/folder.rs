@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::description::{Description, is_config};
 use super::{Given, Wanted};
 use crate::models::families::{self, FAMILIES, Family, all_parts, networks_of};
-use crate::models::networks::{Network, language};
+use crate::models::networks::{Network, clip};
 use crate::models::tokenizer;
 use crate::source::folder::{self, CONFIG, Folder, Library, PIPELINE_INDEX};
 use crate::source::{CLASS_KEY, Config};
@@ -34,7 +34,7 @@ pub(super) fn open(files: &dyn Folder, wanted: Wanted, skipped: &[&str]) -> Resu
 /// is then refused by name.
 fn family_of_several_parts(index: &Config) -> Option<&'static Family> {
     let class = index.peek(CLASS_KEY, String::new()).unwrap_or_default();
-    let families = || FAMILIES.iter().copied().filter(|family| family.parts.len() > 1);
+    let families = || FAMILIES.iter().copied().rev().filter(|family| family.parts.len() > 1);
     let lists_an_encoder =
         |family: &&Family| family.parts.iter().any(|part| part.tokenizer.is_some() && index.has(part.key));
     let lists_its_denoiser = |family: &&Family| family.denoiser.is_some_and(|key| index.has(key));
@@ -111,11 +111,10 @@ fn open_network(files: &dyn Folder, wanted: Wanted, skipped: &[&str]) -> Result<
             files.note_incomplete();
         }
     }
-    // A language model's repository has its tokenizer beside its weights. One that diffc cannot read is missed only by
+    // The repository of a language model or a T5 has its tokenizer beside its weights. One that diffc cannot read is missed only by
     // a model that paints, and that then says which it needs.
-    if let Some(part) =
-        all_parts().find(|part| Some(part.network) == network && *part.network == language::NETWORK)
-    {
+    let encoders = all_parts().filter(|part| part.tokenizer.is_some() && *part.network != clip::NETWORK);
+    if let Some(part) = encoders.filter(|part| Some(part.network) == network).min_by_key(|part| part.key) {
         match tokenizer::read(files, "") {
             Ok(Some(vocabulary)) => given.vocabularies.extend([(part.key, vocabulary)]),
             Ok(None) => files.note_incomplete(),

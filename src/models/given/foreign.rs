@@ -4,20 +4,21 @@ use crate::source::Checkpoint;
 use crate::{Failure, Result};
 
 /// Parts of names, and what a file with one is.
-const OTHER_MODELS: [(&[&str], &str); 5] = [
+const OTHER_MODELS: [(&[&str], &str); 3] = [
     (
         &["lora_down.", "lora_A.", "lora.down.", "lora_linear_layer.", ".hada_w1", ".lokr_w1"],
         "a LoRA, which changes a model; give that model, and this as the option `lora`",
     ),
     (
-        &["controlnet_cond_embedding.", "controlnet_down_blocks.", "input_hint_block.", "zero_convs."],
+        &[
+            "controlnet_cond_embedding.",
+            "controlnet_down_blocks.",
+            "input_hint_block.",
+            "zero_convs.",
+            "controlnet_blocks.",
+        ],
         "a ControlNet, which diffc does not implement; give the model that it steers",
     ),
-    (
-        &["double_blocks.", "single_transformer_blocks."],
-        "a FLUX.1 transformer. Of FLUX.1, diffc implements only the autoencoder",
-    ),
-    (&["joint_blocks.", ".norm1_context."], "an SD 3 transformer, which diffc does not implement"),
     (
         &["string_to_param.", "emb_params"],
         "a textual inversion, which adds a word to a model; give that model, and this as the option `embedding`",
@@ -31,17 +32,13 @@ pub(crate) fn note_on_spares(file: &Checkpoint) -> Option<String> {
     file.has_name_starting("control_model.").then(|| note.into())
 }
 
-/// Fails if a file is of one of those kinds. A UNet or FLUX.2's transformer beside any of them is still a model.
+/// Fails if a file is of one of those kinds. A UNet beside any of them is still a model.
 pub(crate) fn refuse_foreign(file: &Checkpoint) -> Result<()> {
     let has = |fragments: &[&str]| {
         file.names().any(|name| fragments.iter().any(|fragment| name.contains(fragment)))
     };
-    let has_denoiser = has(&[
-        "output_blocks.0.0.in_layers.0.weight",
-        "up_blocks.0.resnets.0.time_emb_proj.weight",
-        "single_stream_modulation.lin.weight",
-        "single_stream_modulation.linear.weight",
-    ]);
+    let has_denoiser =
+        has(&["output_blocks.0.0.in_layers.0.weight", "up_blocks.0.resnets.0.time_emb_proj.weight"]);
     if has_denoiser {
         return Ok(());
     }

@@ -52,17 +52,14 @@ impl Weighted {
                 self.change.apply(&self.file, self.weight, matrix, shape)?;
                 matrix.rotate_left(length / 2);
             }
-            // The change to a row depends on no other row, so zeros stand in for the other two matrices.
-            Rows::Third(index) => {
-                let mut stacked = vec![0.0; 3 * length];
-                stacked[index * length..][..length].copy_from_slice(matrix);
-                self.change.apply(
-                    &self.file,
-                    self.weight,
-                    &mut stacked,
-                    &[&[3 * shape[0]], &shape[1..]].concat(),
-                )?;
-                matrix.copy_from_slice(&stacked[index * length..][..length]);
+            // The change to a row depends on no other row, so zeros stand in for the other matrices.
+            Rows::Share(share) => {
+                let stacked_shape = [&[share.all_rows(shape[0])], &shape[1..]].concat();
+                let start = length / share.span * share.index;
+                let mut stacked = vec![0.0; length / share.span * share.count];
+                stacked[start..][..length].copy_from_slice(matrix);
+                self.change.apply(&self.file, self.weight, &mut stacked, &stacked_shape)?;
+                matrix.copy_from_slice(&stacked[start..][..length]);
             }
         }
         Ok(())

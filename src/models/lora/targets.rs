@@ -2,18 +2,19 @@
 
 use std::collections::HashMap;
 
-use crate::models::families::{Part, all_parts};
+use crate::models::families::Part;
+use crate::models::naming::Share;
 use crate::models::{Stage, sharktank};
 
 /// What tools put before a layer's name, whatever its part.
 const WRAPPERS: [&str; 3] = ["base_model_model_", "lora_", "lycoris_"];
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) enum Target<'a> {
     /// The name and the shape of the layer's matrix.
     Layer(&'a str, &'a [usize]),
-    /// Three matrices of this shape, whose rows the LoRA has as those of one layer.
-    Stacked([&'a str; 3], &'a [usize]),
+    /// Matrices whose rows the LoRA has as those of one layer, each with its shape and its share of them.
+    Stacked(Vec<(&'a str, &'a [usize], Share)>),
     /// A matrix whose two halves of rows the LoRA has the other way round.
     Swapped(&'a str, &'a [usize]),
     /// The layer is in a part that is not being compiled, or past the last one whose result is read.
@@ -25,20 +26,21 @@ pub(crate) enum Target<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Rows {
     Same,
-    Third(usize),
+    Share(Share),
     Swapped,
 }
 
 impl<'a> Target<'a> {
     /// The shape of the layer as the LoRA has it, and the matrices that it stands for.
-    pub(super) fn layer(self) -> Option<(Vec<usize>, Vec<(&'a str, Rows)>)> {
-        Some(match self {
+    pub(super) fn layer(&self) -> Option<(Vec<usize>, Vec<(&'a str, Rows)>)> {
+        Some(match *self {
             Self::Layer(name, shape) => (shape.into(), vec![(name, Rows::Same)]),
             Self::Swapped(name, shape) => (shape.into(), vec![(name, Rows::Swapped)]),
-            Self::Stacked(names, shape) => (
-                [&[3 * shape[0]], &shape[1..]].concat(),
-                names.into_iter().zip((0..3).map(Rows::Third)).collect(),
-            ),
+            Self::Stacked(ref parts) => {
+                let &(_, shape, share) = parts.first()?;
+                let rows = parts.iter().map(|&(name, _, share)| (name, Rows::Share(share))).collect();
+                ([&[share.all_rows(shape[0])], &shape[1..]].concat(), rows)
+            }
             Self::NotRun | Self::Unknown => return None,
         })
     }
@@ -68,7 +70,7 @@ impl<'a> Layers<'a> {
     pub(crate) fn find(&self, name: &str) -> Target<'a> {
         // diffusers' older files have no number after `to_out`.
         let numbered = || self.0.get(&format!("{name}_0")).filter(|_| name.ends_with("_to_out"));
-        self.0.get(name).or_else(numbered).copied().unwrap_or(Target::Unknown)
+        self.0.get(name).or_else(numbered).cloned().unwrap_or(Target::Unknown)
     }
 }
 
@@ -94,15 +96,14 @@ pub(super) struct Targets<'a> {
     stages: &'a [Stage],
     finders: Vec<Finder<'a>>,
     /// Those that the model may have.
-    parts: Vec<&'static Part>,
+    parts: &'a [&'static Part],
     /// No part is missing or left out, so a part that the model lacks is another family's.
     is_whole: bool,
 }
 
 impl<'a> Targets<'a> {
-    pub(super) fn new(stages: &'a [Stage], keys: &[&str], is_whole: bool) -> Self {
+    pub(super) fn new(stages: &'a [Stage], parts: &'a [&'static Part], is_whole: bool) -> Self {
         let finders = stages.iter().map(|stage| (stage.lora_layers)(stage)).collect();
-        let parts = all_parts().filter(|part| keys.contains(&part.key)).collect();
         Self { stages, finders, parts, is_whole }
     }
 

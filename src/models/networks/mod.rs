@@ -14,13 +14,20 @@ pub(crate) mod autoencoder;
 pub(crate) mod blocks;
 pub(crate) mod clip;
 pub(crate) mod conditional;
+pub(crate) mod flux1;
 pub(crate) mod flux2;
+pub(crate) mod joint;
 pub(crate) mod language;
+mod original;
+pub(crate) mod patches;
 mod resnet_naming;
 mod rotary;
+pub(crate) mod sd3;
 pub(crate) mod settings;
+pub(crate) mod t5;
 mod transformer;
 pub(crate) mod unet2d;
+pub(crate) mod z_image;
 
 use serde_json::Value;
 
@@ -81,8 +88,9 @@ impl Network {
         config.clone().require(CLASS_KEY, &classes.map(|&class| class.into()).collect::<Vec<Value>>())?;
         let stated = config.peek(CLASS_KEY, String::new())?;
         let named = of_diffusers.iter().find(|network| network.classes.contains(&stated.as_str()));
+        // A later network's config may have an earlier one's key too.
         let told =
-            of_diffusers.iter().find(|network| network.telltale_key.is_some_and(|key| config.has(key)));
+            of_diffusers.iter().rfind(|network| network.telltale_key.is_some_and(|key| config.has(key)));
         let plainest = of_diffusers.iter().find(|network| network.telltale_key.is_none());
         Ok(named.or(told).or(plainest).unwrap_or(&of_diffusers[0]))
     }

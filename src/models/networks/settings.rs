@@ -46,6 +46,24 @@ pub(crate) fn within(key: &'static str, value: usize, most: usize) -> Result<(),
     Err(Problem { key, words: format!("must be 1 to {most}, not {value}"), limit })
 }
 
+/// Fails unless a setting shares the channels of a head among so many axes of rotation, in pairs.
+pub(crate) fn rotary_axes(
+    key: &'static str,
+    widths: &[usize],
+    axes: usize,
+    head_width: usize,
+) -> Result<(), Problem> {
+    let are_pairs = widths.iter().all(|&width| width.is_multiple_of(2) && width <= MAX_HEAD_WIDTH);
+    if widths.len() == axes && are_pairs && widths.iter().sum::<usize>() == head_width {
+        return Ok(());
+    }
+    Err(Problem {
+        key,
+        words: format!("must be {axes} even numbers that add up to a head's {head_width}"),
+        limit: None,
+    })
+}
+
 /// The error for a list of levels that is empty, too long, or not as long as another list.
 pub(crate) fn wrong_levels(config: &Config, key: &str, levels: usize, problem: &str) -> Failure {
     let failure = config.invalid(problem).with_setting(key);

@@ -13,7 +13,7 @@ use diffc_runtime::internal::recipe::{Process, Sampling};
 use diffc_runtime::internal::{self as format, Offer, SAMPLERS};
 use serde_json::Value;
 
-pub(super) use self::flow::{assumed_flow, flow};
+pub(super) use self::flow::{Flow, Time, assumed_flow};
 pub(super) use self::markers::{follow_markers, stated_prediction};
 pub(super) use self::mends::Mends;
 use super::recipe::Sampled;
@@ -170,6 +170,7 @@ pub(super) fn diffusion(
         default_sampler,
         default_steps: DEFAULT_STEPS.min(alphas_cumprod.len() as u32),
         guides: false,
+        guidance_offset: 0.0,
         process: Process::Diffusion { prediction: chosen.unwrap_or(stated), alphas_cumprod, samplers },
     })
 }

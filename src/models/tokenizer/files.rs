@@ -2,16 +2,19 @@
 //! and `merges.txt`, with the special tokens in `tokenizer_config.json`.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use diffc_runtime::internal::{AddedToken, SYMBOLS};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{END, START, Vocabulary, bytes_by_id, clips_kind, qwen};
+use super::{END, START, Vocabulary, bytes_by_id, clips_kind, qwen, t5};
 use crate::error::{Failure, Result};
 use crate::source::folder::Folder;
-use crate::source::read_text;
+use crate::source::{read_bytes, read_text};
 
 const END_OF_WORD: &str = "</w>";
 const SAVED: &str = "tokenizer.json";
@@ -25,6 +28,21 @@ struct Saved {
     added_tokens: Vec<Listed>,
     #[serde(default)]
     pre_tokenizer: Value,
+}
+
+/// A `tokenizer.json` whose model is a unigram one.
+#[derive(Deserialize)]
+struct SavedPieces {
+    model: Pieces,
+    #[serde(default)]
+    added_tokens: Vec<Listed>,
+    #[serde(default)]
+    normalizer: Value,
+}
+
+#[derive(Deserialize)]
+struct Pieces {
+    vocab: Vec<(String, f64)>,
 }
 
 #[derive(Deserialize)]
@@ -94,6 +112,15 @@ struct AddedTokens {
 }
 
 impl AddedTokens {
+    fn extend(&mut self, tokens: Vec<Listed>) {
+        for token in tokens {
+            if let Some(id) = token.id {
+                self.ids.insert(token.content.clone(), id);
+            }
+            self.normalized.insert(token.content, token.normalized);
+        }
+    }
+
     fn into_list(self) -> Vec<AddedToken> {
         let mut tokens = Vec::new();
         for (text, id) in self.ids {
@@ -119,13 +146,13 @@ fn vocabulary(
     files: &Files<'_>,
     (settings, mut added): (Settings, AddedTokens),
 ) -> Result<Option<Vocabulary>> {
-    let Some(Saved { model, added_tokens, pre_tokenizer }) = files.encoding()? else { return Ok(None) };
-    for token in added_tokens {
-        if let Some(id) = token.id {
-            added.ids.insert(token.content.clone(), id);
-        }
-        added.normalized.insert(token.content, token.normalized);
+    if let Some(saved) = files.text(files.saved)?.and_then(|text| serde_json::from_str(&text).ok()) {
+        return files.t5s(saved, added).map(Some);
     }
+    let Some(Saved { model, added_tokens, pre_tokenizer }) = files.encoding()? else {
+        return files.sentencepiece();
+    };
+    added.extend(added_tokens);
     // CLIP marks the ends of words, and Qwen keeps the space before them.
     if model.vocab.contains_key("Ġ") && !model.vocab.keys().any(|token| token.ends_with(END_OF_WORD)) {
         return files.qwens(settings, added, &model, &pre_tokenizer).map(Some);
@@ -147,10 +174,30 @@ fn vocabulary(
 }
 
 impl Files<'_> {
+    fn path(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.folder.file(format!("{}/{name}", self.subfolder).trim_start_matches('/'))
+    }
+
     fn text(&self, name: &str) -> Result<Option<String>> {
-        let name = format!("{}/{name}", self.subfolder);
-        let Some(path) = self.folder.file(name.trim_start_matches('/'))? else { return Ok(None) };
-        Ok(Some(read_text(&path)?))
+        self.path(name)?.map(|path| read_text(&path)).transpose()
+    }
+
+    /// Of the saved normalisers, transformers keeps only SentencePiece's.
+    fn t5s(&self, saved: SavedPieces, mut added: AddedTokens) -> Result<Vocabulary> {
+        added.extend(saved.added_tokens);
+        let steps =
+            saved.normalizer["normalizers"].as_array().into_iter().flatten().chain([&saved.normalizer]);
+        let charsmap =
+            steps.filter_map(|step| step["precompiled_charsmap"].as_str()).next().unwrap_or_default();
+        let charsmap =
+            STANDARD.decode(charsmap).map_err(|error| self.damaged(&format!("its normaliser: {error}")))?;
+        t5::vocabulary(&saved.model.vocab, &charsmap, added.into_list())
+            .map_err(|problem| self.damaged(&problem))
+    }
+
+    fn sentencepiece(&self) -> Result<Option<Vocabulary>> {
+        let Some(path) = self.path(t5::PIECES_FILE)? else { return Ok(None) };
+        t5::from_sentencepiece(&read_bytes(&path)?).map(Some).map_err(|problem| self.damaged(&problem))
     }
 
     fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {

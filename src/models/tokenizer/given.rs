@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use super::{Vocabulary, files, qwen};
+use diffc_runtime::internal::recipe::TokenizerKind;
+
+use super::{Vocabulary, files, qwen, t5};
 use crate::source::{self, Checkpoint, Downloads, Location, Place};
 use crate::{Failure, Result};
 
@@ -15,7 +17,7 @@ pub(crate) fn open(path: &Path, downloads: Downloads) -> Result<Vocabulary> {
     found.ok_or_else(|| {
         Failure::options(format!(
             "{path:?} has no tokenizer; give the option `tokenizer` a tokenizer.json, a folder with one or with \
-             vocab.json and merges.txt, a .tiktoken file, or a language model's GGUF"
+             vocab.json and merges.txt, a .tiktoken file, a spiece.model, or a text encoder's GGUF"
         ))
         .with_setting("tokenizer")
     })
@@ -23,6 +25,13 @@ pub(crate) fn open(path: &Path, downloads: Downloads) -> Result<Vocabulary> {
 
 fn in_folder(place: &Place, downloads: Downloads) -> Result<Option<Vocabulary>> {
     place.read(downloads, |folder| {
+        // A pipeline with a T5 has CLIP's tokenizer first, and diffc carries that one.
+        for subfolder in ["tokenizer_3", "tokenizer_2"] {
+            let is_t5s = |vocabulary: &Vocabulary| vocabulary.kind == TokenizerKind::Unigram;
+            if let Some(vocabulary) = files::read(folder, subfolder)?.filter(is_t5s) {
+                return Ok(Some(vocabulary));
+            }
+        }
         for subfolder in ["tokenizer", ""] {
             if let Some(vocabulary) = files::read(folder, subfolder)? {
                 return Ok(Some(vocabulary));
@@ -34,6 +43,11 @@ fn in_folder(place: &Place, downloads: Downloads) -> Result<Option<Vocabulary>> 
 }
 
 fn in_file(path: &Path, downloads: Downloads) -> Result<Option<Vocabulary>> {
+    if path.extension().is_some_and(|extension| extension == "model") {
+        return t5::from_sentencepiece(&source::read_bytes(path)?)
+            .map(Some)
+            .map_err(|problem| unreadable(path, &problem));
+    }
     if let Some(file) = source::open_binary(path)? {
         return carried_by(&file);
     }
@@ -49,11 +63,16 @@ fn in_file(path: &Path, downloads: Downloads) -> Result<Option<Vocabulary>> {
     qwen::from_tiktoken(&text).transpose().map_err(|problem| unreadable(path, &problem))
 }
 
-/// The tokenizer in a GGUF, if it has one that cuts words as Qwen's does.
+/// The tokenizer in a GGUF, if it has T5's, or one that cuts words as Qwen's does.
 pub(crate) fn carried_by(file: &Checkpoint) -> Result<Option<Vocabulary>> {
-    let is_qwens = file.metadata.get("tokenizer.ggml.pre").is_none_or(|rule| rule == "qwen2");
-    let tokens = file.tokens.as_ref().filter(|_| is_qwens);
-    tokens.map(qwen::from_gguf).transpose().map_err(|problem| unreadable(&file.path, &problem))
+    let Some(tokens) = &file.tokens else { return Ok(None) };
+    let setting = |key: &str| file.metadata.get(&format!("tokenizer.ggml.{key}")).map(String::as_str);
+    let read = match (setting("model"), setting("pre")) {
+        (Some("t5"), _) => t5::from_gguf(tokens),
+        (_, None | Some("qwen2")) if !tokens.merges.is_empty() => qwen::from_gguf(tokens),
+        _ => return Ok(None),
+    };
+    read.map(Some).map_err(|problem| unreadable(&file.path, &problem))
 }
 
 fn unreadable(path: &Path, problem: &str) -> Failure {

@@ -3,6 +3,7 @@
 mod files;
 mod given;
 mod qwen;
+mod t5;
 
 use diffc_runtime::internal::recipe::{Frame, Overflow, Tokenizer, TokenizerKind};
 use diffc_runtime::internal::{AddedToken, SYMBOLS, hex};
@@ -24,7 +25,7 @@ pub(crate) struct Vocabulary {
     #[serde(default = "clips_kind")]
     pub(crate) kind: TokenizerKind,
     /// The id of each byte, and of each byte at the end of a word. After those come three ids for each merge:
-    /// its left part, its right part and its result.
+    /// its left part, its right part and its result. A unigram model has a table of its own form.
     table: Vec<u32>,
     start: u32,
     pub(crate) end: u32,
@@ -74,15 +75,31 @@ impl Vocabulary {
         (tokenizer, table)
     }
 
-    /// How a prompt's ids are laid out in a row: between the start token and the end token, and then padded.
+    /// How a prompt's ids are laid out in a row: between any start token and the end token, and then padded.
     pub(crate) fn frame(&self, length: usize, overflow: Overflow) -> Frame {
         Frame {
-            before: vec![self.start],
+            before: if self.kind == TokenizerKind::Unigram { Vec::new() } else { vec![self.start] },
             after: vec![self.end],
             pad: self.pad,
             length,
             overflow,
             template: None,
+        }
+    }
+
+    /// The frame of a prompt that is put between two texts, and has no other marks.
+    pub(crate) fn templated(&self, length: usize, template: [&str; 2]) -> Frame {
+        let template = Some(template.map(String::from));
+        Frame { before: Vec::new(), after: Vec::new(), template, ..self.frame(length, Overflow::Cut) }
+    }
+
+    /// Says why an encoder with so many `ids` cannot read prompts, if the tokenizer has more.
+    pub(crate) fn check_fit(&self, encoder: &str, ids: usize) -> Result<(), String> {
+        match self.largest_id() {
+            largest if largest as usize >= ids => Err(format!(
+                "`{encoder}` has {ids} tokens, but the tokenizer's ids reach {largest}; give the option `tokenizer` its own"
+            )),
+            _ => Ok(()),
         }
     }
 
@@ -95,7 +112,11 @@ impl Vocabulary {
     /// Textual inversions do not count, since they bring their own rows.
     pub(crate) fn largest_id(&self) -> u32 {
         let added_ids = self.added.iter().filter(|token| token.vectors.is_none()).map(|token| token.id);
-        self.table.iter().copied().chain(added_ids).max().unwrap_or(0)
+        let own = match self.kind {
+            TokenizerKind::Unigram => self.table.first().map(|count| count.saturating_sub(1)),
+            TokenizerKind::WordBpe | TokenizerKind::ByteBpe => self.table.iter().copied().max(),
+        };
+        added_ids.chain(own).max().unwrap_or(0)
     }
 }
 
@@ -120,15 +141,26 @@ mod tests {
 
     use super::*;
 
-    /// Conformance names a folder that has Qwen's own vocabulary, and thousands of texts.
     #[test]
     fn qwens_ids_are_transformers() {
-        let (folder, files) = match std::env::var("DIFFC_QWEN_TOKENS") {
+        check_ids("DIFFC_QWEN_TOKENS", "klein", "tokenizer.json");
+    }
+
+    #[test]
+    fn t5s_ids_are_transformers() {
+        for file in ["spiece.model", "t5-tokenizer.json", "t5.gguf"] {
+            check_ids("DIFFC_T5_TOKENS", "flows", file);
+        }
+    }
+
+    /// By the `variable`, conformance names a folder that has the real vocabulary, and thousands of texts.
+    fn check_ids(variable: &str, stored: &str, file: &str) {
+        let (folder, file) = match std::env::var(variable) {
             Ok(folder) => (folder, "tokenizer"),
-            Err(_) => (format!("{}/tests/references/klein", env!("CARGO_MANIFEST_DIR")), "tokenizer.json"),
+            Err(_) => (format!("{}/tests/references/{stored}", env!("CARGO_MANIFEST_DIR")), file),
         };
         let folder = std::path::Path::new(&folder);
-        let vocabulary = open(&folder.join(files), crate::source::Downloads::default()).unwrap();
+        let vocabulary = open(&folder.join(file), crate::source::Downloads::default()).unwrap();
         let (tokenizer, table) = vocabulary.in_artifact("");
         let encoder = Encoder::new(&tokenizer, &table).unwrap();
         let vectors: Vec<serde_json::Value> =

@@ -102,7 +102,7 @@ pub(super) fn split_merge(line: &str) -> Result<(&str, &str), String> {
     line.split_once(' ').ok_or_else(|| format!("the merge {line:?} is not a pair"))
 }
 
-pub(super) fn from_gguf(Tokens { texts, is_added, merges }: &Tokens) -> Read {
+pub(super) fn from_gguf(Tokens { texts, is_added, merges, .. }: &Tokens) -> Read {
     let mut ids = HashMap::new();
     let mut added = Vec::new();
     for ((id, text), &is_added) in (0..).zip(texts).zip(is_added) {

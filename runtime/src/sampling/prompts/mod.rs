@@ -15,7 +15,7 @@ pub use self::syntax::parse as parse_prompt;
 use super::{Settings, inconsistent};
 use crate::format::PromptSyntax;
 use crate::format::recipe::{
-    Action, ControlKind, Frame, NEGATIVE, Overflow, PROMPT, Recipe, Tokenizer, TokenizerKind,
+    Action, ControlKind, Frame, NEGATIVE, Overflow, PROMPT, Process, Recipe, Tokenizer, TokenizerKind,
 };
 use crate::tokenizer::Encoder;
 use crate::{Error, Failure};
@@ -34,7 +34,7 @@ pub(super) struct Prompts<'a> {
     chunks: BTreeMap<(&'a str, &'a str), Vec<Chunk>>,
     /// How many rows the longest text needs, among those that overflow into further rows.
     rows: usize,
-    /// Each control whose text does not fit its template's frame, with the length that it is cut to.
+    /// Each control whose text does not fit the frame of an encoder of sentences, with the length that it is cut to.
     cut: BTreeMap<&'a str, usize>,
 }
 
@@ -71,7 +71,7 @@ impl<'a> Prompts<'a> {
                 encoders.insert(name, Encoder::new(tokenizer, &tables(tokenizer)?)?);
             }
             let chunks = read(control, text_of(recipe, settings, control), syntax, &encoders[name], frame)?;
-            if frame.template.is_some() && chunks.len() > 1 {
+            if recipe.tokenizers[name].kind != TokenizerKind::WordBpe && chunks.len() > 1 {
                 prompts.cut.insert(control, frame.length);
             }
             if let Some(earlier) = prompts.chunks.insert((control, name), chunks)
@@ -128,10 +128,7 @@ impl<'a> Prompts<'a> {
             let syntax = Some(self.syntax).filter(|_| !reads_sentences(recipe));
             let surprises = syntax::surprises(text_of(recipe, settings, control), syntax);
             if let Some(length) = self.cut.get(control) {
-                notes.push(format!(
-                    "the {} is cut at {length} tokens with its template, as in diffusers",
-                    spell(control)
-                ));
+                notes.push(format!("the {} is cut at {length} tokens, as in diffusers", spell(control)));
             }
             for surprise in surprises {
                 notes.push(format!("the {} {surprise}", spell(control)));
@@ -150,9 +147,9 @@ pub(super) fn text_of<'a>(recipe: &'a Recipe, settings: &'a Settings, control: &
     }
 }
 
-/// Whether the recipe's encoder is a language model, to which brackets are ordinary text under any syntax.
+/// Whether the recipe is a transformer's, to whose encoders brackets are ordinary text under any syntax.
 fn reads_sentences(recipe: &Recipe) -> bool {
-    recipe.tokenizers.values().any(|own| own.kind != TokenizerKind::WordBpe)
+    recipe.sampling.as_ref().is_some_and(|sampling| matches!(sampling.process, Process::Flow { .. }))
 }
 
 fn spell(control: &str) -> &str {

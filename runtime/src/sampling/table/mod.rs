@@ -173,14 +173,20 @@ fn wrong_count(problem: String, count: usize, most: usize) -> Failure {
     Failure { limit: Some(most as u64), needed: Some(count as u64), ..Failure::of_setting("steps", problem) }
 }
 
-/// Euler's steps along a flow, from σ = 1 to 0, without the first `skipped`. A step's time is `time_scale` · σ.
-pub(super) fn flow(
-    training_steps: u32,
-    time_scale: f32,
-    shift: f64,
-    count: usize,
-    skipped: usize,
-) -> Result<Table, Failure> {
+/// A recipe's flow, at one size.
+#[derive(Clone, Copy)]
+pub(super) struct Flow {
+    pub(super) training_steps: u32,
+    /// What σ is multiplied by to give a step's time.
+    pub(super) time_scale: f32,
+    pub(super) shift: f64,
+    pub(super) last: Option<f64>,
+    pub(super) is_reversed: bool,
+}
+
+/// Euler's steps along a flow, from σ = 1 to 0, without the first `skipped`.
+pub(super) fn flow(flow: Flow, count: usize, skipped: usize) -> Result<Table, Failure> {
+    let Flow { training_steps, time_scale, shift, last, is_reversed } = flow;
     let impossible = || inconsistent("has an impossible flow");
     if !(1..=MOST_TRAINING_STEPS).contains(&training_steps) || shift <= 0.0 {
         return Err(impossible());
@@ -190,7 +196,10 @@ pub(super) fn flow(
         return Err(wrong_count(format!("this model takes 1 to {most} steps, not {count}"), count, most));
     }
     let sigma_at = |index: usize| {
-        let time = 1.0 - index as f64 / count as f64;
+        let time = match last {
+            Some(last) if index < count => 1.0 - (1.0 - last) * index as f64 / (count - 1).max(1) as f64,
+            _ => 1.0 - index as f64 / count as f64,
+        };
         (shift * time / (1.0 + (shift - 1.0) * time)) as f32
     };
     let mut steps = Vec::new();
@@ -199,9 +208,10 @@ pub(super) fn flow(
         if !sigma.is_finite() {
             return Err(impossible());
         }
-        let slope_share = sigma_at(index + 1) - sigma;
+        let fall = sigma - sigma_at(index + 1);
+        let (time, slope_share) = if is_reversed { (1.0 - sigma, fall) } else { (sigma, -fall) };
         steps.push(Step {
-            timestep: time_scale * sigma,
+            timestep: time_scale * time,
             level: Level { signal: 1.0 - sigma, noise: sigma },
             input_scale: 1.0,
             draws_noise: false,

@@ -118,7 +118,18 @@ fn a_flows_sigmas_are_diffusers() {
         let at_10_steps = 8.73809524e-5 * tokens + 1.89833333;
         let mu = at_10_steps + (at_200_steps - at_10_steps) * (4.0 - 10.0) / 190.0;
         for skipped in [0, 3] {
-            let table = flow(1000, 1000.0, mu.exp(), 4, skipped).unwrap();
+            let table = flow(
+                Flow {
+                    training_steps: 1000,
+                    time_scale: 1000.0,
+                    shift: mu.exp(),
+                    last: None,
+                    is_reversed: false,
+                },
+                4,
+                skipped,
+            )
+            .unwrap();
             assert_eq!(table.steps.len(), 4 - skipped);
             for (step, pair) in table.steps.iter().zip(sigmas[skipped..].windows(2)) {
                 assert!((step.level.noise - pair[0]).abs() < 1e-6);

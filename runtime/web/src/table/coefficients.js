@@ -6,7 +6,7 @@ import { list } from "../numbers.js";
 const HISTORY_PLANES = 5;
 export const LARGEST_F32 = 3.4028234e38;
 
-/** A noisy state is `signal · clean + noise · ε`. @typedef {{ signal: number, noise: number }} Level */
+/** A noisy state is `signal · clean + noise · ε`. In a flow, adding `slopeShare` of the slope makes it clean. @typedef {{ signal: number, noise: number, slopeShare?: number }} Level */
 
 /**
  * One step of any sampler. docs/artifact.md has the formula.

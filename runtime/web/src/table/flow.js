@@ -16,18 +16,21 @@ export function buildFlowTable(flow, count, skipped, { width, height }) {
   if (!(shift > 0)) damagedRecipe("has an impossible flow");
   /** @param {number} index */
   const noiseAt = (index) => {
-    const unshifted = 1 - index / count;
+    const fall = flow.last && index < count ? (1 - flow.last) / Math.max(count - 1, 1) : 1 / count;
+    const unshifted = index < count ? 1 - index * fall : 0;
     return (shift * unshifted) / (1 + (shift - 1) * unshifted);
   };
+  const direction = flow.is_reversed ? -1 : 1;
   const steps = [];
   for (let index = skipped; index < count; index++) {
     const sigma = noiseAt(index);
+    const time = flow.is_reversed ? 1 - sigma : sigma;
     steps.push({
-      timestep: flow.takes_sigma ? sigma : flow.training_steps * sigma,
-      level: { signal: 1 - sigma, noise: sigma },
+      timestep: flow.takes_sigma ? time : flow.training_steps * time,
+      level: { signal: 1 - sigma, noise: sigma, slopeShare: -direction * sigma },
       inputScale: 1,
       drawsNoise: false,
-      coefficients: { ...noCoefficients(), sample: 1, prediction: noiseAt(index + 1) - sigma },
+      coefficients: { ...noCoefficients(), sample: 1, prediction: direction * (noiseAt(index + 1) - sigma) },
     });
   }
   return { steps, firstDeviation: 1 };

@@ -34,7 +34,7 @@ struct Alone {
 }
 
 fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>) -> Result<Box<dyn Pipeline>> {
-    let vae = Autoencoder::read(parts, None, assumptions)?;
+    let vae = Autoencoder::read(parts, Vec::new(), assumptions)?;
     parts.note_inferred(assumptions);
     let sizes = sizes::choose(parts, VAE, &vae, &choices.sizes, choices.picture_size, assumptions)?;
     Ok(Box::new(Alone { vae, sizes }))

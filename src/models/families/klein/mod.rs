@@ -6,17 +6,15 @@ mod references;
 
 use std::rc::Rc;
 
-use diffc_runtime::internal::recipe::TokenizerKind;
-
 use self::references::References;
 use super::{Family, Part, Pipeline};
 use crate::models::networks::autoencoder::{self, Autoencoder, VAE};
-use crate::models::networks::flux2::{self, Flux2, Setting, Shape, TRANSFORMER};
+use crate::models::networks::flux2::{self, Flux2, Setting, Shape};
+use crate::models::networks::patches::TRANSFORMER;
 use crate::models::networks::language::{self, LanguageModel, Usage};
 use crate::models::parts::Parts;
 use crate::models::recipe::Painting;
 use crate::models::tensors::Tensors;
-use crate::models::tokenizer::Vocabulary;
 use crate::models::{Choices, Stage, sizes};
 use crate::source::Checkpoint;
 use crate::{Failure, Result, Size};
@@ -28,17 +26,12 @@ const TEXT_ENCODER: &str = "text_encoder";
 const TEXT_TOKENS: usize = 512;
 const STATES: [usize; 3] = [9, 18, 27];
 /// What a part that comes alone assumes of the others.
-const USUAL_PAD: u32 = 151_643;
 const USUAL_PIXELS_PER_TOKEN: u32 = 16;
 
 pub(super) const FAMILY: Family = Family {
     parts: &[
         Part { tokenizer: Some("tokenizer"), lora_prefixes: &["text_encoder_", "te_"], ..Part::new(TEXT_ENCODER, &language::NETWORK) },
-        Part {
-            lora_prefixes: &["transformer_", "unet_", "model_diffusion_model_", "diffusion_model_"],
-            may_own_layer: |_| true,
-            ..Part::new(TRANSFORMER, &flux2::NETWORK)
-        },
+        Part::transformer(&flux2::NETWORK),
         Part::new(VAE, &autoencoder::NETWORK),
     ],
     denoiser: Some(TRANSFORMER),
@@ -61,7 +54,6 @@ fn recognise(file: &Rc<Checkpoint>) -> Result<Vec<(&'static str, Tensors)>> {
 
 struct Klein {
     encoder: Option<LanguageModel>,
-    vocabulary: Option<Vocabulary>,
     transformer: Option<Flux2>,
     vae: Option<Autoencoder>,
     text_tokens: usize,
@@ -78,7 +70,6 @@ fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>)
     }
     let mut model = Klein {
         encoder: None,
-        vocabulary: parts.vocabularies.get(TEXT_ENCODER).cloned(),
         transformer: None,
         vae: None,
         text_tokens: choices.max_tokens.unwrap_or(TEXT_TOKENS),
@@ -94,14 +85,14 @@ fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>)
         let usage = Usage {
             stage: TEXT_ENCODER,
             length: model.text_tokens,
-            states: &STATES,
+            states: |_| STATES.into(),
             is_alone: !parts.found.contains_key(TRANSFORMER),
-            pad: model.vocabulary.as_ref().map_or(USUAL_PAD, |vocabulary| vocabulary.pad),
+            counts_padding: false,
         };
         model.encoder = Some(LanguageModel::read(parts, usage, assumptions)?);
     }
     if parts.found.contains_key(VAE) {
-        model.vae = Some(Autoencoder::read(parts, None, assumptions)?);
+        model.vae = Some(Autoencoder::read(parts, Vec::new(), assumptions)?);
     }
     if parts.found.contains_key(TRANSFORMER) {
         let setting = Setting {
@@ -128,9 +119,6 @@ impl Klein {
     /// Fails on a part that is another model's.
     fn check_fit(&self) -> Result<()> {
         let refusal = |part: &str, problem: String| Err(Failure::model(problem).with_part(part));
-        if self.vocabulary.as_ref().is_some_and(|vocabulary| vocabulary.kind != TokenizerKind::ByteBpe) {
-            return refusal(TEXT_ENCODER, "the tokenizer is CLIP's, and this model needs Qwen3's".into());
-        }
         let Some(transformer) = &self.transformer else { return Ok(()) };
         if let Some(LanguageModel { width, states, .. }) = &self.encoder
             && states.len() * width != transformer.context_width

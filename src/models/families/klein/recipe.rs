@@ -2,7 +2,7 @@
 
 use diffc_ir::{Graph, Op, TypeError};
 use diffc_runtime::internal::recipe::{
-    Control, ControlKind, Frame, GUIDED, NEGATIVE, Overflow, PROMPT, Preview, REFERENCE, Sample, SamplerPorts, Sampling,
+    Control, ControlKind, GUIDED, NEGATIVE, PROMPT, Preview, REFERENCE, Sample, SamplerPorts, Sampling,
     Shift, has_references,
 };
 use serde_json::json;
@@ -12,10 +12,13 @@ use crate::models::Stage;
 use crate::models::networks::autoencoder::{DECODER, ENCODER, LATENT_SAMPLE, LATENTS, PICTURE, TOKENS, UNPATCH};
 use crate::models::networks::blocks::Builder;
 use crate::models::networks::clip::{HIDDEN_STATES, INPUT_IDS};
-use crate::models::networks::flux2::{CONTEXT, Flux2, PREDICTION, REFERENCE_IDS, REFERENCES, STATE, TIME, TRANSFORMER};
+use crate::models::networks::flux2::{Flux2, REFERENCE_IDS, REFERENCES};
+use crate::models::networks::joint::{CONTEXT, STATE, TIME};
+use crate::models::networks::language::LanguageModel;
+use crate::models::networks::patches::{PREDICTION, TRANSFORMER};
 use crate::models::parts::Parts;
 use crate::models::recipe::{Painting, RecipeBuilder};
-use crate::models::scheduler;
+use crate::models::scheduler::{self, Flow, Time};
 use crate::models::sizes::Sizing;
 use crate::models::tokenizer::Vocabulary;
 use crate::{Result, Size};
@@ -58,26 +61,14 @@ impl Klein {
             return Err("it is a text encoder, and has no transformer; give it to one as the option `text_encoder`".into());
         };
         let (qwen, klein) = if transformer.context_width == 3 * 4096 { ("8B", "9B") } else { ("4B", "4B") };
-        let mut missing = Vec::new();
-        if self.encoder.is_none() {
-            missing.push(format!("its text encoder (the option `text_encoder`: Qwen/Qwen3-{qwen}, or a GGUF of it)"));
-        }
-        if self.vocabulary.is_none() {
-            missing.push(format!("its tokenizer (the option `tokenizer`: Qwen/Qwen3-{qwen})"));
-        }
+        let mut missing = LanguageModel::lacking(self.encoder.as_ref(), &format!("Qwen/Qwen3-{qwen}"));
         if !self.vae.as_ref().is_some_and(|vae| vae.decodes() && (vae.encodes() || self.references.most == 0)) {
             missing.push(format!("its whole autoencoder (the option `vae`: black-forest-labs/FLUX.2-klein-{klein})"));
         }
-        let (Some(encoder), Some(vocabulary), []) = (&self.encoder, &self.vocabulary, &missing[..]) else {
+        let (Some(LanguageModel { ids, vocabulary: Some(vocabulary), .. }), []) = (&self.encoder, &missing[..]) else {
             return Err(format!("it lacks {}. Those names are on Hugging Face", missing.join(", and ")));
         };
-        if vocabulary.largest_id() as usize >= encoder.ids {
-            return Err(format!(
-                "`{TEXT_ENCODER}` has {} tokens, but the tokenizer's ids reach {}; give the option `tokenizer` its own",
-                encoder.ids,
-                vocabulary.largest_id()
-            ));
-        }
+        vocabulary.check_fit(TEXT_ENCODER, *ids)?;
         Ok(Whole { model: self, vocabulary, transformer })
     }
 }
@@ -89,7 +80,7 @@ impl Whole<'_> {
             scheduler::assumed_flow(json!({ "use_dynamic_shifting": true }))
         });
         let shifts = sizes.iter().map(|&size| self.shift(size)).collect();
-        let process = scheduler::flow(config.clone(), shifts, assumptions)?;
+        let process = Flow::new(Time::Sigma).with_shifts(config.clone(), shifts, assumptions)?;
         let (default_steps, guidance) = match is_distilled {
             Some(false) => (BASE_STEPS, BASE_GUIDANCE),
             Some(true) | None => (DISTILLED_STEPS, 1.0),
@@ -103,7 +94,7 @@ impl Whole<'_> {
         let guides = *is_distilled != Some(true);
 
         let mut recipe = RecipeBuilder::new(sizes.clone());
-        recipe.sampling(Sampling { default_sampler: "euler".into(), default_steps, guides, process }, config);
+        recipe.sampling(Sampling::by_euler(process, default_steps, guides), config);
         recipe.text_controls(guidance, guidance);
         recipe.glue(Stage::build(&[], &self.model.encoded_sizes(), |size| self.pack(size))?);
 
@@ -137,14 +128,7 @@ impl Whole<'_> {
 
     fn encode(&self, recipe: &mut RecipeBuilder, prompt: &str, into: &str) {
         let tokenizer = recipe.tokenizer(TEXT_ENCODER, self.vocabulary);
-        let frame = Frame {
-            before: Vec::new(),
-            after: Vec::new(),
-            pad: self.vocabulary.pad,
-            length: self.model.text_tokens,
-            overflow: Overflow::Cut,
-            template: Some(TEMPLATE.map(String::from)),
-        };
+        let frame = self.vocabulary.templated(self.model.text_tokens, TEMPLATE);
         recipe.tokenize(Some(prompt), &tokenizer, frame, "ids");
         recipe.run(TEXT_ENCODER, &[(INPUT_IDS, "ids")], &[(HIDDEN_STATES, into)]);
     }

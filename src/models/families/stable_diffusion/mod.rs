@@ -137,7 +137,7 @@ impl Lineage {
             skipped_layers: if self == Self::Xl { 1 } else { 0 },
             normalises_context: self != Self::Xl,
             lacks_last_layer: self == Self::Sd2,
-            pools: encoder == TEXT_ENCODER_2,
+            pooling: if encoder == TEXT_ENCODER_2 { clip::Pooling::Projected } else { clip::Pooling::None },
             clip_skip: None,
         }
     }
@@ -201,7 +201,9 @@ fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>)
         (choices.clip_skip, choices.inversions) = (None, Vec::new());
     }
     if parts.found.contains_key(VAE) {
-        model.vae = Some(Autoencoder::read(parts, lineage.map(Lineage::scaling_factor), assumptions)?);
+        let usual = lineage.map(Lineage::scaling_factor);
+        let scaling = Vec::from_iter(usual.map(|(factor, whose)| ("scaling_factor", factor.into(), whose)));
+        model.vae = Some(Autoencoder::read(parts, scaling, assumptions)?);
     }
     if let Some(lineage) = lineage.filter(|_| parts.found.contains_key(UNET)) {
         model.denoiser = Some(model.read_denoiser(parts, lineage, choices, assumptions)?);

@@ -53,15 +53,7 @@ struct Toy {
 fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>) -> Result<Box<dyn Pipeline>> {
     let mut encoders = Vec::new();
     for stage in ENCODERS {
-        let usage = Usage {
-            stage,
-            is_open_clip: false,
-            skipped_layers: 0,
-            normalises_context: true,
-            lacks_last_layer: false,
-            pools: false,
-        clip_skip: None,
-        };
+        let usage = Usage::of_last_layer(stage);
         encoders.push(Clip::read(parts, usage, assumptions)?);
     }
     let config = parts.config(TRANSFORMER, assumptions, |tensors, _| Err(tensors.not_whole("has no config")))?;
@@ -90,11 +82,11 @@ impl Pipeline for Toy {
         let mut settings = scheduler.clone();
         settings.require(CLASS_KEY, &["FlowMatchEulerDiscreteScheduler".into()])?;
         let training_steps = settings.take("num_train_timesteps", 1000)?;
-        let process = Process::Flow { training_steps, shift: settings.take("shift", 1.0)?, shifts: Vec::new(), takes_sigma: false };
+        let process = Process::Flow { training_steps, shift: settings.take("shift", 1.0)?, shifts: Vec::new(), last: None, takes_sigma: false, is_reversed: false };
         settings.finish()?;
 
         let mut recipe = RecipeBuilder::new(self.sizes.clone());
-        recipe.sampling(Sampling { default_sampler: "euler".into(), default_steps: 4, guides: true, process }, scheduler);
+        recipe.sampling(Sampling::by_euler(process, 4, true), scheduler);
         recipe.text_controls(3.0, 3.0);
         recipe.glue(Stage::new(vec![Instance::new(self.join_states()?, None)], []));
         recipe.glue(Stage::build(&[], &self.sizes, unpatch)?);

@@ -12,11 +12,7 @@ use crate::source::{CLASS_KEY, Config};
 const DOWN: &str = "encoder.down_blocks";
 const UP: &str = "decoder.up_blocks";
 
-pub(crate) fn infer(
-    tensors: &Tensors,
-    scaling_factor: Option<(f64, &'static str)>,
-    assumptions: &mut Vec<String>,
-) -> Result<Config> {
+pub(crate) fn infer(tensors: &Tensors, scaling: Vec<Guess>, assumptions: &mut Vec<String>) -> Result<Config> {
     let has_encoder = tensors.has("encoder");
     let has_decoder = tensors.has("decoder");
     let is_flux2 = tensors.has("bn");
@@ -67,8 +63,8 @@ pub(crate) fn infer(
         }
     }
     if !is_flux2 {
-        if let Some((factor, source)) = scaling_factor {
-            guesses.push(("scaling_factor", json!(factor), source));
+        if !scaling.is_empty() {
+            guesses.extend(scaling);
         } else if has_encoder {
             guesses.extend(usual_scaling(latent_channels));
         }

@@ -10,6 +10,7 @@ use diffc_ir::{Graph, TypeError, Value};
 use self::latents::Normalisation;
 pub(crate) use self::latents::Scaling;
 use super::blocks::{Builder, Norm};
+use super::settings::Guess;
 use super::{Network, resnet_naming};
 use crate::models::Stage;
 use crate::models::parts::Parts;
@@ -98,17 +99,16 @@ impl Sizing for Autoencoder {
 }
 
 impl Autoencoder {
-    /// Reads the part `vae`. `scaling_factor` is the family's usual factor, with words that say where it comes
-    /// from. It is assumed if the part has no config.
+    /// Reads the part `vae`. `scaling` has the family's usual factors, if it knows any. They
+    /// are assumed if the part has no config.
     pub(crate) fn read(
         parts: &mut Parts,
-        scaling_factor: Option<(f64, &'static str)>,
+        scaling: Vec<Guess>,
         assumptions: &mut Vec<String>,
     ) -> Result<Self> {
         let tensors = parts.found.get(VAE).and_then(|found| found.files().next().cloned());
-        let config = parts.config(VAE, assumptions, |tensors, assumptions| {
-            infer::infer(tensors, scaling_factor, assumptions)
-        })?;
+        let config = parts
+            .config(VAE, assumptions, |tensors, assumptions| infer::infer(tensors, scaling, assumptions))?;
         if let Some(tensors) = tensors {
             infer::keep_present_halves(config, &tensors);
         }

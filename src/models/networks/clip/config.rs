@@ -7,7 +7,7 @@ use diffc_ir::Pointwise;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Clip, Usage};
+use super::{Clip, Pooling, Usage};
 use crate::models::networks::settings::{MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, divides, within};
 use crate::models::tokenizer::Vocabulary;
 use crate::source::{Config, Problem};
@@ -54,12 +54,13 @@ impl Clip {
         let mut config = config.clone();
         config.require("use_attention_mask", &[false.into(), Value::Null])?;
         config.require("quantization_config", &[Value::Null])?;
+        let width = config.take("hidden_size", 512)?;
         let clip = Self {
             name: usage.stage,
             vocabulary,
             ids: config.take("vocab_size", 49_408)?,
             positions: config.take("max_position_embeddings", 77)?,
-            width: config.take("hidden_size", 512)?,
+            width,
             hidden_width: config.take("intermediate_size", 2048)?,
             heads: config.take("num_attention_heads", 8)?,
             layers: config.take("num_hidden_layers", 12)?,
@@ -70,7 +71,12 @@ impl Clip {
             eps: config.take("layer_norm_eps", 1e-5)?,
             skipped_layers,
             normalises_context,
-            pooled_width: if usage.pools { Some(config.take("projection_dim", 512)?) } else { None },
+            pooled_width: match usage.pooling {
+                Pooling::None => None,
+                Pooling::Unprojected => Some(width),
+                Pooling::Projected => Some(config.take("projection_dim", 512)?),
+            },
+            projects: usage.pooling == Pooling::Projected,
             inversions: Vec::new(),
         };
         clip.check().map_err(|problem| config.refuse(problem))?;

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{MODEL_TYPE, OPEN_CLIP, SKIPPED_LAYERS, Usage};
+use super::{MODEL_TYPE, OPEN_CLIP, Pooling, SKIPPED_LAYERS, Usage};
 use crate::Result;
 use crate::models::networks::settings::{HEAD_WIDTH, inferred};
 use crate::models::tensors::Tensors;
@@ -22,7 +22,7 @@ pub(crate) fn infer(tensors: &Tensors, usage: Usage, assumptions: &mut Vec<Strin
         ("intermediate_size", json!(tensors.extent("encoder.layers.0.mlp.fc1.weight", 0)?)),
         ("num_hidden_layers", json!(layers)),
     ];
-    if usage.pools {
+    if usage.pooling == Pooling::Projected {
         seen.push(("projection_dim", json!(tensors.extent("text_projection.weight", 0)?)));
     }
 

@@ -50,10 +50,32 @@ pub(crate) struct Usage {
     pub(crate) normalises_context: bool,
     /// Whether diffusers stores it without its last layer. A file that still has that layer must skip it.
     pub(crate) lacks_last_layer: bool,
-    /// Whether it also gives the projected state of the end token.
-    pub(crate) pools: bool,
+    pub(crate) pooling: Pooling,
     /// Which layer gives the hidden states, counted from the last of the published encoder. It overrides the config.
     pub(crate) clip_skip: Option<u32>,
+}
+
+impl Usage {
+    /// OpenAI's encoder as its class runs it, without the pooled state.
+    pub(crate) fn of_last_layer(stage: &'static str) -> Self {
+        Self {
+            stage,
+            is_open_clip: false,
+            skipped_layers: 0,
+            normalises_context: true,
+            lacks_last_layer: false,
+            pooling: Pooling::None,
+            clip_skip: None,
+        }
+    }
+}
+
+/// Whether an encoder also gives the state of the end token, and whether that goes through a projection.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pooling {
+    None,
+    Unprojected,
+    Projected,
 }
 
 pub(crate) struct Clip {
@@ -73,6 +95,7 @@ pub(crate) struct Clip {
     skipped_layers: usize,
     normalises_context: bool,
     pub(crate) pooled_width: Option<usize>,
+    projects: bool,
     /// The vectors of textual inversions, which follow the rows of the token table.
     inversions: Vec<f32>,
 }
@@ -108,7 +131,7 @@ impl Clip {
     }
 
     pub(crate) fn class(&self) -> &'static str {
-        if self.pooled_width.is_some() { NETWORK.classes[1] } else { NETWORK.classes[0] }
+        if self.projects { NETWORK.classes[1] } else { NETWORK.classes[0] }
     }
 
     /// Says why the encoder cannot read prompts, if its tokenizer has ids that it lacks.
@@ -195,7 +218,7 @@ impl Clip {
         b.add(name, h, x)
     }
 
-    /// Projects the state of the first end token. That token is found as the first id that is nearest to the end
+    /// The state of the first end token. That token is found as the first id that is nearest to the end
     /// token's id. If the token table is too small for the tokenizer, its last row stands for the end token.
     fn pool(&self, b: &mut Builder, ids: Value, states: Value, width: usize) -> Built {
         let end = (self.vocabulary.end as usize).min(self.ids - 1) as f32;
@@ -207,6 +230,6 @@ impl Clip {
         let rows = b.op("states", Op::Reshape { shape: vec![self.length(), self.width] }, &[states])?;
         let state = b.op("end.state", Op::Gather { first: 0 }, &[place, rows])?;
         let state = b.layer_norm("final_layer_norm", state, self.eps)?;
-        b.projection("text_projection", state, width)
+        if self.projects { b.projection("text_projection", state, width) } else { Ok(state) }
     }
 }

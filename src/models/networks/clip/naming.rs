@@ -129,8 +129,8 @@ impl Naming for OpenClip {
 
     fn share(&self, name: &str) -> Share {
         match FUSED.iter().position(|layer| name.contains(layer)) {
-            Some(index) => Share { index, count: FUSED.len() },
-            None => Share { index: 0, count: 1 },
+            Some(index) => Share { index, span: 1, count: FUSED.len() },
+            None => Share::WHOLE,
         }
     }
 }

@@ -8,11 +8,13 @@ mod config;
 mod infer;
 mod naming;
 
-use diffc_codegen::{Instance, Traits};
-use diffc_ir::{Graph, LENGTH_SUFFIX, Op, Pairing, Pointwise, TypeError, Value, Weight};
+use diffc_codegen::Instance;
+use diffc_ir::{Graph, LENGTH_SUFFIX, Op, Pairing, TypeError, Value};
 
 use super::Network;
 use super::blocks::{Builder, Built};
+use super::joint::{CONTEXT, STATE, TIME};
+use super::patches::{PREDICTION, TRAITS, TRANSFORMER};
 use super::rotary::Rotation;
 use crate::models::Stage;
 use crate::models::parts::Parts;
@@ -24,23 +26,15 @@ pub(crate) const NETWORK: Network = Network {
     model_types: &[],
     telltale_key: Some("timestep_guidance_channels"),
     telltale_tensor: "single_stream_modulation.linear.weight",
-    find: naming::find,
+    find: |file| naming::ORIGINALS.find(file),
 };
 
-/// The key of its part, which also names its stage, and the names of the stage's ports.
-pub(crate) const TRANSFORMER: &str = "transformer";
-pub(crate) const STATE: &str = "hidden_states";
-pub(crate) const TIME: &str = "timestep";
-pub(crate) const CONTEXT: &str = "encoder_hidden_states";
+/// The names of its stage's ports, beside those of `joint`.
 pub(crate) const REFERENCES: &str = "references";
 pub(crate) const REFERENCE_IDS: &str = "reference_ids";
-pub(crate) const PREDICTION: &str = "out_sample";
 
 /// A token's position is its picture's number times ten, its row, its column, and its place in the text.
 const AXES: usize = 4;
-
-const TRAITS: Traits =
-    Traits { fits_f16: true, has_large_activations: false, runs_every_step: true, is_sensitive: false };
 
 /// What a family knows about the transformer's place in it.
 #[derive(Clone, Copy)]
@@ -163,7 +157,7 @@ impl Flux2 {
         ];
         Ok(Stage {
             traits: TRAITS,
-            lora_layers: naming::lora_layers,
+            lora_layers: |stage| naming::ORIGINALS.lora_layers(stage),
             ..Stage::new(instances, modules.map(String::from))
         })
     }
@@ -181,7 +175,9 @@ impl Flux2 {
 
         let text = b.projection("context_embedder", context, self.width())?;
         let mut pictures = b.projection("x_embedder", state, self.width())?;
-        let mut positions = own_positions(&mut b, text_tokens, rows, columns)?;
+        let places = b.iota("positions.text", &[1, text_tokens, 1, 1], 1, 0)?;
+        let mut positions =
+            vec![b.along_axis(places, AXES - 1, AXES)?, b.grid_positions(rows, columns, AXES)?];
         let mut count = None;
         if reference_tokens > 0 {
             // The references come last, so a count of the keys hides the room that they leave.
@@ -251,26 +247,6 @@ fn short_input(
     width: usize,
 ) -> Result<(Value, Value), TypeError> {
     Ok((b.fixed_input(name, &[1, tokens, width])?, b.fixed_input(&format!("{name}{LENGTH_SUFFIX}"), &[1])?))
-}
-
-/// The positions of the text's tokens and of the picture's, each as `[1, tokens, 1, AXES]`.
-fn own_positions(
-    b: &mut Builder,
-    text_tokens: usize,
-    rows: usize,
-    columns: usize,
-) -> Result<Vec<Value>, TypeError> {
-    let mut along = |label: &str, shape: &[usize], shape_axis: usize, axis: usize| {
-        let unit = (0..AXES).map(|own| Weight::Fill { value: f32::from(own == axis), shape: vec![1; 4] });
-        let unit = b.graph.add_weight(Weight::Concat(unit.collect(), 3))?;
-        let indices = b.iota(label, shape, shape_axis, 0)?;
-        b.pointwise(label, Pointwise::Mul, &[indices, unit])
-    };
-    let text = along("positions.text", &[1, text_tokens, 1, 1], 1, 3)?;
-    let down = along("positions.rows", &[1, rows, 1, 1], 1, 1)?;
-    let across = along("positions.columns", &[1, 1, columns, 1], 2, 2)?;
-    let grid = b.add("positions.grid", down, across)?;
-    Ok(vec![text, b.reshape("positions.picture", grid, &[1, rows * columns, 1, AXES])?])
 }
 
 /// What all blocks of one graph share.

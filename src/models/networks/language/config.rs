@@ -28,7 +28,7 @@ impl LanguageModel {
     ) -> Result<Self> {
         let is_qwen = config.peek(MODEL_TYPE_KEY, String::new())? == QWEN3;
         let layers: usize = config.peek("num_hidden_layers", 32)?;
-        let mut usual_states = usage.states.to_vec();
+        let mut usual_states = (usage.states)(layers);
         if usage.is_alone && !config.has(OUTPUT_LAYERS) {
             if !is_qwen || usual_states.iter().any(|&state| state > layers) {
                 usual_states = vec![layers];
@@ -49,6 +49,7 @@ impl LanguageModel {
         let usual_head_width = if is_qwen { 128 } else { width / usize::max(heads, 1) };
         let model = Self {
             usage,
+            vocabulary: None,
             ids: config.take("vocab_size", if is_qwen { 151_936 } else { 32_000 })?,
             width,
             hidden_width: config.take("intermediate_size", if is_qwen { 22_016 } else { 11_008 })?,

@@ -7,18 +7,24 @@ mod naming;
 
 use diffc_codegen::Instance;
 use diffc_ir::{Op, Pairing, Pointwise, Value, Weight};
+use diffc_runtime::internal::recipe::TokenizerKind;
 
 use super::Network;
 use super::blocks::{Builder, Built, parameter};
 use super::clip::{HIDDEN_STATES, INPUT_IDS};
 use super::rotary::Rotation;
-use crate::Result;
 use crate::models::Stage;
 use crate::models::parts::Parts;
+use crate::models::tokenizer::Vocabulary;
+use crate::{Failure, Result};
 
 const QWEN3: &str = "qwen3";
 const LLAMA: &str = "llama";
 const ATTENTION_MASK: &str = "attention_mask";
+/// The name of the port that says how many of the last rows are not the prompt's.
+pub(crate) const PADDING: &str = "padding";
+/// The id that follows a prompt, for a model that comes without a tokenizer.
+const USUAL_PAD: u32 = 151_643;
 
 pub(crate) const NETWORK: Network = Network {
     classes: &["Qwen3Model", "LlamaModel"],
@@ -35,17 +41,18 @@ pub(crate) struct Usage {
     pub(crate) stage: &'static str,
     /// How many ids it reads in one run.
     pub(crate) length: usize,
-    /// The states that are joined along their channels, each by the number of layers before it. The config may
-    /// override them.
-    pub(crate) states: &'static [usize],
+    /// The states that are joined along their channels, each by the number of layers before it, for a model with so
+    /// many layers. The config may override them.
+    pub(crate) states: fn(usize) -> Vec<usize>,
     /// Whether it comes without a denoiser. It then gives its last state, unless it is a Qwen3 that has those.
     pub(crate) is_alone: bool,
-    /// The id that follows a prompt. A row of padding sees only the prompt.
-    pub(crate) pad: u32,
+    /// Whether it also gives [`PADDING`].
+    pub(crate) counts_padding: bool,
 }
 
 pub(crate) struct LanguageModel {
     usage: Usage,
+    pub(crate) vocabulary: Option<Vocabulary>,
     /// The number of rows in the token table.
     pub(crate) ids: usize,
     pub(crate) width: usize,
@@ -63,8 +70,29 @@ pub(crate) struct LanguageModel {
 
 impl LanguageModel {
     pub(crate) fn read(parts: &mut Parts, usage: Usage, assumptions: &mut Vec<String>) -> Result<Self> {
+        let vocabulary = parts.vocabularies.get(usage.stage).cloned();
+        if vocabulary.as_ref().is_some_and(|vocabulary| vocabulary.kind != TokenizerKind::ByteBpe) {
+            let message =
+                "the tokenizer is not Qwen3's, which this model needs; give the option `tokenizer` its own";
+            return Err(Failure::model(message).with_part(usage.stage));
+        }
         let config = parts.config(usage.stage, assumptions, infer::infer)?;
-        Self::from_config(config, usage, assumptions).map_err(|failure| failure.with_part(usage.stage))
+        let model = Self::from_config(config, usage, assumptions)
+            .map_err(|failure| failure.with_part(usage.stage))?;
+        Ok(Self { vocabulary, ..model })
+    }
+
+    /// What a family lacks of an encoder and its tokenizer, with the `repository` that has them.
+    pub(crate) fn lacking(encoder: Option<&Self>, repository: &str) -> Vec<String> {
+        let mut missing = Vec::new();
+        if encoder.is_none() {
+            missing
+                .push(format!("its text encoder (the option `text_encoder`: {repository}, or a GGUF of it)"));
+        }
+        if encoder.is_none_or(|encoder| encoder.vocabulary.is_none()) {
+            missing.push(format!("its tokenizer (the option `tokenizer`: {repository})"));
+        }
+        missing
     }
 
     pub(crate) fn class(&self) -> &'static str {
@@ -98,6 +126,10 @@ impl LanguageModel {
         let read: Vec<Value> = self.states.iter().map(|&state| states[state]).collect();
         let joined = b.op(HIDDEN_STATES, Op::Concat { axis: 2 }, &read)?;
         b.graph.add_output(HIDDEN_STATES, joined);
+        if self.usage.counts_padding {
+            let padding = b.affine(count, -1.0, length as f32)?;
+            b.graph.add_output(PADDING, padding);
+        }
 
         // A layer after the config's last shows that the config is another model's.
         let modules = (0..depth).chain([self.layers]).map(|index| format!("layers.{index}"));
@@ -116,7 +148,8 @@ impl LanguageModel {
         let mask = b.op(ATTENTION_MASK, input, &[])?;
         let mut is_prompt = b.graph.add_weight(Weight::Fill { value: 1.0, shape: vec![1, 1] })?;
         if self.is_qwen || !self.usage.is_alone {
-            let distance = b.affine(ids, 1.0, -(self.usage.pad as f32))?;
+            let pad = self.vocabulary.as_ref().map_or(USUAL_PAD, |vocabulary| vocabulary.pad);
+            let distance = b.affine(ids, 1.0, -(pad as f32))?;
             let square = b.pointwise("padding.distance", Pointwise::Mul, &[distance, distance])?;
             is_prompt = b.pointwise("padding.is_not", Pointwise::Min, &[square, is_prompt])?;
         }

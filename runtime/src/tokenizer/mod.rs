@@ -1,11 +1,15 @@
 //! The tokenizers, as transformers runs them: added tokens, normalising, words, then merges.
 
+mod unigram;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
 
 use unicode_normalization::UnicodeNormalization;
 use unicode_properties::{GeneralCategoryGroup, UnicodeGeneralCategory};
 
+use self::unigram::Unigram;
+pub use self::unigram::unigram_table;
 use crate::Error;
 use crate::format::recipe::{Tokenizer, TokenizerKind};
 use crate::format::{AddedToken, SYMBOLS};
@@ -21,20 +25,27 @@ pub struct Encoder<'a> {
     symbols: Vec<u32>,
     /// The rank and the result of each pair's merge.
     merges: HashMap<[u32; 2], (usize, u32)>,
+    /// A tokenizer of this kind has no symbols and no merges.
+    unigram: Option<Unigram>,
 }
 
 impl<'a> Encoder<'a> {
     /// `table` is the contents of the tokenizer's file.
     pub fn new(tokenizer: &'a Tokenizer, table: &[u8]) -> Result<Self, Error> {
+        let Tokenizer { kind, added, file, .. } = tokenizer;
+        let empty = Self { kind: *kind, added, symbols: Vec::new(), merges: HashMap::new(), unigram: None };
+        if *kind == TokenizerKind::Unigram {
+            let unigram = Unigram::new(table).ok_or_else(|| Error::damaged(file, "is too short"))?;
+            return Ok(Self { unigram: Some(unigram), ..empty });
+        }
         let ids: Vec<u32> = table.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
         let (symbols, merges) =
-            ids.split_at_checked(SYMBOLS).ok_or_else(|| Error::damaged(&tokenizer.file, "is too short"))?;
+            ids.split_at_checked(SYMBOLS).ok_or_else(|| Error::damaged(file, "is too short"))?;
         let merges = merges.as_chunks().0.iter().enumerate();
         Ok(Self {
-            kind: tokenizer.kind,
-            added: &tokenizer.added,
             symbols: symbols.to_vec(),
             merges: merges.map(|(rank, &[left, right, result])| ([left, right], (rank, result))).collect(),
+            ..empty
         })
     }
 
@@ -43,9 +54,10 @@ impl<'a> Encoder<'a> {
         let mut ids = Vec::new();
         self.around_added(text, false, &mut ids, &|text, ids| {
             self.around_added(&self.normalize(text), true, ids, &|text, ids| {
-                let words = match self.kind {
-                    TokenizerKind::WordBpe => words(text),
-                    TokenizerKind::ByteBpe => spaced_words(text),
+                let words = match (&self.unigram, self.kind) {
+                    (Some(unigram), _) => return unigram.encode(text, ids),
+                    (None, TokenizerKind::WordBpe) => words(text),
+                    (None, _) => spaced_words(text),
                 };
                 words.into_iter().for_each(|word| ids.extend(self.merge(word.as_bytes())));
             });
@@ -92,9 +104,10 @@ impl<'a> Encoder<'a> {
     /// Letters are lowered one at a time, so a final Σ is σ. Whitespace only separates those words, and needs no
     /// collapsing.
     fn normalize(&self, text: &str) -> String {
-        match self.kind {
-            TokenizerKind::WordBpe => text.nfc().flat_map(char::to_lowercase).collect(),
-            TokenizerKind::ByteBpe => text.nfc().collect(),
+        match (&self.unigram, self.kind) {
+            (Some(unigram), _) => unigram.normalize(text),
+            (None, TokenizerKind::WordBpe) => text.nfc().flat_map(char::to_lowercase).collect(),
+            (None, _) => text.nfc().collect(),
         }
     }
 
