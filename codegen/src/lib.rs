@@ -62,6 +62,7 @@ impl<'a> Settings<'a> {
             skip: self.skip_passes,
             storage: self.storage,
             weights: None,
+            kept_wide: &[],
             limits: platform.limits,
         }
     }
@@ -98,8 +99,11 @@ pub fn compile(
     let folder = &emit::Bounded::new(folder, settings.file_bytes);
     let mut written = Vec::new();
     for stage in &program.stages {
-        let mut passes =
-            diffc_passes::Options { weights: stage.weights.as_deref(), ..settings.passes(platform) };
+        let mut passes = diffc_passes::Options {
+            weights: stage.weights.as_deref(),
+            kept_wide: stage.traits.kept_wide,
+            ..settings.passes(platform)
+        };
         if stage.traits.is_sensitive && matches!(passes.storage, DType::Blocks(_)) {
             passes.storage = DType::Blocks(BlockFormat::Q8_0);
         }

@@ -56,6 +56,8 @@ pub struct Traits {
     pub runs_every_step: bool,
     /// Its errors go straight into the picture, so its weights keep at least 8 bits.
     pub is_sensitive: bool,
+    /// The starts of the names of the tensors that stay f32 where others become f16.
+    pub kept_wide: &'static [&'static str],
 }
 
 impl Traits {

@@ -33,6 +33,8 @@ pub struct Options<'a> {
     /// The weights' values, where there are any. A matrix that they show to overflow f16 stays f32, and one that
     /// they have in blocks stays so.
     pub weights: Option<&'a dyn Weights>,
+    /// The starts of the names of other tensors whose matrices stay f32.
+    pub kept_wide: &'a [&'a str],
     /// What one dispatch may do.
     pub limits: Limits,
 }
@@ -90,7 +92,7 @@ pub fn optimize(
     run(&mut graph, "hoist", &hoist::hoist)?;
     run(&mut graph, "fuse", &fuse::fuse)?;
     if options.storage != DType::F32 {
-        let wide = narrow::overflowing(&graph, options.weights)?;
+        let wide = narrow::staying_wide(&graph, options.weights, options.kept_wide)?;
         run(&mut graph, "narrow", &|graph| narrow::narrow(graph, &wide))?;
     }
     run(&mut graph, "split", &|graph| split::split(graph, options.limits))?;

@@ -16,16 +16,18 @@ pub(crate) fn wide_matrix<'a>(graph: &'a Graph, node: &Node) -> Option<&'a Weigh
     graph.weight(matrix).filter(|_| graph.ty(matrix).dtype == DType::F32)
 }
 
-/// The nodes whose matrices f16 cannot hold.
-pub(crate) fn overflowing(
+/// The nodes whose matrices f16 cannot hold, or are made from a tensor whose name has one of some `starts`.
+pub(crate) fn staying_wide(
     graph: &Graph,
     weights: Option<&dyn Weights>,
+    starts: &[&str],
 ) -> Result<HashSet<Value>, WeightError> {
     let mut found = HashSet::new();
     for value in graph.values() {
-        if let (Some(matrix), Some(weights)) = (wide_matrix(graph, &graph[value]), weights)
-            && matrix.largest(weights)? > LARGEST_F16
-        {
+        let Some(matrix) = wide_matrix(graph, &graph[value]) else { continue };
+        let is_named =
+            matrix.sources().into_iter().any(|(name, _)| starts.iter().any(|start| name.starts_with(start)));
+        if is_named || weights.map(|weights| matrix.largest(weights)).transpose()? > Some(LARGEST_F16) {
             found.insert(value);
         }
     }

@@ -4,6 +4,7 @@
 //! that it imports. It leaves out the optional modules that the artifact's recipe does not need, and with them
 //! whatever only they import. Their exports are still declared, so that the runtime can tell what it lacks.
 //! For a model without a prompt, `import { tokenizeAll } from "./prompts.js";` thus becomes `let tokenizeAll;`.
+//! Elsewhere, a line that ends with `// For flows.` goes with the sampler of flows, without which no flow is painted.
 //!
 //! The runtime is then minified, so that it fits its budget of bytes. The page stays readable, since users edit
 //! it. The runtime's *extras*, which most pictures do without, are linked into a second file. That is named by its
@@ -49,6 +50,7 @@ const DIFFUSION_SAMPLERS: &str = "src/table/table.js";
 const SYNTAX: &str = "src/syntax.js";
 const OTHER_SAMPLERS: &str = "src/table/any.js";
 const FLOW_SAMPLER: &str = "src/table/flow.js";
+const FLOW_MARK: &str = "// For flows.";
 /// The runtime refuses a request that needs one of these where it was left out.
 const OPTIONAL_MODULES: [&str; 12] = [
     PROMPTS,
@@ -68,7 +70,7 @@ const OPTIONAL_MODULES: [&str; 12] = [
 /// Writes the runtime that the index needs, and the page.
 pub(super) fn write(folder: &dyn Folder, index: &Index, has_tables: bool) -> Result<()> {
     let version = env!("CARGO_PKG_VERSION");
-    let heading = format!("{RUNTIME_MARK}{version}: the browser runtime, under the MIT licence.");
+    let heading = format!("{RUNTIME_MARK}{version}, MIT licence");
     let mut needed = index.recipe.as_ref().map(needed_modules).unwrap_or_default();
     needed.extend(has_tables.then_some(TABLES));
     let [runtime, extras] = [RUNTIME_ENTRY, EXTRAS_ENTRY].map(|entry| link(entry, &needed));
@@ -185,7 +187,8 @@ impl Linker<'_> {
         for import in &module.imports {
             self.add(import);
         }
-        for line in &module.lines {
+        let has_flows = self.needed.contains(&FLOW_SAMPLER);
+        for line in module.lines.iter().filter(|line| has_flows || !line.ends_with(FLOW_MARK)) {
             self.code += line.strip_prefix("export ").unwrap_or(line);
             self.code.push('\n');
         }
@@ -301,6 +304,24 @@ mod tests {
         let code = link(RUNTIME_ENTRY, &[]);
         assert!(code.contains("let tokenizeAll;\n"));
         assert!(!code.contains("createTokenizer"));
+    }
+
+    #[test]
+    fn a_line_for_flows_goes_with_their_sampler() {
+        assert!(link(RUNTIME_ENTRY, &[FLOW_SAMPLER]).contains("guidance_offset"));
+        assert!(!link(RUNTIME_ENTRY, &[]).contains("guidance_offset"));
+    }
+
+    #[test]
+    fn a_line_for_flows_does_not_continue_another() {
+        for (path, _) in MODULES {
+            for pair in Module::read(path).lines.windows(2).filter(|pair| pair[1].ends_with(FLOW_MARK)) {
+                assert!(
+                    pair[0].ends_with([';', '{', '}']) || pair[0].ends_with(FLOW_MARK),
+                    "{path}: {pair:?}"
+                );
+            }
+        }
     }
 
     #[test]

@@ -10,8 +10,13 @@ use super::*;
 /// those errors are independent. That comes to about 1e-3.
 const TOLERANCE: f64 = 2e-3;
 
-const FITS: Traits =
-    Traits { fits_f16: true, has_large_activations: false, runs_every_step: false, is_sensitive: false };
+const FITS: Traits = Traits {
+    fits_f16: true,
+    has_large_activations: false,
+    runs_every_step: false,
+    is_sensitive: false,
+    kept_wide: &[],
+};
 
 /// Each variant with f16 products that the adapter can run, as a portable artifact has it.
 fn variants() -> Vec<Tuning> {

@@ -118,13 +118,14 @@ impl Unigram {
         for (start, first) in word.char_indices() {
             let before = best[start].map_or(0.0, |(sum, ..)| sum);
             let first_end = start + first.len_utf8();
-            for end in first_end..=word.len().min(start + self.longest).max(first_end) {
+            let last_end = word.len().min(start + self.longest).max(first_end);
+            for (end, so_far) in (first_end..).zip(&mut best[first_end..=last_end]) {
                 let piece = word.get(start..end).and_then(|text| self.pieces.get(text).copied());
                 let Some((id, score)) = piece.or((end == first_end).then_some(self.unknown)) else {
                     continue;
                 };
-                if best[end].is_none_or(|(sum, ..)| before + score > sum) {
-                    best[end] = Some((before + score, start, id));
+                if so_far.is_none_or(|(sum, ..)| before + score > sum) {
+                    *so_far = Some((before + score, start, id));
                 }
             }
         }

@@ -10,7 +10,7 @@
 // then undefined, which `checkLinked` looks for.
 
 /** @import { Settings, Size } from "../diffc.js" */
-/** @import { Action, PortOf, Reference, Run, Sample, Stage, StageSize, Tokenize } from "./format.js" */
+/** @import { Action, PortOf, Run, Sample, Stage, StageSize, Tokenize } from "./format.js" */
 /** @import { Artifact } from "./artifact.js" */
 /** @import { Tensors } from "./inputs.js" */
 /** @import { Request } from "./recipe.js" */
@@ -50,7 +50,7 @@ async function tableFor(artifact, { recipe: { sampling }, numbers, given }, sett
   if (!sampling) return undefined;
   const { process } = sampling;
   const { sampler, count, skipped } = checkSteps(sampling, settings, numbers.get("strength") ?? 1);
-  if (process.kind === "flow") return buildFlowTable(process, count, skipped, picture);
+  if (process.kind === "flow") return buildFlowTable(process, count, skipped, picture); // For flows.
   const offer = process.samplers[sampler];
   if (typeof offer === "string") refuse(offer, { setting: "sampler" });
   const schedule =
@@ -93,10 +93,11 @@ export async function paint(stages, settings, call) {
   for (const name of ["image", "mask"]) {
     if (request.given.has(name)) sources.set(name, await decodePicture(request.given.get(name), name));
   }
-  const references = request.given.has("reference")
-    ? await linked(readReferences, "picture input")(request)
-    : [];
-  const picture = choosePictureSize(recipe, settings.size, sources.get("image") ?? references[0]);
+  let sized = sources.get("image");
+  const hasReferences = request.given.has("reference"); // For flows.
+  const references = hasReferences ? await linked(readReferences, "picture input")(request) : []; // For flows.
+  sized ??= references[0]; // For flows.
+  const picture = choosePictureSize(recipe, settings.size, sized);
   const table = await tableFor(artifact, request, settings, picture, call.signal);
   const job = new Job(stages, call, request, picture, settings, table);
   for (const [name, source] of sources) {
@@ -107,10 +108,10 @@ export async function paint(stages, settings, call) {
 
   await stages.preload(stagesToRun(artifact, request, picture), call);
   await stages.gpu.queue.timeWaits(call.signal);
+  job.references = references; // For flows.
   for (const action of request.actions) {
     if (action.do === "run") await job.run(action);
     else if (action.do === "sample") job.values.set(action.into, await job.sample(action));
-    else if (action.do === "reference") job.values.set(action.into, references[action.index]);
     else job.values.set(action.into, job.compute(action));
   }
 
@@ -121,6 +122,8 @@ export async function paint(stages, settings, call) {
 
 /** One picture in the making. */
 export class Job {
+  /** @type {Tensor[]} */
+  references = []; // For flows.
   /** @type {Map<string, Tensor>} */
   values = new Map();
   /** The RGBA bytes of each picture and mask, at the size being painted. @type {Map<string, Uint8ClampedArray>} */
@@ -161,9 +164,11 @@ export class Job {
     return this.pixels.get(control) ?? damagedRecipe(`reads "${control}", which is not a given picture`);
   }
 
-  /** The value of an action that the host computes. @param {Exclude<Action, Run | Sample | Reference>} action @returns {Tensor} */
+  /** The value of an action that the host computes. @param {Exclude<Action, Run | Sample>} action @returns {Tensor} */
   compute(action) {
     switch (action.do) {
+      case "reference": // For flows.
+        return this.references[action.index]; // For flows.
       case "tokenize":
         return /** @type {Tensor} */ (this.ids.get(action));
       case "weigh": {

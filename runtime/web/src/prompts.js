@@ -56,11 +56,7 @@ async function tokenize(artifact, { recipe, given, syntax }, action, signal) {
   const { control = "", frame } = action;
   const room = frame.length - frame.before.length - frame.after.length;
   const tokenizer = recipe.tokenizers[action.tokenizer];
-  if (
-    !/^(word_bpe|byte_bpe|unigram)$/.test(tokenizer?.kind) ||
-    !tokenizer.file ||
-    !Array.isArray(tokenizer.added)
-  ) {
+  if (!tokenizer?.file || !Array.isArray(tokenizer.added)) {
     damagedRecipe(`lacks the tokenizer "${action.tokenizer}"`);
   }
   if ((control && recipe.controls[control]?.kind !== "text") || room < 1)

@@ -144,8 +144,8 @@ function settle(recipe, given, syntax = "plain") {
       refuse(`The ${name} is ${value}. It must be a finite number.`, { setting: name });
     numbers.set(name, value);
   }
-  const offset = recipe.sampling?.guidance_offset;
-  if (offset) numbers.set("guidance", numbers.get("guidance") + offset);
+  const offset = recipe.sampling?.guidance_offset; // For flows.
+  if (offset) numbers.set("guidance", numbers.get("guidance") + offset); // For flows.
   const isGuided = !!recipe.sampling?.guides && numbers.get("guidance") > 1;
 
   /** @param {string} fact */
@@ -153,7 +153,8 @@ function settle(recipe, given, syntax = "plain") {
     if (fact === "guided") return isGuided;
     if (fact === "comfy") return syntax === fact;
     if (fact === "full_strength") return (numbers.get("strength") ?? 1) === 1;
-    if (fact.startsWith("reference.")) return given.get("reference")?.length >= Number(fact.slice(10));
+    const [, references] = fact.split("reference."); // For flows.
+    if (references) return given.get("reference")?.length >= Number(references); // For flows.
     if (!KIND_OF_SETTING[fact] && !recipe.controls[fact])
       damagedRecipe(`depends on the unknown fact "${fact}"`);
     return given.has(fact);

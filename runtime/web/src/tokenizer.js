@@ -2,7 +2,7 @@
 
 /** @import { Tokenizer } from "./format.js" */
 import { BYTE_RULES } from "./byte-words.js";
-import { linked } from "./errors.js";
+import { damagedRecipe, linked } from "./errors.js";
 import { list } from "./numbers.js";
 import { unigramRules } from "./unigram.js";
 
@@ -109,10 +109,10 @@ function mergingRules(table, [normalize, words]) {
  * @param {Pick<Tokenizer, "added" | "kind">} tokenizer @param {Uint32Array} table @returns {(text: string) => number[]}
  */
 export function createTokenizer({ added, kind }, table) {
-  const [normalize, encode] =
-    kind === "unigram"
-      ? linked(unigramRules, "a tokenizer")(table)
-      : mergingRules(table, kind === "byte_bpe" ? linked(BYTE_RULES, "a tokenizer") : [lowered, WORDS]);
+  let rules = kind === "word_bpe" ? mergingRules(table, [lowered, WORDS]) : undefined;
+  if (kind === "byte_bpe") rules = mergingRules(table, linked(BYTE_RULES, "a tokenizer")); // For flows.
+  if (kind === "unigram") rules = linked(unigramRules, "a tokenizer")(table); // For flows.
+  const [normalize, encode] = rules ?? damagedRecipe(`lacks the tokenizer "${kind}"`);
 
   /**
    * Takes the added tokens of one kind, leftmost and longest first, and hands on the rest.

@@ -30,9 +30,12 @@ pub(super) enum Rows {
     Swapped,
 }
 
+/// Matrices by name, each with its rows.
+type Matrices<'a> = Vec<(&'a str, Rows)>;
+
 impl<'a> Target<'a> {
     /// The shape of the layer as the LoRA has it, and the matrices that it stands for.
-    pub(super) fn layer(&self) -> Option<(Vec<usize>, Vec<(&'a str, Rows)>)> {
+    pub(super) fn layer(&self) -> Option<(Vec<usize>, Matrices<'a>)> {
         Some(match *self {
             Self::Layer(name, shape) => (shape.into(), vec![(name, Rows::Same)]),
             Self::Swapped(name, shape) => (shape.into(), vec![(name, Rows::Swapped)]),

@@ -15,8 +15,13 @@ pub(crate) const PREDICTION: &str = "out_sample";
 /// The latents along a side of a patch.
 pub(crate) const PATCH: usize = 2;
 
-pub(super) const TRAITS: Traits =
-    Traits { fits_f16: true, has_large_activations: false, runs_every_step: true, is_sensitive: false };
+pub(super) const TRAITS: Traits = Traits {
+    fits_f16: true,
+    has_large_activations: false,
+    runs_every_step: true,
+    is_sensitive: false,
+    kept_wide: &[],
+};
 
 /// How a picture is cut into tokens.
 #[derive(Clone, Copy)]

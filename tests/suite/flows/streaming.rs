@@ -35,7 +35,9 @@ fn a_third_of_the_weights_paints_the_same_picture() {
     assert_eq!(read_png(&sandbox.path("third.png")).1, whole);
 
     // An app's files cannot be read by ranges. The least budget has one slot, and keeps no weight.
-    let least = sandbox.inspect("out")["stages"][1]["streamed_memory_bytes"].as_u64().unwrap();
+    let variants = sandbox.json("out/artifact.json")["stages"][1]["sizes"][0]["variants"].clone();
+    let least =
+        variants.as_array().unwrap().iter().filter_map(|own| own["streamed_memory"].as_u64()).min().unwrap();
     let files: BTreeMap<String, Vec<u8>> =
         sandbox.tree("out").into_iter().map(|(path, bytes)| (path.to_str().unwrap().into(), bytes)).collect();
     let settings = Settings::default().prompt("kite").steps(2);

@@ -105,6 +105,9 @@ pub(super) fn tighten(tokens: &Tokens<'_>) -> Vec<String> {
         match (tokens.text(index), tokens.text(index + 1)) {
             // In `[a, ,]` the last comma makes a hole.
             (",", ")" | "]" | "}") if ![",", "["].contains(&tokens.before(index, 1)) => texts[index].clear(),
+            (truth @ ("true" | "false"), "," | ";" | ")" | "}" | "]") if tokens.before(index, 1) != "." => {
+                texts[index] = if truth == "true" { "!0" } else { "!1" }.into();
+            }
             (";", "}") => texts[index].clear(),
             (")", "=>") if index >= 2 && tokens.0[index - 2].end == index => {
                 texts[index - 2].clear();

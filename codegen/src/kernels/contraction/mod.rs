@@ -37,7 +37,7 @@ use super::cost::{Busy, UNIT_FLOPS};
 use super::shader::{Launch, Shader, wgsl};
 use super::template::{loop_bound, size};
 
-/// On a GPU, consecutive workgroups go down this many tiles before they move across. The tiles that run
+/// Consecutive workgroups may go down this many tiles before they move across. The tiles that run
 /// together then form a block, and share more of their operands in the cache than a row of tiles does.
 const BLOCK_TILES: usize = 8;
 
@@ -169,6 +169,11 @@ impl Tile {
             return row_tiles;
         }
         let is_staged = schedule.stage_depth(problem).is_some();
+        // A matrix that is larger than the other operand is then read from main memory once, and not for each tile
+        // of rows.
+        if !is_staged && problem.instances == 1 && problem.taps == 1 && 4 * problem.quads > problem.rows {
+            return (1..=BLOCK_TILES).rfind(|&tiles| row_tiles.is_multiple_of(tiles)).unwrap_or(1);
+        }
         if is_staged && quad_tiles > BLOCK_TILES && row_tiles.is_multiple_of(BLOCK_TILES) {
             BLOCK_TILES
         } else {

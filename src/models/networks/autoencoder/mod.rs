@@ -42,8 +42,13 @@ pub(crate) const UNPATCH: &str = "unpatch";
 pub(crate) const TOKENS: &str = "tokens";
 
 /// An autoencoder's activations are as large as the picture, and overflow f16.
-pub(crate) const TRAITS: Traits =
-    Traits { fits_f16: false, has_large_activations: true, runs_every_step: false, is_sensitive: true };
+pub(crate) const TRAITS: Traits = Traits {
+    fits_f16: false,
+    has_large_activations: true,
+    runs_every_step: false,
+    is_sensitive: true,
+    kept_wide: &[],
+};
 
 pub(crate) struct Autoencoder {
     size: Option<Size>,

@@ -2,6 +2,7 @@
 //! CLIP, transformers saves many settings that it never reads, so unknown keys are allowed.
 
 use diffc_runtime::internal::recipe::TokenizerKind;
+use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use super::{BIAS, MODEL_TYPE, T5};
@@ -35,7 +36,16 @@ impl T5 {
             return Err(Failure::model(message).with_part(name));
         }
         let config = parts.config(name, assumptions, infer)?.clone();
-        Self::from_config(config, name, length, vocabulary).map_err(|failure| failure.with_part(name))
+        let model =
+            Self::from_config(config, name, length, vocabulary).map_err(|failure| failure.with_part(name))?;
+        // Some files keep only `wo` and the vectors in f32.
+        let is_stored_wide = parts.found[name].values_or_listing().is_some_and(|tensors| {
+            let query = tensors.naming.tensor("encoder.block.0.layer.0.SelfAttention.q.weight");
+            tensors.file.block_format(&query).is_none()
+                && tensors.file.dtype(&query, model.heads * model.head_width * model.width)
+                    == Some(Dtype::F32)
+        });
+        Ok(Self { is_stored_wide, ..model })
     }
 
     fn from_config(
@@ -63,6 +73,7 @@ impl T5 {
             eps: config.take("layer_norm_epsilon", 1e-6)?,
             buckets: config.take("relative_attention_num_buckets", 32)?,
             longest_distance: config.take("relative_attention_max_distance", 128)?,
+            is_stored_wide: false,
         };
         model.check().map_err(|problem| config.refuse(problem))?;
         Ok(model)

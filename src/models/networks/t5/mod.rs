@@ -3,7 +3,7 @@
 mod config;
 mod naming;
 
-use diffc_codegen::Instance;
+use diffc_codegen::{Instance, Traits};
 use diffc_ir::{Op, Pointwise, Value, Weight};
 
 use super::Network;
@@ -16,6 +16,9 @@ use crate::models::tokenizer::Vocabulary;
 const MODEL_TYPE: &str = "t5";
 /// The first block's, which serves every block.
 const BIAS: &str = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias";
+
+/// The states of a short prompt's padding magnify any rounding of these a hundredfold, on flan-t5-small at least.
+const TOUCHY: &[&str] = &["shared.", "encoder.block.0.", "encoder.block.1."];
 
 pub(crate) const NETWORK: Network = Network {
     classes: &["T5EncoderModel"],
@@ -43,6 +46,8 @@ pub(crate) struct T5 {
     buckets: usize,
     /// The distance from which on all are of one kind.
     longest_distance: usize,
+    /// Whether its file has more bits than f16 holds.
+    is_stored_wide: bool,
 }
 
 impl T5 {
@@ -57,7 +62,9 @@ impl T5 {
         }
         x = b.rms_norm("encoder.final_layer_norm", x, self.eps)?;
         b.graph.add_output(HIDDEN_STATES, x);
-        Ok(Stage::new(vec![Instance::new(b.graph, None)], ["encoder.block".into()]))
+        let traits =
+            Traits { kept_wide: if self.is_stored_wide { TOUCHY } else { &[] }, ..Traits::default() };
+        Ok(Stage { traits, ..Stage::new(vec![Instance::new(b.graph, None)], ["encoder.block".into()]) })
     }
 
     /// What a family lacks of the encoder that is its part `key`, and of its tokenizer.
@@ -130,9 +137,14 @@ impl T5 {
         let attention = format!("{name}.0.SelfAttention");
         let mut project =
             |role: &str| b.projection(&format!("{attention}.{role}"), h, self.heads * self.head_width);
-        let operands = [project("q")?, project("k")?, project("v")?, bias];
+        let [queries, keys, values] = [project("q")?, project("k")?, project("v")?];
+        // Most tokens are padding, and a long sum of nearly equal terms rounds the same way at each. A softmax's
+        // weights add up to 1, so the last token's value is taken out of all, and added back to the result.
+        let last = b.range(format!("{attention}.last"), values, 1, self.length - 1..self.length)?;
+        let values = b.pointwise(format!("{attention}.centred"), Pointwise::Sub, &[values, last])?;
         let unscaled = Op::Attention { heads: self.heads, scale: 1.0, causal: false, has_bias: true };
-        let h = b.op(format!("{attention}.mixed"), unscaled, &operands)?;
+        let h = b.op(format!("{attention}.mixed"), unscaled, &[queries, keys, values, bias])?;
+        let h = b.add(format!("{attention}.restored"), h, last)?;
         let h = b.projection(&format!("{attention}.o"), h, self.width)?;
         let x = b.add(attention, h, x)?;
 

@@ -30,8 +30,13 @@ pub(crate) const SAMPLE: &str = "sample";
 pub(crate) const TIMESTEP: &str = "timestep";
 pub(crate) const PREDICTION: &str = "out_sample";
 
-pub(crate) const TRAITS: Traits =
-    Traits { fits_f16: true, has_large_activations: false, runs_every_step: true, is_sensitive: false };
+pub(crate) const TRAITS: Traits = Traits {
+    fits_f16: true,
+    has_large_activations: false,
+    runs_every_step: true,
+    is_sensitive: false,
+    kept_wide: &[],
+};
 
 /// The top-level modules of any UNet. Some exist only with settings that diffc refuses. They are listed so that
 /// a file which has them is refused too.
