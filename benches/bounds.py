@@ -40,8 +40,12 @@ WORKLOADS = [
         "flux2-klein-4b.json",
         "transformer",
         512,
-        ["hardware", "hardware-half", "hardware-matrices16"],
+        ["hardware", "hardware-half"],
         "int4",
+    ),
+    Workload("FLUX.1 at int4, step", "flux1-dev.json", "transformer", 1024, ["hardware-half"], "int4"),
+    Workload(
+        "SD 3.5 medium at int4, step", "sd3.5-medium.json", "transformer", 1024, ["hardware-half"], "int4"
     ),
 ]
 

@@ -60,7 +60,8 @@ def run(diffc: str) -> None:
             str(EXAMPLES / "flux1-autoencoder.json"),
             "--stage=vae_decoder",
         ]
-        jobs["klein 4B at 1024x1024, no weights"] = [str(EXAMPLES / "flux2-klein-4b.json")]
+        for name, example in [("klein 4B", "flux2-klein-4b"), ("FLUX.1", "flux1-dev")]:
+            jobs[f"{name} at 1024x1024, no weights"] = [str(EXAMPLES / f"{example}.json")]
         for layers in (2, 37):
             write_listing(Path(scratch, f"{layers}.json"), layers)
             jobs[f"A listing with {layers} layers a block"] = [str(Path(scratch, f"{layers}.json"))]

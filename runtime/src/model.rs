@@ -161,9 +161,9 @@ impl Model {
         self.stages.retain(|name| name != stage)
     }
 
-    /// Keeps the stages that are loaded from now on within this much device memory, by choosing leaner variants
-    /// and unloading other stages. If a stage needs more by itself, a picture fails with [`Error::OutOfMemory`]
-    /// before any weight is read.
+    /// Keeps the stages that are loaded from now on within this much device memory, by choosing leaner variants,
+    /// unloading other stages, and uploading some weights again at every step. If a stage needs more even then, a
+    /// picture fails with [`Error::OutOfMemory`] before any weight is read.
     ///
     /// Without a limit, the model keeps to a guess at what the device can hold, but refuses nothing for it.
     pub fn limit_memory(&mut self, bytes: u64) {

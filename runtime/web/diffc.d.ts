@@ -116,7 +116,7 @@ export interface Info {
   download: { picture: number; edit: number };
   /**
    * In bytes of device memory, at the default settings. The stages of a `picture` take that much together, and the
-   * model can run within the `least` by loading one at a time. Its `budget` is {@link LoadOptions.maxMemory}, or the guess.
+   * model can run within the `least` by loading one at a time and streaming its weights. Its `budget` is {@link LoadOptions.maxMemory}, or the guess.
    */
   memory: { picture: number; least: number; budget: number };
   /** The rest are empty or false for a model that cannot paint. The first size and sampler are the defaults. */

@@ -38,7 +38,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=MOST_PICTURES as i64))]
     count: u32,
 
-    /// Keep within this much device memory, by loading stages again for each picture [default: a guess from the device]
+    /// Keep within this much device memory, by loading stages again for each picture, or some weights for each step [default: a guess from the device]
     #[arg(long, value_name = "MiB")]
     max_memory: Option<u32>,
 

@@ -20,8 +20,8 @@ use crate::{Failure, Result, source};
 ///   text_encoder_2  input_ids                -> hidden_states, text_embeds
 ///   unet            sample, timestep, and    -> out_sample
 ///                   where it has them encoder_hidden_states, text_embeds, time_ids
-///   transformer     hidden_states, timestep, -> out_sample
-///                   encoder_hidden_states
+///   transformer     its class's arguments,   -> out_sample
+///                   without the position ids
 ///   vae_encoder     sample, optionally noise -> latent_parameters, latents
 ///   vae_decoder     latent_sample            -> sample
 #[derive(clap::Args)]

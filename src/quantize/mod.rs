@@ -13,7 +13,7 @@ pub(crate) use self::calibrate::calibrate;
 pub(crate) use self::file::write;
 use self::smooth::Quantizer;
 use crate::models::sharktank::is_quantisers;
-use crate::models::{Layer, Model, Stage};
+use crate::models::{Layer, Model, Stage, TRANSFORMER};
 use crate::{Failure, Result};
 
 /// A layer whose estimated error is larger stays float.
@@ -47,6 +47,11 @@ pub(crate) fn denoiser(model: &Model) -> Result<&Stage> {
         let why = model.cannot_paint.as_deref().unwrap_or("it has no denoiser that does");
         return refuse(&format!("calibration paints pictures, and {why}"));
     };
+    if stage.part == TRANSFORMER {
+        return refuse(
+            "calibration is only for UNets; compile a transformer with the option `precision` int8 or int4",
+        );
+    }
     Ok(stage)
 }
 

@@ -40,13 +40,16 @@ const sum = (values) => values.reduce((total, value) => total + value);
 const { stages } = readJson("sd/artifact.json");
 const PICTURE_STAGES = ["text_encoder", "unet", "vae_decoder"];
 
-/** The memory that the compiler gives for a variant of a stage, at the default settings. */
-function plannedMemory(stageName, variantName) {
+/** A variant of a stage, at the default settings. */
+function variantOf(stageName, variantName) {
   const { sizes } = stages.find(({ name }) => name === stageName);
   const { variants } = sizes.find(({ guided }) => guided) ?? sizes[0];
-  return variants.find(({ name }) => name === variantName).memory;
+  return variants.find(({ name }) => name === variantName);
 }
-const inHardware = PICTURE_STAGES.map((stage) => plannedMemory(stage, "hardware"));
+const inHardware = PICTURE_STAGES.map((stage) => variantOf(stage, "hardware").memory);
+const whenStreamed = PICTURE_STAGES.map(
+  (stage, at) => variantOf(stage, "hardware").streamed_memory ?? inHardware[at],
+);
 const options = { runtime, variant: "hardware" };
 const expected = await withModel("sd", { ...options, maxMemory: Infinity }, (model) =>
   model.generate(settings),
@@ -65,7 +68,11 @@ test("info tells the download and the memory before any shard is fetched, and a 
       picture: sum(PICTURE_STAGES.map(shardBytes)),
       edit: shardBytes("vae_encoder"),
     });
-    assert.deepEqual(info.memory, { picture: sum(inHardware), least: Math.max(...inHardware), budget: 1e9 });
+    assert.deepEqual(info.memory, {
+      picture: sum(inHardware),
+      least: Math.max(...whenStreamed),
+      budget: 1e9,
+    });
 
     assertClose(await model.generate(settings), expected);
     assert.ok(
@@ -80,6 +87,16 @@ test("with 1.2 times the largest stage, the buffers keep to it and the picture i
   const memory = watchMemory(context);
   const maxMemory = 1.2 * Math.max(...inHardware);
   assert.ok(maxMemory < sum(inHardware), "the stages fit together");
+  await withModel("sd", { ...options, maxMemory }, async (model) => {
+    for (const _ of ["first", "again"]) assert.deepEqual(await model.generate(settings), expected);
+  });
+  assert.ok(memory.peak <= maxMemory, `${memory.peak} of ${maxMemory}`);
+});
+
+test("with the least memory, weights are streamed, the buffers keep to it, and the picture is the same", async (context) => {
+  const memory = watchMemory(context);
+  const maxMemory = Math.max(...whenStreamed);
+  assert.ok(maxMemory < Math.max(...inHardware));
   await withModel("sd", { ...options, maxMemory }, async (model) => {
     for (const _ of ["first", "again"]) assert.deepEqual(await model.generate(settings), expected);
   });
@@ -133,10 +150,10 @@ test("an artifact of format 1, whose index has no figures, keeps to a budget too
 });
 
 test("a model that cannot fit is refused before any shard is fetched, with both figures", async () => {
-  const needed = Math.max(...inHardware);
+  const needed = Math.max(...whenStreamed);
   const limit = needed - 1;
   const message = new RegExp(`needs ${Math.ceil(needed / 1e6)} MB .* limit is ${Math.floor(limit / 1e6)} MB`);
-  const stage = PICTURE_STAGES[inHardware.indexOf(needed)];
+  const stage = PICTURE_STAGES[whenStreamed.indexOf(needed)];
   const refusal = { code: "out-of-memory", stage, setting: "maxMemory", needed, limit, message };
   await assert.rejects(withModel("sd", { ...options, maxMemory: limit }, assert.fail), refusal);
   await withModel("sd", { ...options, maxMemory: limit, stages: [] }, (model) =>

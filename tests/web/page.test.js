@@ -81,7 +81,7 @@ test("a missing shard is shown in words", async () => {
 test("an iPhone is warned of a model that is too large, and downloads none of it", async () => {
   await compileTiny("large");
   editVariants("large", (variants) => {
-    for (const variant of variants) variant.memory = 1.8e9;
+    for (const variant of variants) Object.assign(variant, { memory: 2e9, streamed_memory: 1.8e9 });
   });
   const page = await open("large", { userAgent: "Mozilla/5.0 (iPhone; CPU iPhone OS 18_6 like Mac OS X)" });
   assert.match(

@@ -35,7 +35,9 @@ test("a model tells and loads what it did under the released runtime", async () 
     const { info, files } = await open(undefined);
     assert.deepEqual(files, released.files);
 
-    const { download, memory, needsImage, prompt, negative, promptSyntax, ...releasedFields } = info;
+    const { download, memory, needsImage, prompt, negative, promptSyntax, references, ...releasedFields } =
+      info;
+    assert.equal(references, 0);
     assert.deepEqual([prompt, negative, promptSyntax], [undefined, undefined, undefined]);
     const isAutoencoder = artifact === "autoencoder";
     // An autoencoder could not paint, and so had no sizes.

@@ -37,7 +37,7 @@ test("a prompt's pieces are those of each tool's rules", () => {
 
 test("each syntax cuts where its tool does", () => {
   // Each letter is a token, and `ti` is an inversion of four.
-  const tokenizer = { added: [{ text: "ti", id: 600, normalized: true, vectors: 4 }] };
+  const tokenizer = { kind: "word_bpe", added: [{ text: "ti", id: 600, normalized: true, vectors: 4 }] };
   const encode = createTokenizer(tokenizer, Uint32Array.from(Array(512).keys()));
   const letters = (count) => "a".repeat(count);
   for (const [text, syntax, expected] of [

@@ -44,6 +44,12 @@ fn a_part_of_another_width_is_refused_by_its_cause() {
 }
 
 #[test]
+fn a_transformer_is_not_calibrated() {
+    sandbox("z_image")
+        .refuses(&format!("quantize {} -o out", seeded("z_image")), &["--precision int8 or int4"]);
+}
+
+#[test]
 fn a_part_in_the_wrong_place() {
     let sandbox = sandbox("flux1");
     for (flags, phrase) in [

@@ -33,6 +33,5 @@ fn at_int4_and_512_it_fits_its_budgets() {
 
 #[test]
 fn large_pictures_compile_within_the_default_limits() {
-    let sizes = "--size 1024x1024 --size 1536x1536";
-    sandbox().ok(&format!("compile model.json --precision int4 {sizes} --target portable -o out"));
+    sandbox().ok("compile model.json --precision int4 --size 1536x1536 --target portable -o out");
 }

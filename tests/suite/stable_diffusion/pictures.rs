@@ -118,11 +118,11 @@ fn stages_load_when_needed_and_make_room_for_each_other() {
     let (mut model, pixels) = (Model::load(sandbox.path("out")).unwrap(), first.pixels.clone());
     model.limit_memory(largest);
     assert_eq!([paint(&mut model).unwrap(), paint(&mut model).unwrap()], [(first.clone(), 3), (first, 3)]);
-    // With less room the weights stay as the pack has them, and with too little even for that, nothing runs.
+    // With less room the weights stay as the pack has them. With less still they are streamed, and then nothing runs.
     model.limit_memory(largest - 1);
     assert!(paint(&mut model).unwrap().0.pixels.iter().zip(&pixels).all(|(a, b)| a.abs_diff(*b) <= 1));
-    model.limit_memory(1 << 20);
+    model.limit_memory(1 << 16);
     assert!(
-        matches!(paint(&mut model), Err(Error::OutOfMemory { problem, .. }) if problem.contains("`unet` needs 5 MiB"))
+        matches!(paint(&mut model), Err(Error::OutOfMemory { problem, .. }) if problem.contains("even with its weights streamed"))
     );
 }

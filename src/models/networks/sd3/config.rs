@@ -14,6 +14,8 @@ use crate::models::tensors::Tensors;
 use crate::source::{CLASS_KEY, Config, Problem};
 
 const MAX_TABLE_SIDE: usize = 1024;
+/// The tokens along a side of a picture of the default size.
+const USUAL_SIDE: usize = 64;
 const RMS_NORM: &str = "rms_norm";
 
 impl Sd3 {
@@ -76,6 +78,7 @@ fn infer(tensors: &Tensors, assumptions: &mut Vec<String>) -> Result<Config> {
         (0..blocks).filter(|block| tensors.has(&format!("transformer_blocks.{block}.attn2"))).collect();
     // A GGUF may have dropped the table's first axis.
     let table_axis = tensors.shape(TABLE).map_or(0, |shape| shape.len().saturating_sub(2));
+    let table_side = tensors.extent(TABLE, table_axis)?.isqrt();
     let mut seen = vec![
         (CLASS_KEY, json!(NETWORK.class())),
         ("in_channels", json!(tensors.extent("pos_embed.proj.weight", 1)?)),
@@ -84,9 +87,12 @@ fn infer(tensors: &Tensors, assumptions: &mut Vec<String>) -> Result<Config> {
         ("pooled_projection_dim", json!(tensors.extent("time_text_embed.text_embedder.linear_1.weight", 1)?)),
         ("num_layers", json!(blocks)),
         ("dual_attention_layers", json!(dual_blocks)),
-        ("pos_embed_max_size", json!(tensors.extent(TABLE, table_axis)?.isqrt())),
+        ("pos_embed_max_size", json!(table_side)),
     ];
     let mut guesses = Vec::new();
+    if table_side < USUAL_SIDE {
+        guesses.push(("sample_size", json!(PATCH * table_side), "all that its table of positions covers"));
+    }
     let mut head_width = HEAD_WIDTH.min(width);
     if tensors.has_tensor(HEAD_NORM) {
         head_width = tensors.extent(HEAD_NORM, 0)?;
