@@ -106,7 +106,7 @@ def family_of(transformer: Any) -> Family:
 def transformer(config: Json, seed: int) -> Any:
     made = seeded.fill(getattr(diffusers, config["_class_name"]).from_config(config), seed)
     if "pos_embed_max_size" in config:
-        # diffc reads the table without its first axis, and the formula of a seeded tensor depends on its shape.
+        # diffc reads the table without its first axis, and a seeded tensor depends on its shape.
         table = made.pos_embed.pos_embed[0]
         table.copy_(seeded.weight(seed, "pos_embed.pos_embed", tuple(table.shape)))
     return made

@@ -18,6 +18,7 @@ from make_references import REFERENCES
 from make_sd_references import SEED
 from PIL import Image, ImageDraw
 from safetensors.torch import save_file
+from sentencepiece import sentencepiece_model_pb2
 
 FOLDER = REFERENCES / "flows"
 CASES = json.loads((FOLDER / "cases.json").read_text())
@@ -69,7 +70,7 @@ def write_pieces() -> None:
             **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
         )
     # The rules' path would differ from run to run.
-    model = ggufs.sentencepiece_model_pb2.ModelProto.FromString((FOLDER / "spiece.model").read_bytes())
+    model = sentencepiece_model_pb2.ModelProto.FromString((FOLDER / "spiece.model").read_bytes())
     model.normalizer_spec.ClearField("normalization_rule_tsv")
     (FOLDER / "spiece.model").write_bytes(model.SerializeToString())
 

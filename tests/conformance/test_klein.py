@@ -174,8 +174,8 @@ def test_blocks_at_full_width_with_activations_past_f16s_range(
     assert min(largest) > 65_504
 
     diffc("compile", "model", "--size=80x48", "--max-tokens=24", "-o", "out")
-    # The weights are exact in f16, so only products in f16 leave an error above f32's. Large factors make the stage
-    # run again without those, and large residuals must not.
+    # The weights are exact in f16, so only products in f16 leave an error above f32's. Large factors
+    # make the stage run again without those, and large residuals must not.
     assert stage_error("transformer", expected) < 1e-4
     least, most = (1e-4, 5e-3) if large == "residuals" else (0, 1e-4)
     assert least < stage_error("transformer", expected, "hardware-half") < most
