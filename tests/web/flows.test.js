@@ -40,6 +40,13 @@ for (const [family, description] of Object.entries(models)) {
       }
     });
   });
+
+  test(`${family} paints nearly the same with its weights in f16`, async () => {
+    await compile(`${family}-f16`, family, description);
+    await withModel(`${family}-f16`, {}, async (model) => {
+      assertClose(await model.generate(jobs.plain), readPng(stored(`${family}-plain.png`)), 35);
+    });
+  });
 }
 
 test("a third of a transformer's weights paints the same picture", async () => {
