@@ -63,8 +63,8 @@ pub(crate) struct Denoiser {
     pub(crate) time: &'static str,
     /// Its other ports, each with the name of its value.
     pub(crate) inputs: Vec<(&'static str, &'static str)>,
-    /// The order of a token's numbers, if the stage takes tokens and not latents.
-    pub(crate) packing: Option<Order>,
+    /// Whether the stage takes tokens, whose numbers go by channel, row and column, and not latents.
+    pub(crate) takes_tokens: bool,
 }
 
 pub(crate) struct Canvas {
@@ -217,9 +217,9 @@ impl Canvas {
             channels_last: false,
             colours: colours.collect(),
         };
-        if let Some(order) = denoiser.packing {
+        if denoiser.takes_tokens {
             for name in [PACK, UNPACK] {
-                let build = |size| self.packing(name, vae.latent_channels, size, order);
+                let build = |size| self.packing(name, vae.latent_channels, size);
                 recipe.glue(Stage::build(&[], &self.sizes, build)?);
             }
             recipe.run(PACK, &[(LATENTS, "first")], &[(TOKENS, "first")]);
@@ -229,10 +229,10 @@ impl Canvas {
                 };
                 recipe.only(&[MASK], &[], pack);
             }
-            preview = of_patches(preview, order);
+            preview = of_patches(preview);
         }
 
-        let Denoiser { state, time, inputs, packing } = denoiser;
+        let Denoiser { state, time, inputs, takes_tokens } = denoiser;
         let sample = Sample {
             stage: TRANSFORMER.into(),
             ports: SamplerPorts { state: state.into(), time: time.into(), prediction: PREDICTION.into() },
@@ -249,7 +249,7 @@ impl Canvas {
         } else {
             recipe.sample(sample);
         }
-        if packing.is_some() {
+        if takes_tokens {
             recipe.run(UNPACK, &[(TOKENS, "last")], &[(LATENTS, "last")]);
         }
         recipe.affine("last", &scaling.scale, &scaling.shift, "latents");
@@ -258,18 +258,18 @@ impl Canvas {
     }
 
     /// The graph of [`PACK`] or [`UNPACK`].
-    fn packing(&self, name: &str, channels: usize, size: Size, order: Order) -> Result<Graph, TypeError> {
+    fn packing(&self, name: &str, channels: usize, size: Size) -> Result<Graph, TypeError> {
         let grid = Grid { pixels_per_latent: self.pixels_per_latent(), stated: None };
         let (rows, columns) = grid.of(size);
         let shape = grid.latents(1, channels, size);
         let mut b = Builder::new(name);
         if name == PACK {
             let latents = b.input(LATENTS, &shape)?;
-            let tokens = b.pack(latents, shape, order)?;
+            let tokens = b.pack(latents, shape, Order::ChannelRowColumn)?;
             b.graph.add_output(TOKENS, tokens);
         } else {
             let tokens = b.input(TOKENS, &[1, rows * columns, channels * PATCH * PATCH])?;
-            let latents = b.unpack(tokens, shape, order)?;
+            let latents = b.unpack(tokens, shape, Order::ChannelRowColumn)?;
             b.graph.add_output(LATENTS, latents);
         }
         Ok(b.graph)
@@ -277,13 +277,12 @@ impl Canvas {
 }
 
 /// The preview of tokens, which shows each patch's mean.
-fn of_patches(preview: Preview, order: Order) -> Preview {
+fn of_patches(preview: Preview) -> Preview {
     let area = PATCH * PATCH;
-    let shares: Vec<[f32; 3]> =
-        preview.colours.iter().map(|colour| colour.map(|own| own / area as f32)).collect();
-    let colours = match order {
-        Order::ChannelRowColumn => shares.into_iter().flat_map(|colour| vec![colour; area]).collect(),
-        Order::RowColumnChannel => shares.repeat(area),
-    };
+    let mut colours = Vec::new();
+    for colour in preview.colours {
+        let share = colour.map(|own| own / area as f32);
+        colours.extend(vec![share; area]);
+    }
     Preview { pixels_per_element: preview.pixels_per_element * PATCH as u32, channels_last: true, colours }
 }

@@ -13,7 +13,7 @@ use crate::models::networks::autoencoder::{self, VAE};
 use crate::models::networks::clip::{self, Clip, HIDDEN_STATES, INPUT_IDS, POOLED, Pooling, Usage};
 use crate::models::networks::flux1::{self, Flux1, LEARNT_GUIDANCE};
 use crate::models::networks::joint::{CONTEXT, POOLED_PROMPT, STATE, TIME};
-use crate::models::networks::patches::{Order, TRANSFORMER};
+use crate::models::networks::patches::TRANSFORMER;
 use crate::models::networks::t5::{self, T5};
 use crate::models::parts::Parts;
 use crate::models::recipe::{Painting, RecipeBuilder};
@@ -153,7 +153,7 @@ impl Pipeline for Model {
             recipe.number(GUIDANCE, "guidance");
             inputs.push((LEARNT_GUIDANCE, "guidance"));
         }
-        let denoiser = Denoiser { state: STATE, time: TIME, inputs, packing: Some(Order::ChannelRowColumn) };
+        let denoiser = Denoiser { state: STATE, time: TIME, inputs, takes_tokens: true };
         self.canvas.paint(recipe, stages, denoiser)
     }
 }

@@ -87,7 +87,7 @@ impl Model {
             recipe.join(&["negative.pooled", "prompt.pooled"], 0, "prompt.pooled");
         });
         let inputs = vec![(CONTEXT, "prompt.context"), (POOLED_PROMPT, "prompt.pooled")];
-        self.canvas.paint(recipe, stages, Denoiser { state: STATE, time: TIME, inputs, packing: None })
+        self.canvas.paint(recipe, stages, Denoiser { state: STATE, time: TIME, inputs, takes_tokens: false })
     }
 
     /// The CLIPs' states are filled up with zeros to T5's width.

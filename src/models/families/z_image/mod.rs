@@ -134,6 +134,6 @@ impl Pipeline for Model {
             recipe.join(&["negative.padding", "padding"], 0, "padding");
         });
         let inputs = vec![(CONTEXT, "context"), (PADDING, "padding")];
-        self.canvas.paint(recipe, stages, Denoiser { state: STATE, time: TIME, inputs, packing: None })
+        self.canvas.paint(recipe, stages, Denoiser { state: STATE, time: TIME, inputs, takes_tokens: false })
     }
 }
