@@ -37,7 +37,7 @@ use self::error::Result;
 pub use self::error::{Error, Failure};
 use self::files::{Contents, Destination};
 use self::models::Model;
-pub use self::options::{Defaults, Lora, Options, Precision, Prediction, Size, Target, Weights};
+pub use self::options::{Adapter, Defaults, Lora, Options, Precision, Prediction, Size, Target, Weights};
 
 /// What a user should know about a finished compile. The artifact records the first two lists too.
 #[derive(Clone, Debug)]

@@ -28,7 +28,7 @@ pub struct Options {
     pub target: Target,
     /// What the model predicts, in place of what its scheduler config says.
     pub prediction: Option<Prediction>,
-    /// A UNet in place of the model's own, in any form that a model may have.
+    /// A UNet in place of the model's own, in any form that a model may have. A graph may also replace a transformer.
     pub unet: Option<PathBuf>,
     /// An autoencoder, likewise.
     pub vae: Option<PathBuf>,
@@ -42,6 +42,12 @@ pub struct Options {
     pub tokenizers: Vec<PathBuf>,
     /// LoRAs to merge into the weights.
     pub loras: Vec<Lora>,
+    /// LoRAs to pack beside the weights. A request chooses among them, and weighs them.
+    pub adapters: Vec<Adapter>,
+    /// ControlNets for a UNet of SD 1, SD 2 or SDXL, as files or diffusers folders. A request gives a hint for each, or none.
+    pub controlnets: Vec<PathBuf>,
+    /// A tiny autoencoder, such as TAESD, that makes the previews.
+    pub preview: Option<PathBuf>,
     /// Textual inversions. A prompt calls each by its file's stem.
     pub embeddings: Vec<PathBuf>,
     /// Which layer of the text encoders gives their states, counted from the last as in A1111. 2 leaves out SD 1's
@@ -73,6 +79,8 @@ pub struct Options {
     /// The size of a picture to start from. Without `sizes`, a round trip is compiled for the nearest size below it,
     /// and an edit for its shape.
     pub(crate) picture_size: Option<Size>,
+    /// The size of a second pass that is about to be painted. It is compiled too.
+    pub(crate) hires_size: Option<Size>,
     /// The sizes of the references that are about to be painted with. The artifact takes exactly those.
     pub(crate) reference_sizes: Vec<Size>,
 }
@@ -104,6 +112,9 @@ impl Options {
             replacements,
             tokenizers: &self.tokenizers,
             loras: &self.loras,
+            adapters: &self.adapters,
+            controlnets: self.controlnets.clone(),
+            preview: self.preview.as_deref(),
             embeddings: &self.embeddings,
             defaults: &self.defaults,
             stages: &self.stages,
@@ -118,6 +129,8 @@ impl Options {
             choices: Choices {
                 sizes: self.sizes.clone(),
                 picture_size: self.picture_size,
+                hires_size: self.hires_size,
+                controlnets: 0,
                 prediction: self.prediction,
                 max_tokens: self.max_tokens.map(|tokens| tokens as usize),
                 max_references: self.max_references,
@@ -170,6 +183,20 @@ impl Lora {
     /// A weight of 1 is the LoRA as it was trained.
     pub fn new(path: impl Into<PathBuf>, weight: f32) -> Self {
         Self { path: path.into(), weight }
+    }
+}
+
+/// A LoRA's file or folder, and the name by which a request chooses it.
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    pub(crate) name: String,
+    pub(crate) path: PathBuf,
+}
+
+impl Adapter {
+    /// The name may be any text without a colon.
+    pub fn new(name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
+        Self { name: name.into(), path: path.into() }
     }
 }
 

@@ -21,6 +21,7 @@
 //!
 //! This crate is a part of the compiler, and its Rust API changes with it.
 
+mod adapters;
 mod emit;
 mod error;
 #[cfg(test)]
@@ -30,9 +31,11 @@ mod program;
 
 use std::path::Path;
 
-use diffc_ir::{BlockFormat, DType, Graph};
+use diffc_ir::{BlockFormat, DType, Graph, Weight};
 use diffc_runtime::internal::{MAX_SHARD_BYTES, Manifest};
 
+use self::adapters::Adapting;
+pub use self::adapters::{Changes, StageAdapters};
 pub use self::emit::{Adapter, Platform, shards, to_json_text, web};
 use self::error::Result;
 pub use self::error::{Error, Limit};
@@ -63,6 +66,7 @@ impl<'a> Settings<'a> {
             storage: self.storage,
             weights: None,
             kept_wide: &[],
+            branches: None,
             limits: platform.limits,
         }
     }
@@ -99,6 +103,8 @@ pub fn compile(
     let folder = &emit::Bounded::new(folder, settings.file_bytes);
     let mut written = Vec::new();
     for stage in &program.stages {
+        let adapting = Adapting::new(&stage.adapters, settings.storage);
+        let branch = |matrix: &Weight, shape: &[usize]| adapting.branch(matrix, shape);
         let mut passes = diffc_passes::Options {
             weights: stage.weights.as_deref(),
             kept_wide: stage.traits.kept_wide,
@@ -108,13 +114,20 @@ pub fn compile(
             passes.storage = DType::Blocks(BlockFormat::Q8_0);
         }
         let mut optimised = stage.clone();
+        let mut unbranched = Vec::new();
         for (source, instance) in stage.instances.iter().zip(&mut optimised.instances) {
             observe(source, "source", &source.graph);
-            instance.graph = diffc_passes::optimize(source.graph.clone(), passes, |pass, graph| {
+            let branches = (!stage.adapters.is_empty()).then_some(&branch as diffc_passes::Branches<'_>);
+            let options = diffc_passes::Options { branches, ..passes };
+            instance.graph = diffc_passes::optimize(source.graph.clone(), options, |pass, graph| {
                 observe(source, pass, graph);
             })?;
+            unbranched.push(match adapting.has_branches() {
+                true => diffc_passes::optimize(source.graph.clone(), passes, |_, _| {})?,
+                false => instance.graph.clone(),
+            });
         }
-        written.push(emit::write_stage(folder, &optimised, platform, settings)?);
+        written.push(emit::write_stage(folder, &optimised, &unbranched, &adapting, platform, settings)?);
     }
     emit::write_index(folder, program, written, platform, settings.storage)?;
     folder.check_list()

@@ -6,6 +6,8 @@ use std::rc::Rc;
 use diffc_ir::{DType, Graph, Weights};
 use diffc_runtime::internal::{recipe, spell_size};
 
+use crate::StageAdapters;
+
 /// A whole model, ready for the passes.
 pub struct Program {
     /// What the artifact calls the model's kind. It decides nothing.
@@ -31,6 +33,8 @@ pub struct Stage {
     pub instances: Vec<Instance>,
     /// The values of the tensors that the graphs read. Without them, the pack has no shards.
     pub weights: Option<Rc<dyn Weights>>,
+    /// The LoRAs that are chosen when it runs.
+    pub adapters: StageAdapters,
     /// For a stage that is sampled: the ports that its plans' sampler reads and writes.
     pub sampler: Option<recipe::SamplerPorts>,
     /// What the back end may assume about the stage.
@@ -103,6 +107,7 @@ impl Stage {
         Self {
             instances,
             weights: None,
+            adapters: StageAdapters::new(),
             sampler: None,
             traits: Traits::default(),
             is_internal: false,

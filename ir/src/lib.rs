@@ -5,6 +5,7 @@
 
 mod blocks;
 mod elements;
+mod gates;
 mod graph;
 mod infer;
 mod interpret;

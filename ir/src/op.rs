@@ -193,13 +193,19 @@ pub enum Pointwise {
     Exp,
     /// `1 / √a`
     Rsqrt,
+    /// The greater of `a` and 0. Unlike `max`, it keeps a NaN.
+    Relu,
+    /// `a` where that is positive, and else `a · b`.
+    Prelu,
+    /// `a · b`, and 0 where `b` is, whatever `a` is. So while `b` is 0, `a` need not be computed.
+    Gate,
     /// The nearest of −128 to 127, with ties to even. The result is i8, so it ends an epilogue.
     Quantize,
 }
 
 impl Pointwise {
     /// Every function.
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 20] = [
         Self::Add,
         Self::Mul,
         Self::Sub,
@@ -216,6 +222,9 @@ impl Pointwise {
         Self::Max,
         Self::Exp,
         Self::Rsqrt,
+        Self::Relu,
+        Self::Prelu,
+        Self::Gate,
         Self::Quantize,
     ];
 
@@ -238,23 +247,28 @@ impl Pointwise {
             Self::Max => "max",
             Self::Exp => "exp",
             Self::Rsqrt => "rsqrt",
+            Self::Relu => "relu",
+            Self::Prelu => "prelu",
+            Self::Gate => "gate",
             Self::Quantize => "quantize",
         }
     }
 
     /// Whether the function takes a second operand.
     pub fn is_binary(self) -> bool {
-        self.reversed() != self || matches!(self, Self::Add | Self::Mul | Self::Min | Self::Max)
+        self.reversed() != Some(self) || matches!(self, Self::Add | Self::Mul | Self::Min | Self::Max)
     }
 
-    /// The function that gives the same result with its operands swapped. It lets `fuse` attach a function to either.
-    pub fn reversed(self) -> Self {
+    /// The function that gives the same result with its operands swapped, if there is one. It lets `fuse` attach a
+    /// function to either.
+    pub fn reversed(self) -> Option<Self> {
         match self {
-            Self::Sub => Self::SubFrom,
-            Self::SubFrom => Self::Sub,
-            Self::Div => Self::DivInto,
-            Self::DivInto => Self::Div,
-            other => other,
+            Self::Sub => Some(Self::SubFrom),
+            Self::SubFrom => Some(Self::Sub),
+            Self::Div => Some(Self::DivInto),
+            Self::DivInto => Some(Self::Div),
+            Self::Prelu | Self::Gate => None,
+            other => Some(other),
         }
     }
 }

@@ -62,7 +62,8 @@ impl Tensor {
         Self { shape: shape.to_vec(), data }
     }
 
-    pub(crate) fn slice(&self, axis: usize, start: usize, len: usize) -> Self {
+    /// A range of one axis.
+    pub fn slice(&self, axis: usize, start: usize, len: usize) -> Self {
         let inner: usize = self.shape[axis + 1..].iter().product();
         let runs = self.data.chunks(self.shape[axis] * inner);
         let data = runs.flat_map(|run| &run[start * inner..][..len * inner]).copied().collect();
@@ -80,7 +81,8 @@ impl Tensor {
         Self { shape, data }
     }
 
-    pub(crate) fn concat(parts: &[&Self], axis: usize) -> Self {
+    /// The parts joined along an axis.
+    pub fn concat(parts: &[&Self], axis: usize) -> Self {
         let mut shape = parts[0].shape.clone();
         shape[axis] = parts.iter().map(|part| part.shape[axis]).sum();
         let outer: usize = shape[..axis].iter().product();

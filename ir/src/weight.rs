@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use half::f16;
 
-use crate::infer::{self, Shape};
+use crate::infer;
 use crate::{BlockFormat, DType, Tensor};
 
 /// Why a tensor's values could not be had, in words for the user.
@@ -124,6 +124,28 @@ impl Weight {
         }
     }
 
+    /// The same expression over other tensors.
+    pub fn renamed(&self, rename: &dyn Fn(&str) -> String) -> Self {
+        let mut renamed = self.clone();
+        let mut pending = vec![&mut renamed];
+        while let Some(weight) = pending.pop() {
+            match weight {
+                Self::Source { name, .. } => *name = rename(name),
+                Self::Fill { .. } => {}
+                Self::Permute(inner, _)
+                | Self::Reshape(inner, _)
+                | Self::Scale(inner, _)
+                | Self::Slice { inner, .. }
+                | Self::RowScales(inner)
+                | Self::RowBytes(inner)
+                | Self::Cast(inner, _) => pending.push(inner),
+                Self::Sum(pair) | Self::Product(pair) => pending.extend(pair.iter_mut()),
+                Self::Concat(parts, _) => pending.extend(parts),
+            }
+        }
+        renamed
+    }
+
     fn operands(&self) -> &[Self] {
         match self {
             Self::Source { .. } | Self::Fill { .. } => &[],
@@ -168,7 +190,8 @@ impl Weight {
         }
     }
 
-    pub(crate) fn checked_shape(&self) -> Shape {
+    /// The shape of its value, or why it has none.
+    pub fn checked_shape(&self) -> Result<Vec<usize>, String> {
         infer::bounded(match self {
             Self::Source { shape, .. } | Self::Fill { shape, .. } => shape.clone(),
             Self::Permute(inner, perm) => infer::transpose(&inner.checked_shape()?, perm)?,

@@ -4,6 +4,7 @@
 //! rounding. This crate is a part of the compiler, and its Rust API changes with it.
 
 mod blocks;
+mod branch;
 mod channels_last;
 mod clean_up;
 mod fold_int8;
@@ -17,6 +18,7 @@ mod views;
 
 use diffc_ir::{DType, Graph, TypeError, WeightError, Weights, verify};
 
+pub use crate::branch::{Branch, Branches};
 use crate::clean_up::clean_up;
 pub use crate::split::Limits;
 
@@ -35,6 +37,8 @@ pub struct Options<'a> {
     pub weights: Option<&'a dyn Weights>,
     /// The starts of the names of other tensors whose matrices stay f32.
     pub kept_wide: &'a [&'a str],
+    /// The side branches of a stage that has adapters.
+    pub branches: Option<Branches<'a>>,
     /// What one dispatch may do.
     pub limits: Limits,
 }
@@ -94,6 +98,9 @@ pub fn optimize(
     if options.storage != DType::F32 {
         let wide = narrow::staying_wide(&graph, options.weights, options.kept_wide)?;
         run(&mut graph, "narrow", &|graph| narrow::narrow(graph, &wide))?;
+    }
+    if let Some(branches) = options.branches {
+        run(&mut graph, "branch", &|graph| branch::branch(graph, branches))?;
     }
     run(&mut graph, "split", &|graph| split::split(graph, options.limits))?;
     run(&mut graph, "order", &order::order)?;

@@ -11,7 +11,7 @@ use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
 use crate::format::recipe::Tokenizer;
 use crate::format::{
     ARTIFACT_FORMAT, ARTIFACT_VERSION, Bundle, INDEX_FILE, Index, MAX_SIDE, Manifest, PACK_SCHEMA,
-    PACK_VERSION, Plan, Stage, Variant, hex, text_sha256,
+    PACK_VERSION, Plan, Shard, Stage, Variant, hex, text_sha256,
 };
 use crate::{Error, Files, legacy};
 
@@ -100,7 +100,11 @@ impl Artifact {
         self.checked_json(&variant.plan, variant.plan_sha256.as_deref())
     }
 
-    fn checked_json<T: DeserializeOwned>(&self, file: &str, sha256: Option<&str>) -> Result<T, Error> {
+    pub(crate) fn checked_json<T: DeserializeOwned>(
+        &self,
+        file: &str,
+        sha256: Option<&str>,
+    ) -> Result<T, Error> {
         let path = self.files.path(file);
         let bytes = self.files.read(file)?;
         let document = parse(&path, &bytes)?;
@@ -146,11 +150,21 @@ impl Artifact {
 
     /// A tokenizer's table, checked against its hash.
     pub fn table(&self, tokenizer: &Tokenizer) -> Result<Vec<u8>, Error> {
-        let bytes = self.files.read(&tokenizer.file)?;
-        if hex(&Sha256::digest(&bytes)) == tokenizer.sha256 {
+        self.checked_bytes(&tokenizer.file, &tokenizer.sha256)
+    }
+
+    /// The whole of a small shard of a stage, likewise.
+    pub(crate) fn shard(&self, stage: &Stage, shard: &Shard) -> Result<Vec<u8>, Error> {
+        let (Some(file), Some(sha256)) = (&shard.file, &shard.sha256) else { return Err(Error::NoWeights) };
+        self.checked_bytes(&stage.beside_pack(file), sha256)
+    }
+
+    fn checked_bytes(&self, file: &str, sha256: &str) -> Result<Vec<u8>, Error> {
+        let bytes = self.files.read(file)?;
+        if hex(&Sha256::digest(&bytes)) == sha256 {
             Ok(bytes)
         } else {
-            Err(Error::damaged(self.files.path(&tokenizer.file), "does not match its SHA-256"))
+            Err(Error::damaged(self.files.path(file), "does not match its SHA-256"))
         }
     }
 }

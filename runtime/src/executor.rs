@@ -251,6 +251,11 @@ impl Executor {
 
     /// Submits a program, and returns while its end is still in flight.
     pub(crate) fn submit(&self, gpu: &Gpu, program: Program) -> Result<(), Error> {
+        self.submit_without(gpu, program, &[])
+    }
+
+    /// The same, without the dispatches that lie behind some `closed` gates.
+    pub(crate) fn submit_without(&self, gpu: &Gpu, program: Program, closed: &[&str]) -> Result<(), Error> {
         let (first, dispatches) = match program {
             Program::Setup => (0, &self.plan.setup),
             Program::Step => (self.plan.setup.len(), &self.plan.step),
@@ -259,10 +264,15 @@ impl Executor {
         let commands = &self.programs[program as usize];
         self.in_runs(gpu, first..first + commands.len(), |run| {
             let run = run.start - first..run.end - first;
+            let is_open =
+                |&index: &usize| dispatches[index].gate.as_deref().is_none_or(|gate| !closed.contains(&gate));
             if gpu.finds_fault {
-                self.check_each(gpu, &commands[run.clone()], &dispatches[run])
-            } else {
+                run.filter(is_open)
+                    .try_for_each(|index| self.check(gpu, &commands[index], &dispatches[index]))
+            } else if closed.is_empty() {
                 gpu.queue.run(&commands[run])
+            } else {
+                gpu.queue.run(&Vec::from_iter(run.filter(is_open).map(|index| commands[index].clone())))
             }
         })
     }
@@ -283,31 +293,29 @@ impl Executor {
         Ok(())
     }
 
-    /// Runs commands one at a time, up to the first that writes a value which is not finite. What was in
-    /// its range before may be anything.
-    fn check_each(&self, gpu: &Gpu, commands: &[Command], dispatches: &[Dispatch]) -> Result<(), Error> {
+    /// Runs one command, and fails if it writes a value which is not finite. What was in its range before may be
+    /// anything.
+    fn check(&self, gpu: &Gpu, command: &Command, dispatch: &Dispatch) -> Result<(), Error> {
         /// Two f16 NaNs, as a kernel stores what overflows that type.
         const OVERFLOWED: u32 = 0x7e00_7e00;
-        for (command, dispatch) in commands.iter().zip(dispatches) {
-            let read = || match dispatch.result.and_then(|index| dispatch.bindings.get(index)) {
-                Some(region) => {
-                    let readback = gpu.buffer("readback", region.bytes + TALLY_BYTES, BufferUsages::MAP_READ);
-                    gpu.queue.read::<u32>(&[(self.buffer(region)?, region.offset, region.bytes)], &readback)
-                }
-                None => Ok(Vec::new()),
-            };
-            let before = read()?;
-            gpu.queue.run(std::slice::from_ref(command))?;
-            if read()?
-                .iter()
-                .zip(before)
-                .any(|(&word, old)| word != old && (word == OVERFLOWED || !f32::from_bits(word).is_finite()))
-            {
-                return Err(Error::Fault(format!(
-                    "the first value that is not finite comes from {:?}, in the shader {:?}",
-                    dispatch.label, self.plan.pipelines[dispatch.pipeline]
-                )));
+        let read = || match dispatch.result.and_then(|index| dispatch.bindings.get(index)) {
+            Some(region) => {
+                let readback = gpu.buffer("readback", region.bytes + TALLY_BYTES, BufferUsages::MAP_READ);
+                gpu.queue.read::<u32>(&[(self.buffer(region)?, region.offset, region.bytes)], &readback)
             }
+            None => Ok(Vec::new()),
+        };
+        let before = read()?;
+        gpu.queue.run(std::slice::from_ref(command))?;
+        if read()?
+            .iter()
+            .zip(before)
+            .any(|(&word, old)| word != old && (word == OVERFLOWED || !f32::from_bits(word).is_finite()))
+        {
+            return Err(Error::Fault(format!(
+                "the first value that is not finite comes from {:?}, in the shader {:?}",
+                dispatch.label, self.plan.pipelines[dispatch.pipeline]
+            )));
         }
         Ok(())
     }

@@ -252,13 +252,14 @@ fn sampled(stages: &[Stage], sampling: Sampling) -> Result<Recipe, String> {
     let state_shape = size.and_then(|size| size.output(PREDICTION)).map_or(&[][..], |port| &port.shape);
 
     let mut sample = Sample {
+        scales: Vec::new(),
         stage: DENOISER.into(),
         ports: SamplerPorts { state: SAMPLE.into(), time: TIMESTEP.into(), prediction: PREDICTION.into() },
         inputs: BTreeMap::new(),
         state: "first".into(),
         extra: None,
         edit: None,
-        preview: Preview { pixels_per_element: 1, channels_last: false, colours: Vec::new() },
+        preview: Preview { stage: None, pixels_per_element: 1, channels_last: false, colours: Vec::new() },
         into: "last".into(),
     };
     if let Some(text) = &sampling.text {
@@ -528,6 +529,7 @@ impl Draft {
     fn finish(self, sampling: Option<recipe::Sampling>, picture: &str) -> Recipe {
         let Self { sizes, controls, tokenizers, actions } = self;
         Recipe {
+            tiles: None,
             sizes,
             controls,
             tokenizers,

@@ -18,6 +18,7 @@
     reason = "a failure is rare, and its fields are plain so that apps can match them"
 )]
 
+mod adapters;
 mod artifact;
 mod error;
 mod executor;
@@ -52,7 +53,7 @@ pub use format::{PromptSyntax, Sigmas, Spacing};
 pub use model::Model;
 pub use painting::{Delivery, Event, Painting};
 pub use progress::Progress;
-pub use sampling::{Picture, Preview, Sampler, Settings};
+pub use sampling::{Hint, Hires, Picture, Preview, Sampler, Settings};
 pub use tensor::Tensor;
 /// The version of wgpu that [`Model::with_device`] takes.
 pub use wgpu;

@@ -124,7 +124,7 @@ impl Model {
     }
 
     /// Loads what a picture with these settings needs, as far as that fits the budget of memory together. Only
-    /// the size, the guidance and whether there is an image or a mask make a difference.
+    /// the size, the guidance, the adapters and whether there is an image, a mask or a hint make a difference.
     pub fn prepare(
         &mut self,
         settings: &Settings,
@@ -133,7 +133,7 @@ impl Model {
         sampling::prepare(&self.artifact, &mut self.stages, settings, Observer(&mut on_progress))
     }
 
-    /// Runs one stage once, at the size that takes the inputs' shapes.
+    /// Runs one stage once, at the size that takes the inputs' shapes, and with no adapter.
     pub fn run(
         &mut self,
         stage: &str,
@@ -151,6 +151,7 @@ impl Model {
         let stage = self.artifact.stage(stage).map_err(|error| Failure::from(error).in_stage(stage))?;
         let size = crate::inputs::size_for(stage, inputs)?;
         self.stages.recover()?;
+        self.stages.mix.clear();
         let observer = &mut Observer(&mut |_| ControlFlow::Continue(()));
         self.stages.run_at(&self.artifact, stage, size, inputs, observer)
     }

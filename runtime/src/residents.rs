@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::adapters::Adapters;
 use crate::executor::Executor;
 use crate::format::total;
 use crate::pipelines::Pipelines;
@@ -16,6 +17,7 @@ pub(crate) struct Resident {
     pub(crate) pipelines: Pipelines,
     /// Those of the weights that are streamed.
     pub(crate) shards: OpenShards,
+    pub(crate) adapters: Adapters,
     /// For the size last used.
     pub(crate) executor: Option<Executor>,
 }
@@ -47,6 +49,10 @@ impl Residents {
 
     pub(crate) fn executor(&self, stage: &str) -> Option<&Executor> {
         self.0.get(stage)?.executor.as_ref()
+    }
+
+    pub(crate) fn get(&self, stage: &str) -> Option<&Resident> {
+        self.0.get(stage)
     }
 
     /// The device memory that they hold together.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use crate::adapters::Mix;
 use crate::artifact::Artifact;
 use crate::executor::{Executor, Program};
 use crate::format::{Feeds, MAX_BUFFER_SIZE, Manifest, Plan, ROWS_SUFFIX, Stage, StageSize, Variant};
@@ -27,6 +28,8 @@ pub(crate) struct Stages {
     pub(crate) limit: Option<u64>,
     /// Whether a stage stays when another is needed and both fit.
     pub(crate) keep: bool,
+    /// The adapters of the call that is under way.
+    pub(crate) mix: Mix,
     /// Hears, in words, of each stage that has overflowed and is run again.
     pub(crate) on_overflow: fn(&str),
 }
@@ -77,6 +80,7 @@ impl Stages {
             plans: HashMap::new(),
             limit: None,
             keep: true,
+            mix: Mix::new(),
             on_overflow: |_| {},
         }
     }
@@ -120,8 +124,10 @@ impl Stages {
         outcome.map_err(|failure| failure.in_stage(&stage.name))
     }
 
-    fn ready(&self, stage: &Stage, size: &StageSize) -> Option<&Executor> {
-        let executor = self.residents.executor(&stage.name)?;
+    /// A stage at one size, if it is on the device already.
+    pub(crate) fn ready(&self, stage: &Stage, size: &StageSize) -> Option<&Executor> {
+        let resident = self.residents.get(&stage.name).filter(|own| own.adapters.are(&self.mix, stage))?;
+        let executor = resident.executor.as_ref()?;
         let running = &executor.variant;
         let is_too_narrow = running.may_overflow
             && self.chooser.wide_stages.contains(&stage.name)
@@ -314,7 +320,9 @@ impl Stages {
     ) -> Result<(), Error> {
         let Parts { stage, variant, manifest, plan, feeds, bytes } = parts;
         let gpu = &self.gpu;
-        let present = &self.residents.of(&stage.name).weights;
+        let Resident { weights: present, adapters, executor, .. } = self.residents.of(&stage.name);
+        *executor = None;
+        adapters.choose(gpu, artifact, stage, &self.mix, present)?;
         let mut needed = plan.kept_weights();
         for derived in plan.derived.iter().filter(|derived| !present.contains_key(&derived.weight)) {
             needed.extend(derived.dispatch.weights());
@@ -323,15 +331,17 @@ impl Stages {
         // wgpu frees a buffer only once it knows that no submission uses it.
         gpu.finish()?;
 
-        let Resident { weights, pipelines, shards, executor } = self.residents.of(&stage.name);
+        let Resident { weights, pipelines, shards, adapters, executor } = self.residents.of(&stage.name);
         needed.retain(|name| !weights.contains_key(*name));
         pipelines::complete(gpu, artifact, plan, pipelines, || {
             if weights.is_empty() || !needed.is_empty() {
-                weights.extend(weights::load(gpu, artifact, stage, manifest, &needed, observer)?);
+                let uploaded = weights::load(gpu, artifact, stage, manifest, &needed, observer)?;
+                adapters.chosen.apply_to_all(gpu, &uploaded)?;
+                weights.extend(uploaded);
             }
             Ok(())
         })?;
-        let feeder = Feeder::new(artifact, stage, manifest, feeds, shards, observer)?;
+        let feeder = Feeder::new(artifact, stage, manifest, feeds, &adapters.chosen, shards, observer)?;
         *executor = Some(Executor::new(gpu, variant, plan, pipelines, weights, feeder)?);
         Ok(())
     }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use sha2::{Digest, Sha256};
 
+use crate::adapters::Chosen;
 use crate::artifact::Artifact;
 use crate::format::{Feeds, Manifest, Shard, ShardRange, Stage, hex, total};
 use crate::gpu::{Gpu, Mark};
@@ -83,6 +84,9 @@ struct Copy {
 pub(crate) struct Feeder {
     /// By the indices of the dispatches that they come before.
     copies: BTreeMap<usize, Vec<Copy>>,
+    /// Each weight that is fed gets the stage's adapters.
+    feeds: Feeds,
+    adapters: Chosen,
     /// What had been submitted before the last feed.
     earlier: Mutex<Option<Mark>>,
 }
@@ -94,6 +98,7 @@ impl Feeder {
         stage: &Stage,
         manifest: &Manifest,
         feeds: &Feeds,
+        adapters: &Chosen,
         open: &mut OpenShards,
         observer: &mut Observer<'_>,
     ) -> Result<Self, Error> {
@@ -120,7 +125,7 @@ impl Feeder {
             done += manifest.shards[index].bytes;
         }
 
-        let mut feeder = Self::default();
+        let mut feeder = Self { feeds: feeds.clone(), adapters: adapters.clone(), ..Self::default() };
         for piece in by_shard.iter().flatten() {
             for &(dispatch, slot, offset) in places.get(piece.weight).into_iter().flatten() {
                 let shard = Arc::clone(&open[&piece.source.shard]);
@@ -151,6 +156,9 @@ impl Feeder {
                 gpu.write(&buffers[*slot], offset.saturating_add(start), bytes)
             })?;
         }
-        Ok(())
+        let feed = &self.feeds[&dispatch];
+        feed.offsets
+            .iter()
+            .try_for_each(|(name, &offset)| self.adapters.apply(gpu, name, &buffers[feed.slot], offset))
     }
 }

@@ -3,11 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use sha2::{Digest, Sha256};
-
 use crate::Error;
 use crate::artifact::Artifact;
-use crate::format::{Stage, Table, hex};
+use crate::format::{Stage, Table};
 
 /// Each id's row, end to end. `room` is the bytes that the plan has for them.
 pub(crate) fn rows(
@@ -30,12 +28,7 @@ pub(crate) fn rows(
     let mut rows = vec![0; room as usize];
     for (number, places) in places_by_shard {
         let shard = table.shards.get(number as usize).ok_or_else(misfit)?;
-        let (Some(file), Some(sha256)) = (&shard.file, &shard.sha256) else { return Err(Error::NoWeights) };
-        let name = stage.beside_pack(file);
-        let bytes = artifact.files.read(&name)?;
-        if hex(&Sha256::digest(&bytes)) != *sha256 {
-            return Err(Error::damaged(artifact.files.path(&name), "does not match its SHA-256"));
-        }
+        let bytes = artifact.shard(stage, shard)?;
         for place in places {
             let row = (ids[place] as u64 % table.shard_rows) as usize;
             let row = bytes.chunks_exact(row_bytes.max(1)).nth(row).ok_or_else(misfit)?;

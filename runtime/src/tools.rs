@@ -6,6 +6,7 @@ use std::path::Path;
 use crate::executor::Executor;
 use crate::format::Variant;
 use crate::gpu::Gpu;
+use crate::inputs::Tensors;
 use crate::pipelines::Cache;
 use crate::progress::Observer;
 use crate::sampling::{self, Listeners};
@@ -58,15 +59,24 @@ impl<'a> Tools<'a> {
         self.0.stages.retain(|_| false)
     }
 
-    /// Puts a stage on the device at its default size, and returns the chosen variant.
-    pub fn prepare(self, stage: &str) -> Result<&'a Variant, Error> {
-        Ok(&self.executor(stage)?.1.variant)
+    /// Puts a stage on the device with the adapters of some settings, and returns the chosen variant. `size` is an
+    /// index into the stage's sizes.
+    pub fn prepare(self, stage: &str, size: usize, settings: &Settings) -> Result<&'a Variant, Error> {
+        self.0.stages.mix = sampling::mix(self.0.artifact.index.adapter_names(), settings)?;
+        Ok(&self.executor(stage, size)?.1.variant)
+    }
+
+    /// Runs that stage once.
+    pub fn run(self, stage: &str, size: usize, inputs: &Tensors) -> Result<Tensors, Error> {
+        let Model { artifact, stages } = self.0;
+        let (stage, observer) = (artifact.stage(stage)?, &mut Observer(&mut |_| ControlFlow::Continue(())));
+        Ok(stages.run_at(artifact, stage, &stage.sizes[size], inputs, observer)?)
     }
 
     /// Runs that stage on the inputs that it last had. Gives when each of its dispatches started and
     /// ended, in nanoseconds.
-    pub fn time_dispatches(self, stage: &str) -> Result<Vec<[f64; 2]>, Error> {
-        let (gpu, executor) = self.executor(stage)?;
+    pub fn time_dispatches(self, stage: &str, size: usize) -> Result<Vec<[f64; 2]>, Error> {
+        let (gpu, executor) = self.executor(stage, size)?;
         executor.time(gpu)
     }
 
@@ -75,10 +85,10 @@ impl<'a> Tools<'a> {
         &self.0.stages.gpu
     }
 
-    fn executor(self, stage: &str) -> Result<(&'a Gpu, &'a Executor), Error> {
+    fn executor(self, stage: &str, size: usize) -> Result<(&'a Gpu, &'a Executor), Error> {
         let Model { artifact, stages } = self.0;
         stages.recover()?;
         let (stage, observer) = (artifact.stage(stage)?, &mut Observer(&mut |_| ControlFlow::Continue(())));
-        Ok(stages.executor(artifact, stage, &stage.sizes[0], observer)?)
+        Ok(stages.executor(artifact, stage, &stage.sizes[size], observer)?)
     }
 }

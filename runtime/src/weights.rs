@@ -50,11 +50,8 @@ pub(crate) fn load(
         shards.push((name, shard.bytes, sha256, pieces));
     }
 
-    let mut sizes: HashMap<&str, u64> = HashMap::new();
-    for piece in by_shard.iter().flatten() {
-        let size = sizes.entry(piece.weight).or_default();
-        *size = size.saturating_add(piece.source.bytes);
-    }
+    let mut sizes = manifest.weight_sizes();
+    sizes.retain(|name, _| wanted.contains(name));
     let buffer =
         |(name, bytes): (&str, u64)| (name.to_owned(), gpu.buffer(name, bytes, wgpu::BufferUsages::STORAGE));
     let weights: Weights = sizes.into_iter().map(buffer).collect();

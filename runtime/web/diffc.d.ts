@@ -76,7 +76,7 @@ export interface Settings extends Control {
   sigmas?: "karras" | "exponential" | "beta" | "trained";
   /** One of {@link Info.sizes}. Default: the image's own if that is one, else the first. */
   size?: Size;
-  /** A picture to start from, or to take through an autoencoder. One of another size is stretched. */
+  /** A picture to start from, or to take through an autoencoder. One of another size is stretched. An upscaler takes any size. */
   image?: ImageBitmapSource;
   /** White where `image` is to be repainted. It may also be a copy of `image` with that part erased to transparency. */
   mask?: ImageBitmapSource;
@@ -89,16 +89,45 @@ export interface Settings extends Control {
   references?: ImageBitmapSource[];
   /** The share of the steps that an edit takes. Default: 0.8, or 1 with a mask. */
   strength?: number;
+  /**
+   * What the model's ControlNets steer by: one hint for each, in order, or `null` for one that is to have no effect.
+   * Unless a `size` is set, the first one gives it, if the model has that size.
+   */
+  control?: Hint | (Hint | null)[];
+  /** A weight for any of {@link Info.adapters}, by name. 1 is the LoRA as it was trained. */
+  adapters?: Record<string, number>;
+  /** A second pass, which enlarges the picture to another of {@link Info.sizes} and repaints its detail. */
+  hires?: Hires;
   onStep?: (step: Step) => void;
+}
+
+/** A picture such as edges, a depth map or a pose. One of another size is stretched. */
+export type Hint =
+  | ImageBitmapSource
+  | {
+      image: ImageBitmapSource;
+      /** How hard it steers. Default: 1. */
+      scale?: number;
+      /** The share of the steps after which it starts, and that at which it ends. Default: 0 and 1. */
+      start?: number;
+      end?: number;
+    };
+
+export interface Hires {
+  size: Size;
+  /** The share of its steps that the pass takes. Default: 0.5. */
+  strength?: number;
+  /** The steps of its whole schedule. Default: those of the first pass. */
+  steps?: number;
 }
 
 export type PromptSyntax = "plain" | "a1111" | "comfy";
 
 export interface Step {
-  /** From 1 to `steps`. It starts at 1 again if a value is too large for f16, and the picture is painted in a wider variant. */
+  /** From 1 to `steps`. An upscaler counts its tiles. It starts at 1 again for a second pass, and if a value is too large for f16, and the picture is painted in a wider variant. */
   step: number;
   steps: number;
-  /** A rough look at where the picture is heading, with one pixel for each latent. */
+  /** Where the picture is heading. It has one pixel for each latent, unless the model was compiled with a decoder for previews. */
   preview: ImageData;
 }
 
@@ -138,6 +167,14 @@ export interface Info {
   needsMask: boolean;
   /** Whether it must have an `image`, as an inpainting model and an autoencoder must. */
   needsImage: boolean;
+  /** For a model that has adapters: the bytes that each downloads when it is first chosen, by its name. */
+  adapters?: Record<string, number>;
+  /** For a model that has ControlNets: how many, and the bytes that they download for the first hint. */
+  controlNets?: { count: number; bytes: number };
+  /** Whether it can make a second pass. */
+  hires?: boolean;
+  /** For an upscaler: how many times larger it makes a side. Its one size is that of a tile. */
+  upscale?: number;
 }
 
 /** Calls run one after another. After a lost device, the next call opens a new one, unless the device is an app's. */

@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use diffc_ir::SeededWeights;
-use diffc_runtime::Tensor;
-use diffc_runtime::internal::{Artifact, Peaks, Port, Tools};
+use diffc_runtime::internal::{Artifact, Peaks, Port, Stage, StageSize, Tools};
+use diffc_runtime::{Settings, Tensor};
 use serde_json::json;
 
+use super::add_ons::AdapterFlags;
 use super::output;
 use super::profile;
-use crate::Result;
 use crate::files::{Inputs, Place};
+use crate::{Failure, Result, Size};
 
 /// The length of a context that may vary: one chunk of a prompt.
 const TOKENS: usize = 77;
@@ -21,7 +22,7 @@ const TOKENS: usize = 77;
 const TIMESTEP: &str = "timestep";
 const GUIDANCE: &str = "guidance_scale";
 
-/// Time one stage of an artifact, at its first size
+/// Time one stage of an artifact
 ///
 /// Each run is the whole stage, with its upload and read-back. The first run, in which drivers
 /// finish compiling shaders, is reported apart from the rest.
@@ -34,6 +35,21 @@ pub(super) struct Arguments {
     /// The stage to time, such as unet
     #[arg(long, value_name = "NAME")]
     stage: String,
+
+    /// Which of the artifact's sizes to time [default: the first]
+    #[arg(long, value_name = "WxH")]
+    size: Option<Size>,
+
+    /// Time a denoiser's guided step, which makes both predictions at once
+    #[arg(long)]
+    guided: bool,
+
+    /// Time a UNet's step with its ControlNets
+    #[arg(long)]
+    control: bool,
+
+    #[command(flatten)]
+    adapters: AdapterFlags,
 
     /// How many runs to time after the first
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
@@ -56,10 +72,30 @@ pub(super) struct Arguments {
     json: bool,
 }
 
+impl Arguments {
+    /// The index of the stage's size that the flags ask for.
+    fn choose_size(&self, stage: &Stage) -> Result<usize> {
+        let first = stage.size(self.size.map(|size| (size.width, size.height)))?;
+        let is_steered = |size: &StageSize| size.input("controlnet_cond").is_some();
+        let is_wanted = |size: &StageSize| {
+            size.picture == first.picture
+                && size.guided == (self.guided || first.guided)
+                && is_steered(size) == self.control
+        };
+        stage.sizes.iter().position(is_wanted).ok_or_else(|| {
+            let (what, flag) =
+                if self.control { ("ControlNet", "--control") } else { ("guided step", "--guided") };
+            Failure::options(format!("stage `{}` has no {what}; leave out {flag}", stage.name))
+        })
+    }
+}
+
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     let stage = arguments.stage.as_str();
     let artifact = Artifact::open(&arguments.artifact)?;
-    let ports = &artifact.stage(stage)?.sizes[0].inputs;
+    let size = arguments.choose_size(artifact.stage(stage)?)?;
+    let ports = &artifact.stage(stage)?.sizes[size].inputs;
+    let settings = arguments.adapters.apply(Settings::default())?;
     let trace_file = match &arguments.trace {
         Some(path) => {
             Some(Place::new(path)?.apart_from(&Inputs::default().and_artifact(&arguments.artifact))?)
@@ -73,7 +109,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         // SAFETY: by the flag, the user vouches for the artifact.
         unsafe { model.trust_shaders() };
     }
-    Tools(&mut model).prepare(stage)?;
+    Tools(&mut model).prepare(stage, size, &settings)?;
     let load_ms = milliseconds(start);
 
     let inputs = ports
@@ -82,7 +118,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         .collect::<Result<BTreeMap<_, _>>>()?;
     let mut time_run = || {
         let start = Instant::now();
-        model.run(stage, &inputs).map(|_| milliseconds(start))
+        Tools(&mut model).run(stage, size, &inputs).map(|_| milliseconds(start))
     };
     let first_ms = time_run()?;
     let runs_ms = (0..arguments.runs).map(|_| time_run()).collect::<Result<Vec<f64>, _>>()?;
@@ -91,7 +127,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     let median_ms = f64::midpoint(sorted[(sorted.len() - 1) / 2], sorted[sorted.len() / 2]);
 
     // After an overflow, this is not the variant that was loaded first.
-    let variant = Tools(&mut model).prepare(stage)?.clone();
+    let variant = Tools(&mut model).prepare(stage, size, &settings)?.clone();
     let (adapter, name) = (model.adapter(), &variant.name);
     let mut figures = json!({
         "adapter": adapter, "stage": stage, "variant": name,
@@ -103,7 +139,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         runs_ms.len()
     );
     if arguments.profile || trace_file.is_some() {
-        let (plan, spans) = (artifact.plan(&variant)?, Tools(&mut model).time_dispatches(stage)?);
+        let (plan, spans) = (artifact.plan(&variant)?, Tools(&mut model).time_dispatches(stage, size)?);
         if let Some(file) = trace_file {
             file.write(profile::trace(&plan, &spans).to_string())?;
         }

@@ -157,7 +157,7 @@ impl<'a> Entry<'a> {
         let values = hex(&hasher.clone().finalize());
 
         hasher.update(format!("{:?}", (&platform, options.codegen())));
-        model.hash_program(&mut hasher);
+        model.hash_program(&mut hasher)?;
         let folder = root()?.join(hex(&hasher.finalize()[..KEY_BYTES]));
         Ok(Self { folder, model, options, platform, values, allowed_bytes })
     }

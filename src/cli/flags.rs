@@ -9,8 +9,8 @@ use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser}
 use diffc_passes::OPTIONAL_PASSES;
 
 use crate::{
-    Defaults, Failure, Lora, Options, Precision, Prediction, PromptSyntax, Result, Sampler, Sigmas, Size,
-    Spacing, Target, Weights,
+    Adapter, Defaults, Failure, Lora, Options, Precision, Prediction, PromptSyntax, Result, Sampler, Sigmas,
+    Size, Spacing, Target, Weights,
 };
 
 pub(super) const MODEL_HELP: &str = "A checkpoint, a GGUF, a diffusers folder, a model or a file on Hugging Face, a listing, a pack manifest, a description, or a graph in the IR's text form";
@@ -77,7 +77,7 @@ pub(super) struct CompileFlags {
     #[arg(long, value_name = "SEED", conflicts_with = "weights")]
     pub(super) random_weights: Option<u64>,
 
-    /// The picture's size in pixels; may repeat [default: the model's own]
+    /// The picture's size in pixels, or an upscaler's tile's; may repeat [default: the model's own]
     #[arg(long = "size", value_name = "WxH")]
     pub(super) sizes: Vec<Size>,
 
@@ -97,11 +97,11 @@ pub(super) struct CompileFlags {
     #[arg(long, value_parser = one_of(Prediction::ALL, Prediction::name))]
     pub(super) prediction: Option<Prediction>,
 
-    /// A UNet in place of the model's own
+    /// A UNet in place of the model's own, or a graph in place of any denoiser
     #[arg(long, value_name = "PATH")]
     pub(super) unet: Option<PathBuf>,
 
-    /// An autoencoder in place of the model's own
+    /// An autoencoder, full or tiny, in place of the model's own
     #[arg(long, value_name = "PATH")]
     pub(super) vae: Option<PathBuf>,
 
@@ -122,8 +122,20 @@ pub(super) struct CompileFlags {
     pub(super) tokenizers: Vec<PathBuf>,
 
     /// A LoRA, DoRA, LoHa or LoKr to merge into the weights, at a weight of 1 unless one is given; may repeat
-    #[arg(long = "lora", value_name = "FILE[:WEIGHT]", value_parser = OsStringValueParser::new().map(with_weight))]
+    #[arg(long = "lora", value_name = "FILE[:WEIGHT]", value_parser = OsStringValueParser::new().map(with_number).map(|(path, weight)| Lora::new(path, weight)))]
     pub(super) loras: Vec<Lora>,
+
+    /// A LoRA to pack beside the model under a name, by which --with chooses it when painting; may repeat
+    #[arg(long = "adapter", value_name = "NAME=FILE", value_parser = named)]
+    pub(super) adapters: Vec<Adapter>,
+
+    /// A ControlNet's file or folder, for SD 1, SD 2 or SDXL; may repeat
+    #[arg(long = "controlnet", value_name = "PATH")]
+    pub(super) controlnets: Vec<PathBuf>,
+
+    /// A tiny autoencoder, such as TAESD, for sharp previews
+    #[arg(long, value_name = "PATH")]
+    preview: Option<PathBuf>,
 
     /// A textual inversion, which a prompt calls by its file's stem; may repeat
     #[arg(long = "embedding", value_name = "FILE")]
@@ -179,12 +191,18 @@ fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
         .try_map(move |text| all.into_iter().find(|&value| name(value) == text).ok_or("unknown value"))
 }
 
-/// A file's own name may end as a weight does.
-fn with_weight(argument: OsString) -> Lora {
+/// `FILE[:NUMBER]`, whose number is 1 unless it is given. A file's own name may end as a number does.
+pub(super) fn with_number(argument: OsString) -> (PathBuf, f32) {
     let parts =
         argument.to_str().filter(|whole| !Path::new(whole).exists()).and_then(|whole| whole.rsplit_once(':'));
-    let weighted = parts.and_then(|(path, weight)| Some(Lora::new(path, weight.trim().parse().ok()?)));
-    weighted.unwrap_or(Lora::new(argument, 1.0))
+    let numbered = parts.and_then(|(path, number)| Some((path.into(), number.trim().parse().ok()?)));
+    numbered.unwrap_or((argument.into(), 1.0))
+}
+
+fn named(argument: &str) -> Result<Adapter, &'static str> {
+    let (name, path) =
+        argument.split_once('=').ok_or("an adapter is NAME=FILE, such as ink=ink.safetensors")?;
+    Ok(Adapter::new(name.trim(), path))
 }
 
 impl CompileFlags {
@@ -208,6 +226,9 @@ impl CompileFlags {
             text_encoder_3: self.text_encoder_3.clone(),
             tokenizers: self.tokenizers.clone(),
             loras: self.loras.clone(),
+            adapters: self.adapters.clone(),
+            controlnets: self.controlnets.clone(),
+            preview: self.preview.clone(),
             embeddings: self.embeddings.clone(),
             clip_skip: self.clip_skip,
             defaults: Defaults::default(),
@@ -222,6 +243,7 @@ impl CompileFlags {
             dump_ir: self.dump_ir.clone(),
             show_downloads: true,
             picture_size: None,
+            hires_size: None,
         }
     }
 
@@ -251,6 +273,9 @@ impl CompileFlags {
             ("--tokenizer", !self.tokenizers.is_empty()),
             ("--max-references", self.max_references.is_some()),
             ("--lora", !self.loras.is_empty()),
+            ("--adapter", !self.adapters.is_empty()),
+            ("--controlnet", !self.controlnets.is_empty()),
+            ("--preview", self.preview.is_some()),
             ("--embedding", !self.embeddings.is_empty()),
             ("--clip-skip", self.clip_skip.is_some()),
             ("--ema", self.ema),

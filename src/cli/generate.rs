@@ -24,7 +24,7 @@ const MOST_PICTURES: usize = 10_000;
 /// A model is compiled first, into a cache that later runs reuse. The same model, seed, sampler and
 /// steps give the picture that diffusers' pipeline gives with a CPU generator.
 ///
-/// With --image, Stable Diffusion edits that picture, and with --reference FLUX.2 does. An autoencoder alone encodes it and decodes the result, which shows what it loses.
+/// With --image, Stable Diffusion edits that picture, and with --reference FLUX.2 does. An upscaler enlarges it. An autoencoder alone encodes it and decodes the result, which shows what it loses.
 #[derive(clap::Args)]
 pub(super) struct Arguments {
     #[arg(value_name = "MODEL|DIR", help = format!("{MODEL_HELP}; or a folder from `diffc compile`"))]
@@ -69,12 +69,15 @@ impl Arguments {
         Ok(places)
     }
 
-    /// Fails if the recipe is a round trip, which does not sample, and the flags ask for anything else.
+    /// Fails if the recipe is an upscaler's or a round trip, which do not sample, and the flags ask for anything else.
     fn check_round_trip(&self, recipe: Option<&Recipe>) -> Result<()> {
-        if recipe.is_none_or(|recipe| recipe.sampling.is_some()) {
-            return Ok(());
-        }
-        let problem = if self.picture.needs_a_denoiser() {
+        let Some(recipe) = recipe.filter(|recipe| recipe.sampling.is_none()) else { return Ok(()) };
+        let problem = if recipe.tiles.is_some() {
+            if self.picture.is_edit() && !self.picture.needs_a_denoiser() && self.count == 1 {
+                return Ok(());
+            }
+            "takes a picture to a picture; give it --image, and no prompt, mask, strength or count"
+        } else if self.picture.needs_a_denoiser() {
             "is an autoencoder, which takes no prompt, mask or strength; give it as --vae to a model with a UNet"
         } else if !self.picture.is_edit() {
             "is an autoencoder, which does not paint from noise; give --image a picture for its round trip"
@@ -108,8 +111,9 @@ pub(super) fn run(mut arguments: Arguments) -> Result<()> {
         }
     }
     let painting = Painting::read(&arguments.picture)?;
-    let places = arguments.places(painting.prompts.len())?;
+    let mut places = arguments.places(painting.prompts.len())?;
     let count = places.len();
+    places.extend(arguments.picture.save_preview.as_deref().map(Place::new).transpose()?);
     let run =
         Run { arguments: &arguments, painting, likeness, format: picture_file::format_of(&arguments.output) };
     if is_artifact {
@@ -129,9 +133,14 @@ pub(super) fn run(mut arguments: Arguments) -> Result<()> {
 fn paint_with_model(run: &Run<'_>, places: Vec<Place>) -> Result<()> {
     let Run { arguments, painting, .. } = run;
     let size_of = |image: &DynamicImage| Size { width: image.width(), height: image.height() };
-    let picture_size = painting.image.as_ref().map(size_of);
+    let picture_size = painting.image.as_ref().or(painting.hints.first()).map(size_of);
     let reference_sizes = painting.references.iter().map(size_of).collect();
-    let options = Options { picture_size, reference_sizes, ..arguments.flags.options(Target::Native) };
+    let options = Options {
+        picture_size,
+        hires_size: arguments.picture.add_ons.hires,
+        reference_sizes,
+        ..arguments.flags.options(Target::Native)
+    };
     let model = Model::load(&arguments.model, options.request())?;
     arguments.check_round_trip(model.recipe.as_ref())?;
     painting.check(|settings| model.check(settings))?;
@@ -174,9 +183,12 @@ fn files_at(places: Vec<Place>, inputs: &Inputs) -> Result<Vec<OutputFile>> {
 }
 
 impl Run<'_> {
-    /// Paints with the artifact in a folder. `source` is the model that it was just compiled from.
+    /// Paints with the artifact in a folder. `source` is the model that it was just compiled from. Any file for
+    /// previews comes after those of the pictures.
     fn produce(&self, files: &[OutputFile], folder: &Path, source: Option<&Model>) -> Result<()> {
         let Self { arguments, painting, .. } = self;
+        let (files, previews) =
+            files.split_at(files.len() - usize::from(arguments.picture.save_preview.is_some()));
         let artifact = Artifact::open(folder)?;
         let recipe = artifact.index.recipe()?;
         arguments.check_round_trip(Some(recipe))?;
@@ -196,13 +208,13 @@ impl Run<'_> {
         if let Some(mebibytes) = arguments.max_memory {
             model.limit_memory(u64::from(mebibytes) << 20);
         }
-        if files.len() == 1 {
+        if files.len() == 1 && previews.is_empty() && arguments.picture.add_ons.hires.is_none() {
             Tools(&mut model).keep_one_stage();
         }
         let settings = painting.settings(recipe, arguments.flags.size()?)?;
         for (index, file) in files.iter().enumerate() {
             let (picture, mut record) =
-                painting.paint(&mut model, recipe, &settings, (index, files.len()))?;
+                painting.paint(&mut model, recipe, &settings, previews.first(), (index, files.len()))?;
             record.append(&origin.record);
             file.write(picture_file::encode(&picture, self.format, &record)?)?;
             output::print_saved("", file)?;

@@ -9,13 +9,14 @@ use std::str::FromStr;
 use diffc_runtime::internal::{Index, hex};
 use sha2::{Digest, Sha256};
 
+use super::add_ons::{AddOnFlags, StepRange, with_weight};
 use super::flags::CompileFlags;
 use super::output;
 use super::paint::PictureFlags;
 use super::record::Record;
 use crate::models::Model;
 use crate::source::{self, Downloads};
-use crate::{Failure, Lora, Precision, Prediction, PromptSyntax, Result, Size};
+use crate::{Adapter, Failure, Lora, Precision, Prediction, PromptSyntax, Result, Size};
 
 /// As in the short hashes of A1111 and of the sites that share models.
 const HASH_DIGITS: usize = 10;
@@ -74,6 +75,10 @@ impl Origin {
         for (number, path) in (1..).zip(flags.references.iter().filter(|path| path.is_file())) {
             origin.add_file(&format!("Reference {number}"), path, Some(source::file_digest(path)?));
         }
+        for (number, (path, _)) in (1..).zip(&flags.add_ons.controls).filter(|(_, (path, _))| path.is_file())
+        {
+            origin.add_file(&format!("Control {number}"), path, Some(source::file_digest(path)?));
+        }
         origin.record.add("Precision", Some(precision));
         Ok(origin)
     }
@@ -95,6 +100,13 @@ impl Origin {
         for (number, Lora { path, weight }) in (1..).zip(&flags.loras) {
             self.add_file(&format!("LoRA {number}"), path, Some(lora_digest(path)?));
             self.record.add(&format!("LoRA {number} weight"), Some(weight));
+        }
+        for (number, Adapter { name, path }) in (1..).zip(&flags.adapters) {
+            self.add_file(&format!("Adapter {number}"), path, Some(lora_digest(path)?));
+            self.record.add_text(&format!("Adapter {number} name"), name);
+        }
+        for (number, path) in (1..).zip(&flags.controlnets) {
+            self.add_file(&format!("ControlNet {number}"), path, None);
         }
         for (number, path) in (1..).zip(&flags.embeddings) {
             self.add_file(&format!("Embedding {number}"), path, Some(plain_digest(path)?));
@@ -246,6 +258,7 @@ impl Likeness {
         self.fill(&mut settings.prompt_syntax, "Prompt syntax")?;
         self.fill(&mut picture.seed, "Seed")?;
         let mut size = sizes.pop();
+        self.fill(&mut size, "Tile")?;
         self.fill(&mut size, "Size")?;
         sizes.extend(size);
 
@@ -261,7 +274,31 @@ impl Likeness {
             }
         }
         self.fill_list(&mut picture.references, "Reference", "--reference", Some(plain_digest))?;
-        self.fill(&mut picture.strength, "Denoising strength")
+        self.fill(&mut picture.strength, "Denoising strength")?;
+        self.fill_add_ons(&mut picture.add_ons)
+    }
+
+    /// Any `--control` replaces all the recorded hints, and any `--with` all the recorded adapters.
+    fn fill_add_ons(&self, flags: &mut AddOnFlags) -> Result<()> {
+        if flags.controls.is_empty() {
+            let mut paths = Vec::new();
+            self.fill_list(&mut paths, "Control", "--control", Some(plain_digest))?;
+            for (number, path) in (1..).zip(paths) {
+                let (mut scale, mut range) = (None, None::<StepRange>);
+                self.fill(&mut scale, &format!("Control {number} scale"))?;
+                self.fill(&mut range, &format!("Control {number} range"))?;
+                flags.controls.push((path, scale.unwrap_or(1.0)));
+                flags.ranges.extend(range);
+            }
+        }
+        let chosen = &mut flags.adapters.chosen;
+        if chosen.is_empty() {
+            let recorded = (1..).map_while(|number| self.record.get(&format!("With {number}")));
+            chosen.extend(recorded.filter_map(|text| with_weight(&text).ok()));
+        }
+        self.fill(&mut flags.hires, "Hires resize")?;
+        self.fill(&mut flags.hires_strength, "Hires strength")?;
+        self.fill(&mut flags.hires_steps, "Hires steps")
     }
 
     /// Fills in the flags of a compile that are not given. Any `--lora` replaces all the recorded ones, and so does
@@ -289,6 +326,15 @@ impl Likeness {
                 flags.loras.push(Lora::new(path, weight.unwrap_or(1.0)));
             }
         }
+        if flags.adapters.is_empty() {
+            let mut paths = Vec::new();
+            self.fill_list(&mut paths, "Adapter", "--adapter", Some(lora_digest))?;
+            for (number, path) in (1..).zip(paths) {
+                let name = self.record.get(&format!("Adapter {number} name")).unwrap_or_default();
+                flags.adapters.push(Adapter::new(name, path));
+            }
+        }
+        self.fill_list(&mut flags.controlnets, "ControlNet", "--controlnet", None)?;
         self.fill_list(&mut flags.embeddings, "Embedding", "--embedding", Some(plain_digest))?;
         self.fill_list(&mut flags.tokenizers, "Tokenizer", "--tokenizer", None)?;
 

@@ -3,6 +3,7 @@
 //! Results go to standard output, and everything else to standard error. A failure exits with 1,
 //! and a wrong command line with 2.
 
+mod add_ons;
 mod artifact;
 mod bench;
 mod cache;
@@ -60,7 +61,7 @@ Environment:
 #[derive(Subcommand)]
 enum Command {
     Compile(compile::Arguments),
-    Generate(generate::Arguments),
+    Generate(Box<generate::Arguments>),
     Inspect(inspect::Arguments),
     Run(run::Arguments),
     Bench(bench::Arguments),
@@ -76,7 +77,7 @@ pub fn main() -> ExitCode {
     crate::files::clean_up_on_interrupt();
     let outcome = match Cli::parse().command {
         Command::Compile(arguments) => compile::run(arguments),
-        Command::Generate(arguments) => generate::run(arguments),
+        Command::Generate(arguments) => generate::run(*arguments),
         Command::Inspect(arguments) => inspect::run(arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),

@@ -1,20 +1,23 @@
 //! What `generate` paints: from flags to the runtime's settings, and from a picture to its record.
 
+use std::cell::RefCell;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use diffc_runtime::internal::Offer;
 use diffc_runtime::internal::recipe::{
     ControlKind, GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, Process, REFERENCE, Recipe,
 };
-use diffc_runtime::{Model, Picture, Progress, PromptSyntax, Settings};
+use diffc_runtime::internal::{Offer, spell_size};
+use diffc_runtime::{Model, Picture, Preview, Progress, PromptSyntax, Settings};
 use image::DynamicImage;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::add_ons::AddOnFlags;
 use super::flags::SettingFlags;
 use super::record::Record;
 use super::{output, picture_file};
+use crate::files::OutputFile;
 use crate::models::sizes::cropped;
 use crate::progress::bar_style;
 use crate::{Failure, Result, Size, source};
@@ -33,7 +36,7 @@ pub(super) struct PictureFlags {
     #[arg(long, value_name = "N")]
     pub(super) seed: Option<Seed>,
 
-    /// The PNG, JPEG or WebP picture to start from
+    /// The PNG, JPEG or WebP picture to start from, or to enlarge
     #[arg(long, value_name = "FILE")]
     pub(super) image: Option<PathBuf>,
 
@@ -52,6 +55,13 @@ pub(super) struct PictureFlags {
     /// Take the settings that are stored in this picture. Other flags override them
     #[arg(long, value_name = "FILE")]
     pub(super) like: Option<PathBuf>,
+
+    /// Write a PNG of the picture as it forms, which every step replaces
+    #[arg(long, value_name = "FILE.png")]
+    pub(super) save_preview: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub(super) add_ons: AddOnFlags,
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +83,9 @@ impl FromStr for Seed {
 
 impl PictureFlags {
     pub(super) fn inputs(&self) -> impl Iterator<Item = &PathBuf> {
-        self.image.iter().chain(&self.mask).chain(&self.references).chain(&self.prompts).chain(&self.like)
+        let hints = self.add_ons.controls.iter().map(|(path, _)| path);
+        let pictures = self.image.iter().chain(&self.mask).chain(&self.references).chain(hints);
+        pictures.chain(&self.prompts).chain(&self.like)
     }
 
     pub(super) fn is_edit(&self) -> bool {
@@ -114,6 +126,7 @@ pub(super) struct Painting<'a> {
     pub(super) image: Option<DynamicImage>,
     mask: Option<DynamicImage>,
     pub(super) references: Vec<DynamicImage>,
+    pub(super) hints: Vec<DynamicImage>,
 }
 
 impl<'a> Painting<'a> {
@@ -134,6 +147,7 @@ impl<'a> Painting<'a> {
             seed,
             image: read(&flags.image)?,
             mask: read(&flags.mask)?,
+            hints: flags.add_ons.read_hints()?,
             references: flags
                 .references
                 .iter()
@@ -143,7 +157,7 @@ impl<'a> Painting<'a> {
     }
 
     /// The settings without references, and with empty pictures in place of the flags' others.
-    fn sizeless(&self) -> Settings {
+    fn sizeless(&self) -> Result<Settings> {
         let mut settings =
             self.flags.strength.into_iter().fold(self.flags.settings.values().settings(), Settings::strength);
         if self.image.is_some() {
@@ -152,14 +166,14 @@ impl<'a> Painting<'a> {
         if self.mask.is_some() {
             settings = settings.mask(Vec::new());
         }
-        settings
+        self.flags.add_ons.apply(settings, &self.hints)
     }
 
     /// Checks the settings with every prompt, and gives their notes, each once.
     pub(super) fn check(&self, check: impl Fn(&Settings) -> Result<Vec<String>>) -> Result<Vec<String>> {
         let mut notes = Vec::new();
         let settings =
-            self.references.iter().fold(self.sizeless(), |settings, _| settings.reference(0, 0, Vec::new()));
+            self.references.iter().fold(self.sizeless()?, |settings, _| settings.reference(0, 0, Vec::new()));
         for (index, prompt) in self.prompts.iter().enumerate() {
             let outcome = check(&prompt.iter().fold(settings.clone(), Settings::prompt));
             if let (Err(_), Some(path)) = (&outcome, &self.flags.prompts) {
@@ -174,13 +188,14 @@ impl<'a> Painting<'a> {
         Ok(notes)
     }
 
-    /// The settings at the size that is `wanted`, else at the picture's own if the recipe has that, else at its
-    /// first.
-    pub(super) fn settings(&self, recipe: &Recipe, wanted: Option<Size>) -> Result<Settings> {
+    /// The settings and their size. That is the one that is `wanted`, else the picture's own if the recipe has that, else
+    /// its first. An upscaler takes the picture at its own size.
+    pub(super) fn settings(&self, recipe: &Recipe, wanted: Option<Size>) -> Result<(Settings, Size)> {
         self.note_surprises(recipe);
         let wanted = wanted.map(|size| (size.width, size.height));
-        let mut image_size = self.image.as_ref().map(|image| (image.width(), image.height()));
-        let mut settings = self.sizeless();
+        let mut image_size =
+            self.image.as_ref().or(self.hints.first()).map(|image| (image.width(), image.height()));
+        let mut settings = self.sizeless()?;
         if let Some(ControlKind::References { multiple, sizes, .. }) =
             recipe.controls.get(REFERENCE).map(|own| &own.kind)
         {
@@ -192,21 +207,27 @@ impl<'a> Painting<'a> {
                 settings = settings.reference(fitted.width(), fitted.height(), fitted.into_raw());
             }
         }
-        let (width, height) =
+        let (mut width, mut height) =
             recipe.size(wanted.or(image_size.filter(|size| recipe.sizes.contains(size))))?;
+        if let (Some(_), Some(image)) = (&recipe.tiles, &self.image) {
+            (width, height) = (image.width(), image.height());
+        }
         let size = Size { width, height };
 
         if let Some(image) = &self.image
             && let Some(control) = recipe.controls.get(IMAGE)
             && let ControlKind::Picture { channels } = control.kind
         {
+            if recipe.tiles.is_some() && channels % 2 == 1 && picture_file::is_transparent(image) {
+                output::note("note: the model takes no transparency, so that is dropped");
+            }
             let image = picture_file::resized(image, size, "picture");
             settings = settings.image(picture_file::bytes(&image, channels));
         }
         if let Some(mask) = self.mask.as_ref().filter(|_| recipe.controls.contains_key(MASK)) {
             settings = settings.mask(picture_file::mask_bytes(mask, size));
         }
-        Ok(settings.size(width, height))
+        Ok((settings.size(width, height), size))
     }
 
     /// Says where the picture will follow diffusers, and yet is unlikely to be what was meant.
@@ -214,7 +235,7 @@ impl<'a> Painting<'a> {
         let flags = &self.flags.settings;
         let Some(sampling) = &recipe.sampling else {
             if self.flags.chooses_a_schedule() {
-                output::note("note: a round trip does not sample, so --steps and --sampler have no effect");
+                output::note("note: this model does not sample, so --steps and --sampler have no effect");
             }
             return;
         };
@@ -254,7 +275,8 @@ impl<'a> Painting<'a> {
         &self,
         model: &mut Model,
         recipe: &Recipe,
-        settings: &Settings,
+        (settings, size): &(Settings, Size),
+        previews: Option<&OutputFile>,
         (index, count): (usize, usize),
     ) -> Result<(Picture, Record)> {
         let prompt = &self.prompts[index * self.prompts.len() / count];
@@ -262,19 +284,27 @@ impl<'a> Painting<'a> {
             prompt.iter().fold(settings.clone().seed(self.seed.wrapping_add(index as u64)), Settings::prompt);
         let bar = ProgressBar::no_length();
         let title = if count == 1 { "painting".into() } else { format!("painting {} of {count}", index + 1) };
-        let picture = model.generate_with(&settings, |progress| {
-            show(&bar, progress, &title);
-            ControlFlow::Continue(())
-        });
+        let unit = if recipe.tiles.is_some() { "tile {pos}/{len}" } else { "step {pos}/{len}" };
+        let unsaved = RefCell::new(None);
+        let mut save = |preview: Preview| {
+            let saved = previews.map(|file| file.write(picture_file::encode_preview(preview)?));
+            unsaved.replace(saved.and_then(Result::err));
+        };
+        let on_progress = |progress| {
+            show(&bar, progress, &title, unit);
+            if unsaved.borrow().is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        let picture = model.paint(&settings, on_progress, previews.and(Some(&mut save)));
         bar.finish_and_clear();
+        unsaved.take().map_or(Ok(()), Err)?;
         let picture = picture?;
 
         let flags = &self.flags.settings;
-        let size = Size { width: picture.width, height: picture.height };
         let mut record = Record::default();
         if picture.steps == 0 {
-            // A round trip has no settings but its size.
-            record.add("Size", Some(size));
+            // A model that does not sample has no settings but its size.
+            record.add("Size", Some(Size { width: picture.width, height: picture.height }));
+            record.add("Tile", recipe.tiles.as_ref().map(|_| spell_size(recipe.sizes[0])));
             return Ok((picture, record));
         }
         record.prompt = prompt.clone().or(default_text(recipe, PROMPT));
@@ -289,6 +319,7 @@ impl<'a> Painting<'a> {
         record.add("Spacing", flags.spacing);
         let own_syntax = recipe.prompt_syntax.filter(|&syntax| syntax != PromptSyntax::Plain);
         record.add("Prompt syntax", flags.prompt_syntax.or(own_syntax));
+        self.flags.add_ons.record(&mut record);
         Ok((picture, record))
     }
 }
@@ -298,10 +329,10 @@ fn default_text(recipe: &Recipe, control: &str) -> Option<String> {
     Some(default.clone()).filter(|text| !text.is_empty())
 }
 
-fn show(bar: &ProgressBar, progress: Progress, title: &str) {
+fn show(bar: &ProgressBar, progress: Progress, title: &str, unit: &str) {
     let (message, counts, done, total) = match progress {
         Progress::Loading { done, total, .. } => ("loading", "{bytes}/{total_bytes}", done, total),
-        Progress::Sampling { done, total, .. } => (title, "step {pos}/{len}", done, total),
+        Progress::Sampling { done, total, .. } => (title, unit, done, total),
         Progress::Encoding { .. } => return announce(bar, "encoding"),
         Progress::Decoding { .. } => return announce(bar, "decoding"),
         // A note follows, which needs the line.

@@ -7,11 +7,14 @@ mod reference;
 
 use std::borrow::Cow;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{Cursor, ErrorKind};
 use std::path::Path;
 
+use diffc_runtime::Preview;
 use image::imageops::FilterType;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
+use image::{
+    ColorType, DynamicImage, GenericImageView, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits,
+};
 
 pub(super) use self::mask::mask_bytes;
 pub(super) use self::recorded::{encode, format_of, is_picture, record};
@@ -81,6 +84,19 @@ pub(super) fn bytes(image: &DynamicImage, channels: usize) -> Vec<u8> {
         3 => image.to_rgb8().into_raw(),
         _ => image.to_rgba8().into_raw(),
     }
+}
+
+pub(super) fn is_transparent(image: &DynamicImage) -> bool {
+    image.color().has_alpha() && image.pixels().any(|(_, _, colour)| colour[3] < u8::MAX)
+}
+
+/// A step's preview as a PNG.
+pub(super) fn encode_preview(Preview { width, height, channels, pixels, .. }: Preview) -> Result<Vec<u8>> {
+    let colour = [ColorType::L8, ColorType::La8, ColorType::Rgb8, ColorType::Rgba8][channels - 1];
+    let mut file = Cursor::new(Vec::new());
+    image::write_buffer_with_format(&mut file, &pixels, width, height, colour, ImageFormat::Png)
+        .map_err(|error| Failure::output(format!("a preview cannot be encoded: {error}")))?;
+    Ok(file.into_inner())
 }
 
 /// The image at a size. `what` names it in the note, if it has another.

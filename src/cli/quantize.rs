@@ -103,10 +103,17 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
             "`quantize` calibrates the whole model, in floats, at one size; leave out --stage, --precision int8 and any second --size",
         ));
     }
-    if !options.embeddings.is_empty() {
-        return Err(Failure::options(
-            "`quantize` does not store a textual inversion; give --embedding when you compile its result",
-        ));
+    for (what, flag, is_given) in [
+        ("a textual inversion", "--embedding", !options.embeddings.is_empty()),
+        ("an adapter", "--adapter", !options.adapters.is_empty()),
+        ("a ControlNet", "--controlnet", !options.controlnets.is_empty()),
+        ("a decoder for previews", "--preview", options.preview.is_some()),
+    ] {
+        if is_given {
+            let message =
+                format!("`quantize` does not store {what}; give {flag} when you compile its result");
+            return Err(Failure::options(message));
+        }
     }
     // What is written is the model's own, so the size and probes of calibration go into a copy.
     let mut request = options.request();

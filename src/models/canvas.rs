@@ -10,13 +10,13 @@ use serde_json::json;
 
 use super::networks::Network;
 use super::networks::autoencoder::{
-    self, Autoencoder, DECODER, ENCODER, LATENT_SAMPLE, LATENTS, PICTURE, POSTERIOR_NOISE, TOKENS, VAE,
+    self, Autoencoder, DECODER, ENCODER, LATENT_SAMPLE, LATENTS, PICTURE, TOKENS, VAE,
 };
 use super::networks::blocks::Builder;
 use super::networks::patches::{Grid, Order, PATCH, PREDICTION, TRANSFORMER};
 use super::parts::Parts;
 use super::recipe::{Painting, RecipeBuilder};
-use super::sizes::{self, Sizing};
+use super::sizes;
 use super::tensors::Tensors;
 use super::{Choices, Stage};
 use crate::source::Checkpoint;
@@ -157,10 +157,7 @@ impl Canvas {
             );
             return Err(Failure::model(message).with_part(VAE));
         }
-        self.sizes = sizes::choose(parts, TRANSFORMER, &grid, &choices.sizes, None, assumptions)?;
-        if let Some(picture) = choices.picture_size.filter(|_| choices.sizes.is_empty()) {
-            self.sizes = vec![sizes::in_shape_of(picture, self.sizes[0], grid.factor())];
-        }
+        self.sizes = sizes::for_denoiser(parts, TRANSFORMER, &grid, choices, assumptions)?;
         Ok(())
     }
 
@@ -194,9 +191,7 @@ impl Canvas {
             recipe.edit_controls(vae.in_channels, DEFAULT_STRENGTH, false);
             recipe.only(&[IMAGE], &[], |recipe| {
                 recipe.pixels(IMAGE, None, "pixels");
-                recipe.noise(shape, "posterior");
-                let inputs = [(PICTURE, "pixels"), (POSTERIOR_NOISE, "posterior")];
-                recipe.run(ENCODER, &inputs, &[(LATENTS, "original")]);
+                vae.encode_in(recipe, shape, "original");
             });
         }
         recipe.noise(shape, "noise");
@@ -216,6 +211,7 @@ impl Canvas {
             pixels_per_element: self.pixels_per_latent(),
             channels_last: false,
             colours: colours.collect(),
+            stage: None,
         };
         if denoiser.takes_tokens {
             for name in [PACK, UNPACK] {
@@ -240,6 +236,7 @@ impl Canvas {
             state: "first".into(),
             extra: None,
             edit: None,
+            scales: Vec::new(),
             preview,
             into: "last".into(),
         };
@@ -284,5 +281,10 @@ fn of_patches(preview: Preview) -> Preview {
         let share = colour.map(|own| own / area as f32);
         colours.extend(vec![share; area]);
     }
-    Preview { pixels_per_element: preview.pixels_per_element * PATCH as u32, channels_last: true, colours }
+    Preview {
+        pixels_per_element: preview.pixels_per_element * PATCH as u32,
+        channels_last: true,
+        colours,
+        stage: None,
+    }
 }

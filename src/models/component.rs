@@ -37,11 +37,16 @@ pub(super) fn settle(
     let unused = unused(&components);
     check_stage_names(&components, request.stages)?;
 
-    let mut stages = Vec::new();
+    let mut stages: Vec<Stage> = Vec::new();
     for mut component in components {
-        let settled = component.settle(request, assumptions);
+        let settled = component.settle(request.stages, request.weights, assumptions);
         settled.map_err(|failure| failure.with_part(&component.name))?;
-        stages.append(&mut component.stages);
+        for stage in component.stages {
+            match stages.iter_mut().find(|host| stage.is_attached && host.name() == stage.name()) {
+                Some(host) => host.attached.push(stage),
+                None => stages.push(stage),
+            }
+        }
     }
     Ok((stages, unused))
 }
@@ -82,7 +87,7 @@ fn check_stage_names(components: &[Component<'_>], wanted: &[String]) -> Result<
     let names: Vec<&str> = components
         .iter()
         .flat_map(|component| &component.stages)
-        .filter(|stage| !stage.is_internal)
+        .filter(|stage| !stage.is_internal && !stage.is_attached)
         .map(Stage::name)
         .collect();
     for name in wanted {
@@ -147,22 +152,28 @@ struct Misfits {
 }
 
 impl Component<'_> {
-    fn settle(&mut self, request: &Request<'_>, assumptions: &mut Vec<String>) -> Result<()> {
+    /// With no stages `wanted`, all are kept.
+    pub(super) fn settle(
+        &mut self,
+        wanted: &[String],
+        weights: &Weights,
+        assumptions: &mut Vec<String>,
+    ) -> Result<()> {
         let read: Vec<HashSet<String>> =
             self.found.files().map(|file| names_read(&self.stages, file)).collect();
-        if !request.stages.is_empty() {
-            self.stages.retain(|stage| request.stages.iter().any(|name| name == stage.name()));
+        if !wanted.is_empty() {
+            self.stages.retain(|stage| wanted.iter().any(|name| name == stage.name()));
         }
         for tensors in self.found.files() {
             tensors.file.refuse_other_quantisers()?;
         }
         let inferred = sharktank::past_the_cut(self.found, &self.stages, assumptions);
-        self.check_tensors(&inferred, request.weights)?;
+        self.check_tensors(&inferred, weights)?;
         for (file, read) in self.found.files().zip(&read) {
             self.check_leftovers(file, read)?;
         }
 
-        let values = self.values(request.weights);
+        let values = self.values(weights);
         for stage in &mut self.stages {
             stage.part.clone_from(&self.name);
             stage.values = values.clone();

@@ -1,6 +1,7 @@
 //! Puts a model together from what `MODEL` and the options give.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use diffc_ir::Graph;
@@ -9,36 +10,58 @@ use super::component::{self, Component};
 use super::families::{self, graph};
 use super::given::{self, Description, Given};
 use super::inversion::Inversion;
+use super::networks::conditional::controlnet;
 use super::parts::{Found, Parts};
 use super::recipe::Painting;
-use super::tensors::Tensors;
-use super::{Choices, Model, Request, Stage, defaults, inversion, lora, naming};
-use crate::source::Checkpoint;
+use super::{Choices, Model, Request, Stage, defaults, inversion, lora, naming, preview};
 use crate::{Failure, Report, Result, Weights};
 
 const MOST_TOKENS: usize = 1500;
 
 pub(super) fn load(path: &Path, mut request: Request<'_>) -> Result<Model> {
+    // A graph reads the tensors of the part that it replaces, so that part is opened with the model.
+    let mut graphs = Vec::new();
+    request
+        .replacements
+        .retain(|&(key, path)| given::graphs_in(path).map(|own| graphs.push((key, own))).is_none());
     let mut given = given::open_model(path, &request)?;
+    if request.controlnets.is_empty() {
+        request.controlnets = controlnets_in(path, &given);
+    }
     let weights = match request.weights {
         Weights::File(path) => Some(given::open_weights(path, &given, request.reading)?),
         _ => None,
     };
+    request.choices.controlnets = request.controlnets.len();
     request.choices.inversions = inversion::read_all(request.embeddings, request.reading.downloads)?;
     let inversion_notes: Vec<String> = request.choices.inversions.iter().map(Inversion::note).collect();
     let mut model = match given.graphs.take() {
-        Some(graphs) => {
+        Some(own) => {
+            let replaced =
+                request.replacements.iter().map(|&(key, _)| key).chain(graphs.iter().map(|&(key, _)| key));
+            if let Some(key) = replaced.chain(request.preview.map(|_| "preview")).next() {
+                let message = format!("a graph has no parts to replace; leave out the option `{key}`");
+                return Err(Failure::options(message).with_setting(key));
+            }
             // A graph has its own embedding of the timestep.
             request.choices.timestep_divisor = None;
-            of_graphs(graphs, given, weights, &request)?
+            of_graphs(own, given, weights, &request)?
         }
-        None => of_parts(gather(given, weights, &request)?, &mut request)?,
+        None => of_parts(gather(given, weights, graphs, &request)?, &mut request)?,
     };
     refuse_untaken(&request.choices)?;
     model.report.notes = lora::merge(&mut model, &request)?;
-    model.report.notes.extend(inversion_notes);
+    let adapter_notes = lora::attach(&mut model, &request)?;
+    model.report.notes.extend(adapter_notes.into_iter().chain(inversion_notes));
     defaults::apply(&mut model, request.defaults)?;
     Ok(model)
+}
+
+/// The folders in which diffusers has saved a pipeline's ControlNets: `controlnet`, `controlnet_1` and so on.
+fn controlnets_in(path: &Path, given: &Given) -> Vec<PathBuf> {
+    let name = |number: usize| if number == 0 { "controlnet".into() } else { format!("controlnet_{number}") };
+    let folders = (0..).map(|number| path.join(name(number)));
+    folders.take_while(|folder| given.description.pipeline.is_some() && folder.is_dir()).collect()
 }
 
 /// Fails on an option that the model's family had no use for.
@@ -47,6 +70,7 @@ fn refuse_untaken(choices: &Choices) -> Result<()> {
         ("timestep_divisor", "a conditional UNet", choices.timestep_divisor.is_some()),
         ("clip_skip", "a text encoder of CLIP's", choices.clip_skip.is_some()),
         ("embedding", "a text encoder of CLIP's", !choices.inversions.is_empty()),
+        ("controlnet", "the UNet of SD 1, SD 2 or SDXL", choices.controlnets > 0),
         ("reference", "FLUX.2's transformer", !choices.reference_sizes.is_empty()),
         ("max_references", "FLUX.2's transformer", choices.max_references.is_some_and(|most| most > 0)),
     ] {
@@ -59,7 +83,12 @@ fn refuse_untaken(choices: &Choices) -> Result<()> {
     Ok(())
 }
 
-fn gather(given: Given, weights: Option<Given>, request: &Request<'_>) -> Result<Parts> {
+fn gather(
+    given: Given,
+    weights: Option<Given>,
+    graphs: Vec<(&'static str, Vec<Graph>)>,
+    request: &Request<'_>,
+) -> Result<Parts> {
     // A user who names stages may want the autoencoder of a file whose denoiser is foreign.
     if let Some(file) = &given.file
         && request.stages.is_empty()
@@ -72,8 +101,18 @@ fn gather(given: Given, weights: Option<Given>, request: &Request<'_>) -> Result
     {
         return Err(families::unknown(file));
     }
-    if let Some(weights) = weights {
-        parts.add_weights(weights)?;
+    let has_own_values =
+        parts.found.values().all(|found| found.tensors.as_ref().is_some_and(|own| own.file.has_values()));
+    let are_for_graphs = has_own_values && !graphs.is_empty();
+    for (option, graphs) in graphs {
+        parts.add_graphs(option, graphs)?;
+    }
+    match weights {
+        Some(Given { file: Some(file), .. }) if are_for_graphs => {
+            parts.add_weights_to_graphs(&Rc::new(file))?
+        }
+        Some(weights) => parts.add_weights(weights)?,
+        None => {}
     }
     for &(key, path) in &request.replacements {
         parts.replace(key, path, request.reading)?;
@@ -91,10 +130,20 @@ fn of_parts(mut parts: Parts, request: &mut Request<'_>) -> Result<Model> {
     let mut assumptions = std::mem::take(&mut parts.notes);
     assumptions.extend(parts.file.as_deref().and_then(given::note_on_spares));
     let family = families::choose(&parts)?;
+    let possible_parts = families::possible_parts(&parts);
+    if request.controlnets.len() > controlnet::KEYS.len() {
+        let most = controlnet::KEYS.len();
+        let message = format!("a model takes at most {most} ControlNets; give the option `controlnet` fewer");
+        return Err(Failure::options(message).with_setting("controlnet").with_limit(most as u64));
+    }
+    for (key, path) in controlnet::KEYS.into_iter().zip(&request.controlnets) {
+        parts.add_on(key, path, &controlnet::NETWORK, request.reading)?;
+    }
     let pipeline = (family.read)(&mut parts, &mut request.choices, &mut assumptions)?;
 
     let mut components = Vec::new();
-    for (key, stages) in pipeline.stages()? {
+    for (key, mut stages) in pipeline.stages()? {
+        graph::replace(key, &mut stages, &parts.found[key].graphs)?;
         components.push(Component { name: key.into(), found: &parts.found[key], stages });
     }
     let (stages, unused) = component::settle(components, request, &mut assumptions)?;
@@ -104,7 +153,7 @@ fn of_parts(mut parts: Parts, request: &mut Request<'_>) -> Result<Model> {
     }
 
     let mut description = Description { pipeline: parts.pipeline.clone(), ..Description::default() };
-    for (&key, found) in &parts.found {
+    for (&key, found) in parts.found.iter().filter(|(key, _)| !controlnet::KEYS.contains(key)) {
         description.parts.extend(found.config.clone().map(|config| (key, config)));
     }
     if let Painting::Possible(method) = &painting {
@@ -113,11 +162,13 @@ fn of_parts(mut parts: Parts, request: &mut Request<'_>) -> Result<Model> {
     let mut reasons = reasons(&parts);
     reasons.extend(pipeline.reason());
     let report = Report { assumptions, unused, notes: Vec::new() };
+    let mut model = Model::new(pipeline.architecture(), reasons.join(";\n  and "), stages, painting, report);
+    preview::add(&mut model, &mut parts, request)?;
     Ok(Model {
         description: Some(description.to_json()),
-        possible_parts: families::possible_parts(&parts),
+        possible_parts,
         vocabularies: parts.vocabularies,
-        ..Model::new(pipeline.architecture(), reasons.join(";\n  and "), stages, painting, report)
+        ..model
     })
 }
 
@@ -143,15 +194,13 @@ fn of_graphs(
     request: &Request<'_>,
 ) -> Result<Model> {
     graph::check_sizes(&graphs, &request.choices.sizes)?;
-    if let Some(&(key, _)) = request.replacements.first() {
-        let message = format!("a graph has no parts to replace; leave out the option `{key}`");
-        return Err(Failure::options(message).with_setting(key));
-    }
     // A graph has no parts, but its scheduler comes from where a model's does.
     let mut parts = Parts::of(given)?;
     parts.replace_tokenizers(request.tokenizers, request.reading)?;
     let mut file = None;
+    let mut part_files = BTreeMap::new();
     if let Some(weights) = weights {
+        part_files.extend(weights.part_files.into_iter().map(|(key, file)| (key, Rc::new(file))));
         parts.scheduler = parts.scheduler.or(weights.description.scheduler);
         parts.surroundings.is_latent |= weights.description.surroundings.is_latent;
         file = weights.file.map(Rc::new);
@@ -159,31 +208,21 @@ fn of_graphs(
 
     let mut files = Vec::new();
     for graph in &graphs {
-        let values = file.as_ref().map(|file| tensors_for(graph, file)).transpose()?;
+        // Of a pipeline's folder, a graph reads the part that its stage is named after.
+        let of_part =
+            part_files.iter().rfind(|(key, _)| graph.stage().starts_with(*key)).map(|(_, file)| file);
+        let values = file.as_ref().or(of_part).map(|file| graph::tensors_for(graph, file)).transpose()?;
         files.push(Found { values: values.map(Rc::new), ..Found::default() });
     }
     let mut components = Vec::new();
     for (graph, found) in graphs.into_iter().zip(&files) {
-        components.push(Component { name: graph.stage().into(), found, stages: vec![graph::stage(graph)] });
+        components.push(Component { name: graph.stage().into(), found, stages: vec![graph::stage(graph)?] });
     }
     let mut assumptions = Vec::new();
     let (stages, unused) = component::settle(components, request, &mut assumptions)?;
     let painting = graph::painting(&parts, &stages, &request.choices, &mut assumptions)?;
     let report = Report { assumptions, unused, notes: Vec::new() };
     Ok(Model::new("graph", "the file is in the IR's text form".into(), stages, painting, report))
-}
-
-/// A graph that diffc dumped has diffusers' names, whatever names its weights have.
-fn tensors_for(graph: &Graph, file: &Rc<Checkpoint>) -> Result<Tensors> {
-    if graph.source_tensors().all(|(name, _)| file.has(name)) {
-        return Ok(Tensors::as_named(file, None));
-    }
-    let mut parts = families::recognise(file)?;
-    let named_part = parts.iter().rposition(|(key, _)| graph.stage().starts_with(key));
-    Ok(match named_part.or(parts.len().checked_sub(1)) {
-        Some(index) => parts.swap_remove(index).1,
-        None => Tensors::as_named(file, None),
-    })
 }
 
 impl Model {

@@ -24,6 +24,7 @@ mod lora;
 mod naming;
 mod networks;
 mod parts;
+mod preview;
 mod recipe;
 mod scheduler;
 pub(crate) mod sharktank;
@@ -48,7 +49,7 @@ pub(crate) use self::networks::patches::TRANSFORMER;
 pub(crate) use self::stage::Stage;
 use self::stage::Values;
 use self::tokenizer::Vocabulary;
-use crate::{Defaults, Lora, Prediction, Report, Result, Size, Weights, source};
+use crate::{Adapter, Defaults, Lora, Prediction, Report, Result, Size, Weights, source};
 
 /// What a model is put together from, besides its own files.
 pub(crate) struct Request<'a> {
@@ -57,6 +58,9 @@ pub(crate) struct Request<'a> {
     pub(crate) replacements: Vec<(&'static str, &'a Path)>,
     pub(crate) tokenizers: &'a [PathBuf],
     pub(crate) loras: &'a [Lora],
+    pub(crate) adapters: &'a [Adapter],
+    pub(crate) controlnets: Vec<PathBuf>,
+    pub(crate) preview: Option<&'a Path>,
     pub(crate) embeddings: &'a [PathBuf],
     pub(crate) defaults: &'a Defaults,
     /// The stages to keep. With none, all are kept.
@@ -71,11 +75,15 @@ pub(crate) struct Choices {
     pub(crate) sizes: Vec<Size>,
     /// The size of the picture that is to be edited, or taken through an autoencoder.
     pub(crate) picture_size: Option<Size>,
+    /// The size of a second pass that is about to be painted.
+    pub(crate) hires_size: Option<Size>,
     pub(crate) prediction: Option<Prediction>,
     pub(crate) max_tokens: Option<usize>,
     /// A family takes those of the rest that it has a use for. If any is left, the model is refused.
     pub(crate) timestep_divisor: Option<u32>,
     pub(crate) clip_skip: Option<u32>,
+    /// How many of the parts are ControlNets.
+    pub(crate) controlnets: usize,
     pub(crate) inversions: Vec<Inversion>,
     pub(crate) max_references: Option<u32>,
     /// The sizes of the references that are about to be painted with.
@@ -119,6 +127,7 @@ impl Model {
             stages.push(diffc_codegen::Stage {
                 instances: stage.instances.clone(),
                 weights: stage.weights(),
+                adapters: stage.adapters.iter().map(|(name, own)| (name.clone(), own.clone() as _)).collect(),
                 sampler: sample.map(|sample| sample.ports.clone()),
                 traits: stage.traits,
                 is_internal: stage.is_internal,
@@ -160,9 +169,14 @@ impl Model {
         Ok(check_settings(recipe, settings, &table)?)
     }
 
+    /// Each stage, and then the networks that are inlined in it.
+    fn networks(&self) -> impl Iterator<Item = &Stage> {
+        self.stages.iter().flat_map(|stage| [stage].into_iter().chain(&stage.attached))
+    }
+
     /// Why there are no values, if a stage reads tensors and has none.
     pub(crate) fn lacks_weights(&self) -> Option<&str> {
-        for stage in &self.stages {
+        for stage in self.networks() {
             if let Values::None { why } = &stage.values
                 && stage.source_tensors().next().is_some()
             {
@@ -177,8 +191,8 @@ impl Model {
         given::metadata(self.description.as_ref().unwrap_or_default(), &self.vocabularies)
     }
 
-    /// Feeds a hash everything about the model that its artifact depends on, but for the tensors' values.
-    pub(crate) fn hash_program(&self, hasher: &mut Sha256) {
+    /// Feeds a hash everything about the model that its artifact depends on, but for the values in its packs.
+    pub(crate) fn hash_program(&self, hasher: &mut Sha256) -> Result<()> {
         let Report { assumptions, unused, .. } = &self.report;
         hasher.update(
             serde_json::json!([self.architecture, self.recipe, self.cannot_paint, assumptions, unused])
@@ -187,12 +201,18 @@ impl Model {
         for instance in self.stages.iter().flat_map(|stage| &stage.instances) {
             hasher.update(diffc_ir::print([&instance.graph]) + &instance.suffix());
         }
+        let mut hashed_files = Vec::new();
+        for (name, adapter) in self.stages.iter().flat_map(|stage| &stage.adapters) {
+            hasher.update(format!("{name:?}"));
+            adapter.hash_into(hasher, &mut hashed_files)?;
+        }
+        Ok(())
     }
 
     /// Hashes the values of the tensors, which are the same at every size.
     pub(crate) fn hash_values(&self, hasher: &mut Sha256) -> Result<()> {
         let mut hashed_files = Vec::new();
-        for stage in &self.stages {
+        for stage in self.networks() {
             hasher.update(format!("{:?}", stage.name()));
             stage.values.hash_into(hasher, &mut hashed_files)?;
             for values in stage.added_tensors.values() {
@@ -205,7 +225,7 @@ impl Model {
     /// The SHA-256 of the file that a part's values come from. With no part, that is the denoiser's.
     pub(crate) fn digest(&self, part: Option<&str>) -> Result<Option<String>> {
         let stage = match part {
-            Some(part) => self.stages.iter().find(|stage| stage.part == part),
+            Some(part) => self.networks().find(|stage| stage.part == part),
             None => self.denoiser().or(self.stages.first()),
         };
         stage.and_then(|stage| stage.values.file()).map(|file| file.digest()).transpose()

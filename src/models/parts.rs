@@ -5,14 +5,18 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use diffc_ir::Graph;
 use diffc_runtime::internal::recipe::TokenizerKind;
 
 use super::families::{self, FAMILIES, is_text_encoder};
 use super::given::{self, Given, Reading, Surroundings};
+use super::networks::conditional::controlnet;
+use super::networks::patches::TRANSFORMER;
+use super::networks::unet2d::UNET;
 use super::networks::{Network, clip, language, t5};
 use super::tensors::Tensors;
 use super::tokenizer::{self, Vocabulary};
-use crate::source::{Checkpoint, Config};
+use crate::source::{CLASS_KEY, Checkpoint, Config};
 use crate::{Failure, Result};
 
 /// What the files say of one part. It has a config, tensors, or both.
@@ -27,7 +31,10 @@ pub(crate) struct Found {
     pub(crate) tensors: Option<Rc<Tensors>>,
     /// The tensors of the option `weights`.
     pub(crate) values: Option<Rc<Tensors>>,
+    /// Whether it keeps its own values, whatever the option `weights` is.
     pub(crate) is_replacement: bool,
+    /// Graphs in the text form that take the places of its stages.
+    pub(crate) graphs: Vec<Graph>,
     /// The scheduler config that a replacement came with.
     pub(crate) scheduler: Option<Config>,
 }
@@ -202,6 +209,66 @@ impl Parts {
         };
         self.found.insert(key, Found { is_replacement: true, scheduler: other.scheduler, ..found });
         self.vocabularies.extend(vocabulary.map(|vocabulary| (key, vocabulary)));
+        Ok(())
+    }
+
+    /// Adds a network that is no part of the model's family, such as a ControlNet. The option that names it is its key
+    /// without a number.
+    pub(super) fn add_on(
+        &mut self,
+        key: &'static str,
+        path: &Path,
+        network: &'static Network,
+        reading: Reading,
+    ) -> Result<()> {
+        let Given { description, file, .. } = given::open_add_on(path, reading)?;
+        let file = file.map(Rc::new);
+        let is_its = |config: &Config| {
+            let class = config.peek(CLASS_KEY, String::new()).unwrap_or_default();
+            network.classes.contains(&class.as_str())
+        };
+        // Any other config only happens to lie beside the file.
+        let config = description.lone_config.filter(is_its);
+        let tensors = file.as_ref().map(|file| Tensors::find(file, network)).transpose()?.flatten();
+        if let Some(file) = file.as_ref().filter(|_| *network == controlnet::NETWORK) {
+            controlnet::refuse_other_kinds(file)?;
+        }
+        if tensors.is_none() && (config.is_none() || file.is_some()) {
+            let option = key.split('_').next().unwrap_or(key);
+            let what = if *network == controlnet::NETWORK { "a ControlNet" } else { "a tiny autoencoder" };
+            let message =
+                format!("{path:?} is not {what}; give the option `{option}` the file or the folder of one");
+            return Err(Failure::options(message).with_setting(option));
+        }
+        let tensors = tensors.map(Rc::new);
+        self.found.insert(
+            key,
+            Found { network: Some(network), config, tensors, is_replacement: true, ..Found::default() },
+        );
+        Ok(())
+    }
+
+    /// Gives a part graphs to run in place of its own stages. They read the part's tensors.
+    pub(super) fn add_graphs(&mut self, option: &'static str, graphs: Vec<Graph>) -> Result<()> {
+        let key = if option == UNET && self.found.contains_key(TRANSFORMER) { TRANSFORMER } else { option };
+        let Some(found) = self.found.get_mut(key) else {
+            let message = format!(
+                "a graph takes the place of a model's own `{key}`, and this model has none; give a whole model, or its                  description"
+            );
+            return Err(Failure::options(message).with_setting(option));
+        };
+        found.graphs = graphs;
+        Ok(())
+    }
+
+    /// Gives the values of the option `weights` to the graphs alone, since the other parts have their own.
+    pub(super) fn add_weights_to_graphs(&mut self, file: &Rc<Checkpoint>) -> Result<()> {
+        for found in self.found.values_mut() {
+            found.is_replacement = true;
+            if let Some(graph) = found.graphs.first() {
+                found.tensors = Some(Rc::new(families::graph::tensors_for(graph, file)?));
+            }
+        }
         Ok(())
     }
 

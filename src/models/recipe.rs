@@ -5,7 +5,7 @@
 //! ```text
 //! let mut recipe = RecipeBuilder::new(sizes);
 //! recipe.pixels(IMAGE, None, "image");
-//! recipe.run("upscaler", &[("input", "image")], &[("output", "picture")]);
+//! recipe.run("filter", &[("input", "image")], &[("output", "picture")]);
 //! recipe.finish("picture")
 //! ```
 
@@ -13,8 +13,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use diffc_runtime::internal::recipe::{
-    Action, Conditional, Control, ControlKind, Frame, GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, PortOf,
-    Recipe, STRENGTH, Sample, Sampling,
+    Action, Conditional, Control, ControlKind, Frame, GUIDANCE, HIRES, IMAGE, MASK, NEGATIVE, PROMPT, PortOf,
+    Recipe, STRENGTH, Sample, Sampling, Tiles,
 };
 
 use super::Stage;
@@ -97,6 +97,7 @@ impl RecipeBuilder {
             sampling: None,
             actions: Vec::new(),
             picture: String::new(),
+            tiles: None,
         };
         let method = Method { recipe, tables: BTreeMap::new(), glue: Vec::new(), scheduler: None };
         Self { method, when: Vec::new(), unless: Vec::new() }
@@ -106,6 +107,12 @@ impl RecipeBuilder {
     pub(crate) fn finish(mut self, picture: &str) -> Painting {
         self.method.recipe.picture = picture.into();
         Painting::Possible(Box::new(self.method))
+    }
+
+    /// Ends a recipe that takes its picture through a stage in tiles, and so has no actions.
+    pub(crate) fn tiles(mut self, tiles: Tiles) -> Painting {
+        self.method.recipe.tiles = Some(tiles);
+        self.finish("")
     }
 
     /// Says how the recipe samples, and which scheduler config that was read from.
@@ -129,13 +136,17 @@ impl RecipeBuilder {
         }
     }
 
-    /// Takes a picture to start from, a mask and a strength, which is 1 with a mask.
+    /// Takes a picture to start from, a mask and a strength, which is 1 with a mask. With several sizes, that also
+    /// allows a second pass.
     pub(crate) fn edit_controls(&mut self, channels: usize, default_strength: f64, required: bool) {
         let strength =
             ControlKind::Number { default: default_strength, default_with: [(MASK.into(), 1.0)].into() };
         self.control(IMAGE, Control { kind: ControlKind::Picture { channels }, required, needs: None });
         self.control(MASK, Control { kind: ControlKind::Mask, required, needs: Some(IMAGE.into()) });
         self.control(STRENGTH, Control { kind: strength, required: false, needs: Some(IMAGE.into()) });
+        if !required && self.method.recipe.sizes.len() > 1 {
+            self.control(HIRES, Control { kind: ControlKind::Hires, required: false, needs: None });
+        }
     }
 
     /// Packs the tokenizer of a stage, and gives its name in the recipe.
@@ -193,6 +204,10 @@ impl RecipeBuilder {
 
     pub(crate) fn reference(&mut self, index: usize, into: &str) {
         self.add(Action::Reference { index, into: into.into() });
+    }
+
+    pub(crate) fn hint(&mut self, index: usize, into: &str) {
+        self.add(Action::Hint { index, into: into.into() });
     }
 
     pub(crate) fn mask(&mut self, control: &str, like: Port<'_>, into: &str) {

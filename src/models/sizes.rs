@@ -2,6 +2,7 @@
 
 use diffc_runtime::internal::MAX_SIDE;
 
+use super::Choices;
 use super::networks::settings::set_sample_size;
 use super::parts::Parts;
 use crate::{Failure, Result, Size};
@@ -61,8 +62,30 @@ pub(super) fn choose(
     Ok(sizes)
 }
 
+/// The sizes of a denoiser that can start from a picture. With none wanted, it takes the shape of the picture that is
+/// about to be edited or steered by. The size of a second pass comes last.
+pub(super) fn for_denoiser(
+    parts: &mut Parts,
+    key: &str,
+    network: &dyn Sizing,
+    choices: &Choices,
+    assumptions: &mut Vec<String>,
+) -> Result<Vec<Size>> {
+    let mut sizes = choose(parts, key, network, &choices.sizes, None, assumptions)?;
+    if let Some(picture) =
+        choices.picture_size.filter(|_| choices.sizes.is_empty() && parts.found[key].graphs.is_empty())
+    {
+        sizes = vec![in_shape_of(picture, sizes[0], network.factor())];
+    }
+    if let Some(size) = choices.hires_size.filter(|size| !sizes.contains(size)) {
+        check(size, network.factor())?;
+        sizes.push(size);
+    }
+    Ok(sizes)
+}
+
 /// The size that has a picture's shape, and about the area of the model's `own` size.
-pub(crate) fn in_shape_of(picture: Size, own: Size, factor: u32) -> Size {
+fn in_shape_of(picture: Size, own: Size, factor: u32) -> Size {
     let area = |size: Size| f64::from(size.width) * f64::from(size.height);
     let longest = f64::from(picture.width.max(picture.height));
     let scale = (area(own) / area(picture)).sqrt().min(f64::from(MAX_SIDE) / longest);
@@ -97,11 +120,13 @@ pub(crate) fn check_reference(size: Size) -> Result<()> {
     Err(Failure::options(message).with_setting("reference"))
 }
 
-/// The size that the entry function of a listing's module takes.
+/// The size that a graph in the part's place takes, or else the entry function of a listing's module.
 fn exported_size(parts: &Parts, key: &str, network: &dyn Sizing) -> Option<Size> {
-    let listing = parts.found.get(key)?.tensors.as_ref()?;
-    for shape in &listing.file.module.input_shapes {
-        if let &[_, channels, rows, columns] = &shape[..]
+    let found = parts.found.get(key)?;
+    let of_graphs = found.graphs.iter().flat_map(|graph| graph.inputs().map(|(_, input)| graph.shape(input)));
+    let listed = found.tensors.iter().flat_map(|listing| &listing.file.module.input_shapes);
+    for shape in of_graphs.chain(listed.map(Vec::as_slice)) {
+        if let &[_, channels, rows, columns] = shape
             && let Some(scale) = network.pixels_per_element(channels)
         {
             let side = |extent: usize| u32::try_from(extent).unwrap_or(u32::MAX).saturating_mul(scale);

@@ -1,13 +1,14 @@
 //! A stage as the front end holds it: its graph at each size, and where its weights' values come from.
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 use std::rc::Rc;
 
 use diffc_codegen::{Instance, Traits};
-use diffc_ir::{Graph, TypeError, WeightError, Weights};
+use diffc_ir::{BlockFormat, Graph, TypeError, WeightError, Weights};
 use sha2::{Digest, Sha256};
 
-use super::lora::{self, Merged};
+use super::lora::{self, Merged, Packed};
 use super::sharktank::Seeded;
 use super::tensors::Tensors;
 use crate::source::Checkpoint;
@@ -19,6 +20,8 @@ pub(crate) struct Stage {
     pub(crate) instances: Vec<Instance>,
     pub(crate) traits: Traits,
     pub(crate) is_internal: bool,
+    /// Whether it only stands for a network that is inlined in the stage of the same name, behind its part's key.
+    pub(crate) is_attached: bool,
     /// The modules, in diffusers' names, all of whose weights the stage must read.
     pub(crate) modules: Vec<String>,
     /// The values of the tensors that come from options, and not from its part's files, by their names.
@@ -31,6 +34,9 @@ pub(crate) struct Stage {
     /// The key of the part that it belongs to.
     pub(crate) part: String,
     pub(crate) values: Values,
+    /// The networks that are inlined in some of its instances, but not in the first.
+    pub(crate) attached: Vec<Stage>,
+    pub(crate) adapters: BTreeMap<String, Rc<Packed>>,
     /// The file whose names its tensors are counted by.
     pub(crate) counted_in: Option<Rc<Tensors>>,
     /// How many of its tensors a cut listing lacks.
@@ -43,12 +49,15 @@ impl Stage {
             instances,
             traits: Traits::default(),
             is_internal: false,
+            is_attached: false,
             modules: modules.into_iter().collect(),
             added_tensors: Rc::default(),
             lora_layers: lora::by_own_names,
             stays_float: |_| None,
             part: String::new(),
             values: Values::None { why: None },
+            attached: Vec::new(),
+            adapters: BTreeMap::new(),
             counted_in: None,
             inferred: 0,
         }
@@ -78,9 +87,11 @@ impl Stage {
     /// The picture sizes that it is built for, each once.
     pub(crate) fn sizes(&self) -> Vec<Size> {
         let pictures = self.instances.iter().filter_map(|instance| instance.picture);
-        let mut sizes: Vec<Size> = pictures.map(|(width, height)| Size { width, height }).collect();
-        sizes.dedup();
-        sizes
+        let mut seen = HashSet::new();
+        pictures
+            .filter(|&picture| seen.insert(picture))
+            .map(|(width, height)| Size { width, height })
+            .collect()
     }
 
     /// An input's shape at the first size.
@@ -102,7 +113,14 @@ impl Stage {
 
     /// The values of every tensor that its graphs read.
     pub(crate) fn weights(&self) -> Option<Rc<dyn Weights>> {
-        let base = self.values.weights()?;
+        let mut base = self.values.weights()?;
+        for stage in &self.attached {
+            base = Rc::new(WithAttached {
+                base,
+                prefix: format!("{}.", stage.part),
+                attached: stage.weights()?,
+            });
+        }
         if self.added_tensors.is_empty() {
             return Some(base);
         }
@@ -121,7 +139,49 @@ impl Stage {
             });
             parameters += shape.iter().product::<usize>() as u64;
         }
-        (stored_names.len() as u64, parameters)
+        let add =
+            |(tensors, parameters), (more, more_parameters)| (tensors + more, parameters + more_parameters);
+        self.attached.iter().map(Self::counts).fold((stored_names.len() as u64, parameters), add)
+    }
+}
+
+struct WithAttached {
+    base: Rc<dyn Weights>,
+    prefix: String,
+    attached: Rc<dyn Weights>,
+}
+
+impl WithAttached {
+    /// Whose a tensor is, and its name there.
+    fn owner<'a>(&'a self, name: &'a str) -> (&'a dyn Weights, &'a str) {
+        name.strip_prefix(&self.prefix).map_or((&*self.base, name), |own| (&*self.attached, own))
+    }
+}
+
+impl Weights for WithAttached {
+    fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>, WeightError> {
+        let (owner, name) = self.owner(name);
+        owner.read(name, shape)
+    }
+
+    fn read_rows(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Result<Vec<f32>, WeightError> {
+        let (owner, name) = self.owner(name);
+        owner.read_rows(name, shape, rows)
+    }
+
+    fn block_format(&self, name: &str, shape: &[usize]) -> Option<BlockFormat> {
+        let (owner, name) = self.owner(name);
+        owner.block_format(name, shape)
+    }
+
+    fn read_blocks(&self, name: &str, shape: &[usize], rows: Range<usize>) -> Result<Vec<u8>, WeightError> {
+        let (owner, name) = self.owner(name);
+        owner.read_blocks(name, shape, rows)
+    }
+
+    fn largest(&self, name: &str, shape: &[usize]) -> Result<f32, WeightError> {
+        let (owner, name) = self.owner(name);
+        owner.largest(name, shape)
     }
 }
 

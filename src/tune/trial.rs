@@ -137,7 +137,7 @@ impl Trial {
             // To the end of the last dispatch, so that the gaps between them count.
             let mut run = || {
                 Tools(&mut device)
-                    .time_dispatches(STAGE)
+                    .time_dispatches(STAGE, 0)
                     .map(|spans| spans.last().map_or(0.0, |[_, end]| *end))
             };
             times.push(

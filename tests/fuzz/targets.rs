@@ -96,7 +96,7 @@ impl Target {
             let mut model = Model::with_device(self.folder.path(), device, queue)?;
             model.limit_memory(1 << 26);
             let _ = model.generate_with(&Settings::default(), |_| std::ops::ControlFlow::Break(()));
-            Tools(&mut model).prepare("unet").map(drop)
+            Tools(&mut model).prepare("unet", 0, &Default::default()).map(drop)
         };
         load().is_ok()
     }

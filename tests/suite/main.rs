@@ -2,6 +2,7 @@
 //!
 //! Tests that run a model need an adapter, and those of the real DDPM download it once.
 
+mod add_ons;
 mod artifact;
 mod autoencoders;
 mod bad_input;

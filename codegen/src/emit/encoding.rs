@@ -1,6 +1,6 @@
 //! Turns a weight into the bytes that a pack stores, a range of its rows at a time.
 
-use diffc_ir::{DType, Type, Weight, Weights};
+use diffc_ir::{DType, Node, Op, Type, Weight, Weights};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
@@ -17,6 +17,18 @@ pub(super) enum Layout {
     Dense,
     /// The weight is a contraction's matrix, in the layout of [`BlockedMatrix`].
     Blocked { in_words: bool },
+}
+
+impl Layout {
+    /// That of one of a node's operands.
+    pub(super) fn of(node: &Node, position: usize) -> Self {
+        let is_matrix = node.op.window().is_some() && position + 1 == node.args.len();
+        if is_matrix {
+            Self::Blocked { in_words: matches!(node.op, Op::IntContract(_)) }
+        } else {
+            Self::Dense
+        }
+    }
 }
 
 /// A weight with its place in a pack.

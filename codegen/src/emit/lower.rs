@@ -78,6 +78,7 @@ pub(super) fn plan(
         derived: Vec::new(),
         dispatches: Vec::new(),
         label: String::new(),
+        gate: None,
     };
 
     let mut inputs = Ports::new();
@@ -144,11 +145,14 @@ struct Lowering<'a> {
     dispatches: Vec<Pending>,
     /// The label of the node being lowered, which its dispatches take.
     label: String,
+    /// The input that gates that node, if one does.
+    gate: Option<String>,
 }
 
 /// A dispatch whose memory has no place yet.
 struct Pending {
     label: String,
+    gate: Option<String>,
     kernel: usize,
     workgroups: [u32; 3],
     flops: u64,
@@ -194,16 +198,22 @@ impl<'a> Lowering<'a> {
     /// Lowers either the nodes that are hoisted, or those that are not.
     fn nodes(&mut self, hoisted: bool) -> Result<()> {
         let graph = self.graph;
+        let gates = graph.gates();
         for value in graph.values() {
             let node = &graph[value];
             // An input has its view already, and so do moments that their source's kernel has taken.
             let is_given = matches!(node.op, Op::Weight(_)) || self.views.contains_key(&value);
             if node.hoisted == hoisted && !is_given && !self.storing.absorbed.contains(&value) {
                 self.label.clone_from(&node.label);
+                self.gate = match gates[value.index()].map(|input| &graph[input].op) {
+                    Some(Op::Input { name, fixed: false, .. }) if !hoisted => Some(name.clone()),
+                    _ => None,
+                };
                 let view = self.node(value)?;
                 self.views.insert(value, view);
             }
         }
+        self.gate = None;
         Ok(())
     }
 
@@ -243,13 +253,7 @@ impl<'a> Lowering<'a> {
                 views.push(rows.clone());
                 continue;
             }
-            let is_matrix = node.op.window().is_some() && position + 1 == node.args.len();
-            let layout = if is_matrix {
-                Layout::Blocked { in_words: matches!(node.op, Op::IntContract(_)) }
-            } else {
-                Layout::Dense
-            };
-            views.push(self.view(operand, layout));
+            views.push(self.view(operand, Layout::of(node, position)));
         }
 
         // An input's length only saves work, and it takes a binding. So a node with none to spare goes without.
@@ -354,7 +358,15 @@ impl<'a> Lowering<'a> {
         let Launch { kernel, bindings, workgroups, flops, effort, .. } = launch;
         let next = self.kernels.len();
         let kernel = *self.kernels.entry(kernel).or_insert(next);
-        Ok(Pending { label: self.label.clone(), kernel, workgroups, flops, effort, bindings })
+        Ok(Pending {
+            label: self.label.clone(),
+            gate: self.gate.clone(),
+            kernel,
+            workgroups,
+            flops,
+            effort,
+            bindings,
+        })
     }
 
     /// Places every allocation in a buffer. The dispatches from `first_step` on run repeatedly.
@@ -475,6 +487,7 @@ impl Placed<'_> {
         let writes_floats = |binding: &Binding| binding.access == Access::ReadWrite && !binding.is_packed;
         Dispatch {
             label: pending.label.clone(),
+            gate: pending.gate.clone(),
             pipeline: shader,
             numbers,
             workgroups: pending.workgroups,

@@ -10,6 +10,7 @@
 //! net/shaders-<sha256>.json
 //! ```
 
+mod adapters;
 mod bounded;
 mod encoding;
 mod json;
@@ -27,7 +28,7 @@ mod storage;
 mod variants;
 pub mod web;
 
-use diffc_ir::{DType, Op};
+use diffc_ir::{DType, Graph, Op};
 use diffc_runtime::internal::{
     self as format, ARTIFACT_FORMAT, ARTIFACT_VERSION, INDEX_FILE, StageSize, text_sha256,
 };
@@ -37,19 +38,26 @@ pub use self::json::to_json_text;
 use self::pack::Pack;
 pub use self::platform::{Adapter, Platform};
 use self::shaders::Shaders;
+use crate::adapters::Adapting;
 use crate::{Folder, Program, Result, Settings, Stage};
 
 /// Writes a stage's folder: a plan for each instance and variant, their shaders, and one pack. The stage's
-/// graphs have been through the passes.
+/// graphs have been through the passes. The pack follows those graphs as they are without side branches, so that adapters
+/// leave its shards as they were.
 pub(crate) fn write_stage(
     folder: &dyn Folder,
     stage: &Stage,
+    unbranched: &[Graph],
+    adapting: &Adapting<'_>,
     platform: &Platform,
     settings: Settings<'_>,
 ) -> Result<format::Stage> {
     let name = stage.name();
     let storage = settings.storage;
     let mut pack = Pack::new(name, settings.shard_bytes());
+    pack.add_all(&unbranched[0]);
+    let first_shards = pack.draft().shards.len();
+    unbranched[1..].iter().for_each(|graph| pack.add_all(graph));
     let mut shaders = Shaders::new(name, settings.shard_bytes());
     let mut sizes = Vec::new();
     for instance in &stage.instances {
@@ -82,6 +90,8 @@ pub(crate) fn write_stage(
         inferred: stage.inferred,
         pack: manifest_file,
         pack_sha256: Some(text_sha256(manifest_text.as_bytes())),
+        first_shards: Some(first_shards).filter(|&count| count < manifest.shards.len()),
+        adapters: adapters::write(folder, name, adapting, &pack, settings.shard_bytes())?,
         sizes,
     })
 }

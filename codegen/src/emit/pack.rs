@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use diffc_ir::{Type, Weight, WeightError, Weights};
+use diffc_ir::{Graph, Op, Type, Weight, WeightError, Weights};
 use diffc_runtime::internal::{
     Manifest, PACK_SCHEMA, PACK_VERSION, PackedTensor, Part, RAW_ENCODING, Shard, ShardRange, Table,
     text_sha256,
@@ -13,6 +13,7 @@ use diffc_runtime::internal::{
 use super::encoding::{Entry, Layout};
 use super::shards::{ShardWriter, append};
 use crate::Folder;
+use crate::adapters::is_blank;
 use crate::error::Result;
 
 /// The rows in a table's shard. A prompt then reads a twentieth or so of a language model's table, in about as many
@@ -55,6 +56,19 @@ impl Pack {
         index
     }
 
+    /// Adds every weight that a graph's plans bind, in the order in which they are first used.
+    pub(super) fn add_all(&mut self, graph: &Graph) {
+        let mut values = Vec::from_iter(graph.values());
+        values.sort_by_key(|&value| !graph[value].hoisted);
+        for node in values.into_iter().map(|value| &graph[value]).filter(|node| node.op != Op::Lookup) {
+            for (position, operand) in node.operands().enumerate() {
+                if let Some(weight) = graph.weight(operand) {
+                    self.add(weight, graph.ty(operand), Layout::of(node, position));
+                }
+            }
+        }
+    }
+
     /// Adds the table whose rows an input names, unless it is there already.
     pub(super) fn add_table(&mut self, input: &str, weight: &Weight, ty: &Type) {
         if self.tables.iter().all(|table| table.name != input) {
@@ -80,6 +94,15 @@ impl Pack {
             name = format!("{name}~{}", self.entries.len());
         }
         name
+    }
+
+    pub(super) fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    /// The entries that the shards hold.
+    fn stored(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| !is_blank(&entry.weight))
     }
 
     pub(super) fn name(&self, index: usize) -> &str {
@@ -111,7 +134,7 @@ impl Pack {
         }
         let path = folder.path().join(&self.stage);
         let mut writer = ShardWriter::new(path.clone(), &mut manifest.shards, ranges);
-        for entry in &self.entries {
+        for entry in self.stored() {
             entry.write(weights, &mut |bytes| writer.write(bytes))?;
         }
         let mut first_number = manifest.shards.len();
@@ -142,7 +165,7 @@ impl Pack {
         let mut shards = Vec::new();
         let mut tensors = BTreeMap::new();
         let mut ranges = Vec::new();
-        for entry @ Entry { name, ty, .. } in &self.entries {
+        for entry @ Entry { name, ty, .. } in self.stored() {
             let parts = parts(&entry.stored_shape(), entry.bytes(), self.shard_bytes);
             let is_split = parts.len() > 1;
             let mut offset_in_weight = 0;
@@ -162,12 +185,14 @@ impl Pack {
                 offset_in_weight += bytes;
             }
         }
+        let blanks = self.entries.iter().filter(|entry| is_blank(&entry.weight));
         let manifest = Manifest {
             schema: PACK_SCHEMA.into(),
             version: PACK_VERSION,
             stage: self.stage.clone(),
             shards,
             tensors,
+            blanks: blanks.map(|entry| (entry.name.clone(), entry.bytes())).collect(),
             tables: self.tables.iter().map(|entry| (entry.name.clone(), self.table(entry))).collect(),
         };
         (manifest, ranges)

@@ -4,7 +4,7 @@
 //! that it imports. It leaves out the optional modules that the artifact's recipe does not need, and with them
 //! whatever only they import. Their exports are still declared, so that the runtime can tell what it lacks.
 //! For a model without a prompt, `import { tokenizeAll } from "./prompts.js";` thus becomes `let tokenizeAll;`.
-//! Elsewhere, a line that ends with `// For flows.` goes with the sampler of flows, without which no flow is painted.
+//! Elsewhere, a line that ends with a mark, such as `// For flows.`, goes with the optional module that the mark is for.
 //!
 //! The runtime is then minified, so that it fits its budget of bytes. The page stays readable, since users edit
 //! it. The runtime's *extras*, which most pictures do without, are linked into a second file. That is named by its
@@ -15,7 +15,7 @@
 
 use std::path::Path;
 
-use diffc_runtime::internal::recipe::{Action, Process, REFERENCE, Recipe, TokenizerKind};
+use diffc_runtime::internal::recipe::{Action, ControlKind, Process, Recipe, TokenizerKind};
 use diffc_runtime::internal::web::{INTERNAL_PROPERTIES, MODULES, PAGE, STYLE};
 use diffc_runtime::internal::{Index, text_sha256};
 
@@ -50,9 +50,22 @@ const DIFFUSION_SAMPLERS: &str = "src/table/table.js";
 const SYNTAX: &str = "src/syntax.js";
 const OTHER_SAMPLERS: &str = "src/table/any.js";
 const FLOW_SAMPLER: &str = "src/table/flow.js";
-const FLOW_MARK: &str = "// For flows.";
+const ADAPTERS: &str = "src/adapters.js";
+const HINTS: &str = "src/hints.js";
+const HIRES: &str = "src/hires.js";
+const PREVIEW: &str = "src/preview.js";
+const TILES: &str = "src/tiles.js";
+/// Each mark, and its module.
+const MARKS: [(&str, &str); 6] = [
+    ("// For flows.", FLOW_SAMPLER),
+    ("// For adapters.", ADAPTERS),
+    ("// For hints.", HINTS),
+    ("// For a second pass.", HIRES),
+    ("// For previews.", PREVIEW),
+    ("// For tiles.", TILES),
+];
 /// The runtime refuses a request that needs one of these where it was left out.
-const OPTIONAL_MODULES: [&str; 12] = [
+const OPTIONAL_MODULES: [&str; 17] = [
     PROMPTS,
     SYNTAX,
     BYTE_WORDS,
@@ -65,6 +78,11 @@ const OPTIONAL_MODULES: [&str; 12] = [
     DIFFUSION_SAMPLERS,
     OTHER_SAMPLERS,
     FLOW_SAMPLER,
+    ADAPTERS,
+    HINTS,
+    HIRES,
+    PREVIEW,
+    TILES,
 ];
 
 /// Writes the runtime that the index needs, and the page.
@@ -73,6 +91,8 @@ pub(super) fn write(folder: &dyn Folder, index: &Index, has_tables: bool) -> Res
     let heading = format!("{RUNTIME_MARK}{version}, MIT licence");
     let mut needed = index.recipe.as_ref().map(needed_modules).unwrap_or_default();
     needed.extend(has_tables.then_some(TABLES));
+    // A stage that does not paint has the blanks of its adapters too.
+    needed.extend((!index.adapter_names().is_empty()).then_some(ADAPTERS));
     let [runtime, extras] = [RUNTIME_ENTRY, EXTRAS_ENTRY].map(|entry| link(entry, &needed));
     let kept = [&EXPORTS[..], &[EXTRAS_EXPORT]].concat();
     let [runtime, extras] = minify([&runtime, &extras], &kept, &internal_properties());
@@ -132,8 +152,17 @@ fn needed_modules(recipe: &Recipe) -> Vec<&'static str> {
         }
         needed.extend([SAMPLING, NOISE]);
     }
-    if recipe.controls.contains_key(REFERENCE) {
-        needed.extend([REFERENCES, PICTURE_INPUT]);
+    for control in recipe.controls.values() {
+        match control.kind {
+            ControlKind::References { .. } => needed.extend([REFERENCES, PICTURE_INPUT]),
+            ControlKind::Hints { .. } => needed.extend([HINTS, PICTURE_INPUT]),
+            ControlKind::Adapters { .. } => needed.push(ADAPTERS),
+            ControlKind::Hires => needed.push(HIRES),
+            _ => {}
+        }
+    }
+    if recipe.tiles.is_some() {
+        needed.extend([TILES, PICTURE_INPUT]);
     }
     for tokenizer in recipe.tokenizers.values() {
         match tokenizer.kind {
@@ -143,10 +172,11 @@ fn needed_modules(recipe: &Recipe) -> Vec<&'static str> {
         }
     }
     for conditional in &recipe.actions {
-        match conditional.action {
+        match &conditional.action {
             Action::Tokenize { .. } => needed.extend([PROMPTS, SYNTAX]),
             Action::Pixels { .. } | Action::Mask { .. } => needed.push(PICTURE_INPUT),
             Action::Noise { .. } => needed.push(NOISE),
+            Action::Sample(sample) if sample.preview.stage.is_some() => needed.push(PREVIEW),
             _ => {}
         }
     }
@@ -187,8 +217,10 @@ impl Linker<'_> {
         for import in &module.imports {
             self.add(import);
         }
-        let has_flows = self.needed.contains(&FLOW_SAMPLER);
-        for line in module.lines.iter().filter(|line| has_flows || !line.ends_with(FLOW_MARK)) {
+        let is_kept = |line: &str| {
+            MARKS.iter().all(|(mark, module)| !line.ends_with(mark) || self.needed.contains(module))
+        };
+        for line in module.lines.iter().filter(|line| is_kept(line)) {
             self.code += line.strip_prefix("export ").unwrap_or(line);
             self.code.push('\n');
         }
@@ -313,13 +345,11 @@ mod tests {
     }
 
     #[test]
-    fn a_line_for_flows_does_not_continue_another() {
+    fn a_marked_line_does_not_continue_another() {
+        let is_marked = |line: &str| MARKS.iter().any(|(mark, _)| line.ends_with(mark));
         for (path, _) in MODULES {
-            for pair in Module::read(path).lines.windows(2).filter(|pair| pair[1].ends_with(FLOW_MARK)) {
-                assert!(
-                    pair[0].ends_with([';', '{', '}']) || pair[0].ends_with(FLOW_MARK),
-                    "{path}: {pair:?}"
-                );
+            for pair in Module::read(path).lines.windows(2).filter(|pair| is_marked(pair[1])) {
+                assert!(pair[0].ends_with([';', '{', '}']) || is_marked(pair[0]), "{path}: {pair:?}");
             }
         }
     }

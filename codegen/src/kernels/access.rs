@@ -16,7 +16,7 @@ use super::shader::{Access, Shader, wgsl};
 use super::template::{offset, size};
 use super::view::{View, merged};
 
-pub(super) const WIDEN: &str = "
+pub(crate) const WIDEN: &str = "
     // Four f16.
     fn widen(stored: vec2u) -> vec4f {
         return vec4f(unpack2x16float(stored.x), unpack2x16float(stored.y));
@@ -24,7 +24,7 @@ pub(super) const WIDEN: &str = "
 
 /// `pack2x16float` may round either way, so the value is rounded before it. A shader may assume that no float
 /// is NaN, so the test is on bits.
-const NARROW: &str = "
+pub(crate) const NARROW: &str = "
     // The nearest f16. What f16 cannot hold becomes NaN, so that it fails the run and paints no wrong picture.
     fn narrow(value: vec4f) -> vec2u {
         let bits = bitcast<vec4u>(value);

@@ -68,6 +68,7 @@ impl Epilogue {
                 (Pointwise::Add, Some(operand)) if operand.shape == output.shape => "residual",
                 (Pointwise::Add, _) => "offset",
                 (Pointwise::Mul, _) => "factor",
+                (Pointwise::Gate, _) => "gated",
                 (Pointwise::Min, _) => "at_most",
                 (Pointwise::Max, _) => "at_least",
                 (Pointwise::Sub, _) => "subtrahend",
@@ -181,6 +182,16 @@ fn statement(function: Pointwise, operand: &str) -> String {
         }"
         .into(),
         Pointwise::Gelu => "value = gelu(value);".into(),
+        // A compiler may turn a `select` against 0 into `max`, which hides a NaN.
+        Pointwise::Relu => "value = 0.5 * value + 0.5 * abs(value);".into(),
+        Pointwise::Prelu => format!("value *= select(vec4f(1.0), {operand}, value < vec4f());"),
+        // Behind a closed gate the value may be any bits, so they are cleared and not multiplied.
+        Pointwise::Gate => format!(
+            "{{
+            let scale = {operand};
+            value = scale * bitcast<vec4f>(bitcast<vec4u>(value) & (vec4u() - vec4u(scale != vec4f())));
+        }}"
+        ),
         Pointwise::Quantize => "value = clamp(round(value), vec4f(-128.0), vec4f(127.0));".into(),
     }
 }

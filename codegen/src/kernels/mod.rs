@@ -43,6 +43,7 @@ mod view;
 
 use diffc_ir::{DType, Graph, MAX_OPERANDS, Node, Op, Pointwise, Role, Value};
 
+pub(crate) use self::access::{NARROW, WIDEN};
 #[cfg(test)]
 pub(crate) use self::contraction::{Schedule, Sharing};
 pub(crate) use self::convolution::Algorithm;

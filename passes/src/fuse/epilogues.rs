@@ -53,7 +53,11 @@ fn host(
     result: &[usize],
 ) -> Option<Host> {
     let Op::Pointwise(function) = reader.op else { return None };
-    let function = if side == 0 { function } else { function.reversed() };
+    // A gate stays apart from what it reads, so that all of that can be skipped.
+    if function == Pointwise::Gate {
+        return None;
+    }
+    let function = if side == 0 { function } else { function.reversed()? };
     let mut value = reader.args[side];
     if !reader.epilogue.is_empty() || !private.contains(&value) || graph.shape(value) != result {
         return None;

@@ -36,21 +36,25 @@ fn signature(graph: &Graph, value: Value) -> Option<Signature<'_>> {
 
 /// The sets of two or more contractions to merge, each in the graph's order.
 fn families(graph: &Graph) -> Vec<Vec<Value>> {
-    let matrices = graph.values().filter(|&value| graph.weight(value).is_some());
+    // What lies behind a gate neither joins the rest nor changes how that is merged, so the rest keeps its weights.
+    let gates = graph.gates();
+    let matrices =
+        graph.values().filter(|&value| graph.weight(value).is_some() && gates[value.index()].is_none());
     let all: usize = matrices.map(|value| graph.shape(value).iter().product::<usize>()).sum();
     let most = (all / LEAST_MATRICES).clamp(FEW_ELEMENTS, MAX_MERGED_ELEMENTS);
     let mut families: Vec<Vec<Value>> = Vec::new();
-    let mut open: HashMap<Signature<'_>, (usize, usize)> = HashMap::new();
+    let mut open: HashMap<(Signature<'_>, Option<Value>), (usize, usize)> = HashMap::new();
     for value in graph.values() {
         let Some(signature) = signature(graph, value) else { continue };
         let elements: usize = signature.3.iter().chain(graph.shape(value).last()).product();
-        match open.get_mut(&signature) {
+        let key = (signature, gates[value.index()]);
+        match open.get_mut(&key) {
             Some((family, total)) if *total + elements <= most => {
                 families[*family].push(value);
                 *total += elements;
             }
             _ => {
-                open.insert(signature, (families.len(), elements));
+                open.insert(key, (families.len(), elements));
                 families.push(vec![value]);
             }
         }

@@ -1,9 +1,11 @@
 //! `artifact.json`: the stages, their plans, and the recipe that joins them.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::{Deserialize, Serialize};
 
 use super::recipe::Recipe;
-use super::{AdapterKind, Bundle, Capabilities};
+use super::{AdapterFile, AdapterKind, Bundle, Capabilities};
 use crate::Error;
 
 pub const INDEX_FILE: &str = "artifact.json";
@@ -38,6 +40,11 @@ pub struct Index {
 impl Index {
     pub fn recipe(&self) -> Result<&Recipe, Error> {
         self.recipe.as_ref().ok_or_else(|| cannot_paint(self.cannot_paint.as_deref()))
+    }
+
+    /// The names of the adapters that any stage has, each once.
+    pub fn adapter_names(&self) -> BTreeSet<&String> {
+        self.stages.iter().flat_map(|stage| stage.adapters.keys()).collect()
     }
 
     /// The stages that a caller can name.
@@ -86,6 +93,12 @@ pub struct Stage {
     pub pack: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pack_sha256: Option<String>,
+    /// How many of the pack's shards its first size reads, where other sizes read more, as for a ControlNet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_shards: Option<usize>,
+    /// The LoRAs that change it when a request chooses them, by their names.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub adapters: BTreeMap<String, AdapterFile>,
     /// The first is the default.
     pub sizes: Vec<StageSize>,
 }
@@ -105,10 +118,9 @@ impl Stage {
 
     /// Each picture size, as `WxH`.
     pub fn pictures(&self) -> Vec<String> {
-        let mut sizes: Vec<String> =
-            self.sizes.iter().filter_map(|size| size.picture.map(spell_size)).collect();
-        sizes.dedup();
-        sizes
+        let mut seen = BTreeSet::new();
+        let pictures = self.sizes.iter().filter_map(|size| size.picture);
+        pictures.filter(|&picture| seen.insert(picture)).map(spell_size).collect()
     }
 }
 

@@ -5,6 +5,7 @@
 
 #![allow(missing_docs, reason = "`docs/artifact.md` describes every field")]
 
+mod adapter;
 mod index;
 mod needs;
 mod pack;
@@ -13,6 +14,7 @@ pub mod recipe;
 mod runs;
 mod sampling;
 
+pub use adapter::*;
 pub use index::*;
 pub use needs::*;
 pub use pack::*;

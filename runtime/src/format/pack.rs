@@ -19,6 +19,9 @@ pub struct Manifest {
     pub stage: String,
     pub shards: Vec<Shard>,
     pub tensors: BTreeMap<String, PackedTensor>,
+    /// The sizes of the weights that are in no shard. They are zeros, until adapters fill them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub blanks: BTreeMap<String, u64>,
     /// By the names of the inputs whose ids name their rows.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tables: BTreeMap<String, Table>,
@@ -83,9 +86,10 @@ impl Manifest {
 
     /// The bytes of each weight, which is all its parts together.
     pub(crate) fn weight_sizes(&self) -> BTreeMap<&str, u64> {
-        let mut sizes = BTreeMap::new();
+        let mut sizes: BTreeMap<&str, u64> =
+            self.blanks.iter().map(|(name, &bytes)| (name.as_str(), bytes)).collect();
         for (name, tensor) in &self.tensors {
-            let size: &mut u64 = sizes.entry(tensor.weight(name)).or_default();
+            let size = sizes.entry(tensor.weight(name)).or_default();
             *size = size.saturating_add(tensor.data.bytes);
         }
         sizes

@@ -72,6 +72,9 @@ pub struct SamplerPlan {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Dispatch {
     pub label: String,
+    /// An input of one element. While that is 0, the dispatch has no effect on any output, and may be skipped.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gate: Option<String>,
     pub pipeline: usize,
     pub workgroups: [u32; 3],
     /// Its arithmetic, where that is large.
@@ -136,7 +139,7 @@ impl Plan {
     /// Their size.
     pub fn weight_bytes(&self, manifest: &Manifest) -> u64 {
         let kept = self.kept_weights();
-        let packed = manifest.tensors.iter().map(|(name, tensor)| (tensor.weight(name), tensor.data.bytes));
+        let packed = manifest.weight_sizes().into_iter();
         let all = packed.chain(self.derived.iter().map(|derived| (derived.weight.as_str(), derived.bytes)));
         all.filter(|(name, _)| kept.contains(name)).fold(0, |total, (_, bytes)| total.saturating_add(bytes))
     }

@@ -30,6 +30,9 @@ pub const IMAGE: &str = "image";
 pub const MASK: &str = "mask";
 pub const STRENGTH: &str = "strength";
 pub const REFERENCE: &str = "reference";
+pub const CONTROL: &str = "control";
+pub const HIRES: &str = "hires";
+pub const ADAPTERS: &str = "adapters";
 
 /// The fact that the request's guidance is above 1, in a recipe whose sampling `guides`.
 pub const GUIDED: &str = "guided";
@@ -58,6 +61,26 @@ pub struct Recipe {
     pub actions: Vec<Conditional>,
     /// The value that is the result: [1, 1 to 4 channels, height, width], from −1 to 1.
     pub picture: String,
+    /// A recipe with these has no actions. It takes the control `image` at any size, and its one size is a tile's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tiles: Option<Tiles>,
+}
+
+/// How a picture goes through a stage a tile at a time.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tiles {
+    pub stage: String,
+    /// The ports of a tile and of its result: [1, 1 to 4 channels, rows, columns], from 0 to 1.
+    pub input: String,
+    pub output: String,
+    /// The port that is 1 where the tile lies outside the picture: [1, 1, rows, columns].
+    pub outside: String,
+    /// How many times larger the result is, on each side.
+    pub scale: u32,
+    /// The pixels across and down that a tile does not give, at each edge which is inside the picture.
+    pub margin: (u32, u32),
+    /// The picture is mirrored until its sides are multiples of this. Those of a tile and the margins are too.
+    pub multiple: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -93,6 +116,13 @@ pub enum ControlKind {
     /// At `most` so many RGB pictures. Each is cropped about its centre until its sides are multiples of `multiple`, and
     /// must then have one of the `sizes`. The first one's size is the default for the picture, if the recipe paints it.
     References { most: usize, multiple: u32, sizes: Vec<(u32, u32)> },
+    /// No RGB picture, or one for each of `count` ControlNets, with a scale and a range of steps. It counts as given if
+    /// any scale is not 0. The first one's size is the default for the picture, if the recipe paints it.
+    Hints { count: usize },
+    /// A weight for any of the stages' adapters, by name.
+    Adapters { names: Vec<String> },
+    /// A second pass. The recipe runs again at another of its sizes, with the enlarged first picture as its `image`.
+    Hires,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -224,6 +254,8 @@ pub enum Action {
     },
     /// The reference of this index, as [1, 3, its height, its width] from −1 to 1.
     Reference { index: usize, into: String },
+    /// The hint of this index, at the size being painted, as [1, 3, height, width] from −1 to 1.
+    Hint { index: usize, into: String },
     /// A mask control, as [1, 1, rows, columns] of 0 and 1, where those are the last two extents of a port.
     /// Each element takes the first of the pixels that it covers.
     Mask { control: String, like: PortOf, into: String },
@@ -308,6 +340,9 @@ pub struct Sample {
     /// The three planes of the plan's `edit`, end to end.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub edit: Option<String>,
+    /// For each hint, the optional port that takes its scale at every step. That is 0 outside the hint's range.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub scales: Vec<String>,
     pub preview: Preview,
     pub into: String,
 }
@@ -332,4 +367,8 @@ pub struct Preview {
     /// the channels are the picture's own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub colours: Vec<[f32; 3]>,
+    /// A stage that makes a sharp preview instead, where the device has room for it beside the denoiser. Its one input is
+    /// the guess, in the state's shape, and its one output is a picture from −1 to 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage: Option<String>,
 }

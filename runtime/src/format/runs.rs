@@ -59,17 +59,22 @@ impl Plan {
         let largest = self.run().map(|dispatch| sizes.of(BTreeSet::from_iter(dispatch.weights()))).max();
         let most = (sizes.of(self.kept_weights()) / LEAST_RUNS).min(MOST_RUN_BYTES).max(largest.unwrap_or(0));
         let mut runs: Vec<(usize, Run)> =
-            cut(&self.step, self.setup.len(), most, &sizes).into_iter().enumerate().collect();
+            cut(&self.step, self.setup.len(), most, manifest).into_iter().enumerate().collect();
         // However many are kept, the streamed runs are then spread evenly, so each upload has work to hide behind.
         runs.sort_by_key(|(index, _)| index.reverse_bits());
         // The setup runs once for each picture, and not at every step.
-        runs.into_iter().map(|(_, run)| run).chain(cut(&self.setup, 0, most, &sizes)).collect()
+        runs.into_iter().map(|(_, run)| run).chain(cut(&self.setup, 0, most, manifest)).collect()
     }
 
     /// The device memory with one slot and no weight kept, if that is less than with every weight.
     pub fn streamed_bytes(&self, manifest: &Manifest) -> Option<u64> {
-        let least = self.working_bytes().saturating_add(self.slot_bytes(&Sizes::new(manifest))?);
+        let least = self.unstreamed_bytes(manifest).saturating_add(self.slot_bytes(&Sizes::new(manifest))?);
         (least < self.peak_bytes(manifest)).then_some(least)
+    }
+
+    /// No shard has a blank, so it is in no run and is always kept.
+    fn unstreamed_bytes(&self, manifest: &Manifest) -> u64 {
+        total(manifest.blanks.values().copied().chain([self.working_bytes()]))
     }
 
     fn slot_bytes(&self, sizes: &Sizes<'_>) -> Option<u64> {
@@ -81,7 +86,7 @@ impl Plan {
     pub(crate) fn streamed(&self, manifest: &Manifest, budget: u64) -> Option<(Self, Feeds)> {
         let sizes = Sizes::new(manifest);
         let slot_bytes = self.slot_bytes(&sizes)?;
-        let mut room = budget.checked_sub(self.working_bytes())?;
+        let mut room = budget.checked_sub(self.unstreamed_bytes(manifest))?;
         let slots = if room / 2 >= slot_bytes { 2 } else { 1 };
         room = room.checked_sub(slots as u64 * slot_bytes)?;
 
@@ -126,12 +131,14 @@ impl Plan {
 }
 
 /// Cuts dispatches, the first of which is number `first`, into runs whose weights take at most so many bytes.
-fn cut(dispatches: &[Dispatch], first: usize, most: u64, sizes: &Sizes<'_>) -> Vec<Run> {
+fn cut(dispatches: &[Dispatch], first: usize, most: u64, manifest: &Manifest) -> Vec<Run> {
+    let sizes = Sizes::new(manifest);
     let mut runs: Vec<Run> = Vec::new();
     let mut held: BTreeSet<&str> = BTreeSet::new();
     let mut bytes = 0;
     for (index, dispatch) in (first..).zip(dispatches) {
-        let own: BTreeSet<&str> = dispatch.weights().collect();
+        let own: BTreeSet<&str> =
+            dispatch.weights().filter(|&name| !manifest.blanks.contains_key(name)).collect();
         if own.is_empty() {
             continue;
         }

@@ -1,7 +1,7 @@
 //! The sampling loop. The state stays on the device from the first step to the last, and is read back on the
 //! way only for previews.
 
-use super::picture::Previewer;
+use super::preview::{Decoder, Previewer};
 use super::{Job, Listeners, gather};
 use crate::executor::Program;
 use crate::format::recipe::{GUIDANCE, Sample};
@@ -26,19 +26,29 @@ impl Job<'_, '_> {
     }
 
     fn take_steps(&mut self, sample: &Sample, stage: &Stage, size: &StageSize) -> Result<Tensor, Failure> {
-        let Listeners { observer, on_preview, probe } = &mut self.listeners;
+        let Listeners { observer, on_preview, probe } = &mut *self.listeners;
         let stepping = self.request.stepping()?;
         let table = &stepping.table;
         let offset = self.request.recipe.sampling.as_ref().map_or(0.0, |sampling| sampling.guidance_offset);
         let guidance = (self.request.number(GUIDANCE).unwrap_or(1.0) + offset) as f32;
         let first = &self.values[&sample.state];
         let mut previewing = None;
+        let mut decoder = None;
         if let Some(on_preview) = on_preview {
             let previewer = Previewer::new(&sample.preview, stepping, guidance, first, self.picture)?;
             previewing = Some((previewer, on_preview));
+            if let Some(name) = &sample.preview.stage {
+                decoder =
+                    Some(Decoder::load(self.artifact, self.stages, name, first, self.picture, observer)?);
+            }
         }
 
-        let (gpu, executor) = self.stages.executor(self.artifact, stage, size, observer)?;
+        self.stages.executor(self.artifact, stage, size, observer)?;
+        let stages = &*self.stages;
+        let gpu = &stages.gpu;
+        let Some(executor) = stages.residents.executor(&stage.name) else {
+            unreachable!("a stage that has been loaded has an executor")
+        };
         let (Some(plan), Some(state_port)) = (&executor.plan.sampler, size.input(&sample.ports.state)) else {
             return Err(executor.damaged("has no sampler").into());
         };
@@ -72,7 +82,13 @@ impl Job<'_, '_> {
             if step.draws_noise {
                 executor.write(gpu, &plan.noise, &self.noise.draw(first.data.len()))?;
             }
-            executor.submit(gpu, Program::Step)?;
+            let mut closed = Vec::new();
+            for (port, hint) in sample.scales.iter().zip(&self.request.settings.hints) {
+                let scale = hint.scale_at(index, table.steps.len());
+                executor.write(gpu, executor.input(port)?, &[scale])?;
+                closed.extend((scale == 0.0).then_some(port.as_str()));
+            }
+            executor.submit_without(gpu, Program::Step, &closed)?;
             if let Some(probe) = probe {
                 probe(read_outputs(gpu, executor, &stage.name, size)?);
             }
@@ -83,7 +99,12 @@ impl Job<'_, '_> {
                 if !is_finite(&values) {
                     return Err(Error::NotFinite { stage: stage.name.clone() }.into());
                 }
-                on_preview(gpu, previewer.preview(index, state, predicted))?;
+                let guess = previewer.guess(index, state, predicted);
+                let decoded = decoder.as_ref().map(|decoder| decoder.decode(stages, &guess)).transpose()?;
+                on_preview(
+                    gpu,
+                    previewer.preview(index, decoded.flatten().unwrap_or_else(|| previewer.rough(&guess))),
+                )?;
             }
             executor.submit(gpu, Program::SamplerUpdate)?;
             gpu.queue.outwait(&std::mem::replace(&mut previous, gpu.queue.submit(|_| {})))?;

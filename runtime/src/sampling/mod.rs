@@ -12,21 +12,29 @@
 //! ```
 
 mod denoise;
+mod hints;
+mod hires;
 mod noise;
 mod picture;
+mod preview;
 mod prompts;
 mod references;
 mod request;
+mod resize;
 mod settings;
 mod shapes;
 mod stepping;
 mod table;
+mod tiles;
 
 use std::collections::BTreeMap;
 
+pub use hints::Hint;
+pub use hires::Hires;
 pub use picture::{Picture, Preview};
 pub use prompts::parse_prompt;
 pub use request::check_settings;
+pub(crate) use request::mix;
 pub use settings::{SAMPLERS, Sampler, Settings};
 pub use stepping::respaced;
 pub use table::Coefficients;
@@ -34,8 +42,9 @@ pub use table::Coefficients;
 use self::noise::Noise;
 use self::request::Request;
 use self::shapes::{Run, Task};
+use self::tiles::Tiling;
 use crate::artifact::Artifact;
-use crate::format::recipe::{Action, GUIDANCE, STRENGTH};
+use crate::format::recipe::{Action, GUIDANCE, IMAGE, STRENGTH};
 use crate::format::{INDEX_FILE, PromptSyntax, StageSize};
 use crate::gpu::Gpu;
 use crate::inputs::{self, Tensors};
@@ -64,7 +73,7 @@ struct Job<'a, 'b> {
     artifact: &'a Artifact,
     stages: &'a mut Stages,
     request: &'a Request<'a>,
-    listeners: Listeners<'b>,
+    listeners: &'a mut Listeners<'b>,
     noise: Noise,
     /// The width and height in pixels.
     picture: (u32, u32),
@@ -78,12 +87,38 @@ pub(crate) fn paint(
     artifact: &Artifact,
     stages: &mut Stages,
     settings: &Settings,
-    listeners: Listeners<'_>,
+    mut listeners: Listeners<'_>,
+) -> Result<Picture, Failure> {
+    let Some(hires) = settings.hires else { return paint_pass(artifact, stages, settings, &mut listeners) };
+    // The second pass is refused before the first is painted.
+    let recipe = artifact.index.recipe()?;
+    let second = hires.settings(recipe, settings)?;
+    stages.recover()?;
+    let request = Request::new(recipe, &second, &|tokenizer| artifact.table(tokenizer))?;
+    shapes::rehearse(artifact, stages, &request, hires.size)?;
+
+    let first = paint_pass(artifact, stages, settings, &mut listeners)?;
+    let second = second.image(hires.enlarged(&first));
+    let Picture { width, height, pixels, .. } = paint_pass(artifact, stages, &second, &mut listeners)?;
+    Ok(Picture { width, height, pixels, ..first })
+}
+
+fn paint_pass(
+    artifact: &Artifact,
+    stages: &mut Stages,
+    settings: &Settings,
+    listeners: &mut Listeners<'_>,
 ) -> Result<Picture, Failure> {
     stages.recover()?;
     let recipe = artifact.index.recipe()?;
     let request = Request::new(recipe, settings, &|tokenizer| artifact.table(tokenizer))?;
     let picture = request.size()?;
+    stages.mix.clone_from(&request.mix);
+    if let Some(tiles) = &recipe.tiles {
+        let (pixels, _) = request.picture(IMAGE)?;
+        let size = (picture.0 as usize, picture.1 as usize);
+        return Tiling::new(artifact, tiles)?.paint(artifact, stages, pixels, size, &mut listeners.observer);
+    }
     let tasks = shapes::rehearse(artifact, stages, &request, picture)?;
 
     let last_sample = tasks.iter().rposition(|task| matches!(task, Task::Sample { .. }));
@@ -138,6 +173,11 @@ pub(crate) fn prepare(
 ) -> Result<(), Failure> {
     stages.recover()?;
     let request = Request::new(artifact.index.recipe()?, settings, &|tokenizer| artifact.table(tokenizer))?;
+    stages.mix.clone_from(&request.mix);
+    if let Some(tiles) = &request.recipe.tiles {
+        let Tiling { stage, size, .. } = Tiling::new(artifact, tiles)?;
+        return stages.preload(artifact, &[(stage, size)], &mut observer);
+    }
     let mut wanted = Vec::new();
     for task in shapes::rehearse(artifact, stages, &request, request.size()?)? {
         if let Task::Run(Run { stage, size, .. }) | Task::Sample { stage, size, .. } = task {
@@ -149,7 +189,12 @@ pub(crate) fn prepare(
 
 /// The width and height of the picture that these settings would give.
 pub(crate) fn picture_size(artifact: &Artifact, settings: &Settings) -> Result<(u32, u32), Failure> {
-    request::size_in(artifact.index.recipe()?, settings)
+    let recipe = artifact.index.recipe()?;
+    let size = request::size_in(recipe, settings)?;
+    match &recipe.tiles {
+        Some(tiles) => tiles.result_size(size),
+        None => Ok(settings.hires.map_or(size, |hires| hires.size)),
+    }
 }
 
 /// The failure for a recipe that contradicts itself or its stages. The problem continues "a recipe that".
@@ -186,6 +231,7 @@ impl Job<'_, '_> {
             Action::Reference { index, .. } => {
                 planes(&request.reference(*index)?.cropped(shape[3], shape[2]), 3, None)
             }
+            Action::Hint { index, .. } => planes(&request.hint(*index)?.pixels_at(self.picture), 3, None),
             Action::Mask { control, .. } => {
                 shrink_mask(request.mask(control)?, self.picture, shape[2], shape[3])
             }

@@ -8,11 +8,12 @@ use std::collections::BTreeMap;
 use super::prompts::{Prompts, Tables, text_of};
 use super::references::{self, Reference};
 use super::stepping::Stepping;
-use super::{Settings, inconsistent};
+use super::{Hint, Settings, hints, inconsistent};
+use crate::adapters::Mix;
 use crate::format::PromptSyntax;
 use crate::format::recipe::{
-    Action, COMFY, Conditional, ControlKind, FULL_STRENGTH, GUIDANCE, GUIDED, IMAGE, MASK, NEGATIVE, PROMPT,
-    REFERENCE, Recipe, STRENGTH,
+    ADAPTERS, Action, COMFY, Conditional, ControlKind, FULL_STRENGTH, GUIDANCE, GUIDED, IMAGE, MASK,
+    NEGATIVE, PROMPT, REFERENCE, Recipe, STRENGTH,
 };
 use crate::{Error, Failure};
 
@@ -30,6 +31,7 @@ pub(super) struct Request<'a> {
     /// The value of each number control that has one.
     numbers: BTreeMap<&'a str, f64>,
     pub(super) prompts: Prompts<'a>,
+    pub(super) mix: Mix,
 }
 
 /// Fails if a model with this recipe would refuse the settings at every size. Otherwise it gives the notes that the
@@ -39,7 +41,32 @@ pub fn check_settings(
     settings: &Settings,
     tables: Tables<'_>,
 ) -> Result<Vec<String>, Error> {
-    Ok(Request::new(recipe, settings, tables)?.notes())
+    let request = Request::new(recipe, settings, tables)?;
+    if let Some(hires) = settings.hires {
+        Request::new(recipe, &hires.settings(recipe, settings)?, tables)?;
+    }
+    Ok(request.notes())
+}
+
+/// The adapters that the settings choose. Fails unless each is among the `names`.
+pub(crate) fn mix<'a>(
+    names: impl IntoIterator<Item = &'a String>,
+    settings: &Settings,
+) -> Result<Mix, Failure> {
+    let names = Vec::from_iter(names);
+    for (name, weight) in &settings.adapters {
+        let problem = if names.is_empty() {
+            format!("the model has no adapter {name:?}, nor any other; compile it with the option `adapter`")
+        } else if !names.contains(&name) {
+            format!("the model has no adapter {name:?}; choose among {names:?}")
+        } else if !weight.is_finite() {
+            format!("the adapter {name:?} has the weight {weight}; give it a finite one")
+        } else {
+            continue;
+        };
+        return Err(Failure::of_setting(ADAPTERS, problem));
+    }
+    Ok(settings.adapters.clone())
 }
 
 impl<'a> Request<'a> {
@@ -50,6 +77,11 @@ impl<'a> Request<'a> {
     ) -> Result<Self, Failure> {
         check_controls(recipe, settings)?;
         references::check_count(recipe, settings)?;
+        hints::check(recipe, settings)?;
+        let mix = match recipe.controls.get(ADAPTERS).map(|control| &control.kind) {
+            Some(ControlKind::Adapters { names }) => mix(names, settings)?,
+            _ => mix([], settings)?,
+        };
         let numbers = numbers(recipe, settings);
         let strength = numbers.get(STRENGTH).copied().unwrap_or(1.0);
         let guidance = numbers.get(GUIDANCE).copied().unwrap_or(1.0);
@@ -91,7 +123,7 @@ impl<'a> Request<'a> {
         }
 
         prompts.count_rows(&actions);
-        Ok(Self { recipe, settings, actions, is_guided, stepping, numbers, prompts })
+        Ok(Self { recipe, settings, actions, is_guided, stepping, numbers, prompts, mix })
     }
 
     /// What the caller should know about how the settings were taken.
@@ -99,6 +131,14 @@ impl<'a> Request<'a> {
         let mut notes = self.prompts.notes(self.recipe, self.settings);
         if let Some(stepping) = &self.stepping {
             notes.extend(stepping.notes(self.settings, self.number(STRENGTH).unwrap_or(1.0)));
+            let steps = stepping.table.steps.len();
+            for (number, hint) in (1..).zip(&self.settings.hints) {
+                if hint.has_effect() && (0..steps).all(|step| hint.scale_at(step, steps) == 0.0) {
+                    notes.push(format!(
+                        "the range of hint {number} holds no whole step of {steps}, so it has no effect"
+                    ));
+                }
+            }
         }
         let is_read =
             |action: &&Action| matches!(action, Action::Number { control, .. } if control == GUIDANCE);
@@ -127,6 +167,10 @@ impl<'a> Request<'a> {
 
     pub(super) fn reference(&self, index: usize) -> Result<&'a Reference, Failure> {
         self.settings.references.get(index).ok_or_else(|| inconsistent("reads a reference that is not given"))
+    }
+
+    pub(super) fn hint(&self, index: usize) -> Result<&'a Hint, Failure> {
+        self.settings.hints.get(index).ok_or_else(|| inconsistent("reads a hint that is not given"))
     }
 
     /// The bytes of a mask control.
@@ -158,15 +202,19 @@ impl<'a> Request<'a> {
     }
 }
 
-/// The width and height that the settings ask for, or else those of their first reference, or else the recipe's default.
+/// The width and height that the settings ask for, or else those of their first reference or hint, or else the recipe's default.
 pub(super) fn size_in(recipe: &Recipe, settings: &Settings) -> Result<(u32, u32), Failure> {
+    if let Some(tiles) = &recipe.tiles {
+        return tiles.given_size(settings);
+    }
     let of_reference = settings.references.first().and_then(|first| first.size(recipe).ok());
-    recipe.size(settings.size.or(of_reference.filter(|size| recipe.sizes.contains(size)))).map_err(|error| {
-        match error {
+    let of_hint = settings.hints.iter().find(|hint| hint.has_effect()).map(|first| first.size);
+    recipe
+        .size(settings.size.or(of_reference.or(of_hint).filter(|size| recipe.sizes.contains(size))))
+        .map_err(|error| match error {
             Error::Request(problem) => Failure::of_setting("size", problem),
             other => other.into(),
-        }
-    })
+        })
 }
 
 /// Refuses a control that the recipe lacks, and a request that lacks a control.
@@ -184,6 +232,7 @@ fn check_controls(recipe: &Recipe, settings: &Settings) -> Result<(), Failure> {
             ControlKind::Picture { channels } => name == IMAGE && (1..=4).contains(&channels),
             ControlKind::Mask => name == MASK,
             ControlKind::References { .. } => name == REFERENCE,
+            ControlKind::Hints { .. } | ControlKind::Adapters { .. } | ControlKind::Hires => false,
         };
         if !is_right_kind {
             return Err(inconsistent(format!("gives the control {name:?} the wrong kind")));

@@ -4,8 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::references::Reference;
+use super::{Hint, Hires};
 use crate::Error;
-use crate::format::recipe::{GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, REFERENCE, STRENGTH};
+use crate::adapters::Mix;
+use crate::format::recipe::{CONTROL, GUIDANCE, IMAGE, MASK, NEGATIVE, PROMPT, REFERENCE, STRENGTH};
 use crate::format::{PromptSyntax, Sigmas, Spacing};
 
 /// A way from noise to a picture. Each is the diffusers scheduler of the same name, built from the
@@ -132,6 +134,9 @@ pub struct Settings {
     pub(super) mask: Option<Vec<u8>>,
     pub(super) strength: Option<f64>,
     pub(super) references: Vec<Reference>,
+    pub(super) hints: Vec<Hint>,
+    pub(super) adapters: Mix,
+    pub(super) hires: Option<Hires>,
 }
 
 impl Settings {
@@ -165,7 +170,7 @@ impl Settings {
         Self { prompt_syntax: Some(syntax), ..self }
     }
 
-    /// One of the sizes that the artifact was compiled for.
+    /// One of the sizes that the artifact was compiled for. For an upscaler, it is the size of the [image](Self::image).
     pub fn size(self, width: u32, height: u32) -> Self {
         Self { size: Some((width, height)), ..self }
     }
@@ -209,10 +214,31 @@ impl Settings {
         self
     }
 
+    /// Adds the hint of the next ControlNet. A model with ControlNets takes one for each, or none at all. Unless a
+    /// [size](Self::size) is set, the first one gives it, if the artifact has that size.
+    pub fn control(mut self, hint: Hint) -> Self {
+        self.hints.push(hint);
+        self
+    }
+
+    /// Chooses one of the artifact's adapters. A weight of 1 is the LoRA as it was trained.
+    pub fn adapter(mut self, name: impl Into<String>, weight: f32) -> Self {
+        self.adapters.insert(name.into(), weight);
+        self
+    }
+
+    /// Adds a second pass, which enlarges the picture and repaints its detail.
+    pub fn hires(self, hires: Hires) -> Self {
+        Self { hires: Some(hires), ..self }
+    }
+
     /// Whether the settings give a recipe's control.
     pub(super) fn gives(&self, control: &str) -> bool {
         if control == REFERENCE {
             return !self.references.is_empty();
+        }
+        if control == CONTROL {
+            return self.hints.iter().any(Hint::has_effect);
         }
         self.text(control).is_some() || self.number(control).is_some() || self.pixels(control).is_some()
     }

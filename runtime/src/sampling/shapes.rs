@@ -141,6 +141,10 @@ impl<'a> Rehearsal<'a, '_> {
                 let (width, height) = request.reference(*index)?.size(request.recipe)?;
                 (into, vec![1, 3, height as usize, width as usize])
             }
+            Action::Hint { index, into } => {
+                let _ = request.hint(*index)?;
+                (into, vec![1, 3, self.picture.1 as usize, self.picture.0 as usize])
+            }
             Action::Mask { control, like, into } => {
                 request.mask(control)?;
                 let &[.., rows, columns] = self.port_shape(like)? else {

@@ -1,8 +1,8 @@
 // An artifact's files. Nothing here needs a device.
 
 /** @import { Fetch, LoadOptions } from "../diffc.js" */
-/** @import { Bundle, Index, Manifest, Plan, Stage, Tokenizer, Variant } from "./format.js" */
-import { checkHash, download } from "./download.js";
+/** @import { Bundle, Index, Manifest, Plan, Shard, Stage, Tokenizer, Variant } from "./format.js" */
+import { checkHash, download, fetchShard } from "./download.js";
 import { damaged, damagedRecipe, fail, INDEX_FILE, refuse } from "./errors.js";
 import { upgrade } from "./legacy.js";
 import { sum } from "./numbers.js";
@@ -59,14 +59,17 @@ export class Artifact {
   manifests = Object.create(null);
   /** The plans that have been fetched. @type {Map<Variant, Plan>} */
   #plans = new Map();
+  /** Where nothing caches them, the shards that adapters change. @type {Map<Shard, Blob>} */
+  #kept = new Map(); // For adapters.
   #folder;
+  #shardFolder;
 
   /** @param {URL} folder @param {Index} index @param {Fetch} send @param {LoadOptions} options */
   constructor(folder, index, send, options) {
     this.#folder = folder;
     this.index = index;
     this.send = send;
-    this.shardFolder = folderAt(options.weights ?? folder);
+    this.#shardFolder = folderAt(options.weights ?? folder);
     this.isCached = options.cache ?? true;
   }
 
@@ -158,6 +161,28 @@ export class Artifact {
       checkHash(data, sha256),
     );
     return new Uint32Array(data.slice().buffer);
+  }
+
+  /**
+   * One of a stage's shards, from the cache or the server.
+   * @param {Stage} stage @param {Shard} shard @param {AbortSignal} signal @param {(bytes: number) => void} [onBytes]
+   */
+  async shard(stage, shard, signal, onBytes) {
+    const kept = this.#kept.get(shard); // For adapters.
+    if (kept) return new Uint8Array(await kept.arrayBuffer()); // For adapters.
+    const { file, bytes, sha256 } = shard;
+    const url = this.url(
+      stage.pack.replace(/[^/]*$/, () => `${file}`),
+      this.#shardFolder,
+    );
+    const shards = Object.values(this.manifests).flatMap(({ shards }) => shards);
+    const tables = Object.values(this.manifests).flatMap(({ tables = {} }) => Object.values(tables)); // For flows.
+    shards.push(...tables.flatMap(({ shards }) => shards)); // For flows.
+    const hashes = this.isCached ? shards.map(({ sha256 }) => sha256) : undefined;
+    const data = await fetchShard(this.send, { url, bytes, sha256: `${sha256}`, onBytes }, hashes, signal);
+    const isNeededAgain = stage.adapters && shards.includes(shard); // For adapters.
+    if (isNeededAgain && !(hashes && globalThis.caches)) this.#kept.set(shard, new Blob([data])); // For adapters.
+    return data;
   }
 
   /** The stages that callers can see. */

@@ -2,14 +2,14 @@
 
 /** @import { Progress } from "../diffc.js" */
 /** @import { Artifact } from "./artifact.js" */
-/** @import { Stage } from "./format.js" */
+/** @import { Shard, Stage } from "./format.js" */
 
 export class Call {
   #artifact;
   #onProgress;
   /** @type {Set<Stage>} */
   #stages = new Set();
-  /** @type {Map<string, number>} */
+  /** @type {Map<Shard, number>} */
   #seen = new Map();
   #loaded = 0;
   #total = 0;
@@ -29,7 +29,7 @@ export class Call {
     this.#total = total;
   }
 
-  /** Progress never goes back, though a shard may be fetched again. @param {string} shard @param {number} bytes */
+  /** Progress never goes back, though a shard may be fetched again. @param {Shard} shard @param {number} bytes */
   arrive(shard, bytes) {
     const more = bytes - (this.#seen.get(shard) ?? 0);
     if (more <= 0) return;

@@ -151,7 +151,7 @@ export function inCache(isCached, signal, use) {
  * A shard that has the right size and hash: from the cache, else from the server and into the cache.
  * A cache that is absent, full or damaged only costs a download.
  * @param {Fetch} send @param {Wanted & { sha256: string }} shard
- * @param {string[] | undefined} hashes Of all the artifact's shards, unless none is to be cached.
+ * @param {(string | null)[] | undefined} hashes Of all the artifact's shards, unless none is to be cached.
  * @param {AbortSignal} signal
  */
 export async function fetchShard(send, shard, hashes, signal) {

@@ -14,7 +14,27 @@ export interface Stage {
   internal?: boolean;
   pack: string;
   pack_sha256?: string;
+  first_shards?: number;
+  adapters?: Record<string, AdapterFile>;
   sizes: StageSize[];
+}
+
+export interface AdapterFile {
+  file: string;
+  sha256: string;
+  bytes: number;
+}
+
+export interface AdapterUpdates {
+  shader: string;
+  shards: Shard[];
+  updates: {
+    weight: string;
+    weight_bytes: number;
+    offset: number;
+    bytes: number;
+    workgroups: [number, number, number];
+  }[];
 }
 
 export interface StageSize {
@@ -65,6 +85,7 @@ export interface Manifest {
   version: number;
   shards: Shard[];
   tensors: Record<string, PackedTensor>;
+  blanks?: Record<string, number>;
   tables?: Record<string, { row_bytes: number; shard_rows: number; shards: Shard[] }>;
 }
 
@@ -105,6 +126,7 @@ export interface Dispatch {
   /** No file has it. In a plan that streams, it writes the weights of the run that starts here. */
   feed?: (signal: AbortSignal) => Promise<void>;
   label: string;
+  gate?: string;
   pipeline: number;
   workgroups: [number, number, number];
   flops?: number;
@@ -128,10 +150,21 @@ export interface Recipe {
   sampling: Sampling | null;
   actions: (Action & { when?: string[]; unless?: string[] })[];
   picture: string;
+  tiles?: Tiles;
+}
+
+export interface Tiles {
+  stage: string;
+  input: string;
+  output: string;
+  outside: string;
+  scale: number;
+  margin: [number, number];
+  multiple: number;
 }
 
 export interface Control {
-  kind: "text" | "number" | "picture" | "mask" | "references";
+  kind: "text" | "number" | "picture" | "mask" | "references" | "hints" | "adapters" | "hires";
   required?: boolean;
   needs?: string;
   /** Only a number has these two. */
@@ -141,6 +174,10 @@ export interface Control {
   most?: number;
   multiple?: number;
   sizes?: number[][];
+  /** Only hints have this. */
+  count?: number;
+  /** Only adapters have these. */
+  names?: string[];
   /** Only a picture has this. */
   channels?: number;
 }
@@ -173,6 +210,7 @@ export interface Flow {
 export type Action =
   | Tokenize
   | Reference
+  | { do: "hint"; index: number; into: string }
   | { do: "weigh"; of: string; ids: string; empty: string; into: string }
   | { do: "number"; control: string; into: string }
   | { do: "pixels"; control: string; hidden_by?: string; into: string }
@@ -231,6 +269,7 @@ export interface Sample {
   state: string;
   extra?: string;
   edit?: string;
+  scales?: string[];
   preview: Preview;
   into: string;
 }
@@ -239,6 +278,7 @@ export interface Preview {
   pixels_per_element: number;
   channels_last?: boolean;
   colours?: number[][];
+  stage?: string;
 }
 
 export interface Schedule {

@@ -8,11 +8,13 @@
 
 /** @import * as api from "../diffc.js" */
 /** @import { Stage, StageSize } from "./format.js" */
+import { adapterBytes } from "./adapters.js";
 import { Artifact } from "./artifact.js";
 import { chooseBudget } from "./budget.js";
 import { Call } from "./call.js";
 import { DiffcError, refuse } from "./errors.js";
 import { checkPlatform, Gpu } from "./gpu.js";
+import { hintBytes } from "./hints.js";
 import { matchInputs } from "./inputs.js";
 import { sum } from "./numbers.js";
 import { checkLinked, paint } from "./paint.js";
@@ -73,6 +75,7 @@ function describe(artifact) {
     const plain = stagesToRun(artifact, plannedRequest(recipe), sizes[0]);
     const edit = stagesToRun(artifact, plannedRequest(recipe, { image: true }), sizes[0]);
     download.picture = artifact.shardBytes(plain.keys());
+    download.picture -= hintBytes(artifact); // For hints.
     download.edit = artifact.shardBytes([...edit.keys()].filter((stage) => !plain.has(stage)));
   }
 
@@ -88,7 +91,16 @@ function describe(artifact) {
     }
   }
 
+  /** @type {Partial<api.Info>} */
+  const addOns = {};
+  addOns.adapters = adapterBytes(artifact); // For adapters.
+  if (controls.control)
+    addOns.controlNets = { count: controls.control.count ?? 0, bytes: hintBytes(artifact) }; // For hints.
+  if (controls.hires) addOns.hires = true; // For a second pass.
+  if (recipe?.tiles) addOns.upscale = recipe.tiles.scale; // For tiles.
+
   return {
+    ...addOns,
     architecture,
     stages,
     download,
@@ -158,6 +170,7 @@ class Model {
     const result = this.#queue.then(async () => {
       cancel.throwIfAborted();
       if (!this.#stages || this.#stages.gpu.signal.aborted) this.#stages = await this.#open();
+      this.#stages.mix = []; // For adapters.
       const ended = AbortSignal.any([cancel, this.#stages.gpu.signal]);
       return work(this.#stages, new Call(this.#artifact, ended, onProgress));
     });

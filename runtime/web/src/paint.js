@@ -12,13 +12,17 @@
 /** @import { Settings, Size } from "../diffc.js" */
 /** @import { Action, PortOf, Run, Sample, Stage, StageSize, Tokenize } from "./format.js" */
 /** @import { Artifact } from "./artifact.js" */
+/** @import { Hint } from "./hints.js" */
 /** @import { Tensors } from "./inputs.js" */
 /** @import { Request } from "./recipe.js" */
 /** @import { Call } from "./call.js" */
 /** @import { Stages } from "./stages.js" */
 /** @import { Table } from "./table/coefficients.js" */
 /** @import { Tensor } from "./tensors.js" */
+import { readMix } from "./adapters.js";
 import { damagedRecipe, linked, refuse } from "./errors.js";
+import { hintTensors, readHints } from "./hints.js";
+import { paintTwice } from "./hires.js";
 import { inputWithBadIds, misfit } from "./inputs.js";
 import { loadExtras } from "./lazy.js";
 import { Noise } from "./noise.js";
@@ -30,6 +34,7 @@ import { checkSteps, denoise, firstState } from "./sampling.js";
 import { buildFlowTable } from "./table/flow.js";
 import { buildTable, USUAL_SAMPLERS } from "./table/table.js";
 import { affine, chain, join, slice, toImageData, zeros } from "./tensors.js";
+import { paintTiles } from "./tiles.js";
 
 /** A run from pure noise that starts below this share of the training timesteps gets a warning. */
 const LATE_START = 0.9;
@@ -41,6 +46,9 @@ export function checkLinked({ recipe, actions, given }) {
     if (action.do === "noise") linked(Noise, "samplers");
   }
   if (given.has("image") || given.has("mask")) linked(decodePicture, "picture input");
+  for (const [name, code] of Object.entries({ control: readHints, adapters: readMix, hires: paintTwice })) {
+    if (given.has(name)) linked(code, name);
+  }
   if (recipe.sampling?.process.kind === "flow") linked(buildFlowTable, "the sampler of flow models");
   else if (recipe.sampling) linked(buildTable, "the samplers of diffusion models");
 }
@@ -76,7 +84,7 @@ async function tableFor(artifact, { recipe: { sampling }, numbers, given }, sett
   return table;
 }
 
-/** @param {Stages} stages @param {Settings} settings @param {Call} call */
+/** @param {Stages} stages @param {Settings} settings @param {Call} call @returns {Promise<ImageData>} */
 export async function paint(stages, settings, call) {
   const { artifact } = stages;
   const { recipe, cannot_paint = "it has no recipe" } = artifact.index;
@@ -85,6 +93,8 @@ export async function paint(stages, settings, call) {
   // Everything that can refuse the settings comes before any stage is loaded.
   const request = readRequest(recipe, settings);
   checkLinked(request);
+  stages.mix = readMix(recipe, request.given.get("adapters")); // For adapters.
+  if (settings.hires) return paintTwice(request, settings, (pass) => paint(stages, pass, call)); // For a second pass.
   const { seed = 0 } = settings;
   if (typeof seed === "bigint" ? seed < 0 : !Number.isSafeInteger(seed) || seed < 0) {
     refuse(`The seed is ${seed}. It must be a whole number, from 0 up.`, { setting: "seed" });
@@ -94,6 +104,9 @@ export async function paint(stages, settings, call) {
     if (request.given.has(name)) sources.set(name, await decodePicture(request.given.get(name), name));
   }
   let sized = sources.get("image");
+  if (recipe.tiles) return paintTiles(stages, recipe.tiles, sized, settings, call); // For tiles.
+  const hints = await readHints(request); // For hints.
+  sized ??= hints.find((hint) => hint.picture)?.picture; // For hints.
   const hasReferences = request.given.has("reference"); // For flows.
   const references = hasReferences ? await linked(readReferences, "picture input")(request) : []; // For flows.
   sized ??= references[0]; // For flows.
@@ -104,6 +117,8 @@ export async function paint(stages, settings, call) {
     const pixels = await toPixels(source, picture);
     job.pixels.set(name, name === "mask" ? flattenMask(pixels) : pixels);
   }
+  job.hints = hints; // For hints.
+  job.hinted = await hintTensors(hints, picture); // For hints.
   if (tokenizeAll) job.ids = await tokenizeAll(artifact, request, call.signal);
 
   await stages.preload(stagesToRun(artifact, request, picture), call);
@@ -124,6 +139,10 @@ export async function paint(stages, settings, call) {
 export class Job {
   /** @type {Tensor[]} */
   references = []; // For flows.
+  /** @type {Hint[]} */
+  hints = []; // For hints.
+  /** Their pictures. @type {Tensor[]} */
+  hinted = []; // For hints.
   /** @type {Map<string, Tensor>} */
   values = new Map();
   /** The RGBA bytes of each picture and mask, at the size being painted. @type {Map<string, Uint8ClampedArray>} */
@@ -169,6 +188,8 @@ export class Job {
     switch (action.do) {
       case "reference": // For flows.
         return this.references[action.index]; // For flows.
+      case "hint": // For hints.
+        return this.hinted[action.index] ?? damagedRecipe("reads a hint that is not given"); // For hints.
       case "tokenize":
         return /** @type {Tensor} */ (this.ids.get(action));
       case "weigh": {

@@ -26,6 +26,9 @@ const KIND_OF_SETTING = {
   mask: "mask",
   strength: "number",
   reference: "references",
+  control: "hints",
+  adapters: "adapters",
+  hires: "hires",
 };
 
 /** The fields that a recipe must have, as patterns for `hasFields`. */
@@ -46,6 +49,7 @@ const FIELDS_BY_KIND = {
   zeros: {},
   weigh: {},
   reference: {},
+  hint: {},
   join: { parts: [""], axis: 0 },
   slice: { axis: 0, start: 0, length: 0 },
   chain: {},
@@ -86,8 +90,11 @@ export function checkRecipe(recipe) {
   }
 }
 
+/** @type {Record<string, string>} */
+const SPELLINGS = { negative: "negative prompt", control: "hint, since it has no ControlNet" };
+
 /** A control as messages name it. @param {string} control */
-export const spellControl = (control) => (control === "negative" ? "negative prompt" : control);
+export const spellControl = (control) => SPELLINGS[control] ?? control;
 
 /** Refuses settings whose controls do not fit the recipe. @param {Recipe} recipe @param {Settings} settings */
 export function readRequest(recipe, settings) {
@@ -100,12 +107,14 @@ export function readRequest(recipe, settings) {
 
     const name = spellControl(setting);
     if (!recipe.controls[setting]) {
-      if (kind === "text" && !value) continue;
+      if (kind === "text" ? !value : kind === "adapters" && !Object.keys(value)[0]) continue;
       refuse(`This model takes no ${name}. Leave it out.`, { setting });
     }
     if (kind === "text" && typeof value !== "string") refuse(`The ${name} must be a string.`, { setting });
     given.set(setting, value);
   }
+  const hints = [given.get("control")].flat(); // For hints.
+  if (hints.every((hint) => !hint || hint.scale === 0 || hint.image === null)) given.delete("control"); // For hints.
 
   for (const [name, { needs, required }] of Object.entries(recipe.controls)) {
     if (required && !given.has(name)) {
@@ -192,13 +201,18 @@ export function nearestSizes(stage, { width, height }, isGuided) {
 }
 
 /** Each stage that a request runs, in order, at its likeliest size. @param {Artifact} artifact @param {Request} request @param {Size} picture */
-export function stagesToRun(artifact, { actions, isGuided }, picture) {
+export function stagesToRun(artifact, { recipe, actions, isGuided }, picture) {
   /** @type {Map<Stage, StageSize>} */
   const sizes = new Map();
   for (const action of actions) {
     if (action.do !== "run" && action.do !== "sample") continue;
     const stage = artifact.recipeStage(action.stage);
     sizes.set(stage, nearestSizes(stage, picture, isGuided)[0]);
+    const [port] = (action.do === "sample" && action.scales) || []; // For hints.
+    const steered = stage.sizes.filter(({ inputs }) => inputs.some(({ name }) => name === port)); // For hints.
+    if (steered.length) sizes.set(stage, nearestSizes({ ...stage, sizes: steered }, picture, isGuided)[0]); // For hints.
   }
+  const tiled = recipe.tiles && artifact.recipeStage(recipe.tiles.stage); // For tiles.
+  if (tiled) sizes.set(tiled, tiled.sizes[0]); // For tiles.
   return sizes;
 }

@@ -1,6 +1,7 @@
 // What each stage has on the device, and what gives way when another needs the memory.
 // `runtime/src/residents.rs` follows the same rules.
 
+/** @import { Place } from "./adapters.js" */
 /** @import { Executor } from "./executor.js" */
 /** @import { Pipelines } from "./pipelines.js" */
 import { sum } from "./numbers.js";
@@ -16,6 +17,8 @@ export class Resident {
   pipelines = new Map();
   /** For the size last used. @type {Executor | undefined} */
   executor;
+  /** Adds its adapters to some weights. @type {((places: Place[], signal: AbortSignal) => Promise<void>) | undefined} */
+  adapt; // For adapters.
 
   get bytes() {
     return bytesOf(this.weights.values()) + bytesOf(this.executor?.buffers ?? []);

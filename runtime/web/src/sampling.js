@@ -8,8 +8,10 @@
 /** @import { Level, Table } from "./table/coefficients.js" */
 /** @import { Tensor } from "./tensors.js" */
 import { damaged, damagedRecipe, refuse } from "./errors.js";
+import { steer } from "./hints.js";
 import { writeInputs } from "./inputs.js";
 import { joined, list } from "./numbers.js";
+import { loadDecoder } from "./preview.js";
 import { checkFinite } from "./stages.js";
 import { tableRow } from "./table/coefficients.js";
 import { toImageData } from "./tensors.js";
@@ -87,6 +89,7 @@ export async function denoise(job, action, table, stage, size, inputs) {
   }
   stateInput.data = joined(list(batch, () => item));
 
+  const decode = await loadDecoder(job, action); // For previews.
   const executor = await job.stages.executor(stage, size, job.call);
   const { plan, programs } = executor;
   const sampler = plan.sampler ?? damaged(executor.variant.plan, "has no sampler");
@@ -102,13 +105,16 @@ export async function denoise(job, action, table, stage, size, inputs) {
     executor.write(plan.inputs[ports.time], timeInput.data.fill(step.timestep));
     executor.write(sampler.coefficients, tableRow(table, index, guidance));
     if (step.drawsNoise) executor.write(sampler.noise, job.draw(state.length));
-    await executor.gpu.queue.run([...programs.step, ...programs.update], signal);
+    let commands = programs.step;
+    commands = steer(executor, action, job.hints, index, table.steps.length); // For hints.
+    await executor.gpu.queue.run([...commands, ...programs.update], signal);
     if (onStep) {
       const values = await executor.read([sampler.state, plan.outputs[ports.prediction]], signal);
       const predictions = values.subarray(state.length);
       checkFinite(stage, ports.prediction, predictions);
       const guess = guessFinalState(job.request.recipe.sampling, step.level, state, predictions, guidance);
-      const preview = drawPreview(action.preview, { shape: first.shape, data: guess }, job.picture);
+      let preview = drawPreview(action.preview, { shape: first.shape, data: guess }, job.picture);
+      preview = (await decode?.(guess)) ?? preview; // For previews.
       state = values.subarray(0, state.length);
       onStep({ step: index + 1, steps: table.steps.length, preview });
     }

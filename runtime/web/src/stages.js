@@ -1,5 +1,6 @@
 // Loads a stage when it is needed: in the best variant that fits the budget of memory, once others have made room.
 
+/** @import { Mix } from "./adapters.js" */
 /** @import { Artifact } from "./artifact.js" */
 /** @import { Budget, Choice } from "./budget.js" */
 /** @import { Call } from "./call.js" */
@@ -7,6 +8,7 @@
 /** @import { Gpu } from "./gpu.js" */
 /** @import { Inputs, Tensors } from "./inputs.js" */
 /** @import { Trials } from "./trial.js" */
+import { adaptWeights, chooseAdapters, hasMix } from "./adapters.js";
 import { spellStage, stageField } from "./artifact.js";
 import { admit, fittingVariant, memoryOf } from "./budget.js";
 import { DiffcError, damaged, fail, hasCode, linked } from "./errors.js";
@@ -35,6 +37,8 @@ export class Stages {
   #residents = new Map();
   /** Set once the device has run out of memory in spite of the budget. Each stage then runs alone. */
   #isCramped = false;
+  /** The adapters of the call that is under way. @type {Mix} */
+  mix = []; // For adapters.
   #budget;
   #lessons;
 
@@ -75,8 +79,9 @@ export class Stages {
     this.gpu.close();
   }
 
-  /** @param {Stage} stage @param {StageSize} size */
-  #ready(stage, size) {
+  /** A stage at one size, if it is on the device already. @param {Stage} stage @param {StageSize} size */
+  loaded(stage, size) {
+    if (!hasMix(this.#resident(stage), stage, this.mix)) return undefined; // For adapters.
     const { executor } = this.#resident(stage);
     return executor && this.#runnable(stage, size).includes(executor.variant) ? executor : undefined;
   }
@@ -117,7 +122,7 @@ export class Stages {
 
   /** @param {Stage} stage @param {StageSize} size @param {Call} call */
   async executor(stage, size, call) {
-    return this.#ready(stage, size) ?? this.#fit(stage, size, call);
+    return this.loaded(stage, size) ?? this.#fit(stage, size, call);
   }
 
   /** Leaves this many bytes of the budget for a stage. @param {number} bytes @param {Stage} stage @param {Set<string>} needed Its weights that count towards those. */
@@ -189,6 +194,7 @@ export class Stages {
     const { gpu, artifact } = this;
     let plan = await artifact.plan(variant, call.signal);
     const resident = this.#resident(stage);
+    await chooseAdapters(gpu, artifact, stage, resident, this.mix, call); // For adapters.
     if (spare !== undefined) {
       plan = await (await loadExtras(artifact, call.signal)).streamedPlan(
         this,
@@ -214,6 +220,7 @@ export class Stages {
       call.expect([stage]);
       try {
         await uploadWeights(gpu, artifact, stage, wanted, weights, call, signal);
+        await adaptWeights(resident, wanted, signal); // For adapters.
       } catch (error) {
         resident.dropWeights((name) => wanted.has(name));
         throw error;

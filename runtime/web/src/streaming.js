@@ -6,7 +6,6 @@
 /** @import { Dispatch, Plan, Stage } from "./format.js" */
 /** @import { Resident } from "./residents.js" */
 /** @import { Stages } from "./stages.js" */
-import { fetchShard } from "./download.js";
 import { damaged } from "./errors.js";
 import { sum } from "./numbers.js";
 import { inPool } from "./tasks.js";
@@ -63,14 +62,19 @@ export async function streamedPlan({ gpu, artifact }, stage, resident, plan, spa
     const beforeLast = earlier;
     earlier = gpu.device.queue.onSubmittedWorkDone().catch(() => {});
     await gpu.wait(beforeLast, signal);
+    const buffer = resident.executor?.buffers[slot];
+    if (!buffer) return;
     for (const [weight, place] of offsets) {
       for (const { shard, offset, bytes, start } of piecesOf(weight)) {
         const data = await blobs[shard].slice(offset, offset + bytes).arrayBuffer();
         signal.throwIfAborted();
-        const buffer = resident.executor?.buffers[slot];
-        if (buffer) gpu.device.queue.writeBuffer(buffer, place + start, data);
+        gpu.device.queue.writeBuffer(buffer, place + start, data);
       }
     }
+    await resident.adapt?.(
+      Array.from(offsets, ([weight, place]) => [weight, buffer, place]),
+      signal,
+    );
   };
 
   const dispatches = [...plan.setup, ...plan.step];
@@ -98,20 +102,13 @@ export async function streamedPlan({ gpu, artifact }, stage, resident, plan, spa
     dispatches[start].feed = feeding(slot, offsets);
   }
 
-  const hashes = Object.values(artifact.manifests).flatMap(({ shards }) =>
-    shards.map(({ sha256 }) => sha256 ?? ""),
-  );
   call.expect([stage]);
   await inPool([...lacking], BLOBS_AT_ONCE, call.signal, async (index, _, signal) => {
-    const { file, bytes, sha256 } = shards[index];
-    const path = stage.pack.replace(/[^/]*$/, () => file ?? "");
-    /** @param {number} filled */
-    const onBytes = (filled) => call.arrive(path, filled);
-    const shard = { url: artifact.url(path, artifact.shardFolder), bytes, sha256: sha256 ?? "", onBytes };
+    const shard = shards[index];
     blobs[index] = new Blob([
-      await fetchShard(artifact.send, shard, artifact.isCached ? hashes : undefined, signal),
+      await artifact.shard(stage, shard, signal, (filled) => call.arrive(shard, filled)),
     ]);
-    call.arrive(path, bytes);
+    call.arrive(shard, shard.bytes);
   });
 
   const setup = dispatches.splice(0, plan.setup.length);

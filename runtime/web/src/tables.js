@@ -5,7 +5,6 @@
 /** @import { Executor } from "./executor.js" */
 /** @import { Stage } from "./format.js" */
 /** @import { Inputs } from "./inputs.js" */
-import { fetchShard } from "./download.js";
 import { damaged, fail } from "./errors.js";
 import { inPool } from "./tasks.js";
 
@@ -13,12 +12,8 @@ import { inPool } from "./tasks.js";
 const TABLE_SHARDS_AT_ONCE = 6;
 
 /** @param {Artifact} artifact @param {Stage} stage @param {Executor} executor @param {Inputs} inputs @param {AbortSignal} signal */
-export async function writeTableRows(artifact, { name, pack }, executor, inputs, signal) {
-  const manifests = Object.values(artifact.manifests);
-  const allShards = manifests.flatMap(({ shards, tables = {} }) =>
-    shards.concat(...Object.values(tables).map((table) => table.shards)),
-  );
-  const hashes = artifact.isCached ? allShards.map(({ sha256 }) => sha256 ?? "") : undefined;
+export async function writeTableRows(artifact, stage, executor, inputs, signal) {
+  const { name, pack } = stage;
   const misfit = () => damaged(pack, "has a table that does not fit its stage");
 
   for (const [port, { row_bytes, shard_rows, shards }] of Object.entries(
@@ -30,15 +25,12 @@ export async function writeTableRows(artifact, { name, pack }, executor, inputs,
     const rows = new Uint8Array(region.bytes);
     const numbers = Array.from(ids, (id) => Math.floor(id / shard_rows));
     await inPool([...new Set(numbers)], TABLE_SHARDS_AT_ONCE, signal, async (number, _, signal) => {
-      const { file, bytes, sha256 } = shards?.[number] ?? misfit();
+      const shard = shards?.[number] ?? misfit();
+      const { file, bytes, sha256 } = shard;
       if (!file || !sha256)
         fail("no-weights", "The model was compiled without weights. Compile it again with them.");
       if (!(bytes <= shard_rows * row_bytes)) misfit();
-      const url = artifact.url(
-        pack.replace(/[^/]*$/, () => file),
-        artifact.shardFolder,
-      );
-      const data = await fetchShard(artifact.send, { url, bytes, sha256 }, hashes, signal);
+      const data = await artifact.shard(stage, shard, signal);
       for (const [place, id] of ids.entries()) {
         if (numbers[place] !== number) continue;
         const start = (id % shard_rows) * row_bytes;

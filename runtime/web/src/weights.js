@@ -4,7 +4,6 @@
 /** @import { Call } from "./call.js" */
 /** @import { Stage } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
-import { fetchShard } from "./download.js";
 import { damaged } from "./errors.js";
 import { breathe, inPool } from "./tasks.js";
 
@@ -18,8 +17,9 @@ const UPLOAD_BYTES = 8 << 20;
  * @param {Gpu} gpu @param {Artifact} artifact @param {Stage} stage @param {Set<string>} wanted
  * @param {Map<string, GPUBuffer>} weights @param {Call} call @param {AbortSignal} signal
  */
-export async function uploadWeights(gpu, artifact, { name, pack }, wanted, weights, call, signal) {
-  const { shards, tensors } = artifact.manifests[name];
+export async function uploadWeights(gpu, artifact, stage, wanted, weights, call, signal) {
+  const { pack } = stage;
+  const { shards, tensors } = artifact.manifests[stage.name];
   const pieces = Object.entries(tensors)
     .map(([name, { data, part_of, encoding }]) => ({
       ...data,
@@ -35,23 +35,18 @@ export async function uploadWeights(gpu, artifact, { name, pack }, wanted, weigh
       damaged(pack, `has no place for "${weight}"`, { tensor: weight });
     sizes.set(weight, (sizes.get(weight) ?? 0) + bytes);
   }
+  const blanks = Object.entries(artifact.manifests[stage.name].blanks ?? {}); // For adapters.
+  for (const [weight, bytes] of blanks) if (wanted.has(weight)) sizes.set(weight, bytes); // For adapters.
   await gpu.checked(pack, signal, () => {
     for (const [weight, bytes] of sizes)
       weights.set(weight, gpu.buffer(weight, bytes, GPUBufferUsage.STORAGE));
   });
 
-  const hashes = Object.values(artifact.manifests).flatMap(({ shards }) =>
-    shards.map(({ sha256 }) => sha256 ?? ""),
-  );
-  await inPool(shards, SHARDS_AT_ONCE, signal, async ({ file, bytes, sha256 }, index, signal) => {
+  await inPool(shards, SHARDS_AT_ONCE, signal, async (shard, index, signal) => {
+    const { bytes } = shard;
     const inShard = pieces.filter(({ shard }) => shard === index);
-    const path = pack.replace(/[^/]*$/, () => file ?? "");
     if (inShard.length) {
-      const url = artifact.url(path, artifact.shardFolder);
-      /** @param {number} filled */
-      const onBytes = (filled) => call.arrive(path, filled);
-      const shard = { url, bytes, sha256: sha256 ?? "", onBytes };
-      const data = await fetchShard(artifact.send, shard, artifact.isCached ? hashes : undefined, signal);
+      const data = await artifact.shard(stage, shard, signal, (filled) => call.arrive(shard, filled));
       const checks = [];
       for (let first = 0; first < bytes; first += UPLOAD_BYTES) {
         const written = gpu.checked(pack, signal, () => {
@@ -71,6 +66,6 @@ export async function uploadWeights(gpu, artifact, { name, pack }, wanted, weigh
       gpu.queue.submit([]);
       await Promise.all([...checks, gpu.idle(signal)]);
     }
-    call.arrive(path, bytes);
+    call.arrive(shard, bytes);
   });
 }

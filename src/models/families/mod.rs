@@ -25,6 +25,7 @@ macro_rules! families {
 // parts its own files also hold. Where some parts fit several families equally, the last of those takes them.
 families! {
     #[cfg(feature = "toy-family")] toy,
+    upscaler,
     sd3,
     flux1,
     z_image,

@@ -67,6 +67,19 @@ pub(super) fn open_part(path: &Path, key: &str, reading: Reading) -> Result<Give
     open(path, Wanted::Both, &others, reading.downloads)?.read_as(None, reading)
 }
 
+/// Reads a network that no family has as a part: its file or folder, or only its config.
+pub(super) fn open_add_on(path: &Path, reading: Reading) -> Result<Given> {
+    open(path, Wanted::Values, &families::all_keys(), reading.downloads)?.read_as(None, reading)
+}
+
+/// The graphs in a file that has the IR's text form. A file that cannot be read fails when it is opened as a part.
+pub(super) fn graphs_in(path: &Path) -> Option<Vec<Graph>> {
+    match path.is_file().then(|| source::open_file(path, false, Description::is_in)) {
+        Some(Ok(Contents::Graphs(graphs))) => Some(graphs),
+        _ => None,
+    }
+}
+
 /// Reads the values for a model that has none of its own.
 pub(super) fn open_weights(path: &Path, model: &Given, reading: Reading) -> Result<Given> {
     if !path.exists() && !source::is_hub_file(path) {

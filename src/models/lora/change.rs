@@ -1,6 +1,6 @@
 //! What an adapter does to one layer's matrix. A convolution's kernel counts among its matrix's columns.
 
-use diffc_ir::{List, WeightError};
+use diffc_ir::{List, Tensor, WeightError};
 
 use crate::source::Checkpoint;
 
@@ -134,21 +134,54 @@ impl Factor {
 
     /// Its tensors must [fit](Self::extents).
     fn matrix(&self, file: &Checkpoint) -> Result<Vec<f32>, WeightError> {
-        let rank = self.rank(file).unwrap_or(1);
-        match self {
-            Self::Whole(name) => read(file, name),
-            Self::Product { up, down } => Ok(multiply(&read(file, up)?, &read(file, down)?, rank)),
-            Self::Tucker { up, core, down, is_up_transposed } => {
-                let up_rank = file.shape(core).unwrap_or_default()[0];
-                let (core, down) = (read(file, core)?, transpose(&read(file, down)?, rank));
-                // Each of the core's first rows becomes a row of a `down` with a kernel.
-                let rows = core.chunks(core.len() / up_rank).flat_map(|row| multiply(&down, row, rank));
-                let up = read(file, up)?;
-                let up = if *is_up_transposed { transpose(&up, up_rank) } else { up };
-                Ok(multiply(&up, &rows.collect::<Vec<_>>(), up_rank))
-            }
+        if let Self::Whole(name) = self {
+            return read(file, name);
         }
+        let [up, down] = self.split(file)?;
+        Ok(multiply(&up.data, &down.data, down.shape[0]))
     }
+
+    /// The rank of its [split](Self::split).
+    fn split_rank(&self, file: &Checkpoint) -> usize {
+        let (Self::Whole(name) | Self::Product { down: name, .. } | Self::Tucker { core: name, .. }) = self;
+        file.shape(name).and_then(<[_]>::first).copied().unwrap_or(0)
+    }
+
+    /// The two matrices whose product it is, likewise.
+    fn split(&self, file: &Checkpoint) -> Result<[Tensor; 2], WeightError> {
+        let rank = self.split_rank(file);
+        let (up, down) = match self {
+            Self::Whole(name) => {
+                let identity = Tensor::from_fn(&[rank, rank], |index| f32::from(index[0] == index[1]));
+                (identity.data, read(file, name)?)
+            }
+            Self::Product { up, down } => (read(file, up)?, read(file, down)?),
+            Self::Tucker { up, core, down, is_up_transposed } => {
+                let down_rank = self.rank(file).unwrap_or(1);
+                let (core, down) = (read(file, core)?, transpose(&read(file, down)?, down_rank));
+                // Each of the core's first rows becomes a row of a `down` with a kernel.
+                let rows = core.chunks(core.len() / rank).flat_map(|row| multiply(&down, row, down_rank));
+                let up = read(file, up)?;
+                (if *is_up_transposed { transpose(&up, rank) } else { up }, rows.collect())
+            }
+        };
+        Ok([
+            Tensor { shape: vec![up.len() / rank, rank], data: up },
+            Tensor { shape: vec![rank, down.len() / rank], data: down },
+        ])
+    }
+}
+
+/// The products of two matrices' elements. Along an axis that is `crossed`, each index of the first meets each of the
+/// second. Along any other, each meets only itself.
+fn products(first: &Tensor, second: &Tensor, crossed: [bool; 2]) -> Tensor {
+    let shape = [0, 1].map(|axis| second.shape[axis] * if crossed[axis] { first.shape[axis] } else { 1 });
+    Tensor::from_fn(&shape, |index| {
+        let outer =
+            [0, 1].map(|axis| if crossed[axis] { index[axis] / second.shape[axis] } else { index[axis] });
+        let inner = [0, 1].map(|axis| index[axis] % second.shape[axis]);
+        first.data[outer[0] * first.shape[1] + outer[1]] * second.data[inner[0] * second.shape[1] + inner[1]]
+    })
 }
 
 impl Delta {
@@ -157,6 +190,25 @@ impl Delta {
             Self::Plain(factor) => std::slice::from_ref(factor),
             Self::Hadamard(factors) | Self::Kronecker(factors) => factors,
         }
+    }
+
+    /// The rank of its [split](Self::split).
+    pub(super) fn rank(&self, file: &Checkpoint) -> usize {
+        self.factors().iter().fold(1, |rank, factor| rank.saturating_mul(factor.split_rank(file)))
+    }
+
+    /// The two matrices whose product it is. It must [fit](Self::fits) a layer.
+    pub(super) fn split(&self, file: &Checkpoint) -> Result<[Tensor; 2], WeightError> {
+        let ([first, second], is_kronecker) = match self {
+            Self::Plain(factor) => return factor.split(file),
+            Self::Hadamard(factors) => (factors, false),
+            Self::Kronecker(factors) => (factors, true),
+        };
+        let ([first_up, first_down], [second_up, second_down]) = (first.split(file)?, second.split(file)?);
+        Ok([
+            products(&first_up, &second_up, [is_kronecker, true]),
+            products(&first_down, &second_down, [true, is_kronecker]),
+        ])
     }
 
     /// LoHa and LoKr store a kernel flat among their inputs, so only a plain LoRA's is compared.

@@ -1,5 +1,6 @@
 //! LoRAs and their kin, merged into each matrix as it is read. The graphs do not change, so they cost nothing to run.
 
+mod adapters;
 mod change;
 mod file;
 mod targets;
@@ -13,6 +14,7 @@ use std::rc::Rc;
 use diffc_ir::{BlockFormat, List, WeightError, Weights};
 use sha2::{Digest, Sha256};
 
+pub(super) use self::adapters::{Packed, attach};
 use self::change::Change;
 pub(super) use self::change::largest_magnitude;
 use self::file::refusal;
@@ -83,7 +85,11 @@ pub(super) fn merge(model: &mut Model, request: &Request<'_>) -> Result<Vec<Stri
     let mut changes: Vec<Changes> = model.stages.iter().map(|_| Changes::new()).collect();
     let mut notes = Vec::new();
     for lora in request.loras {
-        notes.push(add(lora, model, request, &mut changes)?);
+        let (mut note, unpacks) = add(lora, model, request, &mut changes)?;
+        if unpacks {
+            note += "; those layers cannot keep their blocks, so the option `precision` decides their size";
+        }
+        notes.push(note);
     }
     for (stage, changes) in model.stages.iter_mut().zip(changes) {
         if stage.values.weights().is_some() && !changes.is_empty() {
@@ -97,8 +103,8 @@ pub(super) fn merge(model: &mut Model, request: &Request<'_>) -> Result<Vec<Stri
     Ok(notes)
 }
 
-/// Adds one LoRA to each stage's changes, and returns a note on what it changed.
-fn add(lora: &Lora, model: &Model, request: &Request<'_>, changes: &mut [Changes]) -> Result<String> {
+/// Adds one LoRA to each stage's changes, and returns a note on what it changed, and whether any of that was in blocks.
+fn add(lora: &Lora, model: &Model, request: &Request<'_>, changes: &mut [Changes]) -> Result<(String, bool)> {
     let is_whole = request.stages.is_empty();
     let Lora { path, weight } = lora;
     let (file, settings) = source::lora::open(path, request.reading.downloads)?;
@@ -152,7 +158,7 @@ fn add(lora: &Lora, model: &Model, request: &Request<'_>, changes: &mut [Changes
         }
     }
     tally.check(&file, is_whole)?;
-    Ok(tally.note(path) + &file::caveats(&file, &settings))
+    Ok((tally.note(path) + &file::caveats(&file, &settings), tally.unpacks))
 }
 
 impl Tally<'_> {
@@ -182,11 +188,22 @@ impl Tally<'_> {
         if self.not_run > 0 {
             note += &format!("; {} more are for layers that are not run", self.not_run);
         }
-        if self.unpacks {
-            note += "; those layers cannot keep their blocks, so the option `precision` decides their size";
-        }
         note
     }
+}
+
+fn hash_changes(
+    changes: &Changes,
+    hasher: &mut Sha256,
+    hashed_files: &mut Vec<Rc<Checkpoint>>,
+) -> Result<()> {
+    for (tensor, changes) in changes {
+        for Weighted { file, change, weight, rows } in changes {
+            hasher.update(format!("{:?}", (tensor, change, weight, rows)));
+            hash_file(file, hasher, hashed_files)?;
+        }
+    }
+    Ok(())
 }
 
 impl Merged {
@@ -195,12 +212,7 @@ impl Merged {
         hasher: &mut Sha256,
         hashed_files: &mut Vec<Rc<Checkpoint>>,
     ) -> Result<()> {
-        for (tensor, changes) in &self.changes {
-            for Weighted { file, change, weight, rows } in changes {
-                hasher.update(format!("{:?}", (tensor, change, weight, rows)));
-                hash_file(file, hasher, hashed_files)?;
-            }
-        }
+        hash_changes(&self.changes, hasher, hashed_files)?;
         self.base.hash_into(hasher, hashed_files)
     }
 

@@ -3,6 +3,8 @@
 //! A layer's name is its path in diffusers, which also names its tensors. Input widths come from
 //! the values, so a block fits whatever precedes it.
 
+use std::collections::BTreeMap;
+
 use diffc_ir::{Graph, Node, Op, Pointwise, TypeError, Value, Weight};
 
 pub(crate) type Built = Result<Value, TypeError>;
@@ -40,6 +42,53 @@ impl Builder {
     pub(crate) fn fixed_input(&mut self, name: &str, shape: &[usize]) -> Built {
         let input = Op::Input { name: name.into(), shape: shape.to_vec(), fixed: true, optional: false };
         self.op(name, input, &[])
+    }
+
+    /// Visits another graph's values in order, as [`Graph::rewrite`] does, and gives what stands for its outputs here.
+    pub(crate) fn copy(
+        &mut self,
+        other: &Graph,
+        mut visit: impl FnMut(&mut Self, Value, Node) -> Built,
+    ) -> Result<Vec<(String, Value)>, TypeError> {
+        let mut copies: Vec<Value> = Vec::new();
+        for value in other.values() {
+            let operands = Vec::from_iter(other[value].operands().map(|operand| copies[operand.index()]));
+            copies.push(visit(self, value, other[value].with_operands(&operands))?);
+        }
+        Ok(other.outputs().map(|(name, value)| (name.into(), copies[value.index()])).collect())
+    }
+
+    /// Adds another graph, which reads the `inputs` of its own inputs' names. `prefix` goes before its labels and the
+    /// names of its tensors.
+    pub(crate) fn inline(
+        &mut self,
+        other: &Graph,
+        prefix: &str,
+        inputs: &BTreeMap<String, Value>,
+    ) -> Result<Vec<(String, Value)>, TypeError> {
+        self.copy(other, |b, _, node| match &node.op {
+            Op::Input { name, .. } if inputs.contains_key(name) => Ok(inputs[name]),
+            Op::Weight(weight) => b.graph.add_weight(weight.renamed(&|name| format!("{prefix}{name}"))),
+            _ => b.graph.add(Node { label: format!("{prefix}{}", node.label), ..node }),
+        })
+    }
+
+    /// Turns each square of pixels into channels. Channel `c` at `(dy, dx)` becomes `(c · side + dy) · side + dx`.
+    pub(crate) fn pixel_unshuffle(&mut self, name: &str, x: Value, side: usize) -> Built {
+        let shape = self.graph.shape(x);
+        let [batch, channels, rows, columns] = [shape[0], shape[1], shape[2] / side, shape[3] / side];
+        let x = self.reshape(format!("{name}.split"), x, &[batch, channels, rows, side, columns, side])?;
+        let x = self.op(format!("{name}.gathered"), Op::Transpose { perm: vec![0, 1, 3, 5, 2, 4] }, &[x])?;
+        self.reshape(name, x, &[batch, channels * side * side, rows, columns])
+    }
+
+    /// The reverse, for a batch of one.
+    pub(crate) fn pixel_shuffle(&mut self, name: &str, x: Value, side: usize) -> Built {
+        let shape = self.graph.shape(x);
+        let [channels, rows, columns] = [shape[1] / (side * side), shape[2], shape[3]];
+        let x = self.reshape(format!("{name}.split"), x, &[channels, side, side, rows, columns])?;
+        let x = self.op(format!("{name}.spread"), Op::Transpose { perm: vec![0, 3, 1, 4, 2] }, &[x])?;
+        self.reshape(name, x, &[1, channels, rows * side, columns * side])
     }
 
     pub(crate) fn channels(&self, x: Value) -> usize {

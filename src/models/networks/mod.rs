@@ -27,6 +27,7 @@ pub(crate) mod settings;
 pub(crate) mod t5;
 mod transformer;
 pub(crate) mod unet2d;
+pub(crate) mod upscaler;
 pub(crate) mod z_image;
 
 use serde_json::Value;

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use diffc_ir::{SeededWeights, Tensor, Weights};
 use diffc_runtime::{Files, Model, Settings};
+use safetensors::Dtype;
 use serde_json::json;
 
 use super::{sandbox, seeded};
-use crate::support::{Sandbox, read_png};
+use crate::support::{Sandbox, Tensors, encode, read_png};
 
 const MIB: u64 = 1 << 20;
 
@@ -18,8 +20,17 @@ fn wide_model() -> (Sandbox, u64) {
             model["transformer"][key] = json!(value);
         }
     });
-    sandbox
-        .ok(&format!("compile {} --precision f32 --target native --shard-size 2 -o out", seeded("z_image")));
+    let mut lora = Tensors::new();
+    for layer in 0..5 {
+        for (side, shape) in [("A", vec![2, 256]), ("B", vec![256, 2])] {
+            let name = format!("transformer.layers.{layer}.attention.to_v.lora_{side}.weight");
+            let data = SeededWeights(1).read(&name, &shape).unwrap();
+            lora.insert(name, Tensor { shape, data });
+        }
+    }
+    sandbox.write("lora", encode(&lora, Dtype::F32));
+    let flags = "--adapter a=lora --precision f32 --target native --shard-size 2";
+    sandbox.ok(&format!("compile {} {flags} -o out", seeded("z_image")));
     let bytes = sandbox.inspect("out")["stages"][1]["weight_bytes"].as_u64().unwrap();
     assert!(bytes > 20 * MIB);
     (sandbox, bytes)
@@ -46,6 +57,12 @@ fn a_third_of_the_weights_paints_the_same_picture() {
     assert!(model.generate(&settings).unwrap_err().to_string().contains("even with its weights streamed"));
     model.limit_memory(least);
     assert_eq!(model.generate(&settings).unwrap().pixels, whole);
+
+    // Weights that are streamed get their adapters at every step.
+    let adapted = settings.clone().adapter("a", 4.0);
+    let streamed = model.generate(&adapted).unwrap().pixels;
+    assert_ne!(streamed, whole);
+    assert_eq!(Model::load(sandbox.path("out")).unwrap().generate(&adapted).unwrap().pixels, streamed);
 
     // No shard goes unchecked, whether its weights are kept or streamed.
     let manifest = sandbox.json("out/transformer/manifest.json");

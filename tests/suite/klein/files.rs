@@ -3,9 +3,9 @@
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::{assert_paints, cases, paint, sandbox, seeded};
+use super::{against, assert_paints, cases, paint, sandbox, seeded};
 use crate::spellings::behind;
-use crate::support::{Sandbox, Tensors, encode, seed, stage_weights};
+use crate::support::{Sandbox, Tensors, encode, psnr, seed, stage_weights};
 
 /// A sandbox that also has the model as the diffusers folder `folder`.
 pub(super) fn sandbox_with_folder() -> Sandbox {
@@ -61,7 +61,17 @@ fn ggufs_of_every_type_paint_their_own_unpacked_values_and_keep_their_bits() {
     let sandbox = sandbox();
     // The encoder's file carries the tokenizer.
     let model = "stored/transformer.gguf --text-encoder stored/qwen3.gguf --vae stored/decoder.safetensors";
-    assert_paints(&sandbox, &format!("{model} --precision f32"), "distilled", "gguf");
+    let adapters = "--adapter a=stored/lora-kohya.safetensors --adapter b=stored/lora-original.safetensors";
+    assert_paints(&sandbox, &format!("{model} --precision f32 {adapters}"), "distilled", "gguf");
+    // Side branches beside the blocks give what merging into their unpacked values does.
+    let loras = "--lora stored/lora-kohya.safetensors:0.5 --lora stored/lora-original.safetensors";
+    paint(&sandbox, &format!("{model} --precision f32 {loras}"), "distilled");
+    std::fs::rename(sandbox.path("out.png"), sandbox.path("merged.png")).unwrap();
+    paint(&sandbox, &format!("{model} --precision f32 {adapters} --with a:0.5 --with b"), "distilled");
+    assert!(
+        psnr(&sandbox.path("out.png"), &sandbox.path("merged.png")) > 50.0
+            && against(&sandbox, "gguf") < 35.0
+    );
 
     sandbox.ok(&format!("compile {model} --size 24x16 --target portable -o out"));
     let report = sandbox.inspect("out");
@@ -85,6 +95,16 @@ fn a_listing_of_the_original_names() {
         "distilled",
         "distilled",
     );
+}
+
+#[test]
+fn adapters_in_each_spelling() {
+    let sandbox = sandbox();
+    let names = ["lora-diffusers", "lora-original", "lora-kohya"];
+    let adapters = names.map(|name| format!("--adapter {name}=stored/{name}.safetensors")).join(" ");
+    for name in names {
+        assert_paints(&sandbox, &format!("{} {adapters} --with {name}", seeded()), "distilled", name);
+    }
 }
 
 #[test]

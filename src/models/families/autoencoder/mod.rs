@@ -66,7 +66,9 @@ pub(super) fn round_trip(stages: &[Stage]) -> Painting {
         let missing = if find(ENCODER).is_none() { ENCODER } else { DECODER };
         return Painting::impossible(format!("it has no `{missing}` stage, which a picture's round trip needs"));
     };
-    let shapes = (encoder.input(PICTURE), encoder.output(LATENT_PARAMETERS), decoder.output(PICTURE));
+    // A tiny encoder gives what its decoder takes, and any other a mean and then a variance.
+    let port = if encoder.output(LATENT_SAMPLE).is_some() { LATENT_SAMPLE } else { LATENT_PARAMETERS };
+    let shapes = (encoder.input(PICTURE), encoder.output(port), decoder.output(PICTURE));
     let (Some(&[1, channels @ 1..=4, _, _]), Some(&[1, parameters, _, _]), Some([1, 1..=4, _, _])) = shapes else {
         return Painting::impossible("a round trip needs an autoencoder that takes and gives 1 to 4 channels");
     };
@@ -74,8 +76,8 @@ pub(super) fn round_trip(stages: &[Stage]) -> Painting {
     let mut recipe = RecipeBuilder::new(encoder.sizes());
     recipe.control(IMAGE, Control { kind: ControlKind::Picture { channels }, required: true, needs: None });
     recipe.pixels(IMAGE, None, "image");
-    recipe.run(ENCODER, &[(PICTURE, "image")], &[(LATENT_PARAMETERS, "parameters")]);
-    recipe.slice("parameters", 1, 0..parameters / 2, "mean");
+    recipe.run(ENCODER, &[(PICTURE, "image")], &[(port, "parameters")]);
+    recipe.slice("parameters", 1, 0..if port == LATENT_SAMPLE { parameters } else { parameters / 2 }, "mean");
     recipe.run(DECODER, &[(LATENT_SAMPLE, "mean")], &[(PICTURE, "picture")]);
     recipe.finish("picture")
 }

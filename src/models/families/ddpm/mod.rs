@@ -85,7 +85,7 @@ pub(super) fn paint_pixels(
     let mut recipe = RecipeBuilder::new(denoiser.sizes());
     recipe.noise((UNET, PREDICTION), "noise");
     recipe.start("noise", None, "first");
-    let preview = Preview { pixels_per_element: 1, channels_last: false, colours: Vec::new() };
+    let preview = Preview { pixels_per_element: 1, channels_last: false, colours: Vec::new(), stage: None };
     recipe.sample(unet2d::sample("first", preview, "picture"));
     recipe.sampling(sampling, config);
     Ok(recipe.finish("picture"))

@@ -10,7 +10,7 @@ use self::references::References;
 use super::{Family, Part, Pipeline};
 use crate::models::networks::autoencoder::{self, Autoencoder, VAE};
 use crate::models::networks::flux2::{self, Flux2, Setting, Shape};
-use crate::models::networks::patches::TRANSFORMER;
+use crate::models::networks::patches::{PATCH, TRANSFORMER};
 use crate::models::networks::language::{self, LanguageModel, Usage};
 use crate::models::parts::Parts;
 use crate::models::recipe::Painting;
@@ -92,7 +92,7 @@ fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>)
         model.encoder = Some(LanguageModel::read(parts, usage, assumptions)?);
     }
     if parts.found.contains_key(VAE) {
-        model.vae = Some(Autoencoder::read(parts, Vec::new(), assumptions)?);
+        model.vae.insert(Autoencoder::read(parts, Vec::new(), assumptions)?).serve_patches(PATCH);
     }
     if parts.found.contains_key(TRANSFORMER) {
         let setting = Setting {

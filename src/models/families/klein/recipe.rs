@@ -170,7 +170,9 @@ impl Whole<'_> {
             state: "first".into(),
             extra: None,
             edit: None,
+            scales: Vec::new(),
             preview: Preview {
+                stage: None,
                 pixels_per_element: self.transformer.factor(),
                 channels_last: true,
                 colours: colours.take(self.transformer.channels).collect(),

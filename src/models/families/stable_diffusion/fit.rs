@@ -71,7 +71,7 @@ impl StableDiffusion {
 
     /// The parts as a model that paints, or else why they are not one, given the stages that are compiled.
     pub(super) fn whole(&self, stages: &[Stage]) -> Result<Whole<'_>, String> {
-        let Some(Denoiser { unet, lineage, .. }) = &self.denoiser else { return Err(lacks("UNet", UNET)) };
+        let Some(Denoiser { unet, controlnets, lineage, .. }) = &self.denoiser else { return Err(lacks("UNet", UNET)) };
         let decoding_vae = self.vae.as_ref().filter(|vae| vae.decodes());
         let mut missing = Vec::new();
         if decoding_vae.is_none() {
@@ -103,6 +103,6 @@ impl StableDiffusion {
         if inpaints && !edits {
             return Err(format!("it is an inpainting model, and has no `{ENCODER}` stage to encode a picture with"));
         }
-        Ok(Whole { model: self, unet, lineage: *lineage, vae, scaling, edits, inpaints })
+        Ok(Whole { model: self, unet, controlnets, lineage: *lineage, vae, scaling, edits, inpaints })
     }
 }

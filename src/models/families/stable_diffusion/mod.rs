@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::{Family, Part, Pipeline, autoencoder::is_alone, autoencoder::round_trip};
 use crate::models::networks::autoencoder::{self, Autoencoder, VAE};
 use crate::models::networks::clip::{self, Clip, Usage};
+use crate::models::networks::conditional::controlnet::{self, ControlNet};
 use crate::models::networks::conditional::{self, ConditionalUnet, Heads, Setting};
 use crate::models::networks::unet2d::UNET;
 use crate::models::parts::{Found, Parts};
@@ -68,12 +69,19 @@ pub(super) const FAMILY: Family = Family {
         "StableDiffusionXLPipeline",
         "StableDiffusionXLImg2ImgPipeline",
         "StableDiffusionXLInpaintPipeline",
+        "StableDiffusionControlNetPipeline",
+        "StableDiffusionControlNetImg2ImgPipeline",
+        "StableDiffusionControlNetInpaintPipeline",
+        "StableDiffusionXLControlNetPipeline",
+        "StableDiffusionXLControlNetImg2ImgPipeline",
+        "StableDiffusionXLControlNetInpaintPipeline",
         "LatentConsistencyModelPipeline",
         "LatentConsistencyModelImg2ImgPipeline",
     ],
     // The safety checker, the watermark and IP-Adapter's encoder act outside the painting. The UNet's
-    // shapes tell whether it takes an aesthetic score.
+    // shapes tell whether it takes an aesthetic score. A pipeline's ControlNets are read as add-ons are.
     inert_keys: &[
+        "controlnet",
         "safety_checker",
         "requires_safety_checker",
         "feature_extractor",
@@ -161,6 +169,7 @@ struct StableDiffusion {
 
 struct Denoiser {
     unet: ConditionalUnet,
+    controlnets: Vec<ControlNet>,
     lineage: Lineage,
     /// Set for an exported UNet that does its own guiding.
     entry: Option<punet::Entry>,
@@ -212,10 +221,7 @@ fn read(parts: &mut Parts, choices: &mut Choices, assumptions: &mut Vec<String>)
     model.check_fit()?;
 
     if let Some(denoiser) = &model.denoiser {
-        model.sizes = sizes::choose(parts, UNET, &denoiser.unet, &choices.sizes, None, assumptions)?;
-        if let Some(picture) = choices.picture_size.filter(|_| choices.sizes.is_empty()) {
-            model.sizes = vec![sizes::in_shape_of(picture, model.sizes[0], denoiser.unet.factor())];
-        }
+        model.sizes = sizes::for_denoiser(parts, UNET, &denoiser.unet, choices, assumptions)?;
     } else if let Some(vae) = &model.vae {
         model.sizes = sizes::choose(parts, VAE, vae, &choices.sizes, choices.picture_size, assumptions)?;
     }
@@ -278,7 +284,11 @@ impl StableDiffusion {
             pooled_width: pooled_width.or(entry.map(|entry| entry.pooled_width)),
         };
         let unet = ConditionalUnet::from_config(config, setting, assumptions).map_err(|failure| failure.with_part(UNET))?;
-        Ok(Denoiser { unet, lineage, entry })
+        let mut controlnets = Vec::new();
+        for key in &controlnet::KEYS[..std::mem::take(&mut choices.controlnets)] {
+            controlnets.push(ControlNet::read(parts, key, &unet, assumptions)?);
+        }
+        Ok(Denoiser { unet, controlnets, lineage, entry })
     }
 
     /// The ids in one run of a text encoder.
@@ -312,12 +322,15 @@ impl Pipeline for StableDiffusion {
         for clip in &self.encoders {
             stages.push((clip.name, vec![clip.stage()?]));
         }
-        if let Some(Denoiser { unet, entry, .. }) = &self.denoiser {
+        if let Some(Denoiser { unet, controlnets, entry, .. }) = &self.denoiser {
             let stage = match entry {
                 Some(entry) => entry.stage(unet, &self.sizes)?,
-                None => unet.stage(&self.sizes)?,
+                None => unet.stage(&self.sizes, controlnets)?,
             };
             stages.push((UNET, vec![stage]));
+            for controlnet in controlnets {
+                stages.push((controlnet.key, vec![controlnet.stage(unet, self.sizes[0])?]));
+            }
         }
         if let Some(vae) = &self.vae {
             stages.push((VAE, vae.stages(&self.sizes)?));

@@ -2,16 +2,15 @@
 //! as one recipe.
 
 use diffc_runtime::internal::recipe::{
-    COMFY, FULL_STRENGTH, GUIDANCE, GUIDED, IMAGE, MASK, NEGATIVE, Overflow, PROMPT, Preview, Sample,
+    COMFY, CONTROL, Control, ControlKind, FULL_STRENGTH, GUIDANCE, GUIDED, IMAGE, MASK, NEGATIVE, Overflow, PROMPT, Preview, Sample,
 };
 
 use super::{Lineage, StableDiffusion, is_consistency_pipeline, scheduler};
 use crate::Result;
 use crate::models::Choices;
-use crate::models::networks::autoencoder::{
-    Autoencoder, DECODER, ENCODER, LATENT_SAMPLE, LATENTS, PICTURE, POSTERIOR_NOISE, Scaling,
-};
+use crate::models::networks::autoencoder::{Autoencoder, DECODER, LATENT_SAMPLE, PICTURE, Scaling};
 use crate::models::networks::clip::{HIDDEN_STATES, INPUT_IDS, POOLED};
+use crate::models::networks::conditional::controlnet::ControlNet;
 use crate::models::networks::conditional::{CONTEXT, ConditionalUnet, GUIDANCE_SCALE, TEXT_EMBEDS};
 use crate::models::networks::unet2d::{self, PREDICTION, UNET};
 use crate::models::parts::Parts;
@@ -41,6 +40,7 @@ const LATENT_SHAPE: (&str, &str) = (UNET, PREDICTION);
 pub(super) struct Whole<'a> {
     pub(super) model: &'a StableDiffusion,
     pub(super) unet: &'a ConditionalUnet,
+    pub(super) controlnets: &'a [ControlNet],
     pub(super) lineage: Lineage,
     pub(super) vae: &'a Autoencoder,
     pub(super) scaling: &'a Scaling,
@@ -162,7 +162,7 @@ impl Whole<'_> {
         if self.edits {
             // At full strength an inpainting UNet sees only the masked picture.
             let unless: &[&str] = if self.inpaints { &[FULL_STRENGTH] } else { &[] };
-            recipe.only(&[IMAGE], unless, |recipe| encode_picture(recipe, None, "original"));
+            recipe.only(&[IMAGE], unless, |recipe| self.encode_picture(recipe, None, "original"));
         }
         recipe.noise(LATENT_SHAPE, "noise");
         recipe.start("noise", None, "first");
@@ -180,6 +180,7 @@ impl Whole<'_> {
             pixels_per_element: self.unet.factor(),
             channels_last: false,
             colours: colours.into_iter().take(self.unet.out_channels).collect(),
+            stage: None,
         };
         let mut sample = unet2d::sample("first", preview, "latents");
         sample.inputs.insert(CONTEXT.into(), format!("{PROMPT}.context"));
@@ -193,30 +194,51 @@ impl Whole<'_> {
 
         if self.inpaints {
             recipe.mask(MASK, LATENT_SHAPE, "mask");
-            encode_picture(recipe, Some(MASK), "masked");
+            self.encode_picture(recipe, Some(MASK), "masked");
             recipe.join(&["mask", "masked"], 1, "extra");
-            recipe.sample(Sample { extra: Some("extra".into()), ..sample });
+            self.steer(recipe, Sample { extra: Some("extra".into()), ..sample });
         } else if self.edits {
-            recipe.only(&[], &[MASK], |recipe| recipe.sample(sample.clone()));
+            recipe.only(&[], &[MASK], |recipe| self.steer(recipe, sample.clone()));
             // Any other UNet inpaints by having the original blended back in after each step.
             recipe.only(&[MASK], &[], |recipe| {
                 // diffusers encodes the masked picture for these models too. Only its draw has any effect.
-                recipe.noise(LATENT_SHAPE, "unused");
+                if !self.vae.is_tiny() {
+                    recipe.noise(LATENT_SHAPE, "unused");
+                }
                 recipe.mask(MASK, LATENT_SHAPE, "mask");
                 recipe.affine("mask", &[-1.0], &[1.0], "kept");
                 recipe.join(&vec!["kept"; self.unet.out_channels], 1, "kept");
                 recipe.join(&["kept", "original", "noise"], 0, "edit");
-                recipe.sample(Sample { edit: Some("edit".into()), ..sample });
+                self.steer(recipe, Sample { edit: Some("edit".into()), ..sample });
             });
         } else {
-            recipe.sample(sample);
+            self.steer(recipe, sample);
         }
     }
-}
 
-/// Draws a sample of the posterior of the request's picture.
-fn encode_picture(recipe: &mut RecipeBuilder, hidden_by: Option<&str>, into: &str) {
-    recipe.pixels(IMAGE, hidden_by, "pixels");
-    recipe.noise(LATENT_SHAPE, "posterior");
-    recipe.run(ENCODER, &[(PICTURE, "pixels"), (POSTERIOR_NOISE, "posterior")], &[(LATENTS, into)]);
+    /// Samples, with the ControlNets if the request has hints for them.
+    fn steer(&self, recipe: &mut RecipeBuilder, mut sample: Sample) {
+        if self.controlnets.is_empty() {
+            return recipe.sample(sample);
+        }
+        let kind = ControlKind::Hints { count: self.controlnets.len() };
+        recipe.control(CONTROL, Control { kind, required: false, needs: None });
+        recipe.only(&[], &[CONTROL], |recipe| recipe.sample(sample.clone()));
+        recipe.only(&[CONTROL], &[], |recipe| {
+            for (index, controlnet) in self.controlnets.iter().enumerate() {
+                let port = controlnet.hint_port();
+                recipe.hint(index, &port);
+                recipe.affine(&port, &[2.0], &[0.5], &port);
+                sample.inputs.insert(port.clone(), port);
+                sample.scales.push(controlnet.scale_port());
+            }
+            recipe.sample(sample);
+        });
+    }
+
+    /// Makes the latents of the request's picture.
+    fn encode_picture(&self, recipe: &mut RecipeBuilder, hidden_by: Option<&str>, into: &str) {
+        recipe.pixels(IMAGE, hidden_by, "pixels");
+        self.vae.encode_in(recipe, LATENT_SHAPE, into);
+    }
 }

@@ -99,6 +99,7 @@ impl Pipeline for Toy {
         recipe.noise((TRANSFORMER, PREDICTION), "noise");
         recipe.start("noise", None, "first");
         recipe.sample(Sample {
+            scales: Vec::new(),
             stage: TRANSFORMER.into(),
             ports: SamplerPorts { state: STATE.into(), time: TIME.into(), prediction: PREDICTION.into() },
             inputs: [(CONTEXT.into(), "context".into())].into(),
@@ -159,5 +160,5 @@ fn patch_preview() -> Preview {
     for (channel, colour) in colours.iter_mut().enumerate() {
         colour[channel / pixels] = 1.0 / pixels as f32;
     }
-    Preview { pixels_per_element: PATCH as u32, channels_last: true, colours }
+    Preview { stage: None, pixels_per_element: PATCH as u32, channels_last: true, colours }
 }

@@ -1,7 +1,7 @@
 //! Reads an autoencoder's config. A key that is absent has the class's default, as in diffusers.
 
 use super::latents::{Normalisation, Scaling};
-use super::{Autoencoder, Block, CLASS, FLUX2_CLASS, Half, Norm};
+use super::{Autoencoder, Block, CLASS, FLUX2_CLASS, FullHalf, Half, Norm, tiny};
 use crate::Result;
 use crate::models::networks::settings::{
     MAX_CHANNELS, MAX_LAYERS_PER_BLOCK, MAX_LEVELS, divides, sample_size, within, wrong_levels,
@@ -19,25 +19,18 @@ const MAX_PATCH: usize = 8;
 
 impl Autoencoder {
     pub(crate) fn from_config(mut config: Config, assumptions: &mut Vec<String>) -> Result<Self> {
-        let is_flux2 = config.take(CLASS_KEY, CLASS.to_owned())? == FLUX2_CLASS;
-        config.require("act_fn", &["silu".into(), "swish".into()])?;
-        // Activations are always f32, and only training reads the momentum.
-        config.ignore(&["force_upcast", "batch_norm_momentum"]);
-
-        let (widths, decoder_widths) = read_widths(&mut config, is_flux2)?;
-        let layers: usize = config.take("layers_per_block", if is_flux2 { 2 } else { 1 })?;
+        let class = config.take(CLASS_KEY, CLASS.to_owned())?;
+        let is_flux2 = class == FLUX2_CLASS;
         let latent_channels = config.take("latent_channels", if is_flux2 { 32 } else { 4 })?;
-        let encoder = Half {
-            blocks: blocks(&mut config, "down_block_types", DOWN_BLOCK, &widths)?,
-            layers_per_block: layers,
-            has_quant_conv: config.take("use_quant_conv", true)?,
-        };
-        let decoder = Half {
-            blocks: blocks(&mut config, "up_block_types", UP_BLOCK, &decoder_widths)?,
-            layers_per_block: layers.saturating_add(1),
-            has_quant_conv: config.take("use_post_quant_conv", true)?,
+        let (scalings, [encoder, decoder]) = if class == tiny::CLASS {
+            let halves = tiny::Half::read_both(&mut config)?;
+            (halves[0].scalings(), halves.map(Half::Tiny))
+        } else {
+            let halves = read_full_halves(&mut config, is_flux2)?;
+            (halves[0].blocks.len() - 1, halves.map(Half::Full))
         };
         let [has_encoder, has_decoder] = read_halves(&mut config)?;
+        let usual_scale = if class == tiny::CLASS { 1.0 } else { 0.18215 };
 
         let autoencoder = Self {
             size: sample_size(&mut config)?,
@@ -46,17 +39,14 @@ impl Autoencoder {
             latent_channels,
             encoder: has_encoder.then_some(encoder),
             decoder: has_decoder.then_some(decoder),
-            scalings: widths.len() - 1,
-            middle_attends: config.take("mid_block_add_attention", true)?,
-            norm: Norm { groups: config.take("norm_num_groups", 32)?, eps: 1e-6 },
+            scalings,
             normalisation: if is_flux2 {
                 batch_norm(&mut config)?
             } else {
-                affine(&mut config, latent_channels)?
+                affine(&mut config, latent_channels, usual_scale)?
             },
         };
         config.finish_as_diffusers(assumptions)?;
-        within("layers_per_block", layers, MAX_LAYERS_PER_BLOCK).map_err(|problem| config.refuse(problem))?;
         autoencoder.check().map_err(|problem| config.refuse(problem))?;
         Ok(autoencoder)
     }
@@ -65,14 +55,42 @@ impl Autoencoder {
         within("in_channels", self.in_channels, MAX_CHANNELS)?;
         within("out_channels", self.out_channels, MAX_CHANNELS)?;
         within("latent_channels", self.latent_channels, MAX_CHANNELS)?;
-        for half in [&self.encoder, &self.decoder].into_iter().flatten() {
+        for half in [&self.encoder, &self.decoder] {
+            let Some(Half::Full(half)) = half else { continue };
             for block in &half.blocks {
                 within("block_out_channels", block.width, MAX_CHANNELS)?;
-                divides("norm_num_groups", self.norm.groups, block.width)?;
+                divides("norm_num_groups", half.norm.groups, block.width)?;
             }
         }
         Ok(())
     }
+}
+
+/// Reads the encoder and the decoder of an autoencoder that is not tiny.
+fn read_full_halves(config: &mut Config, is_flux2: bool) -> Result<[FullHalf; 2]> {
+    config.require("act_fn", &["silu".into(), "swish".into()])?;
+    // Activations are always f32, and only training reads the momentum.
+    config.ignore(&["force_upcast", "batch_norm_momentum"]);
+    let (widths, decoder_widths) = read_widths(config, is_flux2)?;
+    let layers: usize = config.take("layers_per_block", if is_flux2 { 2 } else { 1 })?;
+    within("layers_per_block", layers, MAX_LAYERS_PER_BLOCK).map_err(|problem| config.refuse(problem))?;
+    let middle_attends = config.take("mid_block_add_attention", true)?;
+    let norm = Norm { groups: config.take("norm_num_groups", 32)?, eps: 1e-6 };
+    let encoder = FullHalf {
+        blocks: blocks(config, "down_block_types", DOWN_BLOCK, &widths)?,
+        layers_per_block: layers,
+        has_quant_conv: config.take("use_quant_conv", true)?,
+        middle_attends,
+        norm,
+    };
+    let decoder = FullHalf {
+        blocks: blocks(config, "up_block_types", UP_BLOCK, &decoder_widths)?,
+        layers_per_block: layers + 1,
+        has_quant_conv: config.take("use_post_quant_conv", true)?,
+        middle_attends,
+        norm,
+    };
+    Ok([encoder, decoder])
 }
 
 /// Reads the widths of the encoder's blocks and of the decoder's, each in the order that the blocks run.
@@ -125,12 +143,12 @@ fn batch_norm(config: &mut Config) -> Result<Normalisation> {
         let limit = if rows.max(columns) > MAX_PATCH { Some(MAX_PATCH) } else { None };
         return Err(config.refuse(Problem { key: "patch_size", words, limit }));
     }
-    Ok(Normalisation::Batch { patch: rows, eps })
+    Ok(Normalisation::Patches { patch: rows, eps: Some(eps) })
 }
 
 /// diffusers' pipelines use `latents_mean` and `latents_std` only together, and in place of `shift_factor`.
-fn affine(config: &mut Config, channels: usize) -> Result<Normalisation> {
-    let scale: f32 = config.take("scaling_factor", 0.18215)?;
+fn affine(config: &mut Config, channels: usize, usual_scale: f32) -> Result<Normalisation> {
+    let scale: f32 = config.take("scaling_factor", usual_scale)?;
     let shift: f32 = config.take("shift_factor", None)?.unwrap_or(0.0);
     let means: Option<Vec<f32>> = config.take("latents_mean", None)?;
     let deviations: Option<Vec<f32>> = config.take("latents_std", None)?;

@@ -16,36 +16,34 @@ pub(crate) struct Scaling {
 
 pub(super) enum Normalisation {
     Affine(Scaling),
-    /// FLUX.2 turns each square of `patch` elements a side into channels, and then applies a batch norm's
+    /// FLUX.2 turns each square of `patch` elements a side into channels. With `eps`, it then applies a batch norm's
     /// running statistics.
-    Batch {
+    Patches {
         patch: usize,
-        eps: f32,
+        eps: Option<f32>,
     },
 }
 
-/// Adds the output `latents`, which is a normalised sample of the distribution that `parameters` describe.
+/// Adds the output `latents`, which is `z` normalised.
 pub(super) fn add_output(
     b: &mut Builder,
-    parameters: Value,
+    mut z: Value,
     normalisation: &Normalisation,
 ) -> Result<(), TypeError> {
-    let mut z = draw(b, parameters)?;
-    let (offset, factor) = match normalisation {
+    let terms = match normalisation {
         Normalisation::Affine(Scaling { shift, scale }) => {
             let negated: Vec<f32> = shift.iter().map(|shift| -shift).collect();
-            let offset = b.constant(&negated)?;
-            let factor = b.constant(scale)?;
-            (offset, factor)
+            Some((b.constant(&negated)?, b.constant(scale)?))
         }
-        &Normalisation::Batch { patch, eps } => {
-            z = patchify(b, z, patch)?;
-            let channels = b.graph.shape(z)[1];
-            batch_norm_terms(b, channels, eps)?
+        &Normalisation::Patches { patch, eps } => {
+            z = b.pixel_unshuffle("patches", z, patch)?;
+            eps.map(|eps| batch_norm_terms(b, b.channels(z), eps)).transpose()?
         }
     };
-    z = b.pointwise("latents.centred", Pointwise::Add, &[z, offset])?;
-    z = b.pointwise(LATENTS, Pointwise::Mul, &[z, factor])?;
+    if let Some((offset, factor)) = terms {
+        z = b.pointwise("latents.centred", Pointwise::Add, &[z, offset])?;
+        z = b.pointwise(LATENTS, Pointwise::Mul, &[z, factor])?;
+    }
     b.graph.add_output(LATENTS, z);
     Ok(())
 }
@@ -54,19 +52,19 @@ pub(super) fn add_output(
 pub(super) fn unpatch(
     [channels, rows, columns]: [usize; 3],
     patch: usize,
-    eps: f32,
+    eps: Option<f32>,
 ) -> Result<Graph, TypeError> {
     let width = channels * patch * patch;
     let mut b = Builder::new(UNPATCH);
     let tokens = b.input(TOKENS, &[1, rows * columns, width])?;
     let z = b.op("planes", Op::Transpose { perm: vec![0, 2, 1] }, &[tokens])?;
-    let z = b.reshape("patches", z, &[1, width, rows, columns])?;
-    let (offset, factor) = batch_norm_terms(&mut b, width, eps)?;
-    let z = b.pointwise("patches.scaled", Pointwise::Div, &[z, factor])?;
-    let z = b.pointwise("patches.shifted", Pointwise::Sub, &[z, offset])?;
-    let z = b.reshape("patches.split", z, &[channels, patch, patch, rows, columns])?;
-    let z = b.op("patches.spread", Op::Transpose { perm: vec![0, 3, 1, 4, 2] }, &[z])?;
-    let z = b.reshape(LATENTS, z, &[1, channels, rows * patch, columns * patch])?;
+    let mut z = b.reshape("patches", z, &[1, width, rows, columns])?;
+    if let Some(eps) = eps {
+        let (offset, factor) = batch_norm_terms(&mut b, width, eps)?;
+        z = b.pointwise("patches.scaled", Pointwise::Div, &[z, factor])?;
+        z = b.pointwise("patches.shifted", Pointwise::Sub, &[z, offset])?;
+    }
+    let z = b.pixel_shuffle(LATENTS, z, patch)?;
     b.graph.add_output(LATENTS, z);
     Ok(b.graph)
 }
@@ -85,7 +83,7 @@ fn batch_norm_terms(b: &mut Builder, channels: usize, eps: f32) -> Result<(Value
 }
 
 /// Draws a sample as `mean + exp(log variance / 2) · noise`.
-fn draw(b: &mut Builder, parameters: Value) -> Result<Value, TypeError> {
+pub(super) fn draw(b: &mut Builder, parameters: Value) -> Result<Value, TypeError> {
     let len = b.graph.shape(parameters)[1] / 2;
     let mean = b.op("posterior.mean", Op::Slice { axis: 1, start: 0, len }, &[parameters])?;
     let mut x = b.op("posterior.log_variance", Op::Slice { axis: 1, start: len, len }, &[parameters])?;
@@ -103,17 +101,4 @@ fn draw(b: &mut Builder, parameters: Value) -> Result<Value, TypeError> {
     x = b.pointwise("posterior.deviation", Pointwise::Exp, &[x])?;
     x = b.pointwise("posterior.offset", Pointwise::Mul, &[x, noise])?;
     b.pointwise("posterior.sample", Pointwise::Add, &[x, mean])
-}
-
-/// Channel `c` at `(dy, dx)` in its patch becomes channel `(c · patch + dy) · patch + dx`.
-fn patchify(b: &mut Builder, z: Value, patch: usize) -> Result<Value, TypeError> {
-    let shape = b.graph.shape(z);
-    let batch = shape[0];
-    let channels = shape[1];
-    let rows = shape[2] / patch;
-    let columns = shape[3] / patch;
-    let split = Op::Reshape { shape: vec![batch, channels, rows, patch, columns, patch] };
-    let z = b.op("patches.split", split, &[z])?;
-    let z = b.op("patches.gathered", Op::Transpose { perm: vec![0, 1, 3, 5, 2, 4] }, &[z])?;
-    b.op("patches", Op::Reshape { shape: vec![batch, channels * patch * patch, rows, columns] }, &[z])
 }

@@ -213,21 +213,26 @@ fn depths_by_level(config: &mut Config, key: &str, count: usize) -> Result<Optio
     Ok(depth.map(|depth| vec![Each::All(depth); count]))
 }
 
-/// The depth of the transformer after each of a block's resnets. It is 0 in a block that does not attend.
+/// The depth of the transformer after each of a block's resnets. A block that does not attend has none.
 fn depths_by_layer(
     config: &Config,
     attends: bool,
     stated: &Each<usize>,
     layers: usize,
-) -> Result<Vec<usize>> {
+) -> Result<Vec<Option<usize>>> {
     if !attends {
-        return Ok(vec![0; layers]);
+        return Ok(vec![None; layers]);
     }
     let depths = stated.clone().spread(layers, DOWN_DEPTHS, config)?;
     for &depth in &depths {
-        check_range(config, DOWN_DEPTHS, depth, MAX_DEPTH)?;
+        check_depth(config, depth)?;
     }
-    Ok(depths)
+    Ok(depths.into_iter().map(Some).collect())
+}
+
+/// SDXL's small ControlNets have transformers without blocks.
+fn check_depth(config: &Config, depth: usize) -> Result<()> {
+    check_range(config, DOWN_DEPTHS, depth.max(1), MAX_DEPTH)
 }
 
 /// Reads the middle block. Its transformer is as deep as the first one of the last level.
@@ -240,7 +245,7 @@ fn middle(config: &mut Config, last_depths: &Each<usize>) -> Result<Middle> {
                 Each::All(depth) => *depth,
                 Each::Listed(depths) => depths.first().copied().unwrap_or(0),
             };
-            check_range(config, DOWN_DEPTHS, depth, MAX_DEPTH)?;
+            check_depth(config, depth)?;
             Ok(Middle::Transformer { depth })
         }
     }
@@ -268,7 +273,7 @@ fn added_embedding(
             Some(width) => refiner.pooled_width == width,
             // The refiner has one text encoder, so its pooled text is as wide as its context. Its last level
             // does not attend.
-            None => refiner.pooled_width == context_width && levels[levels.len() - 1].down[0] == 0,
+            None => refiner.pooled_width == context_width && levels[levels.len() - 1].down[0].is_none(),
         };
         if is_refiner {
             return Ok(Some(refiner));

@@ -30,7 +30,7 @@ pub(crate) enum Heads {
     SixtyFourWide,
 }
 
-fn count_levels(tensors: &Tensors) -> usize {
+pub(super) fn count_levels(tensors: &Tensors) -> usize {
     tensors.count(|level| format!("down_blocks.{level}.resnets.0"))
 }
 
@@ -68,11 +68,20 @@ fn shortened(values: Vec<Value>) -> Value {
 }
 
 fn depth(tensors: &Tensors, transformer: &str) -> Value {
-    json!(tensors.count(|block| format!("{transformer}.transformer_blocks.{block}")))
+    let blocks = format!("{transformer}.transformer_blocks");
+    if tensors.has(&format!("{transformer}.proj_out")) && !tensors.has(&blocks) {
+        return json!(0);
+    }
+    json!(tensors.count(|block| format!("{blocks}.{block}")))
+}
+
+/// The name of a matrix that reads the context.
+pub(super) fn key_weight(tensors: &Tensors) -> String {
+    format!("{}.transformer_blocks.0.attn2.to_k.weight", first_transformer(tensors))
 }
 
 /// The transformers' depths in each block of one side. A block without transformers gives `None`.
-fn depths(tensors: &Tensors, side: &str) -> Vec<Option<Value>> {
+pub(super) fn depths(tensors: &Tensors, side: &str) -> Vec<Option<Value>> {
     let mut by_block = Vec::new();
     for level in 0..count_levels(tensors) {
         let block = format!("{side}_blocks.{level}");
@@ -118,8 +127,7 @@ pub(crate) fn infer(tensors: &Tensors, hints: Hints, assumptions: &mut Vec<Strin
             "the listing is cut, so the way up mirrors the way down, and ends in {channels} channels"
         ));
     }
-    let key_weight = format!("{}.transformer_blocks.0.attn2.to_k.weight", first_transformer(tensors));
-    let context_width = tensors.extent(&key_weight, 1)?;
+    let context_width = tensors.extent(&key_weight(tensors), 1)?;
     let guidance_width =
         tensors.shape("time_embedding.cond_proj.weight").and_then(|shape| shape.get(1).copied());
 
@@ -161,7 +169,7 @@ fn usual_out_channels(tensors: &Tensors, in_channels: usize) -> Result<usize> {
 }
 
 /// The settings that say which layers each block has. `down` and `up` are the [`depths`] of the two sides.
-fn block_settings(tensors: &Tensors, down: &[Option<Value>], up: &[Option<Value>]) -> Vec<Seen> {
+pub(super) fn block_settings(tensors: &Tensors, down: &[Option<Value>], up: &[Option<Value>]) -> Vec<Seen> {
     let mut layers = Vec::new();
     for level in 0..count_levels(tensors) {
         layers.push(json!(count_layers(tensors, &format!("down_blocks.{level}"))));

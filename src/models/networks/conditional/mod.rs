@@ -1,6 +1,7 @@
 //! diffusers' `UNet2DConditionModel`, which is Stable Diffusion's network.
 
 mod config;
+pub(crate) mod controlnet;
 mod infer;
 mod naming;
 
@@ -8,6 +9,7 @@ use diffc_codegen::Instance;
 use diffc_ir::{Graph, LENGTH_SUFFIX, Op, TypeError, Value};
 
 pub(crate) use self::config::TIMESTEP_SHIFT;
+use self::controlnet::ControlNet;
 pub(crate) use self::infer::{Heads, Hints, has_linear_projections, infer};
 pub(crate) use self::naming::{has_transformers, lora_layers};
 use super::Network;
@@ -80,9 +82,9 @@ pub(crate) struct AddedEmbedding {
 struct Level {
     width: usize,
     heads: usize,
-    /// The depth of the transformer after each resnet. A depth of 0 means that there is no transformer.
-    down: Vec<usize>,
-    up: Vec<usize>,
+    /// The depth of the transformer after each resnet. One of depth 0 has only its norm and projections.
+    down: Vec<Option<usize>>,
+    up: Vec<Option<usize>>,
 }
 
 enum Middle {
@@ -108,8 +110,8 @@ struct BlockLayer<'a> {
     /// The layer's number in its block.
     index: usize,
     level: &'a Level,
-    /// The transformer's depth. A depth of 0 means that there is no transformer.
-    depth: usize,
+    /// The transformer's depth, if there is one.
+    depth: Option<usize>,
 }
 
 impl Sizing for ConditionalUnet {
@@ -141,18 +143,24 @@ impl ConditionalUnet {
         self.guidance_width.is_some()
     }
 
-    /// Builds each size at batch 1. If guidance takes a second prediction, it also builds each at batch 2.
-    pub(crate) fn stage(&self, sizes: &[Size]) -> Result<Stage> {
+    /// Builds each size at batch 1. If guidance takes a second prediction, it also builds each at batch 2. With
+    /// ControlNets, all of those follow once more, steered.
+    pub(crate) fn stage(&self, sizes: &[Size], controlnets: &[ControlNet]) -> Result<Stage> {
         let largest_batch = if self.has_learnt_guidance() { 1 } else { 2 };
+        let mut steerings = vec![("", &[][..])];
+        steerings.extend((!controlnets.is_empty()).then_some(("control", controlnets)));
         let mut instances = Vec::new();
-        for &size in sizes {
-            for batch in 1..=largest_batch {
-                let mut instance = Instance::new(self.build(size, batch)?, Some((size.width, size.height)));
-                instance.is_guided = batch == 2;
-                if let Some(added) = self.added {
-                    instance.presets.insert(TIME_IDS.into(), added.time_ids(size, batch));
+        for (tag, controlnets) in steerings {
+            for &size in sizes {
+                for batch in 1..=largest_batch {
+                    let graph = self.build(size, batch, controlnets)?;
+                    let mut instance = Instance::new(graph, Some((size.width, size.height)));
+                    (instance.is_guided, instance.tag) = (batch == 2, tag.into());
+                    if let Some(added) = self.added {
+                        instance.presets.insert(TIME_IDS.into(), added.time_ids(size, batch));
+                    }
+                    instances.push(instance);
                 }
-                instances.push(instance);
             }
         }
         Ok(stage_of(instances))
@@ -163,29 +171,61 @@ impl ConditionalUnet {
         [batch, self.in_channels, side(size.height), side(size.width)]
     }
 
-    fn build(&self, size: Size, batch: usize) -> Result<Graph, TypeError> {
-        let mut b = Builder::new(UNET);
+    /// Adds the inputs that every conditional UNet has: the sample, the timestep and the context.
+    fn inputs(
+        &self,
+        b: &mut Builder,
+        size: Size,
+        batch: usize,
+    ) -> Result<(Value, Value, Context), TypeError> {
         let sample = b.input(SAMPLE, &self.sample_shape(size, batch))?;
         let timestep = b.input(TIMESTEP, &[1])?;
         let states = b.fixed_input(CONTEXT, &[batch, self.setting.tokens, self.context_width])?;
         let length = b.fixed_input(&format!("{CONTEXT}{LENGTH_SUFFIX}"), &[1])?;
-        let prediction = self.predict(&mut b, sample, timestep, Context { states, length: Some(length) })?;
+        Ok((sample, timestep, Context { states, length: Some(length) }))
+    }
+
+    fn build(&self, size: Size, batch: usize, controlnets: &[ControlNet]) -> Result<Graph, TypeError> {
+        let mut b = Builder::new(UNET);
+        let (sample, timestep, context) = self.inputs(&mut b, size, batch)?;
+        let (conditioning, mut results) = self.descend(&mut b, sample, timestep, context)?;
+        for controlnet in controlnets {
+            controlnet.steer(&mut b, self, size, &mut results)?;
+        }
+        let prediction = self.ascend(&mut b, conditioning, results)?;
         b.graph.add_output(PREDICTION, prediction);
         Ok(b.graph)
     }
 
     /// Adds the network to a graph. It also adds those inputs that only some UNets have.
     pub(crate) fn predict(&self, b: &mut Builder, sample: Value, timestep: Value, context: Context) -> Built {
+        let (conditioning, results) = self.descend(b, sample, timestep, context)?;
+        self.ascend(b, conditioning, results)
+    }
+
+    /// Adds everything up to the way up, and gives the skips and then the middle's result.
+    fn descend(
+        &self,
+        b: &mut Builder,
+        sample: Value,
+        timestep: Value,
+        context: Context,
+    ) -> Result<(Conditioning, Vec<Value>), TypeError> {
         let batch = b.graph.shape(sample)[0];
         let time = self.embed(b, timestep, batch)?;
         let conditioning = Conditioning { time, context };
 
         let mut x = if self.center_input { b.affine(sample, 2.0, -1.0)? } else { sample };
         x = b.conv("conv_in", x, self.levels[0].width, 3)?;
-        let mut skips = vec![x];
-        x = self.down_blocks(b, x, conditioning, &mut skips)?;
-        x = self.middle_block(b, x, conditioning)?;
-        x = self.up_blocks(b, x, conditioning, skips)?;
+        let mut results = vec![x];
+        x = self.down_blocks(b, x, conditioning, &mut results)?;
+        results.push(self.middle_block(b, x, conditioning)?);
+        Ok((conditioning, results))
+    }
+
+    fn ascend(&self, b: &mut Builder, conditioning: Conditioning, mut results: Vec<Value>) -> Built {
+        let middle = results.remove(results.len() - 1);
+        let x = self.up_blocks(b, middle, conditioning, results)?;
         b.head("", x, self.out_channels, self.norm)
     }
 
@@ -215,8 +255,8 @@ impl ConditionalUnet {
         let level = &self.levels[self.levels.len() - 1];
         let depths = match self.middle {
             Middle::None => vec![],
-            Middle::Resnet => vec![0],
-            Middle::Transformer { depth } => vec![depth, 0],
+            Middle::Resnet => vec![None],
+            Middle::Transformer { depth } => vec![Some(depth), None],
         };
         for (index, depth) in depths.into_iter().enumerate() {
             x = self.layer(b, BlockLayer { block: "mid_block", index, level, depth }, x, conditioning)?;
@@ -251,9 +291,7 @@ impl ConditionalUnet {
         let BlockLayer { block, index, level, depth } = layer;
         let Conditioning { time, context } = conditioning;
         let x = b.resnet(&format!("{block}.resnets.{index}"), x, Some(time), level.width, self.norm)?;
-        if depth == 0 {
-            return Ok(x);
-        }
+        let Some(depth) = depth else { return Ok(x) };
         let settings = Transformer {
             heads: level.heads,
             depth,

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::controlnet::EMBEDDING;
 use crate::Result;
 use crate::models::Stage;
 use crate::models::lora::{Finder, Layers};
@@ -78,6 +79,35 @@ pub(super) fn find(file: &Checkpoint) -> Result<Option<Box<dyn Naming>>> {
         return Ok(Some(Box::new(LdmNaming { prefix: prefix.into(), modules: modules(has) })));
     }
     Ok(Some(Box::new(Prefixed(prefix.into()))))
+}
+
+/// lllyasviel's files name a ControlNet as LDM names a UNet. His first ones have the model that it steers beside it.
+pub(super) fn find_controlnet(file: &Checkpoint) -> Result<Option<Box<dyn Naming>>> {
+    let prefix_of = |tensor: &str| file.live_names().find_map(|name| name.strip_suffix(tensor));
+    if let Some(prefix) = prefix_of(&format!("{EMBEDDING}.conv_in.weight")) {
+        return Ok(Some(Box::new(Prefixed(prefix.into()))));
+    }
+    let Some(prefix) = prefix_of("input_hint_block.0.weight") else { return Ok(None) };
+    let has = |start: &str| file.has_name_starting(&format!("{prefix}{start}"));
+    let mut modules = modules(has);
+    let mut add = |diffusers: String, ldm: String| modules.insert(diffusers + ".", ldm + ".");
+    // The hint's activations have numbers too.
+    let last = (1..).take_while(|layer| has(&format!("input_hint_block.{}.", 2 * layer))).count();
+    add(EMBEDDING.into(), "input_hint_block".into());
+    for layer in 0..=last {
+        let name = match layer {
+            0 => "conv_in".into(),
+            _ if layer == last => "conv_out".into(),
+            _ => format!("blocks.{}", layer - 1),
+        };
+        add(format!("{EMBEDDING}.{name}"), format!("input_hint_block.{}", 2 * layer));
+    }
+    add("controlnet_down_blocks".into(), "zero_convs".into());
+    for skip in (0..).take_while(|skip| has(&format!("input_blocks.{skip}."))) {
+        add(format!("controlnet_down_blocks.{skip}"), format!("zero_convs.{skip}.0"));
+    }
+    add("controlnet_mid_block".into(), "middle_block_out.0".into());
+    Ok(Some(Box::new(LdmNaming { prefix: prefix.into(), modules })))
 }
 
 #[derive(Debug)]

@@ -79,6 +79,7 @@ pub(crate) fn sample(first: &str, preview: Preview, into: &str) -> Sample {
         state: first.into(),
         extra: None,
         edit: None,
+        scales: Vec::new(),
         preview,
         into: into.into(),
     }

@@ -1,0 +1,73 @@
+//! `branch`: gives each rounded matrix that an adapter changes a side branch of two narrow contractions.
+//!
+//! A small change to a matrix of 8 or 4 bits would be lost in its rounding, so the change is computed beside it. The
+//! pass runs after `fuse` and `narrow`, and so leaves every weight of the model as it would be without adapters.
+
+use std::collections::HashMap;
+
+use diffc_ir::{DType, Graph, MAX_OPERANDS, Node, Op, Pointwise, Step, TypeError, Value, Weight, Window};
+
+/// The two matrices of a side branch.
+pub struct Branch {
+    /// `[rank, kh, kw, C]`
+    pub down: Weight,
+    /// `[O, 1, 1, rank]`
+    pub up: Weight,
+}
+
+/// Gives the branch of a matrix of some shape, if it needs one.
+pub type Branches<'a> = &'a dyn Fn(&Weight, &[usize]) -> Option<Branch>;
+
+pub(crate) fn branch(old: &Graph, branches: Branches<'_>) -> Result<Graph, TypeError> {
+    // Without `fuse`, the scales of a matrix of bytes are the next node's. The change waits for that node.
+    let mut waiting: HashMap<Value, Value> = HashMap::new();
+    old.rewrite(|new, _, node| {
+        if let Some(change) = node.args.first().and_then(|sums| waiting.remove(sums)) {
+            return add_with_change(new, node, 0, change);
+        }
+        let Some(change) = add_branch(new, &node, branches)? else { return new.add(node) };
+        let is_scaled = new.ty(node.args[node.args.len() - 1]).dtype == DType::I8;
+        if is_scaled && node.epilogue.is_empty() {
+            let sums = new.add(node)?;
+            waiting.insert(sums, change);
+            return Ok(sums);
+        }
+        add_with_change(new, node, usize::from(is_scaled), change)
+    })
+}
+
+/// Adds a node's branch, if it has one, and gives the branch's result.
+fn add_branch(graph: &mut Graph, node: &Node, branches: Branches<'_>) -> Result<Option<Value>, TypeError> {
+    let (Op::Contract(_), Some(&matrix)) = (&node.op, node.args.last()) else { return Ok(None) };
+    let ty = graph.ty(matrix);
+    let rounded = graph.weight(matrix).filter(|_| matches!(ty.dtype, DType::I8 | DType::Blocks(_)));
+    let Some(Branch { down, up }) = rounded.and_then(|weight| branches(weight, &ty.shape)) else {
+        return Ok(None);
+    };
+    let mut args = node.sources().to_vec();
+    args.push(graph.add_weight(down)?);
+    let hoisted = node.hoisted;
+    let narrow =
+        graph.add(Node { hoisted, ..Node::new(format!("{}.down", node.label), node.op.clone(), args) })?;
+    let args = [narrow, graph.add_weight(up)?];
+    let widening = Node::new(format!("{}.up", node.label), Op::Contract(Window::default()), args);
+    graph.add(Node { hoisted, ..widening }).map(Some)
+}
+
+/// Adds a node whose epilogue adds `change` after so many of its steps.
+fn add_with_change(
+    graph: &mut Graph,
+    mut node: Node,
+    steps: usize,
+    change: Value,
+) -> Result<Value, TypeError> {
+    node.epilogue.insert(steps, Step { function: Pointwise::Add, operand: Some(change) });
+    if node.operands().count() <= MAX_OPERANDS {
+        return graph.add(node);
+    }
+    let epilogue = node.epilogue.split_off(steps + 1);
+    node.epilogue.pop();
+    let (label, hoisted) = (format!("{}.adapted", node.label), node.hoisted);
+    let args = vec![graph.add(node)?, change];
+    graph.add(Node { label, op: Op::Pointwise(Pointwise::Add), args, epilogue, hoisted })
+}

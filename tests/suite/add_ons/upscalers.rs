@@ -1,0 +1,29 @@
+//! Upscalers, whose tiles are held to PyTorch's picture of the whole.
+
+use diffc_runtime::{Model, Settings};
+
+use super::{assert_paints, sandbox};
+use crate::stable_diffusion::seeded;
+use crate::support::{assert_within_a_level, read_png};
+
+#[test]
+fn tiles_that_overlap_or_overhang_show_no_seam() {
+    let sandbox = sandbox();
+    // The strip is wider than either tile, and lower. Its odd sides are mirrored for the first network.
+    let model = |name: &str| seeded().replace("model.json", &format!("{name}.json"));
+    assert_paints(&sandbox, &format!("{} --size 120x12 --image strip.png", model("dense")), "dense");
+    sandbox.ok(&format!("compile {} --size 16x12 --target native -o out", model("compact")));
+    assert_paints(&sandbox, "out --image strip.png", "compact");
+
+    let mut model = Model::load(sandbox.path("out")).unwrap();
+    let strip = Settings::default().image(read_png(&sandbox.path("strip.png")).1);
+    let picture = model.generate(&strip.clone().size(131, 9)).unwrap();
+    assert_within_a_level(&picture.pixels, &read_png(&sandbox.path("compact.png")).1);
+    let memory = model.memory_in_use();
+    model.generate(&Settings::default().image(vec![7; 3 * 60 * 50]).size(60, 50)).unwrap();
+    assert_eq!(model.memory_in_use(), memory);
+    assert!(model.generate(&strip.size(6000, 9)).unwrap_err().to_string().contains("16384"));
+
+    sandbox.refuses("generate out -o no.png", &["--image"]);
+    sandbox.refuses("generate out --image strip.png --prompt cat -o no.png", &["no prompt"]);
+}
