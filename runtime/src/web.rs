@@ -25,6 +25,7 @@ pub const MODULES: &[(&str, &str)] = modules![
     "src/judge.js",
     "src/lazy.js",
     "src/legacy.js",
+    "src/misspelt.js",
     "src/model.js",
     "src/noise.js",
     "src/numbers.js",
@@ -55,12 +56,14 @@ pub const MODULES: &[(&str, &str)] = modules![
     "src/tables.js",
     "src/tasks.js",
     "src/tensors.js",
+    "src/texture.js",
     "src/tiles.js",
     "src/tokenizer.js",
     "src/trial.js",
     "src/unigram.js",
     "src/variants.js",
     "src/verdicts.js",
+    "src/warnings.js",
     "src/weights.js",
 ];
 /// The names of the properties that the minifier may shorten, with white space between them. `#` starts a comment.

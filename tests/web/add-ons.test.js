@@ -1,9 +1,10 @@
 // ControlNets, adapters, sharp previews, a second pass and upscalers on Dawn, each with the diffc.js that is linked for it.
 
 import assert from "node:assert/strict";
-import { writeFileSync } from "node:fs";
+import { readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import test from "node:test";
+import { gzipSync } from "node:zlib";
 import { ownRuntime, server, withModel } from "./dawn.js";
 import { assertClose, cases, compileJob, diffc, readJson, readPng, reference, site } from "./support.js";
 
@@ -16,6 +17,12 @@ const JOB = { prompt: "a red kite!", steps: 4, guidance: 5 };
 const adapters = ["ink", "oil"].map((name) => `--adapter=${name}=${stored(`${name}.safetensors`)}`);
 const nets = ["--controlnet=edges.json", "--controlnet=pose.json"];
 await compileJob("sd1", "sd", "--precision=f32", "--size=24x20", "--preview=tiny.json", ...nets, ...adapters);
+
+test("a diffc.js with every add-on keeps to its 24,000 bytes gzipped", (context) => {
+  const bytes = gzipSync(readFileSync(join(site, "sd/diffc.js"))).length;
+  context.diagnostic(`${bytes} bytes`);
+  assert.ok(bytes <= 24_000);
+});
 
 /** The requests and the pipelines that some work makes. */
 async function costOf(work) {
@@ -40,7 +47,10 @@ test("one load paints diffusers' pictures with adapters, hints, previews and a s
     assertClose(first, picture("plain"));
     const files = readJson("sd/artifact.json").stages.flatMap(({ adapters }) => adapters?.oil?.file ?? []);
     const ink = await costOf(() => model.generate({ ...JOB, adapters: { ink: 1 } }));
-    assert.ok(ink.requests.length && ink.requests.every((path) => path.includes("/adapter-")), `${ink.requests}`);
+    assert.ok(
+      ink.requests.length && ink.requests.every((path) => path.includes("/adapter-")),
+      `${ink.requests}`,
+    );
     assert.ok(!files.some((file) => server.requests.includes(`/sd/${file}`)));
     await model.generate({ ...JOB, adapters: { oil: 1 } });
     const mix = await costOf(() => model.generate({ ...JOB, adapters: { oil: -0.75, ink: 1.5 } }));
@@ -75,12 +85,28 @@ test("one load paints diffusers' pictures with adapters, hints, previews and a s
 });
 
 test("an upscaler's tiles show no seam, and it refuses a hint by its cause", async () => {
-  for (const [name, tile] of [["dense", "120x12"], ["compact", "16x12"]]) {
-    await diffc("compile", `${name}.json`, "--random-weights", cases.seed, "--precision=f32", "--size", tile, "-o", name);
+  for (const [name, tile] of [
+    ["dense", "120x12"],
+    ["compact", "16x12"],
+  ]) {
+    await diffc(
+      "compile",
+      `${name}.json`,
+      "--random-weights",
+      cases.seed,
+      "--precision=f32",
+      "--size",
+      tile,
+      "-o",
+      name,
+    );
     await withModel(name, { runtime: await ownRuntime(name) }, async (model) => {
       const image = picture("strip");
       assertClose(await model.generate({ image }), picture(name), 50);
-      await assert.rejects(model.generate({ image, control: image }), { setting: "control", message: /no ControlNet/ });
+      await assert.rejects(model.generate({ image, control: image }), {
+        setting: "control",
+        message: /no ControlNet/,
+      });
     });
   }
 });

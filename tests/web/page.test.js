@@ -26,7 +26,7 @@ const MARKUP = "<img src=x onerror=alert(1)>";
 
 async function open(folder, options) {
   const page = await browser.newPage({ viewport: { width: 360, height: 740 }, ...options });
-  page.setDefaultTimeout(300_000);
+  page.setDefaultTimeout(20_000);
   await page.goto(`${server.url}/${folder}/`);
   await page.getByRole("button", { name: "Paint" }).waitFor();
   return page;

@@ -53,6 +53,7 @@ const FLOW_SAMPLER: &str = "src/table/flow.js";
 const ADAPTERS: &str = "src/adapters.js";
 const HINTS: &str = "src/hints.js";
 const HIRES: &str = "src/hires.js";
+const LEGACY: &str = "src/legacy.js";
 const PREVIEW: &str = "src/preview.js";
 const TILES: &str = "src/tiles.js";
 /// Each mark, and its module.
@@ -65,7 +66,7 @@ const MARKS: [(&str, &str); 6] = [
     ("// For tiles.", TILES),
 ];
 /// The runtime refuses a request that needs one of these where it was left out.
-const OPTIONAL_MODULES: [&str; 17] = [
+const OPTIONAL_MODULES: [&str; 18] = [
     PROMPTS,
     SYNTAX,
     BYTE_WORDS,
@@ -81,6 +82,7 @@ const OPTIONAL_MODULES: [&str; 17] = [
     ADAPTERS,
     HINTS,
     HIRES,
+    LEGACY,
     PREVIEW,
     TILES,
 ];
@@ -93,6 +95,10 @@ pub(super) fn write(folder: &dyn Folder, index: &Index, has_tables: bool) -> Res
     needed.extend(has_tables.then_some(TABLES));
     // A stage that does not paint has the blanks of its adapters too.
     needed.extend((!index.adapter_names().is_empty()).then_some(ADAPTERS));
+    // No program that opens format 1 can have been written for these, so they take its place within the budget.
+    if ![ADAPTERS, HINTS, PREVIEW].iter().any(|module| needed.contains(module)) {
+        needed.push(LEGACY);
+    }
     let [runtime, extras] = [RUNTIME_ENTRY, EXTRAS_ENTRY].map(|entry| link(entry, &needed));
     let kept = [&EXPORTS[..], &[EXTRAS_EXPORT]].concat();
     let [runtime, extras] = minify([&runtime, &extras], &kept, &internal_properties());

@@ -3,7 +3,7 @@
 /** @import { Fetch, LoadOptions } from "../diffc.js" */
 /** @import { Bundle, Index, Manifest, Plan, Shard, Stage, Tokenizer, Variant } from "./format.js" */
 import { checkHash, download, fetchShard } from "./download.js";
-import { damaged, damagedRecipe, fail, INDEX_FILE, refuse } from "./errors.js";
+import { damaged, damagedRecipe, fail, INDEX_FILE, linked, refuse } from "./errors.js";
 import { upgrade } from "./legacy.js";
 import { sum } from "./numbers.js";
 import { checkRecipe } from "./recipe.js";
@@ -30,6 +30,7 @@ function checkedIndex(stored) {
 
   let index = stored;
   if (stored.version !== INDEX_VERSION) {
+    linked(upgrade, "format 1");
     try {
       index = upgrade(stored);
     } catch {

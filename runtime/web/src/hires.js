@@ -3,27 +3,25 @@
 /** @import { Settings } from "../diffc.js" */
 /** @import { Request } from "./recipe.js" */
 import { refuse } from "./errors.js";
-import { choosePictureSize } from "./recipe.js";
 import { resized } from "./resize.js";
-import { checkSteps } from "./sampling.js";
 
 const HIRES_STRENGTH = 0.5;
 
-/** @param {Request} request @param {Settings} settings @param {(settings: Settings) => Promise<ImageData>} paintPass */
-export async function paintTwice({ recipe, given }, settings, paintPass) {
+/**
+ * @param {Request} request @param {Settings} settings
+ * @param {(settings: Settings) => Promise<() => Promise<ImageData>>} plan Checks a pass, and gives the function that paints it.
+ */
+export async function paintTwice({ given }, settings, plan) {
   const { size, strength = HIRES_STRENGTH, steps = settings.steps } = given.get("hires");
   if (!size) refuse("A second pass needs a size. Give hires as { size }.", { setting: "hires" });
   if (given.has("mask")) {
     refuse("A second pass would repaint what the mask keeps. Leave out one of them.", { setting: "hires" });
   }
-  // The second pass is refused before the first is painted.
   const first = { ...settings, hires: undefined };
-  const second = { ...first, size: choosePictureSize(recipe, size), strength, steps };
-  if (recipe.sampling) checkSteps(recipe.sampling, second, strength);
-
-  const small = await paintPass(first);
-  return paintPass({
-    ...second,
-    image: new ImageData(resized(small.data, small, size), size.width, size.height),
-  });
+  const second = { ...first, size, strength, steps, image: new ImageData(new Uint8ClampedArray(4), 1, 1) };
+  // The second pass is refused before the first is painted.
+  await plan(second);
+  const small = await (await plan(first))();
+  second.image = new ImageData(resized(small.data, small, size), size.width, size.height);
+  return (await plan(second))();
 }

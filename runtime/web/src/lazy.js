@@ -22,3 +22,6 @@ export async function loadExtras(artifact, signal) {
   loadedExtras = { extras };
   return loadedExtras.extras;
 }
+
+/** The extras, for work such as a warning, whose loss must not cost the picture. @param {Artifact} artifact @param {AbortSignal} signal */
+export const extrasIfAny = (artifact, signal) => loadExtras(artifact, signal).catch(console.warn);

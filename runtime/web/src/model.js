@@ -16,16 +16,38 @@ import { DiffcError, refuse } from "./errors.js";
 import { checkPlatform, Gpu } from "./gpu.js";
 import { hintBytes } from "./hints.js";
 import { matchInputs } from "./inputs.js";
+import { extrasIfAny, loadExtras } from "./lazy.js";
 import { sum } from "./numbers.js";
-import { checkLinked, paint } from "./paint.js";
+import { checkLinked, planPicture } from "./paint.js";
 import { SUBMISSION_MS } from "./queue.js";
-import { choosePictureSize, nearestSizes, pictureSizes, plannedRequest, stagesToRun } from "./recipe.js";
+import {
+  choosePictureSize,
+  KIND_OF_SETTING,
+  nearestSizes,
+  pictureSizes,
+  plannedRequest,
+  stagesToRun,
+} from "./recipe.js";
 import { Stages } from "./stages.js";
 import { until } from "./tasks.js";
-import { Trials } from "./trial.js";
 
 /** Each loss of the device divides the time of a submission by this, in case a watchdog was the cause. */
 const SHRINKING = 4;
+
+const SETTINGS = [
+  ...Object.keys(KIND_OF_SETTING),
+  "promptSyntax",
+  "seed",
+  "steps",
+  "sampler",
+  "spacing",
+  "sigmas",
+  "size",
+  "references",
+  "onStep",
+  "onProgress",
+  "signal",
+];
 
 /** @type {typeof api.load} */
 export async function load(url, options = {}) {
@@ -94,8 +116,8 @@ function describe(artifact) {
   /** @type {Partial<api.Info>} */
   const addOns = {};
   addOns.adapters = adapterBytes(artifact); // For adapters.
-  if (controls.control)
-    addOns.controlNets = { count: controls.control.count ?? 0, bytes: hintBytes(artifact) }; // For hints.
+  const count = controls.control?.count; // For hints.
+  if (count) addOns.controlNets = { count, bytes: hintBytes(artifact) }; // For hints.
   if (controls.hires) addOns.hires = true; // For a second pass.
   if (recipe?.tiles) addOns.upscale = recipe.tiles.scale; // For tiles.
 
@@ -138,7 +160,7 @@ class Model {
     this.#artifact = artifact;
     this.#options = options;
     this.#budget = chooseBudget(options.maxMemory);
-    this.#lessons = { trials: new Trials(artifact), wideStages: new Set(), refused: new Set() };
+    this.#lessons = { verdicts: new Map(), wideStages: new Set(), refused: new Set() };
   }
 
   /** @param {Model} model @param {Map<Stage, StageSize>[]} wanted @param {api.Control} control */
@@ -195,7 +217,11 @@ class Model {
   generate(settings = {}) {
     const reference = [settings.references ?? settings.reference ?? []].flat();
     const copy = { ...settings, reference: reference.length ? reference : undefined };
-    return this.#call(copy, (stages, call) => paint(stages, copy, call));
+    return this.#call(copy, async (stages, call) => {
+      const unknown = Object.keys(settings).filter((name) => !SETTINGS.includes(name));
+      if (unknown[0]) (await extrasIfAny(stages.artifact, call.signal))?.warnOfUnknown(unknown, SETTINGS);
+      return (await planPicture(stages, copy, call))();
+    });
   }
 
   /** @param {api.Settings} [settings] */
@@ -203,12 +229,8 @@ class Model {
     const device =
       this.#options.device ??
       refuse("A texture needs your own device. Give it to load.", { setting: "device" });
-    const { data, width, height } = await this.generate(settings);
-    const { COPY_SRC, COPY_DST, TEXTURE_BINDING, RENDER_ATTACHMENT } = GPUTextureUsage;
-    const usage = COPY_SRC | COPY_DST | TEXTURE_BINDING | RENDER_ATTACHMENT;
-    const texture = device.createTexture({ size: [width, height], format: "rgba8unorm", usage });
-    device.queue.writeTexture({ texture }, data, { bytesPerRow: 4 * width }, [width, height]);
-    return texture;
+    const extras = await loadExtras(this.#artifact, this.#disposal.signal);
+    return extras.toTexture(device, await this.generate(settings));
   }
 
   /** @param {string} name @param {Record<string, api.Input>} given @param {api.Control} control */

@@ -22,9 +22,8 @@
 import { readMix } from "./adapters.js";
 import { damagedRecipe, linked, refuse } from "./errors.js";
 import { hintTensors, readHints } from "./hints.js";
-import { paintTwice } from "./hires.js";
 import { inputWithBadIds, misfit } from "./inputs.js";
-import { loadExtras } from "./lazy.js";
+import { extrasIfAny, loadExtras } from "./lazy.js";
 import { Noise } from "./noise.js";
 import { decodePicture, flattenMask, maskTensor, pictureTensor, toPixels } from "./picture-input.js";
 import { tokenizeAll } from "./prompts.js";
@@ -46,9 +45,8 @@ export function checkLinked({ recipe, actions, given }) {
     if (action.do === "noise") linked(Noise, "samplers");
   }
   if (given.has("image") || given.has("mask")) linked(decodePicture, "picture input");
-  for (const [name, code] of Object.entries({ control: readHints, adapters: readMix, hires: paintTwice })) {
-    if (given.has(name)) linked(code, name);
-  }
+  if (given.has("control")) linked(readHints, "ControlNets");
+  if (given.has("adapters")) linked(readMix, "adapters");
   if (recipe.sampling?.process.kind === "flow") linked(buildFlowTable, "the sampler of flow models");
   else if (recipe.sampling) linked(buildTable, "the samplers of diffusion models");
 }
@@ -77,24 +75,28 @@ async function tableFor(artifact, { recipe: { sampling }, numbers, given }, sett
       );
   const [{ timestep }] = table.steps;
   if (!skipped && timestep < LATE_START * process.alphas_cumprod.length) {
-    console.warn(
-      `The steps start at timestep ${timestep}. A model for few steps needs the spacing "trailing".`,
-    );
+    (await extrasIfAny(artifact, signal))?.warnOfLateStart(timestep);
   }
   return table;
 }
 
-/** @param {Stages} stages @param {Settings} settings @param {Call} call @returns {Promise<ImageData>} */
-export async function paint(stages, settings, call) {
+/**
+ * Checks the settings, before any stage is loaded. It gives the function that paints with them.
+ * @param {Stages} stages @param {Settings} settings @param {Call} call @returns {Promise<() => Promise<ImageData>>}
+ */
+export async function planPicture(stages, settings, call) {
   const { artifact } = stages;
   const { recipe, cannot_paint = "it has no recipe" } = artifact.index;
   if (!recipe) refuse(`This model cannot paint: ${cannot_paint}.`);
 
-  // Everything that can refuse the settings comes before any stage is loaded.
   const request = readRequest(recipe, settings);
   checkLinked(request);
   stages.mix = readMix(recipe, request.given.get("adapters")); // For adapters.
-  if (settings.hires) return paintTwice(request, settings, (pass) => paint(stages, pass, call)); // For a second pass.
+  if (settings.hires) {
+    const extras = await loadExtras(artifact, call.signal);
+    return () =>
+      linked(extras.paintTwice, "hires")(request, settings, (pass) => planPicture(stages, pass, call));
+  }
   const { seed = 0 } = settings;
   if (typeof seed === "bigint" ? seed < 0 : !Number.isSafeInteger(seed) || seed < 0) {
     refuse(`The seed is ${seed}. It must be a whole number, from 0 up.`, { setting: "seed" });
@@ -104,7 +106,8 @@ export async function paint(stages, settings, call) {
     if (request.given.has(name)) sources.set(name, await decodePicture(request.given.get(name), name));
   }
   let sized = sources.get("image");
-  if (recipe.tiles) return paintTiles(stages, recipe.tiles, sized, settings, call); // For tiles.
+  const { tiles } = recipe; // For tiles.
+  if (tiles) return () => paintTiles(stages, tiles, sized, settings, call); // For tiles.
   const hints = await readHints(request); // For hints.
   sized ??= hints.find((hint) => hint.picture)?.picture; // For hints.
   const hasReferences = request.given.has("reference"); // For flows.
@@ -113,24 +116,31 @@ export async function paint(stages, settings, call) {
   const picture = choosePictureSize(recipe, settings.size, sized);
   const table = await tableFor(artifact, request, settings, picture, call.signal);
   const job = new Job(stages, call, request, picture, settings, table);
+  job.references = references; // For flows.
+  job.hints = hints; // For hints.
+  return () => paintJob(job, sources);
+}
+
+/** @param {Job} job @param {Map<string, ImageData | ImageBitmap>} sources The request's picture and mask. */
+async function paintJob(job, sources) {
+  const { stages, call, request, picture } = job;
+  const { artifact } = stages;
   for (const [name, source] of sources) {
     const pixels = await toPixels(source, picture);
     job.pixels.set(name, name === "mask" ? flattenMask(pixels) : pixels);
   }
-  job.hints = hints; // For hints.
-  job.hinted = await hintTensors(hints, picture); // For hints.
+  job.hinted = await hintTensors(job.hints, picture); // For hints.
   if (tokenizeAll) job.ids = await tokenizeAll(artifact, request, call.signal);
 
   await stages.preload(stagesToRun(artifact, request, picture), call);
   await stages.gpu.queue.timeWaits(call.signal);
-  job.references = references; // For flows.
   for (const action of request.actions) {
     if (action.do === "run") await job.run(action);
     else if (action.do === "sample") job.values.set(action.into, await job.sample(action));
     else job.values.set(action.into, job.compute(action));
   }
 
-  const { shape, data } = job.value(recipe.picture);
+  const { shape, data } = job.value(request.recipe.picture);
   if (shape.length !== 4 || shape[0] !== 1) damagedRecipe("does not give a picture");
   return toImageData(data, { width: shape[3], height: shape[2] });
 }

@@ -7,12 +7,12 @@ import { nearestSizes } from "./recipe.js";
 import { toImageData } from "./tensors.js";
 
 /**
- * Loads the stage, if the caller wants previews. That comes before the denoiser, which takes the memory back if both do
+ * Loads the stage. That comes before the denoiser, which takes the memory back if both do
  * not fit. The function that it gives has no picture then, nor after an overflow: neither should cost the caller its own.
  * @param {Job} job @param {Sample} action
  */
-export async function loadDecoder({ stages, call, picture, settings }, { preview }) {
-  if (!settings.onStep || !preview.stage) return undefined;
+export async function loadDecoder({ stages, call, picture }, { preview }) {
+  if (!preview.stage) return undefined;
   const stage = stages.artifact.recipeStage(preview.stage);
   const [size] = nearestSizes(stage, picture, false);
   const [[input], [output]] = [size.inputs, size.outputs];

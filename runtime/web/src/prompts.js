@@ -8,7 +8,7 @@
 /** @import { Request } from "./recipe.js" */
 /** @import { Tensor } from "./tensors.js" */
 import { damagedRecipe, refuse } from "./errors.js";
-import { loadExtras } from "./lazy.js";
+import { extrasIfAny, loadExtras } from "./lazy.js";
 import { list } from "./numbers.js";
 import { spellControl } from "./recipe.js";
 import { zeros } from "./tensors.js";
@@ -39,7 +39,7 @@ export async function tokenizeAll(artifact, request, signal) {
   for (const control of ["prompt", "negative"]) {
     const text = request.given.get(control) ?? "";
     if (!/[([<]|BREAK|AND/.test(text)) continue;
-    const extras = await loadExtras(artifact, signal).catch(console.warn);
+    const extras = await extrasIfAny(artifact, signal);
     extras?.warnOfPrompt(text, request, spellControl(control));
   }
 

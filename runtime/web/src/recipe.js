@@ -18,7 +18,7 @@ import { damagedRecipe, refuse } from "./errors.js";
  */
 
 /** The kind of control that each setting can give. @type {Record<string, string>} */
-const KIND_OF_SETTING = {
+export const KIND_OF_SETTING = {
   prompt: "text",
   negative: "text",
   guidance: "number",

@@ -10,8 +10,8 @@
 import { damaged, damagedRecipe, refuse } from "./errors.js";
 import { steer } from "./hints.js";
 import { writeInputs } from "./inputs.js";
+import { extrasIfAny } from "./lazy.js";
 import { joined, list } from "./numbers.js";
-import { loadDecoder } from "./preview.js";
 import { checkFinite } from "./stages.js";
 import { tableRow } from "./table/coefficients.js";
 import { toImageData } from "./tensors.js";
@@ -89,7 +89,8 @@ export async function denoise(job, action, table, stage, size, inputs) {
   }
   stateInput.data = joined(list(batch, () => item));
 
-  const decode = await loadDecoder(job, action); // For previews.
+  const extras = job.settings.onStep && (await extrasIfAny(job.stages.artifact, job.call.signal)); // For previews.
+  const decode = await extras?.loadDecoder?.(job, action); // For previews.
   const executor = await job.stages.executor(stage, size, job.call);
   const { plan, programs } = executor;
   const sampler = plan.sampler ?? damaged(executor.variant.plan, "has no sampler");

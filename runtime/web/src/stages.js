@@ -7,14 +7,14 @@
 /** @import { Stage, StageSize, Variant } from "./format.js" */
 /** @import { Gpu } from "./gpu.js" */
 /** @import { Inputs, Tensors } from "./inputs.js" */
-/** @import { Trials } from "./trial.js" */
+/** @import { FindRoom } from "./trial.js" */
 import { adaptWeights, chooseAdapters, hasMix } from "./adapters.js";
 import { spellStage, stageField } from "./artifact.js";
 import { admit, fittingVariant, memoryOf } from "./budget.js";
 import { DiffcError, damaged, fail, hasCode, linked } from "./errors.js";
 import { Executor, lackingDerived, neededWeights } from "./executor.js";
 import { writeInputs } from "./inputs.js";
-import { loadExtras } from "./lazy.js";
+import { extrasIfAny, loadExtras } from "./lazy.js";
 import { elements } from "./numbers.js";
 import { completePipelines } from "./pipelines.js";
 import { makeRoom, Resident } from "./residents.js";
@@ -23,7 +23,7 @@ import { together } from "./tasks.js";
 import { runnableVariants, wideVariants } from "./variants.js";
 import { uploadWeights } from "./weights.js";
 
-/** What a model has learnt. It outlasts a device. @typedef {{ trials: Trials, wideStages: Set<Stage>, refused: Set<Variant> }} Lessons */
+/** What a model has learnt. It outlasts a device. @typedef {{ verdicts: Map<string, string[]>, wideStages: Set<Stage>, refused: Set<Variant> }} Lessons */
 
 /** @param {Stage} stage @param {string} tensor @param {Float32Array} values */
 export function checkFinite(stage, tensor, values) {
@@ -139,7 +139,7 @@ export class Stages {
    */
   async #fit(stage, size, call) {
     const { signal } = call;
-    const { gpu, artifact } = this;
+    const { artifact } = this;
     /** @param {number} bytes */
     const findRoom = (bytes) => {
       const fits = bytes <= this.#budget.bytes;
@@ -152,7 +152,7 @@ export class Stages {
       /** @type {Choice | undefined} */
       let choice;
       try {
-        variants ??= await this.#lessons.trials.rank(gpu, this.#runnable(stage, size), findRoom, signal);
+        variants ??= await this.#ranked(this.#runnable(stage, size), findRoom, signal);
         choice = await fittingVariant(this.#budget, artifact, stage, variants, signal);
         admit(this.#budget, stage, choice.bytes);
         return await this.#load(stage, choice, call);
@@ -180,6 +180,16 @@ export class Stages {
         if (!variants.length) throw error;
       }
     }
+  }
+
+  /** The variants to try, best first. @param {Variant[]} variants @param {FindRoom} findRoom @param {AbortSignal} signal */
+  async #ranked(variants, findRoom, signal) {
+    const { gpu, artifact } = this;
+    if (!variants[0].trial || !variants[1]?.trial) return variants;
+    const extras = await extrasIfAny(artifact, signal);
+    // Without the extras there is no trial, and only the plainest variant is known to work without one.
+    if (!extras) return variants.slice(variants.findLastIndex(({ trial }) => trial));
+    return extras.rankByTrials(artifact, gpu, variants, this.#lessons.verdicts, findRoom, signal);
   }
 
   /** Has each stage run alone from now on, and says whether that frees any memory for this one. @param {Stage} stage */
@@ -261,9 +271,7 @@ export class Stages {
       if (!mayBeOverflow || !wideVariants(this.gpu, size).length) throw error;
       this.#lessons.wideStages.add(stage);
       const { variant } = await this.executor(stage, size, call);
-      console.warn(
-        `diffc: The ${spellStage(stage)} gave a value that is not finite in the variant "${narrow.name}", which uses f16, so it runs again in "${variant.name}".`,
-      );
+      (await extrasIfAny(this.artifact, call.signal))?.warnOfOverflow(spellStage(stage), narrow, variant);
       return work();
     }
   }

@@ -20,6 +20,7 @@ pub(super) fn minify<const N: usize>(files: [&str; N], kept: &[&str], internal: 
         let code = join(&syntax::inline_constants(&Tokens::read(code), kept));
         let code = join(&syntax::hoist_functions(&Tokens::read(&code)));
         let code = join(&names::shorten(&Tokens::read(&code), kept, &properties));
+        let code = join(&syntax::unwrap_blocks(&Tokens::read(&code)));
         let code = join(&syntax::tighten(&Tokens::read(&code)));
         join(&syntax::unify_quotes(&Tokens::read(&code)))
     })
@@ -102,7 +103,7 @@ mod tests {
     #[test]
     fn a_global_keeps_its_name() {
         check(&[
-            ("if (fetch) { g(caches, [crypto]); }", "if(fetch){g(caches,[crypto])}"),
+            ("if (fetch) { g(caches, [crypto]); }", "if(fetch)g(caches,[crypto]);"),
             (
                 "f((one = [crypto, fetch], { two = caches }) => 0);",
                 "f((e=[crypto,fetch],{two:t=caches})=>0);",
@@ -131,6 +132,24 @@ mod tests {
             ("const ONE = 1; f((ONE) => ONE);", "let l=1;f(l=>l);"),
             ("const LIST = [1]; const TWICE = 2 * x; f(LIST, TWICE);", "let l=[1],c=2*x;f(l,c);"),
             ("let count = 0; count++;", "let l=0;l++;"),
+        ]);
+    }
+
+    #[test]
+    fn a_block_of_one_statement_loses_its_braces_where_that_changes_nothing() {
+        check(&[
+            ("if (x) { f(); } else { g({}); } h();", "if(x)f();else g({});h();"),
+            ("while (x) { if (y) { f(); } }", "while(x){if(y)f()}"),
+            ("if (x) { if (y) f(); } else g();", "if(x){if(y)f()}else g();"),
+            ("if (x) { f(); g(); }", "if(x){f();g()}"),
+            ("x = class { f(y) { g(); } };", "x=class{f(e){g()}};"),
+            ("try { f(); } catch (y) { g(); }", "try{f()}catch(e){g()}"),
+            (
+                "f(() => { return 1; }, () => { return { x }; }, () => { return; });",
+                "f(()=>1,()=>({x}),()=>{return});",
+            ),
+            ("f(() => { g(); });", "f(()=>{g()});"),
+            ("f(undefined, new Map(), new Map().size);", "f(void 0,new Map,new Map().size);"),
         ]);
     }
 

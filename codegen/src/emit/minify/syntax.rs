@@ -2,7 +2,7 @@
 //! which a token that goes is empty.
 
 use super::scopes::find_scopes;
-use super::tokens::{Role, Tokens};
+use super::tokens::{Braces, Role, Tokens};
 
 fn texts_of(tokens: &Tokens<'_>) -> Vec<String> {
     tokens.0.iter().map(|token| token.text.to_owned()).collect()
@@ -86,6 +86,45 @@ pub(super) fn unify_quotes(tokens: &Tokens<'_>) -> Vec<String> {
     texts
 }
 
+/// Drops the braces round the one statement of a branch or a loop, and makes an arrow function that only returns an
+/// expression.
+pub(super) fn unwrap_blocks(tokens: &Tokens<'_>) -> Vec<String> {
+    let mut texts = texts_of(tokens);
+    for opening in (0..texts.len()).filter(|&index| tokens.braces(index) == Some(Braces::Block)) {
+        let closing = tokens.0[opening].end;
+        let ends_a_statement =
+            |&at: &usize| tokens.text(at) == ";" || tokens.braces(at) == Some(Braces::Block);
+        let first_end = tokens.siblings_from(opening + 1).find(ends_a_statement);
+        if closing == opening + 1 || first_end != Some(closing - 1) {
+            continue;
+        }
+        let first = tokens.text(opening + 1);
+        if tokens.before(opening, 1) == "=>" {
+            if first == "return" && opening + 3 < closing {
+                let (before, after) = if tokens.text(opening + 2) == "{" { ("(", ")") } else { ("", "") };
+                texts[opening..opening + 2].clone_from_slice(&[String::new(), before.into()]);
+                texts[closing - 1..=closing].clone_from_slice(&[after.into(), String::new()]);
+            }
+            continue;
+        }
+        // A declaration needs its block, and an `else` would join an `if` that came out of one.
+        let needs_block = ["const", "let"].contains(&first)
+            || ["if", "for", "while"].contains(&first) && tokens.text(closing + 1) == "else";
+        if is_branch_or_loop(tokens, opening) && !needs_block {
+            texts[opening].clear();
+            texts[closing].clear();
+        }
+    }
+    texts
+}
+
+fn is_branch_or_loop(tokens: &Tokens<'_>, block: usize) -> bool {
+    let Some(last) = block.checked_sub(1) else { return false };
+    let condition = tokens.0[..last].iter().rposition(|token| token.end == last);
+    let keyword = condition.map_or(tokens.text(last), |opening| tokens.before(opening, 1));
+    ["if", "else", "for", "while"].contains(&keyword)
+}
+
 /// Joins declarations that follow each other, and drops the signs that change nothing.
 pub(super) fn tighten(tokens: &Tokens<'_>) -> Vec<String> {
     let is_keyword =
@@ -107,6 +146,15 @@ pub(super) fn tighten(tokens: &Tokens<'_>) -> Vec<String> {
             (",", ")" | "]" | "}") if ![",", "["].contains(&tokens.before(index, 1)) => texts[index].clear(),
             (truth @ ("true" | "false"), "," | ";" | ")" | "}" | "]") if tokens.before(index, 1) != "." => {
                 texts[index] = if truth == "true" { "!0" } else { "!1" }.into();
+            }
+            ("undefined", "," | ";" | ")" | "}" | "]") if tokens.role(index) == Some(Role::Variable) => {
+                texts[index] = "void 0".into();
+            }
+            ("(", ")")
+                if tokens.before(index, 2) == "new"
+                    && [",", ";", ")", "}"].contains(&tokens.text(index + 2)) =>
+            {
+                texts[index..index + 2].fill(String::new());
             }
             (";", "}") => texts[index].clear(),
             (")", "=>") if index >= 2 && tokens.0[index - 2].end == index => {
