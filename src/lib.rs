@@ -25,6 +25,7 @@ mod options;
 mod progress;
 mod quantize;
 mod source;
+mod taps;
 mod tune;
 
 use std::path::Path;

@@ -37,6 +37,8 @@ pub struct Step {
 pub struct Node {
     /// Names the value in the text form and its dispatches in a plan. It need not be unique.
     pub label: String,
+    /// The labels of the other nodes whose work it has taken over. They are only for reports.
+    pub fused: Vec<String>,
     /// What the node computes.
     pub op: Op,
     /// The operation's own operands.
@@ -50,7 +52,23 @@ pub struct Node {
 impl Node {
     /// A node without an epilogue that runs at every step.
     pub fn new(label: impl Into<String>, op: Op, args: impl Into<Vec<Value>>) -> Self {
-        Self { label: label.into(), op, args: args.into(), epilogue: Vec::new(), hoisted: false }
+        Self {
+            label: label.into(),
+            fused: Vec::new(),
+            op,
+            args: args.into(),
+            epilogue: Vec::new(),
+            hoisted: false,
+        }
+    }
+
+    /// Takes note that the node does another's work too.
+    pub fn note_fusion(&mut self, other: &Self) {
+        for label in [&other.label].into_iter().chain(&other.fused) {
+            if *label != self.label && !self.fused.contains(label) {
+                self.fused.push(label.clone());
+            }
+        }
     }
 
     /// Every value that the node reads: its arguments, then its epilogue's operands.

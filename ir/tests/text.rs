@@ -41,6 +41,24 @@ fn text_as_editors_save_it_is_the_same_graph() {
 }
 
 #[test]
+fn an_unknown_operation_lists_every_known_one() {
+    let message = |name: &str| {
+        let text = format!("diffc-ir 1\nstage net {{\n%x = input \"x\" : f32[2]\n%y = {name}(%x)\n}}");
+        parse(&text).err().map(|error| error.to_string()).unwrap_or_default()
+    };
+    let refusal = message("mish");
+    let listed: Vec<&str> = refusal.rsplit(": ").next().unwrap().split(", ").collect();
+    for name in &listed {
+        assert!(!message(name).contains("expected an operation"), "{name}");
+    }
+    for graph in parse(EVERY_FORM).unwrap() {
+        for value in graph.values().filter(|&value| graph.weight(value).is_none()) {
+            assert!(listed.contains(&graph[value].op.name()), "{}", graph[value].op.name());
+        }
+    }
+}
+
+#[test]
 fn faults_name_their_place_and_cause() {
     let deep = format!("%y = silu({}", "cast(".repeat(100));
     for (body, expected) in [

@@ -69,5 +69,5 @@ fn add_with_change(
     node.epilogue.pop();
     let (label, hoisted) = (format!("{}.adapted", node.label), node.hoisted);
     let args = vec![graph.add(node)?, change];
-    graph.add(Node { label, op: Op::Pointwise(Pointwise::Add), args, epilogue, hoisted })
+    graph.add(Node { epilogue, hoisted, ..Node::new(label, Op::Pointwise(Pointwise::Add), args) })
 }

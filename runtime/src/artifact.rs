@@ -113,7 +113,7 @@ impl Artifact {
     }
 
     /// The text of some shaders: from their bundles, or where there are none from their own files.
-    pub(crate) fn shaders(&self, files: &[&str], bundles: &[Bundle]) -> Result<Vec<String>, Error> {
+    pub fn shaders(&self, files: &[&str], bundles: &[Bundle]) -> Result<Vec<String>, Error> {
         let mut bundled: HashMap<String, String> = HashMap::new();
         if !files.is_empty() {
             for Bundle { file, sha256 } in bundles {

@@ -312,8 +312,9 @@ impl Executor {
             .zip(before)
             .any(|(&word, old)| word != old && (word == OVERFLOWED || !f32::from_bits(word).is_finite()))
         {
+            let others: String = dispatch.fused.iter().map(|label| format!(" or {label:?}")).collect();
             return Err(Error::Fault(format!(
-                "the first value that is not finite comes from {:?}, in the shader {:?}",
+                "the first value that is not finite comes from {:?}{others}, in the shader {:?}",
                 dispatch.label, self.plan.pipelines[dispatch.pipeline]
             )));
         }

@@ -383,17 +383,7 @@ impl Stages {
         observer: &mut Observer<'_>,
     ) -> Result<Tensors, Failure> {
         let run = |stages: &mut Self, observer: &mut Observer<'_>| {
-            let manifest = read_once(&mut stages.manifests, &stage.pack, || artifact.manifest(stage))?;
-            let (gpu, executor) = stages.executor(artifact, stage, size, observer)?;
-            inputs::write(gpu, executor, size, inputs)?;
-            for (port, table) in &manifest.tables {
-                let region = executor.input(&format!("{port}{ROWS_SUFFIX}"))?;
-                let ids = inputs.get(port).map_or(&[][..], Tensor::data);
-                let room = region.bytes.min(gpu.capabilities.limit(MAX_BUFFER_SIZE));
-                executor.write_bytes(gpu, region, &tables::rows(artifact, stage, table, ids, room)?)?;
-            }
-            executor.submit(gpu, Program::Setup)?;
-            executor.submit(gpu, Program::Step)?;
+            let (gpu, executor) = stages.submit(artifact, stage, size, inputs, observer)?;
             read_outputs(gpu, executor, &stage.name, size)
         };
         let outcome = run(self, observer).or_else(|failure| {
@@ -401,6 +391,29 @@ impl Stages {
             run(self, observer)
         });
         outcome.map_err(|failure| failure.in_stage(&stage.name))
+    }
+
+    /// Starts one run of a stage, whose outputs can then be read.
+    pub(crate) fn submit(
+        &mut self,
+        artifact: &Artifact,
+        stage: &Stage,
+        size: &StageSize,
+        inputs: &Tensors,
+        observer: &mut Observer<'_>,
+    ) -> Result<(&Gpu, &Executor), Failure> {
+        let manifest = read_once(&mut self.manifests, &stage.pack, || artifact.manifest(stage))?;
+        let (gpu, executor) = self.executor(artifact, stage, size, observer)?;
+        inputs::write(gpu, executor, size, inputs)?;
+        for (port, table) in &manifest.tables {
+            let region = executor.input(&format!("{port}{ROWS_SUFFIX}"))?;
+            let ids = inputs.get(port).map_or(&[][..], Tensor::data);
+            let room = region.bytes.min(gpu.capabilities.limit(MAX_BUFFER_SIZE));
+            executor.write_bytes(gpu, region, &tables::rows(artifact, stage, table, ids, room)?)?;
+        }
+        executor.submit(gpu, Program::Setup)?;
+        executor.submit(gpu, Program::Step)?;
+        Ok((gpu, executor))
     }
 }
 

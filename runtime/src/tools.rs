@@ -6,11 +6,11 @@ use std::path::Path;
 use crate::executor::Executor;
 use crate::format::Variant;
 use crate::gpu::Gpu;
-use crate::inputs::Tensors;
+use crate::inputs::{self, Tensors};
 use crate::pipelines::Cache;
 use crate::progress::Observer;
 use crate::sampling::{self, Listeners};
-use crate::{Error, Model, Picture, Settings};
+use crate::{Error, Model, Picture, Settings, Tensor};
 
 /// A model, with the calls that measure and steer it.
 pub struct Tools<'a>(pub &'a mut Model);
@@ -71,6 +71,21 @@ impl<'a> Tools<'a> {
         let Model { artifact, stages } = self.0;
         let (stage, observer) = (artifact.stage(stage)?, &mut Observer(&mut |_| ControlFlow::Continue(())));
         Ok(stages.run_at(artifact, stage, &stage.sizes[size], inputs, observer)?)
+    }
+
+    /// Runs a stage once, at the size that takes these inputs, and gives that size's index and the outputs. Values
+    /// that are not finite are neither refused nor computed again in a wider variant.
+    pub fn run_unchecked(self, stage: &str, inputs: &Tensors) -> Result<(usize, Tensors), Error> {
+        let Model { artifact, stages } = self.0;
+        let (stage, observer) = (artifact.stage(stage)?, &mut Observer(&mut |_| ControlFlow::Continue(())));
+        let size = inputs::size_for(stage, inputs)?;
+        let (gpu, executor) = stages.submit(artifact, stage, size, inputs, observer)?;
+        let mut outputs = Tensors::new();
+        for port in &size.outputs {
+            let data = executor.read(gpu, &[executor.output(&port.name)?])?;
+            outputs.insert(port.name.clone(), Tensor { shape: port.shape.clone(), data });
+        }
+        Ok((stage.sizes.iter().position(|own| std::ptr::eq(own, size)).unwrap_or(0), outputs))
     }
 
     /// Runs that stage on the inputs that it last had. Gives when each of its dispatches started and

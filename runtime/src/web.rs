@@ -6,9 +6,21 @@ macro_rules! modules {
 
 /// The path and the text of every JavaScript module. The linker takes their order from their imports.
 pub const MODULES: &[(&str, &str)] = modules![
+    "page/address.js",
+    "page/cost.js",
+    "page/easel.js",
     "page/editor.js",
     "page/elements.js",
+    "page/fields.js",
+    "page/form.js",
+    "page/gallery.js",
+    "page/network.js",
     "page/page.js",
+    "page/picker.js",
+    "page/png.js",
+    "page/record.js",
+    "page/store.js",
+    "page/words.js",
     "src/adapters.js",
     "src/artifact.js",
     "src/budget.js",

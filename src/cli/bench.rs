@@ -145,9 +145,13 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         }
         if arguments.profile {
             let kernels = profile::kernels(&plan, spans.iter().map(|[start, end]| end - start));
+            let dispatches_ms = Vec::from_iter(spans.iter().map(|[start, end]| (end - start) / 1e6));
+            let layers = profile::layers(&plan, &dispatches_ms);
             let peaks = Peaks::measure(Tools(&mut model).gpu())?;
-            text += &format!("\n\n{}", profile::table(&kernels, peaks));
+            text += &format!("\n\n{}\n\n{}", profile::layer_table(&layers), profile::table(&kernels, peaks));
             (figures["kernels"], figures["limits"]) = (json!(kernels), json!(peaks));
+            (figures["layers"], figures["dispatches_ms"]) = (json!(layers), json!(dispatches_ms));
+            (figures["plan"], figures["plan_sha256"]) = (json!(variant.plan), json!(variant.plan_sha256));
         }
     }
     output::print(&if arguments.json { format!("{figures:#}") } else { text })

@@ -83,7 +83,7 @@ pub(super) struct CompileFlags {
 
     /// Compile only this stage; may repeat
     #[arg(long = "stage", value_name = "NAME")]
-    stages: Vec<String>,
+    pub(super) stages: Vec<String>,
 
     /// How float weights are stored [default: f16]
     #[arg(long, value_parser = one_of(Precision::ALL, Precision::name))]

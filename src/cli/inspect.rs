@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::profile::{self, Kernel};
-use super::{output, picture_file};
+use super::{output, picture_file, report};
 use crate::files::{Inputs, Place};
 use crate::models::{self, Model};
 use crate::{Failure, Result, Size, Target};
@@ -28,6 +28,14 @@ pub(super) struct Arguments {
     /// Also list an artifact's kernels, with an estimate of their least time on a GPU
     #[arg(long)]
     kernels: bool,
+
+    /// Write a report of an artifact, with charts of its download, memory and arithmetic, as one web page
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "kernels", "write_description"])]
+    html: Option<PathBuf>,
+
+    /// What `diffc bench --profile --json` printed, to chart time in the report too; may repeat, for other stages
+    #[arg(long = "profile", value_name = "FILE.json", requires = "html")]
+    profiles: Vec<PathBuf>,
 
     /// Also write the model's description, which can be edited and then compiled with --weights
     #[arg(long, value_name = "FILE.json")]
@@ -102,6 +110,9 @@ impl PlanSummary {
 }
 
 pub(super) fn run(arguments: Arguments) -> Result<()> {
+    if let Some(path) = &arguments.html {
+        return write_report(&arguments, path);
+    }
     if picture_file::is_picture(&arguments.model) {
         let record = picture_file::record(&arguments.model)?;
         return output::print(&if arguments.json {
@@ -149,6 +160,20 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     }
 }
 
+fn write_report(arguments: &Arguments, path: &Path) -> Result<()> {
+    if !super::artifact::is_meant(&arguments.model) {
+        return Err(Failure::options(
+            "only an artifact has a report; compile the model, and give --html that",
+        ));
+    }
+    arguments.flags.refuse_for_artifact()?;
+    let read = Inputs::of_files(&arguments.profiles).and_artifact(&arguments.model);
+    let file = Place::new(path)?.apart_from(&read)?;
+    let artifact = Artifact::open(&arguments.model)?;
+    file.write(report::page(&artifact, arguments.flags.size()?, &arguments.profiles)?)?;
+    output::print_saved("", &file)
+}
+
 fn of_model(model: Model) -> Summary {
     let stage = |stage: &models::Stage| {
         let (tensors, parameters) = stage.counts();
@@ -175,12 +200,7 @@ fn of_model(model: Model) -> Summary {
 fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Summary> {
     let artifact = Artifact::open(path)?;
     let stage = |stage: &Stage| {
-        let wanted = size.filter(|_| stage.sizes[0].picture.is_some());
-        let first = stage.size(wanted.map(|size| (size.width, size.height)))?;
-        let size = stage.sizes.iter().rfind(|size| size.picture == first.picture).unwrap_or(first);
-        // Few devices have cooperative matrices, and no browser does.
-        let usual = size.variants.iter().find(|variant| !variant.needs.has_matrices());
-        let variant = usual.unwrap_or(&size.variants[0]);
+        let (size, variant) = report::usual_variant(stage, size)?;
         let plan = artifact.plan(variant)?;
         let manifest = artifact.manifest(stage)?;
         let plan = Some(PlanSummary {

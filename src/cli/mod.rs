@@ -20,9 +20,11 @@ mod picture_file;
 mod profile;
 mod quantize;
 pub(crate) mod record;
+mod report;
 mod run;
 mod serve;
 mod tuning;
+mod values;
 
 use std::process::ExitCode;
 
@@ -63,7 +65,7 @@ enum Command {
     Compile(compile::Arguments),
     Generate(Box<generate::Arguments>),
     Inspect(inspect::Arguments),
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
     Bench(bench::Arguments),
     Convert(convert::Arguments),
     Quantize(quantize::Arguments),
@@ -79,7 +81,7 @@ pub fn main() -> ExitCode {
         Command::Compile(arguments) => compile::run(arguments),
         Command::Generate(arguments) => generate::run(*arguments),
         Command::Inspect(arguments) => inspect::run(arguments),
-        Command::Run(arguments) => run::run(arguments),
+        Command::Run(arguments) => run::run(*arguments),
         Command::Bench(arguments) => bench::run(arguments),
         Command::Convert(arguments) => convert::run(arguments),
         Command::Quantize(arguments) => quantize::run(arguments),

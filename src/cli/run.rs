@@ -8,8 +8,10 @@ use diffc_runtime::internal::Artifact;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
+use super::flags::CompileFlags;
 use super::output;
-use crate::files::{Inputs, Place};
+use super::values::{self, ValueFlags};
+use crate::files::{Inputs, OutputFile, Place};
 use crate::{Failure, Result, source};
 
 /// Run one stage of an artifact on tensors from a file
@@ -26,38 +28,64 @@ use crate::{Failure, Result, source};
 ///   vae_decoder     latent_sample            -> sample
 #[derive(clap::Args)]
 #[command(verbatim_doc_comment)]
+#[command(mut_arg("stages", |stage| stage.required(true).help("The stage to run, such as unet").help_heading(None::<&str>)))]
 pub(super) struct Arguments {
-    /// A folder from `diffc compile`
-    #[arg(value_name = "DIR")]
+    /// A folder from `diffc compile`. With --value or --compare, the model itself
+    #[arg(value_name = "DIR|MODEL")]
     artifact: PathBuf,
-
-    /// The stage to run, such as unet
-    #[arg(long, value_name = "NAME")]
-    stage: String,
 
     /// The stage's inputs, by name, of any number type
     #[arg(long, value_name = "IN.safetensors")]
     inputs: PathBuf,
 
     /// Where to write the outputs, as f32
-    #[arg(short, long, value_name = "OUT.safetensors")]
-    output: PathBuf,
+    #[arg(short, long, value_name = "OUT.safetensors", required_unless_present = "compare")]
+    output: Option<PathBuf>,
+
+    #[command(flatten)]
+    values: ValueFlags,
+
+    #[command(flatten)]
+    flags: CompileFlags,
 }
 
-pub(super) fn run(arguments: Arguments) -> Result<()> {
+pub(super) fn run(mut arguments: Arguments) -> Result<()> {
+    let [stage] = &std::mem::take(&mut arguments.flags.stages)[..] else {
+        return Err(Failure::options("a run is of one stage; give --stage once"));
+    };
+    let place = arguments.output.as_deref().map(Place::new).transpose()?;
+    if arguments.values.is_given() {
+        let model = values::load(&arguments.artifact, stage, &arguments.flags)?;
+        let read = Inputs::of_files(model.inputs.iter().chain([&arguments.inputs]));
+        let file = place.map(|place| place.apart_from(&read)).transpose()?;
+        let inputs = read_tensors(&arguments.inputs)?;
+        let tapped = values::run(&model, stage, &inputs, &arguments.values, &arguments.flags)?;
+        if let Some(file) = &file {
+            write_tensors(file, &tapped.tensors(arguments.values.names())?)?;
+        }
+        return values::compare(&tapped, &inputs, &arguments.values, &arguments.flags, file.as_ref());
+    }
+    arguments.flags.refuse_for_artifact()?;
+    if !arguments.flags.sizes.is_empty() {
+        return Err(Failure::options(
+            "the inputs' shapes choose among an artifact's sizes; leave out --size",
+        ));
+    }
     let read = Inputs::of_files([&arguments.inputs]).and_artifact(&arguments.artifact);
-    let file = Place::new(&arguments.output)?.apart_from(&read)?;
-    Artifact::open(&arguments.artifact)?.stage(&arguments.stage)?;
+    let file = place.ok_or_else(|| Failure::options("give -o a file for the outputs"))?.apart_from(&read)?;
+    Artifact::open(&arguments.artifact)?.stage(stage)?;
     let inputs = read_tensors(&arguments.inputs)?;
-    let outputs = super::artifact::open_and_announce(&arguments.artifact)?.run(&arguments.stage, &inputs)?;
+    write_tensors(&file, &super::artifact::open_and_announce(&arguments.artifact)?.run(stage, &inputs)?)?;
+    output::print_saved("", &file)
+}
 
+fn write_tensors(file: &OutputFile, outputs: &BTreeMap<String, Tensor>) -> Result<()> {
     let view = |(name, tensor): (&'_ String, _)| Ok((name.clone(), as_view(tensor)?));
     let views: Result<Vec<_>, _> = outputs.iter().map(view).collect();
     let bytes = views.and_then(|views| safetensors::serialize(views, None));
     file.write(
         bytes.map_err(|error| Failure::internal(format!("the outputs could not be encoded: {error}")))?,
-    )?;
-    output::print_saved("", &file)
+    )
 }
 
 fn as_view(tensor: &Tensor) -> Result<TensorView<'_>, safetensors::SafeTensorError> {

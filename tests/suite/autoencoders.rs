@@ -196,7 +196,7 @@ fn files_that_are_not_one_whole_autoencoder() {
         ("norm_num_groups", json!(5)),
         ("latents_mean", json!([0.0])),
         ("halves", json!([])),
-        ("_class_name", json!("AutoencoderTiny")),
+        ("_class_name", json!("VQModel")),
     ] {
         sandbox.write("model.json", autoencoder_description("vae-like-sd"));
         sandbox.edit_json("model.json", |model| model["vae"][key] = value);

@@ -45,4 +45,5 @@ mod stable_diffusion;
 mod support;
 mod toy_family;
 mod unets;
+mod values;
 mod variants;

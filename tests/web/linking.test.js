@@ -53,10 +53,10 @@ for (const [family, parts] of Object.entries(PARTS)) {
   });
 }
 
-test("the page is at most 7,000 bytes gzipped", (context) => {
+test("the page is at most 20,000 bytes gzipped", (context) => {
   const bytes = gzipSync(readFileSync(join(site, "sd/index.html"))).length;
   context.diagnostic(`page: ${bytes} bytes`);
-  assert.ok(bytes <= 7_000);
+  assert.ok(bytes <= 20_000);
 });
 
 test("an artifact's own diffc.js paints it", async () => {

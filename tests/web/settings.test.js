@@ -32,6 +32,19 @@ test("what a request asks for in vain is a warning, and what cannot be read is r
     assert.equal(await warnings({ prompt: "a cat (small)" }), "");
     assert.match(await warnings({ prompt: "(a cat:1.4) <lora:b:1>" }), /looks weighted.*names a LoRA/);
     assert.match(await warnings({ spacing: "leading" }), /trailing/);
+    const nearest = {
+      negative_prompt: "negative",
+      guidance_scale: "guidance",
+      sed: "seed",
+      num_inference_steps: "steps",
+    };
+    const unknown = await warnings(Object.fromEntries(Object.keys(nearest).map((name) => [name, 1])));
+    for (const [name, known] of Object.entries(nearest)) {
+      assert.ok(
+        unknown.includes(`"${name}" is unknown, and has no effect. The nearest is "${known}".`),
+        unknown,
+      );
+    }
     assert.match(await warnings({ sampler: "ddim", sigmas: "karras" }), /no effect on ddim/);
 
     for (const [settings, setting] of [

@@ -15,7 +15,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use diffc_ir::{DType, Graph, MAX_OPERANDS, Op, Value, WeightError};
+use diffc_ir::{DType, Graph, MAX_OPERANDS, Node, Op, Value, WeightError};
 use diffc_runtime::internal::recipe::SamplerPorts;
 use diffc_runtime::internal::{
     self as format, Capabilities, Coefficients, Derived, Dispatch, Plan, ROWS_SUFFIX, Region, SamplerPlan,
@@ -78,6 +78,7 @@ pub(super) fn plan(
         derived: Vec::new(),
         dispatches: Vec::new(),
         label: String::new(),
+        fused: Vec::new(),
         gate: None,
     };
 
@@ -145,6 +146,8 @@ struct Lowering<'a> {
     dispatches: Vec<Pending>,
     /// The label of the node being lowered, which its dispatches take.
     label: String,
+    /// The labels of the nodes that are fused into that node.
+    fused: Vec<String>,
     /// The input that gates that node, if one does.
     gate: Option<String>,
 }
@@ -152,6 +155,7 @@ struct Lowering<'a> {
 /// A dispatch whose memory has no place yet.
 struct Pending {
     label: String,
+    fused: Vec<String>,
     gate: Option<String>,
     kernel: usize,
     workgroups: [u32; 3],
@@ -205,6 +209,7 @@ impl<'a> Lowering<'a> {
             let is_given = matches!(node.op, Op::Weight(_)) || self.views.contains_key(&value);
             if node.hoisted == hoisted && !is_given && !self.storing.absorbed.contains(&value) {
                 self.label.clone_from(&node.label);
+                self.fused = self.fused_into(node);
                 self.gate = match gates[value.index()].map(|input| &graph[input].op) {
                     Some(Op::Input { name, fixed: false, .. }) if !hoisted => Some(name.clone()),
                     _ => None,
@@ -213,8 +218,17 @@ impl<'a> Lowering<'a> {
                 self.views.insert(value, view);
             }
         }
-        self.gate = None;
+        (self.fused, self.gate) = (Vec::new(), None);
         Ok(())
+    }
+
+    /// What the passes fused into a node, and any norm that its kernel applies as it reads.
+    fn fused_into(&self, node: &Node) -> Vec<String> {
+        let mut whole = node.clone();
+        if let Some(&norm) = node.args.first().filter(|source| self.storing.absorbed.contains(source)) {
+            whole.note_fusion(&self.graph[norm]);
+        }
+        whole.fused
     }
 
     /// Queues the dispatches for one node, if it needs any, and gives the view of its result.
@@ -360,6 +374,7 @@ impl<'a> Lowering<'a> {
         let kernel = *self.kernels.entry(kernel).or_insert(next);
         Ok(Pending {
             label: self.label.clone(),
+            fused: self.fused.clone(),
             gate: self.gate.clone(),
             kernel,
             workgroups,
@@ -487,6 +502,7 @@ impl Placed<'_> {
         let writes_floats = |binding: &Binding| binding.access == Access::ReadWrite && !binding.is_packed;
         Dispatch {
             label: pending.label.clone(),
+            fused: pending.fused.clone(),
             gate: pending.gate.clone(),
             pipeline: shader,
             numbers,

@@ -62,7 +62,17 @@ fn rotations_in_both_pairings_with_and_without_a_norm() {
 
 #[test]
 fn the_other_functions_stay_finite_far_from_zero() {
-    for function in ["tanh", "sigmoid", "gelu_tanh", "sub(%w)", "sub_from(%w)", "div(%w)", "div_into(%w)"] {
+    for function in [
+        "tanh",
+        "sigmoid",
+        "gelu_tanh",
+        "sub(%w)",
+        "sub_from(%w)",
+        "div(%w)",
+        "div_into(%w)",
+        "relu",
+        "prelu(%w)",
+    ] {
         let body = format!(
             "%x = input \"x\" : f32[3,50]\n%w = input \"w\" : f32[3,1]\n%y = mul(%x, %x) |> mul(%x) |> {function}"
         );

@@ -6,12 +6,13 @@ mod layers;
 mod norm_parts;
 mod rotary;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::ControlFlow;
 
 pub use layers::timestep_frequencies;
 pub use rotary::rotation_frequencies;
 
-use crate::{Graph, List, Op, Pointwise, Role, Tensor, WeightError, Weights, Window};
+use crate::{Graph, List, Op, Pointwise, Role, Tensor, Value, WeightError, Weights, Window};
 
 /// Why a graph could not be interpreted.
 #[derive(Debug, thiserror::Error)]
@@ -35,10 +36,31 @@ pub fn interpret(
     weights: &dyn Weights,
     inputs: &BTreeMap<String, Tensor>,
 ) -> Result<BTreeMap<String, Tensor>, InterpretError> {
-    let mut results: Vec<Tensor> = Vec::new();
+    let mut outputs = BTreeMap::new();
+    interpret_each(graph, weights, inputs, |value, result| {
+        for (name, _) in graph.outputs().filter(|&(_, output)| output == value) {
+            outputs.insert(name.to_owned(), result.clone());
+        }
+        ControlFlow::Continue(())
+    })?;
+    Ok(outputs)
+}
+
+/// Shows `observe` every value in order, until that breaks. A value is held only while a later one reads it.
+pub fn interpret_each(
+    graph: &Graph,
+    weights: &dyn Weights,
+    inputs: &BTreeMap<String, Tensor>,
+    mut observe: impl FnMut(Value, &Tensor) -> ControlFlow<()>,
+) -> Result<(), InterpretError> {
+    let mut last_readers = HashMap::new();
+    for value in graph.values() {
+        last_readers.extend(graph[value].operands().map(|operand| (operand, value)));
+    }
+    let mut results: HashMap<Value, Tensor> = HashMap::new();
     for value in graph.values() {
         let node = &graph[value];
-        let args: Vec<&Tensor> = node.args.iter().map(|arg| &results[arg.index()]).collect();
+        let args: Vec<&Tensor> = node.args.iter().map(|arg| &results[arg]).collect();
         let shape = graph.shape(value);
         let arg = |role| node.position(role).map(|position| args[position]);
         let mut result = match &node.op {
@@ -124,11 +146,19 @@ pub fn interpret(
             Op::Reshape { .. } => Tensor { shape: shape.to_vec(), data: args[0].data.clone() },
         };
         for step in &node.epilogue {
-            result = pointwise(step.function, &result, step.operand.map(|v| &results[v.index()]), shape);
+            result = pointwise(step.function, &result, step.operand.map(|v| &results[&v]), shape);
         }
-        results.push(result);
+        if observe(value, &result).is_break() {
+            break;
+        }
+        if last_readers.contains_key(&value) {
+            results.insert(value, result);
+        }
+        for operand in node.operands().filter(|operand| last_readers[operand] == value) {
+            results.remove(&operand);
+        }
     }
-    Ok(graph.outputs().map(|(name, value)| (name.to_owned(), results[value.index()].clone())).collect())
+    Ok(())
 }
 
 fn add_bias(mut sums: Tensor, bias: Option<&&Tensor>) -> Tensor {

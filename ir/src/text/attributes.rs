@@ -5,6 +5,38 @@ use std::collections::BTreeMap;
 use super::lexer::{Cursor, ParseError, Token};
 use crate::{List, Op, Pairing, Pointwise, Window};
 
+/// The name of every operation that is not pointwise.
+const OPERATIONS: [&str; 28] = [
+    "apply_norm",
+    "argmax",
+    "attention",
+    "concat",
+    "contract",
+    "conv2d",
+    "gather",
+    "group_norm",
+    "input",
+    "int_contract",
+    "iota",
+    "layer_norm",
+    "linear",
+    "lookup",
+    "magnitudes",
+    "merge_moments",
+    "moments",
+    "normalize",
+    "pad",
+    "partial_attention",
+    "reshape",
+    "rms_norm",
+    "rope",
+    "rotations",
+    "slice",
+    "timestep_embedding",
+    "transpose",
+    "upsample",
+];
+
 /// The attributes as `key=value` words. Those that have their default are left out.
 pub(super) fn print(op: &Op) -> Vec<String> {
     let window = |window: Window| {
@@ -158,9 +190,20 @@ impl<'a> Attributes<'a> {
             },
             "transpose" => Op::Transpose { perm: self.get("perm", integers)? },
             "reshape" => Op::Reshape { shape: self.get("shape", integers)? },
-            _ => Op::Pointwise(pointwise(name).ok_or_else(|| self.operation.expected("an operation"))?),
+            _ => Op::Pointwise(pointwise(name).ok_or_else(|| self.unknown_operation(name))?),
         };
         self.finish(op)
+    }
+
+    fn unknown_operation(&self, name: &str) -> ParseError {
+        let mut known = [&OPERATIONS[..], &Pointwise::ALL.map(Pointwise::name)].concat();
+        known.sort_unstable();
+        let name: String = name.chars().take(40).collect();
+        let problem = format!(
+            "expected an operation, found {name:?}. docs/ir.md describes those that there are: {}",
+            known.join(", ")
+        );
+        self.operation.error_at(self.operation.offset(), problem)
     }
 
     pub(super) fn into_input(mut self, name: String, shape: Vec<usize>) -> Result<Op, ParseError> {

@@ -7,7 +7,7 @@ mod printer;
 
 pub use lexer::ParseError;
 pub use parser::{is_text_form, parse};
-pub use printer::print;
+pub use printer::{print, value_names};
 
 /// The first word of the text form.
 const MAGIC: &str = "diffc-ir";

@@ -12,6 +12,14 @@ pub fn print<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> String {
     format!("{MAGIC} {VERSION}\n{stages}")
 }
 
+/// The distinct name that each value has in the text form, without its `%`. A weight's is empty.
+pub fn value_names(graph: &Graph) -> Vec<String> {
+    let mut names = Names::default();
+    let name =
+        |value| if graph.weight(value).is_some() { String::new() } else { names.unique(&graph[value].label) };
+    graph.values().map(name).collect()
+}
+
 fn quoted(text: &str) -> serde_json::Value {
     text.into()
 }
@@ -19,13 +27,10 @@ fn quoted(text: &str) -> serde_json::Value {
 impl Display for Graph {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         // Weights are written where they are used, so that a line shows all that its node reads.
-        let mut names = Names::default();
-        let spellings: Vec<String> = self
-            .values()
-            .map(|value| {
-                self.weight(value).map_or_else(|| names.unique(&self[value].label), Weight::to_string)
-            })
-            .collect();
+        let mut spellings = Vec::new();
+        for (value, name) in self.values().zip(value_names(self)) {
+            spellings.push(self.weight(value).map_or_else(|| format!("%{name}"), Weight::to_string));
+        }
         let spell = |value: Value| spellings[value.index()].as_str();
 
         writeln!(f, "stage {} {{", self.stage())?;
@@ -93,7 +98,7 @@ impl Display for Weight {
     }
 }
 
-/// Turns labels into distinct `%names`.
+/// Turns labels into distinct names.
 #[derive(Default)]
 struct Names {
     taken: HashSet<String>,
@@ -103,7 +108,7 @@ struct Names {
 impl Names {
     fn unique(&mut self, label: &str) -> String {
         let stem = if label.is_empty() { "v" } else { label };
-        let stem = format!("%{}", stem.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_"));
+        let stem = stem.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_");
         let repeats = self.repeats.entry(stem.clone()).or_default();
         let mut name = stem.clone();
         while !self.taken.insert(name.clone()) {

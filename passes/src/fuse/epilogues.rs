@@ -18,6 +18,7 @@ pub(super) fn attach_pointwise(old: &Graph) -> Result<Graph, TypeError> {
             Some(Host { node: mut fused, shape, step, step_shape }) => {
                 let operand = step.operand.map(|operand| reshaped(new, operand, &step_shape)).transpose()?;
                 fused.epilogue.push(Step { operand, ..step });
+                fused.note_fusion(&node);
                 let fused = new.add(fused)?;
                 if shape != old.shape(value) {
                     private.insert(fused);

@@ -14,6 +14,7 @@ fn absorb_window(graph: &Graph, node: &mut Node) -> bool {
     let (&[source], Op::Contract(window)) = (node.sources(), node.op.clone()) else { return false };
     let Some(window) = window_over(&graph[source].op, window) else { return false };
     (node.op, node.args[0]) = (Op::Contract(window), graph[source].args[0]);
+    node.note_fusion(&graph[source]);
     true
 }
 
@@ -44,7 +45,8 @@ fn absorb_concat(graph: &Graph, node: &mut Node) -> bool {
         producer.op == Op::Concat { axis: graph.shape(source).len() - 1 } && producer.args.len() <= room
     });
     let Some(position) = joined else { return false };
-    let parts = graph[node.args[position]].args.clone();
-    node.args.splice(position..=position, parts);
+    let concat = &graph[node.args[position]];
+    node.args.splice(position..=position, concat.args.clone());
+    node.note_fusion(concat);
     true
 }

@@ -16,6 +16,7 @@ pub(super) fn absorb_norms(old: &Graph) -> Result<Graph, TypeError> {
             node.op = Op::Rope { pairing, eps: Some(eps) };
             node.args[0] = norm.args[0];
             node.args.extend(norm.arg(Role::Scale));
+            node.note_fusion(norm);
         }
         new.add(node)
     })

@@ -98,5 +98,7 @@ fn merge(old: &Graph, family: &[Value], new: &mut Graph, first: &Node) -> Result
         *operand = new.add_weight(Weight::Concat(parts.cloned().collect(), axis))?;
     }
     let label = format!("{}.and_{}_more", first.label, family.len() - 1);
-    new.add(Node { label, ..first.with_operands(&operands) })
+    let mut merged = Node { label, fused: Vec::new(), ..first.with_operands(&operands) };
+    family.iter().for_each(|&member| merged.note_fusion(&old[member]));
+    new.add(merged)
 }

@@ -85,7 +85,7 @@ impl Manifest {
     }
 
     /// The bytes of each weight, which is all its parts together.
-    pub(crate) fn weight_sizes(&self) -> BTreeMap<&str, u64> {
+    pub fn weight_sizes(&self) -> BTreeMap<&str, u64> {
         let mut sizes: BTreeMap<&str, u64> =
             self.blanks.iter().map(|(name, &bytes)| (name.as_str(), bytes)).collect();
         for (name, tensor) in &self.tensors {

@@ -71,7 +71,11 @@ pub struct SamplerPlan {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Dispatch {
+    /// The layer that it computes, or computes a part of.
     pub label: String,
+    /// The other layers whose work that one has taken over.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fused: Vec<String>,
     /// An input of one element. While that is 0, the dispatch has no effect on any output, and may be skipped.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gate: Option<String>,

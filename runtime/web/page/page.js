@@ -1,174 +1,208 @@
-// The page: the controls that a model supports, and one picture at a time.
+// The page: it opens the model, and joins the form, the address and the gallery to it.
 
 /** @import { Model, Settings, Size } from "../diffc.js" */
+/** @import { Index, Recipe } from "../src/format.js" */
+/** @import { Painted } from "./store.js" */
 import { DiffcError, load } from "../diffc.js";
-import { Editor } from "./editor.js";
-import { drawing, element } from "./elements.js";
+import { addressOf, readAddress, writeAddress } from "./address.js";
+import { describeCost, readJson } from "./cost.js";
+import { hideProblem, report, reportProgress, showPicture, showProblem } from "./easel.js";
+import { element, say } from "./elements.js";
+import { Form } from "./form.js";
+import { Gallery, linkTo } from "./gallery.js";
+import { watchedFetch } from "./network.js";
+import { encodePng } from "./png.js";
+import { recordOf } from "./record.js";
+import { explainRefusal, spellBytes, spellTime } from "./words.js";
 
-const problem = element("problem", HTMLElement);
-const status = element("status", HTMLElement);
-const progress = element("progress", HTMLProgressElement);
-const picture = element("picture", HTMLCanvasElement);
-const sizeChoice = element("size", HTMLSelectElement);
-const samplerChoice = element("sampler", HTMLSelectElement);
+/** After so many seconds without a byte the page says so, and after so many it gives up. */
+const SLOW_SECONDS = 3;
+const DEAD_SECONDS = 15;
+/** The second click of a double click comes within this time. */
+const DOUBLE_CLICK_MS = 1000;
+
 const paintButton = element("paint", HTMLButtonElement);
 const cancelButton = element("cancel", HTMLButtonElement);
-const saveButton = element("save", HTMLButtonElement);
-const negativeField = element("negative", HTMLInputElement);
-const seedField = element("seed", HTMLInputElement);
-const stepsField = element("steps", HTMLInputElement);
-const guidanceField = element("guidance", HTMLInputElement);
-const promptField = element("prompt", HTMLTextAreaElement);
+const notice = element("notice", HTMLElement);
 
-/** @param {number} bytes */
-function spellBytes(bytes) {
-  if (bytes >= 1e9) return `${(bytes / 1e9).toFixed(1)} GB`;
-  return bytes >= 1e6 ? `${Math.round(bytes / 1e6)} MB` : `${Math.ceil(bytes / 1e3)} kB`;
+/** Ends the loading of the model, or else the picture that is being painted. @type {AbortController | undefined} */
+let running;
+
+/** @param {number} seconds */
+function onSilence(seconds) {
+  if (seconds >= DEAD_SECONDS) running?.abort(new DiffcError("download", "The server stopped answering."));
+  else if (seconds >= SLOW_SECONDS && running) reportProgress("Waiting for the server…");
 }
 
-/** @param {number} milliseconds */
-const spellTime = (milliseconds) => `${(milliseconds / 1e3).toFixed(milliseconds < 1e3 ? 2 : 1)} s`;
-
-/** @param {unknown} error */
-function showProblem(error) {
-  problem.textContent = error instanceof Error ? error.message : String(error);
-  problem.dataset.code = error instanceof DiffcError ? error.code : "";
-  problem.hidden = false;
-  problem.scrollIntoView({ block: "nearest" });
-}
-
-/** @param {string} text @param {number} [share] Unknown if it is not given. */
-function report(text, share) {
-  if (status.textContent !== text) status.textContent = text;
-  if (share === undefined) progress.removeAttribute("value");
-  else progress.value = share;
-}
-
-/** A preview is stretched to the picture's size. @param {Size} size @param {ImageData} [pixels] */
-function show({ width, height }, pixels) {
-  Object.assign(picture, { width, height }).classList.toggle("tiny", width < 128);
-  if (!pixels) return;
-  const source = new OffscreenCanvas(pixels.width, pixels.height);
-  drawing(source).putImageData(pixels, 0, 0);
-  drawing(picture).drawImage(source, 0, 0, width, height);
-}
-
-/** @param {Model} model @param {Settings & { size: Size, signal: AbortSignal }} settings */
-async function paintOne(model, settings) {
+/** Paints, with previews on the easel. It gives the picture, and a sentence on how long that took. @param {Model} model @param {Settings} settings @param {Size} size */
+async function paintWithProgress(model, settings, size) {
   const start = performance.now();
+  const unit = model.info.upscale ? "Tile" : "Step";
   /** When each step ended. @type {number[]} */
   const ends = [];
-  report("Starting…");
+  reportProgress("Starting…");
   const pixels = await model.generate({
     ...settings,
     onProgress: ({ loaded, total }) =>
       loaded < total
-        ? report(`Loading the model: ${spellBytes(loaded)} of ${spellBytes(total)}`, loaded / total)
-        : report("Preparing the GPU…"),
+        ? reportProgress(`Loading the model: ${spellBytes(loaded)} of ${spellBytes(total)}`, loaded / total)
+        : reportProgress("Preparing the GPU…"),
     onStep: ({ step, steps, preview }) => {
-      // After an overflow, the steps start again.
+      // The steps start again for a second pass, and after an overflow.
       if (step === 1) ends.length = 0;
       ends.push(performance.now());
-      show(settings.size, preview);
-      report(step < steps ? `Step ${step} of ${steps}` : "Finishing…", step / steps);
+      showPicture(model.info.upscale ? preview : size, preview, "The picture as it forms");
+      reportProgress(step < steps ? `${unit} ${step} of ${steps}` : "Finishing…", step / steps);
     },
   });
-  show(settings.size, pixels);
-  const pace =
-    ends.length > 1 ? `, at ${spellTime((ends[ends.length - 1] - ends[0]) / (ends.length - 1))} a step` : "";
-  const heading = settings.seed === undefined ? "Painted" : `Seed ${settings.seed}: painted`;
-  report(`${heading} in ${spellTime(performance.now() - start)}${pace}.`, 1);
-  picture.ariaLabel = settings.prompt || "The picture";
-  saveButton.onclick = () =>
-    Object.assign(document.createElement("a"), {
-      href: picture.toDataURL(),
-      download: settings.seed === undefined ? "picture.png" : `picture-${settings.seed}.png`,
-    }).click();
-  saveButton.hidden = false;
+  const each = (ends[ends.length - 1] - ends[0]) / (ends.length - 1);
+  const pace = ends.length > 1 ? `, at ${spellTime(each)} a ${unit.toLowerCase()}` : "";
+  return { pixels, timing: `Painted in ${spellTime(performance.now() - start)}${pace}.` };
 }
 
-/** @param {Model} model */
-function offer(model) {
-  const { architecture, adapter, stages, download, sizes, samplers, steps, guidance } = model.info;
-  const { edits, needsImage, needsMask, memory, prompt = "", negative = "" } = model.info;
-  element("about", HTMLElement).textContent = `${architecture}, compiled by diffc, on ${adapter}`;
-  if (!sizes.length)
-    throw new Error(
-      `This model does not paint by itself. A program can run its stages: ${Object.keys(stages).join(", ")}.`,
+class Page {
+  #model;
+  #index;
+  #recipe;
+  #form;
+  #gallery;
+  /** Only the last of several estimates is shown. */
+  #estimates = 0;
+
+  /** @param {Model} model @param {Index} index @param {Recipe} recipe */
+  constructor(model, index, recipe) {
+    this.#model = model;
+    this.#index = index;
+    this.#recipe = recipe;
+    this.#form = new Form(recipe, model.info, () => this.#onEdit());
+    this.#gallery = new Gallery(
+      () => this.#form.size(),
+      (painted) => this.#reuse(painted),
     );
-  const takesText = guidance !== undefined;
-  const abilities = {
-    text: takesText,
-    steps: steps > 0,
-    image: edits || needsImage,
-    edits,
-    sizes: sizes.length > 1,
-  };
-  for (const [need, isMet] of Object.entries(abilities)) {
-    for (const control of isMet ? [] : document.querySelectorAll(`[data-needs=${need}]`))
-      control.toggleAttribute("hidden", true);
   }
-  sizeChoice.append(...sizes.map(({ width, height }) => new Option(`${width} × ${height}`)));
-  samplerChoice.append(...samplers.map((name) => new Option(name)));
-  [stepsField.value, guidanceField.value] = [`${steps}`, `${guidance ?? 1}`];
-  [promptField.value, negativeField.value] = [prompt, negative];
-  // A form is not submitted while a hidden field is out of range, unless that field is disabled.
-  stepsField.disabled = !steps;
-  element("edit", HTMLDetailsElement).open = needsImage;
-  const forEdits = download.edit ? ` Starting from a picture adds ${spellBytes(download.edit)}.` : "";
-  const held = Math.max(memory.least, Math.min(memory.picture, memory.budget));
-  const warning = memory.least > memory.budget ? " That may be more than this device has." : "";
-  element("download", HTMLElement).textContent =
-    `The first picture downloads ${spellBytes(download.picture)}, which your browser keeps for next time.${forEdits} Painting takes up to ${spellBytes(held)} of GPU memory.${warning}`;
 
-  const size = () => sizes[sizeChoice.selectedIndex];
-  const editor = new Editor(size, showProblem);
-  sizeChoice.onchange = () => editor.reset();
-  show(size());
+  async open() {
+    this.#followAddress();
+    addEventListener("hashchange", () => this.#followAddress());
+    let paintedAt = Number.NEGATIVE_INFINITY;
+    this.#form.element.onsubmit = (event) => {
+      event.preventDefault();
+      paintedAt = event.timeStamp;
+      if (!running && this.#form.check()) this.#paint();
+    };
+    // Painting scrolls the page, so the second click of a double click could land on any button.
+    /** @param {MouseEvent} event */
+    const swallowRepeat = (event) => {
+      if (event.detail < 2 || event.timeStamp - paintedAt > DOUBLE_CLICK_MS) return;
+      event.preventDefault();
+      event.stopPropagation();
+    };
+    addEventListener("click", swallowRepeat, { capture: true });
+    cancelButton.onclick = () => running?.abort();
+    const [hasPictures] = await Promise.all([this.#gallery.open(), this.#showCost()]);
+    if (hasPictures) report("This picture is from an earlier visit.");
+    element("easel", HTMLElement).append(element("problem", HTMLElement));
+    document.querySelector("main")?.removeAttribute("hidden");
+  }
 
-  /** @type {AbortController | undefined} */
-  let running;
-  cancelButton.onclick = () => {
-    running?.abort();
-    paintButton.focus();
-  };
-  element("form", HTMLFormElement).onsubmit = async (event) => {
-    event.preventDefault();
-    if (running) return;
-    running = new AbortController();
-    const { signal } = running;
-    const text = takesText
-      ? {
-          prompt: promptField.value,
-          // An empty field is no negative prompt at all, unless it has to override the model's own.
-          negative: negativeField.value || negative ? negativeField.value : undefined,
-          guidance: guidanceField.valueAsNumber,
-        }
-      : {};
-    const seed = seedField.value ? seedField.valueAsNumber : Math.floor(Math.random() * 1e6);
-    const sampling = steps ? { seed, steps: stepsField.valueAsNumber, sampler: samplerChoice.value } : {};
-    const edit = editor.settings(needsMask);
-    [problem.hidden, saveButton.hidden, cancelButton.hidden, paintButton.ariaDisabled] = [
-      true,
-      true,
-      false,
-      "true",
-    ];
+  /** @param {string[]} misfits The names of the settings that the form could not take. @param {boolean} lacksPictures */
+  #warnOfDifferences(misfits, lacksPictures) {
+    const causes = [];
+    if (misfits.length) causes.push(`this model cannot take their ${misfits.join(", ")}`);
+    if (lacksPictures) causes.push("they also had pictures, which a link cannot hold");
+    say(notice, causes.length ? `These settings will paint another picture: ${causes.join(", and ")}.` : "");
+  }
+
+  #followAddress() {
+    const { values, hadPictures } = readAddress();
+    const hasPictures = Object.keys(this.#form.sources().files).length > 0;
+    this.#warnOfDifferences(this.#form.fill(values), hadPictures && !hasPictures);
+    this.#showCost();
+  }
+
+  #onEdit() {
+    const hasPictures = Object.keys(this.#form.sources().files).length > 0;
+    writeAddress(addressOf(this.#form.values(), hasPictures), false);
+    this.#showCost();
+  }
+
+  /** @param {Painted} painted */
+  async #reuse(painted) {
+    await this.#form.fillSources(painted.sources);
+    this.#warnOfDifferences(this.#form.fill(painted.values), false);
+    this.#onEdit();
+    report("The form has this picture's settings.");
+    this.#form.element.scrollIntoView({ block: "start" });
+  }
+
+  async #showCost() {
+    const estimate = ++this.#estimates;
+    const settings = this.#form.settings(this.#form.values());
+    // A server that fails now is reported when the visitor paints.
+    const cost = await describeCost(this.#index, this.#recipe, this.#model.info, settings).catch(() => "");
+    if (estimate === this.#estimates) element("download", HTMLElement).textContent = cost;
+  }
+
+  /** @param {AbortController | undefined} controller */
+  #setRunning(controller) {
+    running = controller;
+    if (document.activeElement === cancelButton) paintButton.focus({ preventScroll: true });
+    cancelButton.hidden = !controller;
+    paintButton.ariaDisabled = `${!!controller}`;
+  }
+
+  async #paint() {
+    const { info } = this.#model;
+    const form = this.#form;
+    // The visitor may go on editing, so all that the picture depends on is read now.
+    const values = form.values();
+    if (info.steps) values.seed = `${Number(values.seed ?? Math.floor(Math.random() * 2 ** 32))}`;
+    const [settings, sources, { isImageUntouched }] = [form.settings(values), form.sources(), form];
+    const size = settings.hires?.size ?? form.size();
+    const controller = new AbortController();
+    this.#setRunning(controller);
+    hideProblem();
+    say(notice, "");
+    this.#gallery.setBusy(true);
     try {
-      await paintOne(model, {
-        ...text,
-        ...sampling,
-        ...(edits ? edit : { image: edit.image }),
-        size: size(),
-        signal,
-      });
+      const painting = paintWithProgress(this.#model, { ...settings, signal: controller.signal }, size);
+      element("easel", HTMLElement).scrollIntoView({ block: "nearest" });
+      const { pixels, timing } = await painting;
+      const parameters = await recordOf(this.#index, info, settings, pixels, sources.files, isImageUntouched);
+      const png = await encodePng(pixels, { Software: this.#index.compiler, parameters });
+      const painted = { time: Date.now(), png, values, sources };
+      writeAddress(linkTo(painted), true);
+      await this.#gallery.add(painted);
+      report(timing);
+      element("easel", HTMLElement).scrollIntoView({ block: "nearest" });
     } catch (error) {
-      report(signal.aborted ? "Cancelled." : "Nothing was painted.", 0);
-      if (!signal.aborted) showProblem(error);
+      await this.#gallery.setBusy(false);
+      const isCancelled = controller.signal.reason?.name === "AbortError";
+      report(isCancelled ? "Cancelled." : "Nothing was painted.");
+      const refusal = explainRefusal(error, values);
+      if (!isCancelled && !(refusal && form.blame(...refusal))) showProblem(error, "press Paint");
     }
-    [running, cancelButton.hidden, paintButton.ariaDisabled] = [undefined, true, "false"];
-  };
-  document.querySelector("main")?.removeAttribute("hidden");
+    this.#setRunning(undefined);
+    this.#showCost();
+  }
 }
 
-load(new URL("./", location.href), { stages: [] }).then(offer).catch(showProblem);
+async function start() {
+  running = new AbortController();
+  const options = { stages: [], fetch: watchedFetch(onSilence), signal: running.signal };
+  const model = await load(new URL("./", location.href), options);
+  running = undefined;
+  const { architecture, adapter, stages } = model.info;
+  element("about", HTMLElement).textContent = `${architecture}, compiled by diffc, on ${adapter}`;
+  /** @type {Index} */
+  const index = await readJson("artifact.json");
+  if (!index.recipe) {
+    const names = Object.keys(stages).join(", ");
+    throw new Error(`This model does not paint by itself. A program can run its stages: ${names}.`);
+  }
+  await new Page(model, index, index.recipe).open();
+}
+
+start()
+  .catch((error) => showProblem(error, "reload the page"))
+  .finally(() => element("opening", HTMLElement).remove());

@@ -3,7 +3,9 @@
 export interface Index {
   format: string;
   version: number;
+  compiler: string;
   architecture: string;
+  precision: string;
   stages: Stage[];
   recipe: Recipe | null;
   cannot_paint?: string;

@@ -28,7 +28,7 @@ const OTHER_MODELS: [(&[&str], &str); 3] = [
 /// Says that a file's ControlNet is left out. Merges leave parts of one, and ControlNet's first files hold it beside
 /// the whole model that it steers.
 pub(crate) fn note_on_spares(file: &Checkpoint) -> Option<String> {
-    let note = "the ControlNet in the file, behind \"control_model.\", runs only if the file is given as the option `controlnet` too";
+    let note = "the ControlNet in the file, behind \"control_model.\", is not run unless the file is given as the option `controlnet` too";
     file.has_name_starting("control_model.").then(|| note.into())
 }
 

@@ -89,7 +89,7 @@ fn parts_that_do_not_fit_and_settings_that_are_not_implemented() {
         ("sd1", "unet", "class_embed_type", json!("timestep"), "class_embed_type"),
         ("sd1", "unet", "only_cross_attention", json!([true, false]), "only_cross_attention"),
         ("sd1", "unet", "attention_head_dim", json!([8]), "attention_head_dim"),
-        ("sd1", "unet", "transformer_layers_per_block", json!(0), "transformer_layers_per_block"),
+        ("sd1", "unet", "transformer_layers_per_block", json!(1000), "transformer_layers_per_block"),
         ("sd1", "unet", "made_up", json!(1), "made_up"),
         ("sd1", "scheduler", "timestep_type", json!("continuous"), "timestep_type"),
     ] {

@@ -142,7 +142,7 @@ mod tests {
             ("while (x) { if (y) { f(); } }", "while(x){if(y)f()}"),
             ("if (x) { if (y) f(); } else g();", "if(x){if(y)f()}else g();"),
             ("if (x) { f(); g(); }", "if(x){f();g()}"),
-            ("x = class { f(y) { g(); } };", "x=class{f(e){g()}};"),
+            ("x = { f(y) { g(); } };", "x={f(e){g()}};"),
             ("try { f(); } catch (y) { g(); }", "try{f()}catch(e){g()}"),
             (
                 "f(() => { return 1; }, () => { return { x }; }, () => { return; });",
