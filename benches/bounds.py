@@ -15,6 +15,7 @@ from bounding.compiler import CompileError, Compiler
 from measuring import measure
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+TAESD = Path(__file__).with_name("taesd.json")
 # RDNA 2, and RDNA 3, which has matrix instructions.
 FAMILIES = ["navi21", "navi31"]
 
@@ -26,12 +27,21 @@ class Workload(NamedTuple):
     side: int
     variants: list[str]
     precision: str = "f16"
+    flags: tuple[str, ...] = ()
 
 
 WORKLOADS = [
     Workload("SD 1, guided step", "sd1.json", "unet", 512, ["hardware", "hardware-half"]),
     Workload("SD 2, guided step", "sd2.json", "unet", 768, ["hardware", "hardware-half"]),
     Workload("SD's decoder", "sd1.json", "vae_decoder", 512, ["hardware"]),
+    Workload(
+        "SD 1's tiny preview",
+        "sd1.json",
+        "preview",
+        512,
+        ["hardware", "hardware-half"],
+        flags=(f"--preview={TAESD}",),
+    ),
     Workload(
         "SDXL, guided step", "sdxl.json", "unet", 1024, ["hardware", "hardware-half", "hardware-matrices16"]
     ),
@@ -56,6 +66,7 @@ def report_workload(diffc: str, compiler: Compiler, workload: Workload, artifact
         f"--stage={workload.stage}",
         f"--size={size}",
         f"--precision={workload.precision}",
+        *workload.flags,
         "-o",
         str(artifact),
     ]

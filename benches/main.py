@@ -12,7 +12,7 @@ import speed
 import web
 from measuring import measure
 
-NAMES = [*speed.WORKLOADS, "scaling", "int8", "int4", "web", "compile", "growth"]
+NAMES = [*speed.WORKLOADS, "scaling", "int8", "int4", "adapters", "web", "compile", "growth"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--diffc", required=True, help="the release binary")
@@ -27,6 +27,13 @@ for name in arguments.only or NAMES:
     elif name == "int4":
         # PyTorch would count in the peak memory of every process that this one starts.
         print(measure([sys.executable, str(Path(__file__).with_name("int4.py")), arguments.diffc]).output)
+    elif name == "adapters":
+        script = str(Path(__file__).with_name("adapters.py"))
+        print(
+            measure(
+                [sys.executable, script, arguments.diffc, str(arguments.rounds), str(arguments.runs)]
+            ).output
+        )
     elif name in ("int8", "web"):
         print((int8 if name == "int8" else web).run(arguments.diffc, arguments.rounds, arguments.runs))
     elif name in ("scaling", "growth"):

@@ -103,7 +103,7 @@ pub fn compile(
     let folder = &emit::Bounded::new(folder, settings.file_bytes);
     let mut written = Vec::new();
     for stage in &program.stages {
-        let adapting = Adapting::new(&stage.adapters, settings.storage);
+        let adapting = Adapting::new(stage, settings.storage);
         let branch = |matrix: &Weight, shape: &[usize]| adapting.branch(matrix, shape);
         let mut passes = diffc_passes::Options {
             weights: stage.weights.as_deref(),

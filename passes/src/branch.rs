@@ -7,6 +7,8 @@ use std::collections::HashMap;
 
 use diffc_ir::{DType, Graph, MAX_OPERANDS, Node, Op, Pointwise, Step, TypeError, Value, Weight, Window};
 
+const QUANTIZE: Op = Op::Pointwise(Pointwise::Quantize);
+
 /// The two matrices of a side branch.
 pub struct Branch {
     /// `[rank, kh, kw, C]`
@@ -21,12 +23,14 @@ pub type Branches<'a> = &'a dyn Fn(&Weight, &[usize]) -> Option<Branch>;
 pub(crate) fn branch(old: &Graph, branches: Branches<'_>) -> Result<Graph, TypeError> {
     // Without `fuse`, the scales of a matrix of bytes are the next node's. The change waits for that node.
     let mut waiting: HashMap<Value, Value> = HashMap::new();
-    old.rewrite(|new, _, node| {
+    old.rewrite(|new, _, mut node| {
         if let Some(change) = node.args.first().and_then(|sums| waiting.remove(sums)) {
             return add_with_change(new, node, 0, change);
         }
-        let Some(change) = add_branch(new, &node, branches)? else { return new.add(node) };
-        let is_scaled = new.ty(node.args[node.args.len() - 1]).dtype == DType::I8;
+        let Some(change) = add_branch(new, &mut node, branches)? else { return new.add(node) };
+        // An integer contraction's change is in the units of its sums, so it comes before every step.
+        let is_scaled =
+            matches!(node.op, Op::Contract(_)) && new.ty(node.args[node.args.len() - 1]).dtype == DType::I8;
         if is_scaled && node.epilogue.is_empty() {
             let sums = new.add(node)?;
             waiting.insert(sums, change);
@@ -37,21 +41,51 @@ pub(crate) fn branch(old: &Graph, branches: Branches<'_>) -> Result<Graph, TypeE
 }
 
 /// Adds a node's branch, if it has one, and gives the branch's result.
-fn add_branch(graph: &mut Graph, node: &Node, branches: Branches<'_>) -> Result<Option<Value>, TypeError> {
-    let (Op::Contract(_), Some(&matrix)) = (&node.op, node.args.last()) else { return Ok(None) };
+fn add_branch(
+    graph: &mut Graph,
+    node: &mut Node,
+    branches: Branches<'_>,
+) -> Result<Option<Value>, TypeError> {
+    let (Some(window), Some(&matrix)) = (node.op.window(), node.args.last()) else { return Ok(None) };
     let ty = graph.ty(matrix);
     let rounded = graph.weight(matrix).filter(|_| matches!(ty.dtype, DType::I8 | DType::Blocks(_)));
     let Some(Branch { down, up }) = rounded.and_then(|weight| branches(weight, &ty.shape)) else {
         return Ok(None);
     };
     let mut args = node.sources().to_vec();
-    args.push(graph.add_weight(down)?);
     let hoisted = node.hoisted;
-    let narrow =
-        graph.add(Node { hoisted, ..Node::new(format!("{}.down", node.label), node.op.clone(), args) })?;
+    if matches!(node.op, Op::IntContract(_)) {
+        // The layer and its branch read one float, which is rounded for the layer alone.
+        for (bytes, float) in node.args.iter_mut().zip(&mut args) {
+            let label = graph[*bytes].label.clone();
+            *float = unrounded(graph, *bytes)?;
+            let hoisted = graph[*float].hoisted;
+            *bytes = graph.add(Node { hoisted, ..Node::new(label, QUANTIZE, [*float]) })?;
+        }
+    }
+    args.push(graph.add_weight(down)?);
+    let narrow = graph
+        .add(Node { hoisted, ..Node::new(format!("{}.down", node.label), Op::Contract(window), args) })?;
     let args = [narrow, graph.add_weight(up)?];
     let widening = Node::new(format!("{}.up", node.label), Op::Contract(Window::default()), args);
     graph.add(Node { hoisted, ..widening }).map(Some)
+}
+
+/// The floats that some bytes are rounded from.
+fn unrounded(graph: &mut Graph, bytes: Value) -> Result<Value, TypeError> {
+    let mut node = graph[bytes].clone();
+    // Nothing follows a rounding in an epilogue.
+    if node.epilogue.pop().is_some() {
+        return graph.add(node);
+    }
+    if node.op == QUANTIZE {
+        return Ok(node.args[0]);
+    }
+    // Any other node that gives bytes only moves them.
+    for operand in &mut node.args {
+        *operand = unrounded(graph, *operand)?;
+    }
+    graph.add(node)
 }
 
 /// Adds a node whose epilogue adds `change` after so many of its steps.

@@ -73,6 +73,15 @@ impl<'a> Tools<'a> {
         Ok(stages.run_at(artifact, stage, &stage.sizes[size], inputs, observer)?)
     }
 
+    /// Runs a stage once with the adapters of some settings, at the size that takes these inputs.
+    pub fn run_with(self, stage: &str, inputs: &Tensors, settings: &Settings) -> Result<Tensors, Error> {
+        let Model { artifact, stages } = self.0;
+        stages.recover()?;
+        stages.mix = sampling::mix(artifact.index.adapter_names(), settings)?;
+        let (stage, observer) = (artifact.stage(stage)?, &mut Observer(&mut |_| ControlFlow::Continue(())));
+        Ok(stages.run_at(artifact, stage, inputs::size_for(stage, inputs)?, inputs, observer)?)
+    }
+
     /// Runs a stage once, at the size that takes these inputs, and gives that size's index and the outputs. Values
     /// that are not finite are neither refused nor computed again in a wider variant.
     pub fn run_unchecked(self, stage: &str, inputs: &Tensors) -> Result<(usize, Tensors), Error> {

@@ -9,6 +9,7 @@ use crate::{Options, Result, Target};
 
 /// Compile a model into a folder of shaders, plans and packed weights
 #[derive(clap::Args)]
+#[command(mut_args(|flag| super::flags::arrange(flag, &["output", "size", "precision", "lora", "vae", "text-encoder", "shard-size"])))]
 pub(super) struct Arguments {
     #[arg(help = MODEL_HELP)]
     model: PathBuf,

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
-use clap::Args;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::{Arg, Args};
 use diffc_passes::OPTIONAL_PASSES;
 
 use crate::{
@@ -14,6 +14,33 @@ use crate::{
 };
 
 pub(super) const MODEL_HELP: &str = "A checkpoint, a GGUF, a diffusers folder, a model or a file on Hugging Face, a listing, a pack manifest, a description, or a graph in the IR's text form";
+
+/// Few users need these compile options, so they come last in `--help`, and are not in `-h`.
+const RARE_FLAGS: [&str; 10] = [
+    "random-weights",
+    "stage",
+    "target",
+    "prediction",
+    "ema",
+    "no-ema",
+    "int8-bytes",
+    "timestep-divisor",
+    "no-pass",
+    "dump-ir",
+];
+
+/// Puts a flag first in a command's help if it is one of the `common` ones, and last if it is rare.
+pub(super) fn arrange(flag: Arg, common: &[&str]) -> Arg {
+    let name = flag.get_long().unwrap_or_default();
+    if let Some(place) = common.iter().position(|own| *own == name) {
+        flag.help_heading(None::<&str>).display_order(place)
+    } else if RARE_FLAGS.contains(&name) {
+        flag.display_order(usize::from(u8::MAX)).hide_short_help(true)
+    } else {
+        let later = common.len() + flag.get_display_order();
+        flag.display_order(later)
+    }
+}
 
 /// `generate` paints with these, and `compile` makes them an artifact's defaults.
 #[derive(Args)]

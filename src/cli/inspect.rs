@@ -17,6 +17,7 @@ use crate::{Failure, Result, Size, Target};
 ///
 /// Given a picture, it shows the settings that are stored in that.
 #[derive(clap::Args)]
+#[command(mut_args(|flag| super::flags::arrange(flag, &["json", "html", "profile", "size"])))]
 pub(super) struct Arguments {
     #[arg(value_name = "MODEL|DIR", help = format!("{MODEL_HELP}; or a folder from `diffc compile`"))]
     model: PathBuf,

@@ -14,7 +14,7 @@ use super::flags::CompileFlags;
 use super::output;
 use super::paint::PictureFlags;
 use super::record::Record;
-use crate::models::Model;
+use crate::models::{CONTROLNET_KEYS, Model};
 use crate::source::{self, Downloads};
 use crate::{Adapter, Failure, Lora, Precision, Prediction, PromptSyntax, Result, Size};
 
@@ -105,8 +105,8 @@ impl Origin {
             self.add_file(&format!("Adapter {number}"), path, Some(lora_digest(path)?));
             self.record.add_text(&format!("Adapter {number} name"), name);
         }
-        for (number, path) in (1..).zip(&flags.controlnets) {
-            self.add_file(&format!("ControlNet {number}"), path, None);
+        for ((number, path), part) in (1..).zip(&flags.controlnets).zip(CONTROLNET_KEYS) {
+            self.add_file(&format!("ControlNet {number}"), path, model.digest(Some(part))?);
         }
         for (number, path) in (1..).zip(&flags.embeddings) {
             self.add_file(&format!("Embedding {number}"), path, Some(plain_digest(path)?));
@@ -357,8 +357,9 @@ impl Likeness {
 
     /// Says where the new picture's weights are not known to be the old one's.
     pub(super) fn note_differences(&self, origin: &Record) {
-        let keys = PARTS.iter().map(|(key, _)| *key).chain(["Model", "Artifact"]);
-        for key in keys {
+        let keys = PARTS.iter().map(|(key, _)| *key).chain(["Model", "Artifact"]).map(str::to_owned);
+        for key in keys.chain((1..=CONTROLNET_KEYS.len()).map(|number| format!("ControlNet {number}"))) {
+            let key = &key;
             if let Some((then, now)) = self.record.get(&hash_key(key)).zip(origin.get(&hash_key(key)))
                 && then != now
             {

@@ -49,9 +49,9 @@ Examples:
   diffc compile my-model/ --size 64x64 -o site/
   diffc serve site/
   diffc generate site/ --seed 7 --count 4 -o out.png
-  diffc generate stabilityai/sd-vae-ft-mse --image photo.jpg -o round-trip.png
-  diffc compile variables.txt --weights values.npz -o site/
-  diffc quantize model.safetensors -o int8.safetensors
+  diffc generate model.safetensors --controlnet canny.safetensors --control edges.png --prompt \"a fox\" -o fox.png
+  diffc generate RealESRGAN_x4plus.pth --image fox.png -o large.png
+  diffc inspect site/ --html report.html
 
 Environment:
   WGPU_ADAPTER_NAME, WGPU_BACKEND, WGPU_POWER_PREF  choose the adapter

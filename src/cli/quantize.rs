@@ -34,6 +34,7 @@ const PROMPTS: [&str; 8] = [
 /// file, with the model's other parts and its settings, that compiles and paints alone. Each layer's
 /// estimated error is printed, and why a layer stayed float.
 #[derive(clap::Args)]
+#[command(mut_args(|flag| super::flags::arrange(flag, &["output"])))]
 pub(super) struct Arguments {
     #[arg(help = MODEL_HELP)]
     model: PathBuf,

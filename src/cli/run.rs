@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use diffc_runtime::Tensor;
-use diffc_runtime::internal::Artifact;
+use diffc_runtime::internal::{Artifact, Tools};
+use diffc_runtime::{Settings, Tensor};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
+use super::add_ons::AdapterFlags;
 use super::flags::CompileFlags;
 use super::output;
 use super::values::{self, ValueFlags};
@@ -28,7 +29,8 @@ use crate::{Failure, Result, source};
 ///   vae_decoder     latent_sample            -> sample
 #[derive(clap::Args)]
 #[command(verbatim_doc_comment)]
-#[command(mut_arg("stages", |stage| stage.required(true).help("The stage to run, such as unet").help_heading(None::<&str>)))]
+#[command(mut_arg("stages", |stage| stage.required(true).help("The stage to run, such as unet")))]
+#[command(mut_args(|flag| super::flags::arrange(flag, &["stage", "inputs", "output"])))]
 pub(super) struct Arguments {
     /// A folder from `diffc compile`. With --value or --compare, the model itself
     #[arg(value_name = "DIR|MODEL")]
@@ -41,6 +43,9 @@ pub(super) struct Arguments {
     /// Where to write the outputs, as f32
     #[arg(short, long, value_name = "OUT.safetensors", required_unless_present = "compare")]
     output: Option<PathBuf>,
+
+    #[command(flatten)]
+    adapters: AdapterFlags,
 
     #[command(flatten)]
     values: ValueFlags,
@@ -75,7 +80,9 @@ pub(super) fn run(mut arguments: Arguments) -> Result<()> {
     let file = place.ok_or_else(|| Failure::options("give -o a file for the outputs"))?.apart_from(&read)?;
     Artifact::open(&arguments.artifact)?.stage(stage)?;
     let inputs = read_tensors(&arguments.inputs)?;
-    write_tensors(&file, &super::artifact::open_and_announce(&arguments.artifact)?.run(stage, &inputs)?)?;
+    let settings = arguments.adapters.apply(Settings::default())?;
+    let mut model = super::artifact::open_and_announce(&arguments.artifact)?;
+    write_tensors(&file, &Tools(&mut model).run_with(stage, &inputs, &settings)?)?;
     output::print_saved("", &file)
 }
 

@@ -30,11 +30,11 @@ const SHOWN_ERRORS: usize = 8;
 #[command(next_help_heading = "Finding a wrong number")]
 pub(super) struct ValueFlags {
     /// Also write this intermediate value, or with a final * all whose names start so; may repeat
-    #[arg(long = "value", value_name = "NAME")]
+    #[arg(long = "value", value_name = "NAME", conflicts_with = "chosen")]
     names: Vec<String>,
 
     /// Compare every value, or those of --value, with the interpreter's, and name the first that differs
-    #[arg(long)]
+    #[arg(long, conflicts_with = "chosen")]
     compare: bool,
 
     /// The error that counts as a difference, as a share of the value's norm [default: 0.001 at f32, 0.03 at f16, 0.1 at int8, 0.5 at int4]

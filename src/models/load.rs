@@ -14,6 +14,7 @@ use super::networks::conditional::controlnet;
 use super::parts::{Found, Parts};
 use super::recipe::Painting;
 use super::{Choices, Model, Request, Stage, defaults, inversion, lora, naming, preview};
+use crate::source::Config;
 use crate::{Failure, Report, Result, Weights};
 
 const MOST_TOKENS: usize = 1500;
@@ -28,6 +29,9 @@ pub(super) fn load(path: &Path, mut request: Request<'_>) -> Result<Model> {
     if request.controlnets.is_empty() {
         request.controlnets = controlnets_in(path, &given);
     }
+    let lists_one = |pipeline: &Config| pipeline.has("controlnet");
+    let lacks_controlnet =
+        request.controlnets.is_empty() && given.description.pipeline.as_ref().is_some_and(lists_one);
     let weights = match request.weights {
         Weights::File(path) => Some(given::open_weights(path, &given, request.reading)?),
         _ => None,
@@ -53,6 +57,10 @@ pub(super) fn load(path: &Path, mut request: Request<'_>) -> Result<Model> {
     model.report.notes = lora::merge(&mut model, &request)?;
     let adapter_notes = lora::attach(&mut model, &request)?;
     model.report.notes.extend(adapter_notes.into_iter().chain(inversion_notes));
+    if lacks_controlnet {
+        let note = "the pipeline's ControlNet is left out, since it is not in a local folder; give it as the option `controlnet`";
+        model.report.notes.push(note.into());
+    }
     defaults::apply(&mut model, request.defaults)?;
     Ok(model)
 }

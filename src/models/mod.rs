@@ -45,6 +45,7 @@ use sha2::{Digest, Sha256};
 pub(crate) use self::given::{Reading, open_tensors};
 use self::inversion::Inversion;
 pub(crate) use self::layers::Layer;
+pub(crate) use self::networks::conditional::controlnet::KEYS as CONTROLNET_KEYS;
 pub(crate) use self::networks::patches::TRANSFORMER;
 pub(crate) use self::stage::Stage;
 use self::stage::Values;

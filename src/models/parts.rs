@@ -253,7 +253,7 @@ impl Parts {
         let key = if option == UNET && self.found.contains_key(TRANSFORMER) { TRANSFORMER } else { option };
         let Some(found) = self.found.get_mut(key) else {
             let message = format!(
-                "a graph takes the place of a model's own `{key}`, and this model has none; give a whole model, or its                  description"
+                "a graph takes the place of a model's own `{key}`, and this model has none; give a whole model, or its description"
             );
             return Err(Failure::options(message).with_setting(option));
         };

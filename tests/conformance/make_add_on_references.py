@@ -43,7 +43,9 @@ def main() -> None:
     save(pipelines.paint(parts, scheduler, JOB), "plain")
     steered = steering.paint(parts, scheduler, JOB, controls)
     save(steered, "steered")
-    save(steering.paint(parts, scheduler, steering.second_pass(JOB, steered, "24x20", 0.75), controls), "hires")
+    save(
+        steering.paint(parts, scheduler, steering.second_pass(JOB, steered, "24x20", 0.75), controls), "hires"
+    )
 
     tiny = parts | {"vae": seeded.autoencoder(ADD_ONS["tiny"], SEED)}
     # Euler's last step ends at its guess, so the last preview is the tiny decoder's picture.

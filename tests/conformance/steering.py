@@ -9,7 +9,7 @@ import pipelines
 import seeded
 import spellings
 import torch
-from diffusers.loaders.single_file_utils import convert_controlnet_checkpoint
+from diffusers.loaders.single_file_utils import DIFFUSERS_TO_LDM_MAPPING, convert_controlnet_checkpoint
 from PIL import Image
 
 Json = dict[str, Any]
@@ -35,7 +35,10 @@ def original(network: Any) -> Tensors:
     patterns: list[tuple[str, Any]] = [
         ("controlnet_cond_embedding.conv_in", "input_hint_block.0"),
         ("controlnet_cond_embedding.conv_out", f"input_hint_block.{last}"),
-        (r"controlnet_cond_embedding.blocks.(\d+)", lambda found: f"input_hint_block.{2 * int(found[1]) + 2}"),
+        (
+            r"controlnet_cond_embedding.blocks.(\d+)",
+            lambda found: f"input_hint_block.{2 * int(found[1]) + 2}",
+        ),
         (r"controlnet_down_blocks.(\d+)", r"zero_convs.\1.0"),
         ("controlnet_mid_block", "middle_block_out.0"),
     ]
@@ -45,7 +48,12 @@ def original(network: Any) -> Tensors:
         for pattern, replacement in patterns:
             name = re.sub(pattern, replacement, name)
         tensors[name] = tensor
-    torch.testing.assert_close(convert_controlnet_checkpoint(dict(tensors), network.config), dict(own))
+    converted = convert_controlnet_checkpoint(dict(tensors), network.config)
+    # The converter leaves out SDXL's added embedding, though its table has the names.
+    for name, stored in DIFFUSERS_TO_LDM_MAPPING["controlnet"]["addition_embed_type"].items():
+        if stored in tensors:
+            converted[name] = tensors[stored]
+    torch.testing.assert_close(converted, dict(own))
     return {f"control_model.{name}": tensor for name, tensor in tensors.items()}
 
 
@@ -113,4 +121,6 @@ def add_lora(parts: Json, tensors: Tensors, weight: float) -> None:
     for prefix, layer in layers(parts):
         if f"{prefix}.alpha" in tensors:
             up, down = (tensors[f"{prefix}.lora_{side}.weight"].float().flatten(1) for side in ("up", "down"))
-            layer.weight += weight * tensors[f"{prefix}.alpha"] / len(down) * (up @ down).view_as(layer.weight)
+            layer.weight += (
+                weight * tensors[f"{prefix}.alpha"] / len(down) * (up @ down).view_as(layer.weight)
+            )

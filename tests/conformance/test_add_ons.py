@@ -34,7 +34,9 @@ def flags(job):
 
 
 def controlnet_of(model, seed, **settings):
-    config = {key: value for key, value in model["unet"].items() if key not in ("sample_size", "up_block_types")}
+    config = {
+        key: value for key, value in model["unet"].items() if key not in ("sample_size", "up_block_types")
+    }
     return steering.controlnet(config | {"in_channels": 4} | settings, seed)
 
 
@@ -52,14 +54,38 @@ def test_controlnets_as_a_folder_and_as_a_single_file(diffc, tmp_path, hint, fam
     networks = [controlnet_of(model, seed) for seed in (2, 3)]
     networks[0].save_pretrained(tmp_path / "first")
     torch.save(steering.original(networks[1]), tmp_path / "second.pth")
-    diffc("compile", "model", "--controlnet=first", "--controlnet=second.pth", "--size=64x48", *EXACT, "-o", "out")
+    diffc(
+        "compile",
+        "model",
+        "--controlnet=first",
+        "--controlnet=second.pth",
+        "--size=64x48",
+        *EXACT,
+        "-o",
+        "out",
+    )
 
-    controls = [steering.Control(networks[0], hint, 0.7, 0, 0.6), steering.Control(networks[1], hint, 1.2, 0.2, 1)]
-    hints = ["--control=hint.png:0.7", "--control=hint.png:1.2", "--control-range=0:0.6", "--control-range=0.2:1"]
+    controls = [
+        steering.Control(networks[0], hint, 0.7, 0, 0.6),
+        steering.Control(networks[1], hint, 1.2, 0.2, 1),
+    ]
+    hints = [
+        "--control=hint.png:0.7",
+        "--control=hint.png:1.2",
+        "--control-range=0:0.6",
+        "--control-range=0.2:1",
+    ]
     start = photograph(64, 48)
     start.save(tmp_path / "start.png")
     for job in [JOB, JOB | {"guidance": 1, "sampler": "pndm"}, JOB | {"image": start, "strength": 0.8}]:
-        diffc("generate", "out", *flags(job | ({"image": "start.png"} if "image" in job else {})), *hints, "-o", "a.png")
+        diffc(
+            "generate",
+            "out",
+            *flags(job | ({"image": "start.png"} if "image" in job else {})),
+            *hints,
+            "-o",
+            "a.png",
+        )
         assert psnr(tmp_path / "a.png", steering.paint(parts, scheduler, job, controls)) > 45
     diffc("generate", "out", *flags(JOB), "-o", "plain.png")
     assert psnr(tmp_path / "plain.png", pipelines.paint(parts, scheduler, JOB)) > 45
@@ -79,7 +105,9 @@ def test_a_controlnet_steers_inpainting(diffc, tmp_path, hint, channels):
         picture.save(tmp_path / f"{name}.png")
     files = ["--image=image.png", "--mask=mask.png", "--control=hint.png", "--strength=0.8"]
     diffc("generate", "model", "--controlnet=net", *flags(JOB), *files, *EXACT, "-o", "a.png")
-    expected = steering.paint(parts, scheduler, JOB | pictures | {"strength": 0.8}, [steering.Control(network, hint)])
+    expected = steering.paint(
+        parts, scheduler, JOB | pictures | {"strength": 0.8}, [steering.Control(network, hint)]
+    )
     assert psnr(tmp_path / "a.png", expected) > 45
 
 
@@ -100,9 +128,14 @@ def test_a_pipeline_that_was_saved_with_an_unusual_controlnet(diffc, tmp_path, h
     expected = steering.paint(parts, PUBLISHED, JOB, [steering.Control(network, hint)])
     diffc("generate", "model", *flags(JOB), "--control=hint.png", *EXACT, "-o", "a.png")
     assert psnr(tmp_path / "a.png", expected) > 45
-    save_file(network.state_dict(), tmp_path / ("shuffle.safetensors" if "global_pool_conditions" in settings else "n"))
+    save_file(
+        network.state_dict(),
+        tmp_path / ("shuffle.safetensors" if "global_pool_conditions" in settings else "n"),
+    )
     lone = "shuffle.safetensors" if "global_pool_conditions" in settings else "n"
-    diffc("generate", "model", f"--controlnet={lone}", *flags(JOB), "--control=hint.png", *EXACT, "-o", "a.png")
+    diffc(
+        "generate", "model", f"--controlnet={lone}", *flags(JOB), "--control=hint.png", *EXACT, "-o", "a.png"
+    )
     assert psnr(tmp_path / "a.png", expected) > 45
 
 
@@ -113,7 +146,15 @@ def test_a_mix_of_adapters_on_every_layer(diffc, tmp_path, family):
     loras = {name: steering.lora(parts, "", rank, rank) for name, rank in [("a", 3), ("b", 8), ("c", 1)]}
     for name, tensors in loras.items():
         save_file(tensors, tmp_path / name)
-    diffc("compile", "model", *(f"--adapter={name}={name}" for name in loras), "--size=64x48", *EXACT, "-o", "out")
+    diffc(
+        "compile",
+        "model",
+        *(f"--adapter={name}={name}" for name in loras),
+        "--size=64x48",
+        *EXACT,
+        "-o",
+        "out",
+    )
     steering.add_lora(parts, loras["a"], 0.6)
     steering.add_lora(parts, loras["c"], 1)
     diffc("generate", "out", *flags(JOB), "--with=c", "--with=a:0.6", "-o", "a.png")
@@ -163,7 +204,7 @@ def test_a_tiny_autoencoder_decodes_and_previews_a_flow(diffc, tmp_path, family)
     assert psnr(tmp_path / "last.png", expected) > 45
 
 
-@pytest.mark.published
+@pytest.mark.taesd
 def test_the_real_taef2(diffc, tmp_path):
     """`$DIFFC_TAESD` is a clone of github.com/madebyollin/taesd."""
     folder = Path(os.environ["DIFFC_TAESD"])
@@ -200,10 +241,25 @@ def test_the_real_taef2(diffc, tmp_path):
     parts["vae"].decode = lambda latents, **_: (2 * halves["decoder"](latents) - 1,)
     job = {"prompt": "a red kite", "size": "96x64", "steps": 2}
     expected = klein.paint(klein.pipeline(parts), job, tmp_path)
-    given = ["model.json", "--random-weights=1", "--tokenizer", REFERENCES / "klein/tokenizer.json", *flags(job), *EXACT]
+    given = [
+        "model.json",
+        "--random-weights=1",
+        "--tokenizer",
+        REFERENCES / "klein/tokenizer.json",
+        *flags(job),
+        *EXACT,
+    ]
     diffc("generate", *given, "--vae", folder / "taef2_decoder.pth", "-o", "a.png")
     assert psnr(tmp_path / "a.png", expected) > 45
-    diffc("generate", *given, "--preview", folder / "taef2_decoder.pth", "--save-preview=last.png", "-o", "a.png")
+    diffc(
+        "generate",
+        *given,
+        "--preview",
+        folder / "taef2_decoder.pth",
+        "--save-preview=last.png",
+        "-o",
+        "a.png",
+    )
     assert psnr(tmp_path / "last.png", expected) > 45
 
 
@@ -246,7 +302,9 @@ def test_upscalers_in_each_form(diffc, tmp_path, config, form):
 
 def test_tiles_whose_margins_cannot_cover_the_reach(diffc, tmp_path):
     """The manual gives this figure. The network has the depth and the widths of Real-ESRGAN's for anime."""
-    made, tensors = upscalers.network(ADD_ONS["dense"] | {"num_feat": 64, "num_grow_ch": 32, "num_block": 6, "scale": 4}, 1)
+    made, tensors = upscalers.network(
+        ADD_ONS["dense"] | {"num_feat": 64, "num_grow_ch": 32, "num_block": 6, "scale": 4}, 1
+    )
     # Seeded blocks add to their input's scale, which trained ones do not.
     for name in ("conv_last.weight", "conv_last.bias"):
         tensors[name] *= 0.1

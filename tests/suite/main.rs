@@ -25,6 +25,7 @@ mod klein;
 mod limits;
 mod line_ends;
 mod listings;
+mod manual;
 mod mutations;
 mod packs;
 mod picture_files;

@@ -304,6 +304,6 @@ test("an autoencoder and an upscaler take only a picture", async () => {
     await choosePicture(page, given);
     assert.deepEqual(await controls(page), ["image"]);
     await paint(page);
-    await saved(page, "/../tmp/got-"+folder+".png");assertClose(await saved(page), readPng(expected));
+    assertClose(await saved(page), readPng(expected));
   }
 });

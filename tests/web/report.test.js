@@ -43,7 +43,7 @@ test("a layer has its weights' bytes and its FLOPs, and its dispatch has what it
   );
 
   await page.getByRole("button", { name: "features" }).click();
-  assert.match(await page.locator("#facts").innerText(), /Fused into it\s+timed\s/);
+  assert.match(await page.locator("#facts").innerText(), /Fused into it\s+features.bias\s+timed\s/);
   const kernel = await page.locator("dt:text-is('Kernel') + dd").textContent();
   const file = join(site, `tiny/unet/${kernel}.${stage.variant}.wgsl`);
   assert.equal(await page.locator("#wgsl").textContent(), readFileSync(file, "utf8"));

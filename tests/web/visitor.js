@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 import { copyFileSync, writeFileSync } from "node:fs";
-import { join, resolve } from "node:path";
+import { join } from "node:path";
 import { PNG } from "pngjs";
 import { diffc, launch, readPng, serve, site } from "./support.js";
 
@@ -15,7 +15,7 @@ export const button = (page, name) => page.getByRole("button", { name, exact: tr
 /** A page in a fresh profile. `place` is a folder, and perhaps a fragment. */
 export async function open(place, options) {
   const page = await browser.newPage({ viewport: PHONE, ...options });
-  page.setDefaultTimeout(Number(process.env.TO ?? 120_000));
+  page.setDefaultTimeout(120_000);
   page.on("pageerror", assert.ifError);
   await page.goto(new URL(place.replace(/^[\w-]+$/, "$&/"), server.url).href);
   await button(page, "Paint").waitFor();
@@ -50,7 +50,7 @@ export async function paint(page) {
 /** Saves the picture that is shown as a file of the site, and gives its pixels. */
 export async function saved(page, file = "saved.png") {
   const [download] = await Promise.all([page.waitForEvent("download"), button(page, "Save").press("Enter")]);
-  copyFileSync(await download.path(), resolve(site, file));
+  copyFileSync(await download.path(), join(site, file));
   return readPng(file);
 }
 

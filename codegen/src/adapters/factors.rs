@@ -1,6 +1,6 @@
 //! Takes a change of low rank through a weight's expression, without multiplying it out.
 
-use diffc_ir::{Tensor, Weight, WeightError};
+use diffc_ir::{Tensor, Weight, WeightError, Weights};
 
 /// A change to a tensor: the sum over the first axis of `up · down`.
 ///
@@ -17,16 +17,25 @@ pub(crate) struct Factors {
 type Sources<'a> = &'a dyn Fn(&str, &[usize]) -> Result<Vec<Factors>, WeightError>;
 
 /// The changes to an expression's value that the changes to its sources come to.
-pub(super) fn through(weight: &Weight, sources: Sources<'_>) -> Result<Vec<Factors>, WeightError> {
+///
+/// `values` are the stage's, if it has any.
+pub(super) fn through(
+    weight: &Weight,
+    sources: Sources<'_>,
+    values: Option<&dyn Weights>,
+) -> Result<Vec<Factors>, WeightError> {
     let unsupported =
         || WeightError::new(format!("an adapter cannot change {weight}; give it as the option `lora`"));
     let each = |inner: &Weight, change: &dyn Fn(Factors) -> Option<Factors>| {
-        through(inner, sources)?.into_iter().map(|factors| change(factors).ok_or_else(unsupported)).collect()
+        through(inner, sources, values)?
+            .into_iter()
+            .map(|factors| change(factors).ok_or_else(unsupported))
+            .collect()
     };
     match weight {
         Weight::Source { name, shape } => sources(name, shape),
         // A side branch is added after the scales of the rows, so bytes stand for the values that they came from.
-        Weight::Cast(inner, _) | Weight::RowBytes(inner) => through(inner, sources),
+        Weight::Cast(inner, _) | Weight::RowBytes(inner) => through(inner, sources, values),
         Weight::Permute(inner, perm) => each(inner, &|factors| Some(factors.permuted(perm))),
         Weight::Reshape(inner, shape) => each(inner, &|factors| factors.reshaped(shape)),
         Weight::Scale(inner, scale) => each(inner, &|mut factors| {
@@ -45,12 +54,28 @@ pub(super) fn through(weight: &Weight, sources: Sources<'_>) -> Result<Vec<Facto
             let mut start = 0;
             let mut changes = Vec::new();
             for part in parts {
-                for mut factors in through(part, sources)? {
+                for mut factors in through(part, sources, values)? {
                     let owner = factors.owner(*axis);
                     *owner = padded(owner, axis + 1, start, whole);
                     changes.push(factors);
                 }
                 start += extent(part)?;
+            }
+            Ok(changes)
+        }
+        // Unsigned bytes are lowered by a constant.
+        Weight::Sum(pair) if matches!(pair[1], Weight::Fill { .. }) => through(&pair[0], sources, values),
+        // A factor for each input channel is folded into the matrix.
+        Weight::Product(pair) if is_by_column(&pair[1]) => {
+            let mut changes = through(&pair[0], sources, values)?;
+            if let Some(values) = values.filter(|_| !changes.is_empty()) {
+                let by_column = pair[1].evaluate(values)?.data;
+                for Factors { down, .. } in &mut changes {
+                    down.data
+                        .iter_mut()
+                        .zip(by_column.iter().cycle())
+                        .for_each(|(own, factor)| *own *= factor);
+                }
             }
             Ok(changes)
         }
@@ -63,6 +88,10 @@ pub(super) fn through(weight: &Weight, sources: Sources<'_>) -> Result<Vec<Facto
             Ok(Vec::new())
         }
     }
+}
+
+fn is_by_column(factor: &Weight) -> bool {
+    factor.checked_shape().is_ok_and(|shape| shape.iter().rev().skip(1).all(|&extent| extent == 1))
 }
 
 impl Factors {

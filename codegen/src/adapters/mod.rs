@@ -12,11 +12,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use diffc_ir::{DType, Tensor, Weight, WeightError};
+use diffc_ir::{DType, Tensor, Weight, WeightError, Weights};
 use diffc_passes::Branch;
 
 pub(crate) use self::factors::Factors;
 pub(crate) use self::update::{Update, shader};
+use crate::Stage;
 
 /// A blank's source tensor is named by one of these, and then by the number of its branch.
 const BLANK_DOWN: &str = "adapters:down.";
@@ -42,6 +43,7 @@ pub(crate) fn is_blank(weight: &Weight) -> bool {
 /// A stage's adapters, and the side branches that its graphs have been given.
 pub(crate) struct Adapting<'a> {
     pub(crate) adapters: &'a StageAdapters,
+    values: Option<&'a dyn Weights>,
     /// How the blanks and the factors are stored.
     pub(crate) dtype: DType,
     /// The matrix that each branch runs beside.
@@ -49,9 +51,14 @@ pub(crate) struct Adapting<'a> {
 }
 
 impl<'a> Adapting<'a> {
-    pub(crate) fn new(adapters: &'a StageAdapters, storage: DType) -> Self {
+    pub(crate) fn new(stage: &'a Stage, storage: DType) -> Self {
         let dtype = if storage == DType::F32 { DType::F32 } else { DType::F16 };
-        Self { adapters, dtype, branched: RefCell::default() }
+        Self {
+            adapters: &stage.adapters,
+            values: stage.weights.as_deref(),
+            dtype,
+            branched: RefCell::default(),
+        }
     }
 
     pub(crate) fn has_branches(&self) -> bool {
@@ -89,7 +96,7 @@ impl<'a> Adapting<'a> {
 
     /// What the named adapter adds to a float matrix or a blank.
     pub(crate) fn changes(&self, name: &str, matrix: &Weight) -> Result<Vec<Factors>, WeightError> {
-        factors::through(matrix, &|tensor, shape| self.changes_to_source(name, tensor, shape))
+        factors::through(matrix, &|tensor, shape| self.changes_to_source(name, tensor, shape), self.values)
     }
 
     fn changes_to_source(

@@ -213,6 +213,8 @@ impl Bound {
     }
 
     /// Writes `gather_{name}`, which reads a quad of the type `ty` one element at a time.
+    ///
+    /// It must not test `columns == inside`. With a single column, SwiftShader finds that false for every lane.
     fn write_gather(&self, shader: &mut Shader, ty: &str) {
         let name = &self.name;
         let elements =
@@ -222,9 +224,10 @@ impl Bound {
             "
             fn gather_{name}(row: u32, quad: u32) -> {ty} {{
                 let columns = quad * 4u + vec4u(0u, 1u, 2u, 3u);
-                let inside = min(columns, vec4u({}));
+                let last = vec4u({});
+                let inside = min(columns, last);
                 let values = {ty}({elements});
-                return select({ty}(), values, columns == inside);
+                return select({ty}(), values, columns <= last);
             }}",
             size(self.view.columns() - 1)
         );

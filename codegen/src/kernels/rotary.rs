@@ -127,8 +127,9 @@ impl Rope<'_> {
             let lanes = ["x", "y", "z", "w"].map(|lane| format!("{function}(row, inside.{lane})"));
             format!(
                 "let columns = quad * 4u + vec4u(0u, 1u, 2u, 3u);
-                let inside = min(columns, vec4u({}));
-                return select(vec4f(), vec4f({}), columns == inside);",
+                let last = vec4u({});
+                let inside = min(columns, last);
+                return select(vec4f(), vec4f({}), columns <= last);",
                 size(width - 1),
                 lanes.join(", ")
             )

@@ -117,7 +117,7 @@ pub enum ControlKind {
     /// must then have one of the `sizes`. The first one's size is the default for the picture, if the recipe paints it.
     References { most: usize, multiple: u32, sizes: Vec<(u32, u32)> },
     /// No RGB picture, or one for each of `count` ControlNets, with a scale and a range of steps. It counts as given if
-    /// any scale is not 0. The first one's size is the default for the picture, if the recipe paints it.
+    /// any scale is not 0. The size of the first such hint is the default for the picture, if the recipe paints it.
     Hints { count: usize },
     /// A weight for any of the stages' adapters, by name.
     Adapters { names: Vec<String> },

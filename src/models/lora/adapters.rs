@@ -1,7 +1,7 @@
 //! LoRAs that are packed beside a model, and chosen when painting. Each keeps its two factors, which the back end lays
 //! out for the device.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use diffc_ir::{Op, Tensor, WeightError};
@@ -11,7 +11,7 @@ use sha2::Sha256;
 use super::file::refusal;
 use super::targets::Rows;
 use super::{Changes, Weighted, add, hash_changes};
-use crate::models::{Model, Request, Stage};
+use crate::models::{Model, Request, Stage, sharktank};
 use crate::source::Checkpoint;
 use crate::{Adapter, Failure, Lora, Result};
 
@@ -19,7 +19,12 @@ use crate::{Adapter, Failure, Lora, Result};
 const MOST_RANK: usize = 512;
 
 /// One adapter's changes to one stage.
-pub(crate) struct Packed(Changes);
+pub(crate) struct Packed {
+    changes: Changes,
+    /// What the change to a quantised or smoothed matrix is divided by, to be in that matrix's units: a value for each
+    /// row, and one for each input channel. Where a list is empty, nothing is.
+    divisors: HashMap<String, [Vec<f32>; 2]>,
+}
 
 /// Gives the stages their adapters, and returns a note on what each changes.
 pub(crate) fn attach(model: &mut Model, request: &Request<'_>) -> Result<Vec<String>> {
@@ -38,7 +43,7 @@ pub(crate) fn attach(model: &mut Model, request: &Request<'_>) -> Result<Vec<Str
         for (stage, changes) in model.stages.iter_mut().zip(changes) {
             if !changes.is_empty() {
                 check(stage, &changes)?;
-                stage.adapters.insert(name.clone(), Rc::new(Packed(changes)));
+                stage.adapters.insert(name.clone(), Rc::new(Packed::new(stage, changes)?));
             }
         }
     }
@@ -54,11 +59,12 @@ fn check(stage: &Stage, changes: &Changes) -> Result<()> {
     let graph = &stage.instances[0].graph;
     let mut matrices = HashSet::new();
     for node in graph.values().map(|value| &graph[value]) {
-        if matches!(node.op, Op::Conv2d { .. } | Op::Linear) {
-            matrices.extend(
-                graph.weight(node.args[1]).iter().flat_map(|own| own.sources()).map(|(name, _)| name),
-            );
-        }
+        let matrix = match node.op {
+            Op::Conv2d { .. } | Op::Linear => node.args[1],
+            Op::IntContract(_) => node.args[node.args.len() - 1],
+            _ => continue,
+        };
+        matrices.extend(graph.weight(matrix).iter().flat_map(|own| own.sources()).map(|(name, _)| name));
     }
     for (tensor, changes) in changes {
         for Weighted { file, change, .. } in changes {
@@ -84,8 +90,23 @@ fn check(stage: &Stage, changes: &Changes) -> Result<()> {
 }
 
 impl Packed {
+    fn new(stage: &Stage, changes: Changes) -> Result<Self> {
+        let shapes: HashMap<&str, &[usize]> = stage.source_tensors().collect();
+        let mut divisors = HashMap::new();
+        if let Some(weights) = stage.weights() {
+            for tensor in changes.keys() {
+                let [by_row, by_column] = sharktank::factors_of(tensor, |name| shapes.contains_key(name))
+                    .map(|name| {
+                        name.map_or(Ok(Vec::new()), |name| weights.read(&name, shapes[name.as_str()]))
+                    });
+                divisors.insert(tensor.clone(), [by_row?, by_column?]);
+            }
+        }
+        Ok(Self { changes, divisors })
+    }
+
     fn changes_to(&self, tensor: &str) -> &[Weighted] {
-        self.0.get(tensor).map_or(&[], Vec::as_slice)
+        self.changes.get(tensor).map_or(&[], Vec::as_slice)
     }
 
     pub(crate) fn hash_into(
@@ -93,7 +114,7 @@ impl Packed {
         hasher: &mut Sha256,
         hashed_files: &mut Vec<Rc<Checkpoint>>,
     ) -> Result<()> {
-        hash_changes(&self.0, hasher, hashed_files)
+        hash_changes(&self.changes, hasher, hashed_files)
     }
 }
 
@@ -117,6 +138,15 @@ impl diffc_codegen::Changes for Packed {
             ups.push(up);
             downs.push(down);
         }
-        Ok([Tensor::concat(&Vec::from_iter(&ups), 1), Tensor::concat(&Vec::from_iter(&downs), 0)])
+        let (mut up, mut down) =
+            (Tensor::concat(&Vec::from_iter(&ups), 1), Tensor::concat(&Vec::from_iter(&downs), 0));
+        if let Some([by_row, by_column]) = self.divisors.get(tensor) {
+            let taps = shape[2..].iter().product();
+            let rows = up.data.chunks_mut(up.shape[1]).zip(by_row);
+            for (values, divisor) in rows.chain(down.data.chunks_mut(taps).zip(by_column.iter().cycle())) {
+                values.iter_mut().for_each(|value| *value /= divisor);
+            }
+        }
+        Ok([up, down])
     }
 }

@@ -6,7 +6,7 @@ mod file;
 mod targets;
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
@@ -21,7 +21,7 @@ use self::file::refusal;
 pub(crate) use self::targets::{Finder, Layers, Target, by_own_names};
 use self::targets::{Rows, Targets};
 use super::stage::{Values, hash_file};
-use super::{Model, Request, sharktank};
+use super::{Model, Request, Stage, sharktank};
 use crate::error::first_few;
 use crate::source::{self, Checkpoint};
 use crate::{Lora, Result};
@@ -92,6 +92,7 @@ pub(super) fn merge(model: &mut Model, request: &Request<'_>) -> Result<Vec<Stri
         notes.push(note);
     }
     for (stage, changes) in model.stages.iter_mut().zip(changes) {
+        check_mergeable(stage, &changes)?;
         if stage.values.weights().is_some() && !changes.is_empty() {
             stage.values = Values::Merged(Rc::new(Merged {
                 base: stage.values.clone(),
@@ -101,6 +102,23 @@ pub(super) fn merge(model: &mut Model, request: &Request<'_>) -> Result<Vec<Stri
         }
     }
     Ok(notes)
+}
+
+/// Fails on a change to a matrix that is not stored as the layer's real one.
+fn check_mergeable(stage: &Stage, changes: &Changes) -> Result<()> {
+    let names: HashSet<&str> = stage.source_tensors().map(|(name, _)| name).collect();
+    for (tensor, changes) in changes {
+        let kind = match sharktank::factors_of(tensor, |name| names.contains(name)) {
+            [Some(_), _] => "int8",
+            [None, Some(_)] => "smoothed",
+            [None, None] => continue,
+        };
+        let problem = format!(
+            "changes the {kind} tensor {tensor:?}; give it as the option `adapter`, or to `diffc quantize` with the float model"
+        );
+        return Err(refusal(&changes[0].file, &problem).with_tensor(tensor));
+    }
+    Ok(())
 }
 
 /// Adds one LoRA to each stage's changes, and returns a note on what it changed, and whether any of that was in blocks.
@@ -125,12 +143,6 @@ fn add(lora: &Lora, model: &Model, request: &Request<'_>, changes: &mut [Changes
             continue;
         };
         let tensor = matrices[0].0;
-        if sharktank::quantised_layer(tensor).is_some() {
-            let problem = format!(
-                "changes the int8 tensor {tensor:?}; give it to `diffc quantize` with the float model"
-            );
-            return Err(refusal(&file, &problem).with_tensor(tensor));
-        }
         if !change.fits(&file, &shape) {
             let shapes = change.shapes(&file);
             tally.misfits.push(format!("{:?} is {shapes}, for a layer of {}", change.layer, List(&shape)));

@@ -63,6 +63,7 @@ impl<'a> Layers<'a> {
             if let Some(layer) = name.strip_suffix(".weight").or(sharktank::quantised_layer(name))
                 && shape.len() > 1
             {
+                let layer = &sharktank::ungrouped(layer);
                 layers.insert(flat(layer), Target::Layer(name, shape));
                 layers.insert(flat(&alias(layer)), Target::Layer(name, shape));
             }

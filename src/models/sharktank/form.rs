@@ -44,6 +44,21 @@ pub(crate) fn quantised_layer(name: &str) -> Option<&str> {
     name.strip_suffix(BYTES)?.strip_suffix('.')
 }
 
+/// A layer's path in diffusers, which has no group.
+pub(crate) fn ungrouped(layer: &str) -> String {
+    GROUPS.into_iter().fold(layer.into(), |layer, group| layer.replace(&format!(".{group}."), "."))
+}
+
+/// The tensors that a stored matrix is multiplied by to give the layer's real one: a factor for each row, and one
+/// for each input channel. `has` tells which tensors there are.
+pub(crate) fn factors_of(matrix: &str, has: impl Fn(&str) -> bool) -> [Option<String>; 2] {
+    let layer = matrix.rsplit_once('.').map_or(matrix, |(layer, _)| layer);
+    let group =
+        layer.rsplit_once('.').map(|(parent, _)| parent).filter(|parent| GROUPS.contains(&kind_of(parent)));
+    let mut by_column = [layer].into_iter().chain(group).map(|owner| format!("{owner}.{PREMUL}"));
+    [quantised_layer(matrix).map(|layer| format!("{layer}.{STEPS}")), by_column.find(|name| has(name))]
+}
+
 /// The shape of a layer's `weight`, where the file has the layer quantised or grouped with others.
 pub(crate) fn matrix_shape(tensors: &Tensors, weight: &str) -> Option<Vec<usize>> {
     let layer = weight.strip_suffix(".weight")?;

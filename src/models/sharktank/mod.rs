@@ -18,7 +18,7 @@ use safetensors::Dtype;
 pub(crate) use self::cut::{check_uncut, is_cut, past_the_cut};
 use self::expand::Expansion;
 use self::form::{BIAS_STEPS, BYTES, Form, RSCALE, SCALE, STEPS};
-pub(crate) use self::form::{is_quantisers, matrix_shape, quantised_layer};
+pub(crate) use self::form::{factors_of, is_quantisers, matrix_shape, quantised_layer, ungrouped};
 pub use self::values::Seeded;
 pub(crate) use self::values::{assume_types, read_integers};
 use super::parts::Found;

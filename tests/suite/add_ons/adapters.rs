@@ -78,6 +78,20 @@ fn side_branches_of_int8_weights_are_as_near_to_diffusers_as_the_weights_are() {
 }
 
 #[test]
+fn a_quantised_pipeline_takes_them_too() {
+    let sandbox = sandbox();
+    sandbox.ok(&format!("quantize {} --size 16x16 --count 1 --steps 4 -o int8", seeded()));
+    sandbox.ok(&format!("generate int8 {BOTH} {JOB} -o none.png"));
+    sandbox.ok(&format!("generate int8 {BOTH} {JOB} --with oil:-0.75 --with ink:1.5 -o both.png"));
+    let decibels = |picture: &str, expected: &str| psnr(&sandbox.path(picture), &sandbox.path(expected));
+    let (without, with) = (decibels("none.png", "plain.png"), decibels("both.png", "mix.png"));
+    assert!(
+        with > without - 3.0 && with > decibels("both.png", "plain.png") + 5.0,
+        "{without} and {with} dB"
+    );
+}
+
+#[test]
 fn refusals_name_their_cause() {
     let sandbox = sandbox();
     let generate = format!("generate {} --size 16x16 -o out.png", seeded());

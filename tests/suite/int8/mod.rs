@@ -11,7 +11,7 @@ use diffc_ir::Weights;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use crate::support::{Sandbox, reference, seed};
+use crate::support::{Sandbox, load, reference, seed};
 
 const EXACT: &str = "--precision f32 --target native -o out";
 const LAYER: &str = "up_blocks.0.upsamplers.0.conv";
@@ -71,6 +71,73 @@ fn a_few_int8_layers_match_the_formula_with_and_without_the_fold() {
         sandbox.set("DIFFC_VARIANT", variant);
         assert!(sandbox.step_error("out", "int8/mixed") < 1e-2, "{variant}");
     }
+}
+
+/// The LoRA adds a whole number to each stored value, so the file with those sums is the model that it should give.
+/// The two still differ by the rounding of each layer's input, which a side branch does without.
+#[test]
+fn an_adapter_changes_quantised_and_smoothed_layers_as_their_sums_would() {
+    let (sandbox, listing) = sandbox("mixed");
+    let floats =
+        |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().map(|&word| f32::from_le_bytes(word)));
+    let as_stored = |shape, values: Vec<f32>| {
+        (Dtype::F32, shape, values.into_iter().flat_map(f32::to_le_bytes).collect())
+    };
+    let mut plain = values(&listing, Dtype::U8);
+    // The seeded scale clips some inputs, and a side branch reads them unclipped.
+    for (kind, scale) in [(":scale", 8.0f32), (":rscale", 0.125)] {
+        for (_, tensor) in plain.iter_mut().filter(|(name, _)| name.ends_with(kind)) {
+            tensor.2 = scale.to_le_bytes().into();
+        }
+    }
+    let (mut summed, mut lora) = (plain.clone(), Stored::new());
+    for (name, (dtype, shape, data)) in plain.iter_mut().filter(|(_, tensor)| tensor.1.len() > 1) {
+        let Some(layer) = name.strip_suffix(".weight:qs").or(name.strip_suffix(".weight")) else { continue };
+        let vector = |name: String| summed.get(&name).map(|tensor| floats(&tensor.2));
+        let premul =
+            vector(format!("{}.premul_input", layer.replace("_kv.to_k", "_kv").replace("_kv.to_v", "_kv")));
+        let steps = vector(format!("{layer}.weight:d"));
+        if premul.is_none() && steps.is_none() {
+            continue;
+        }
+        let (columns, taps) = (shape[1..].iter().product::<usize>(), shape[2..].iter().product::<usize>());
+        let unit = if steps.is_some() { 12.0 } else { 0.02 };
+        let (u, v) =
+            (|row: usize| unit * ((row % 3) as f32 - 1.0), |column: usize| (column * 7 % 5 / 2) as f32 - 1.0);
+        let up = (0..shape[0]).map(|row| u(row) * steps.as_ref().map_or(1.0, |steps| steps[row]));
+        let down = (0..columns)
+            .map(|column| v(column) * premul.as_ref().map_or(1.0, |premul| premul[column / taps]));
+        let key = format!("unet.{}", layer.replace(".to_kv.", "."));
+        lora.insert(format!("{key}.lora_A.weight"), as_stored([&[1], &shape[1..]].concat(), down.collect()));
+        lora.insert(
+            format!("{key}.lora_B.weight"),
+            as_stored([&shape[..1], &vec![1; shape.len() - 1]].concat(), up.collect()),
+        );
+
+        let change = |index: usize| u(index / columns) * v(index % columns);
+        summed.get_mut(name).unwrap().2 = if *dtype == Dtype::U8 {
+            data.iter_mut().for_each(|byte| *byte = (*byte).clamp(12, 243));
+            data.iter().enumerate().map(|(index, &byte)| (f32::from(byte) + change(index)) as u8).collect()
+        } else {
+            floats(data)
+                .iter()
+                .enumerate()
+                .flat_map(|(index, own)| (own + change(index)).to_le_bytes())
+                .collect()
+        };
+    }
+    for (file, tensors) in [("plain", &plain), ("summed", &summed), ("lora", &lora)] {
+        sandbox.write(file, safetensors(tensors));
+    }
+    let mut inputs = load(&reference("int8/mixed.safetensors"));
+    inputs.remove("out_sample");
+    sandbox.ok(&format!("compile listing --weights summed {EXACT}"));
+    let expected = sandbox.step("out", &inputs);
+    sandbox.ok(&format!("compile listing --weights plain --adapter a=lora {EXACT}"));
+    let without = sandbox.step("out", &inputs).relative_error(&expected);
+    let with = sandbox.step("out --with a", &inputs).relative_error(&expected);
+    assert!(with < without / 8.0, "{with} with it, and {without} without");
+    sandbox.refuses("compile listing --weights plain --lora lora -o new", &["int8 tensor", "--adapter"]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::spellings::behind;
 use crate::support::{Sandbox, Tensors, encode, psnr, seed, stage_weights};
 
 /// A sandbox that also has the model as the diffusers folder `folder`.
-pub(super) fn sandbox_with_folder() -> Sandbox {
+pub(crate) fn sandbox_with_folder() -> Sandbox {
     let sandbox = sandbox();
     // So that the stages read every tensor, the encoder goes to its last state, and references are encoded.
     let whole = super::sandbox();

@@ -1,6 +1,6 @@
 //! A small seeded FLUX.2-klein, against pictures stored from diffusers.
 
-mod files;
+pub(crate) mod files;
 mod full_size;
 mod pictures;
 mod refusals;
