@@ -27,6 +27,7 @@ class Workload(NamedTuple):
     side: int
     variants: list[str]
     precision: str = "f16"
+    # Without any, only the stage is compiled.
     flags: tuple[str, ...] = ()
 
 
@@ -63,10 +64,9 @@ WORKLOADS = [
 def report_workload(diffc: str, compiler: Compiler, workload: Workload, artifact: Path) -> list[str]:
     size = f"{workload.side}x{workload.side}"
     flags = [
-        f"--stage={workload.stage}",
         f"--size={size}",
         f"--precision={workload.precision}",
-        *workload.flags,
+        *(workload.flags or [f"--stage={workload.stage}"]),
         "-o",
         str(artifact),
     ]

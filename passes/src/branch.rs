@@ -49,7 +49,7 @@ fn add_branch(
     let (Some(window), Some(&matrix)) = (node.op.window(), node.args.last()) else { return Ok(None) };
     let ty = graph.ty(matrix);
     let rounded = graph.weight(matrix).filter(|_| matches!(ty.dtype, DType::I8 | DType::Blocks(_)));
-    let Some(Branch { down, up }) = rounded.and_then(|weight| branches(weight, &ty.shape)) else {
+    let Some(parts) = rounded.and_then(|weight| branches_of(weight, &ty.shape, branches)) else {
         return Ok(None);
     };
     let mut args = node.sources().to_vec();
@@ -63,12 +63,42 @@ fn add_branch(
             *bytes = graph.add(Node { hoisted, ..Node::new(label, QUANTIZE, [*float]) })?;
         }
     }
-    args.push(graph.add_weight(down)?);
-    let narrow = graph
-        .add(Node { hoisted, ..Node::new(format!("{}.down", node.label), Op::Contract(window), args) })?;
-    let args = [narrow, graph.add_weight(up)?];
-    let widening = Node::new(format!("{}.up", node.label), Op::Contract(Window::default()), args);
-    graph.add(Node { hoisted, ..widening }).map(Some)
+    let (mut downs, ups): (Vec<_>, Vec<_>) = parts.into_iter().map(|Branch { down, up }| (down, up)).unzip();
+    args.push(graph.add_weight(if downs.len() == 1 { downs.remove(0) } else { Weight::Concat(downs, 0) })?);
+    let add = |graph: &mut Graph, suffix: &str, op, args: Vec<Value>| {
+        graph.add(Node { hoisted, ..Node::new(format!("{}.{suffix}", node.label), op, args) })
+    };
+    let narrow = add(graph, "down", Op::Contract(window), args)?;
+    let axis = graph.shape(narrow).len() - 1;
+    let (mut changes, mut start) = (Vec::new(), 0);
+    for up in ups {
+        let up = graph.add_weight(up)?;
+        let len = graph.shape(up)[3];
+        let is_whole = len == graph.shape(narrow)[axis];
+        let own =
+            if is_whole { narrow } else { add(graph, "down", Op::Slice { axis, start, len }, vec![narrow])? };
+        changes.push(add(graph, "up", Op::Contract(Window::default()), vec![own, up])?);
+        start += len;
+    }
+    match changes[..] {
+        [change] => Ok(Some(change)),
+        _ => add(graph, "up", Op::Concat { axis }, changes).map(Some),
+    }
+}
+
+/// The one branch of a matrix, or one for each of the many layers that were merged into it.
+///
+/// In a single branch, each layer's rows would multiply the other layers' ranks by zeros. That waste grows with the
+/// square of the number of layers, so it is cheaper than more dispatches only for a few.
+fn branches_of(matrix: &Weight, shape: &[usize], branches: Branches<'_>) -> Option<Vec<Branch>> {
+    const FEW_LAYERS: usize = 3;
+    if let Weight::Concat(layers, 0) = matrix
+        && layers.len() > FEW_LAYERS
+        && let Some(own) = layers.iter().map(|layer| branches(layer, &layer.checked_shape().ok()?)).collect()
+    {
+        return Some(own);
+    }
+    Some(vec![branches(matrix, shape)?])
 }
 
 /// The floats that some bytes are rounded from.

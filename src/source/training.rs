@@ -52,6 +52,9 @@ impl Checkpoint {
     /// Finds the moving averages beside the plain weights. If they are `wanted`, each takes its weight's place.
     pub(crate) fn choose_averages(&mut self, wanted: Option<bool>) {
         let pairs = self.weights_with_averages();
+        // Real-ESRGAN paints with the averages that its training saves under this name.
+        let is_upscaler = pairs.iter().any(|(_, average)| average.starts_with("params_ema."));
+        let wanted = wanted.or(is_upscaler.then_some(true));
         if wanted.is_none() && !pairs.is_empty() {
             let note = "the weights are the plain ones, as diffusers takes them; the option `ema` takes the \
                         file's moving averages";

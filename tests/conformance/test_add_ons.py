@@ -20,6 +20,7 @@ import upscalers
 from conftest import EXACT, psnr
 from make_add_on_references import ADD_ONS, photograph
 from make_flow_references import small_tokenizers
+from make_klein_references import small_tokenizer
 from make_references import REFERENCES
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
@@ -235,7 +236,7 @@ def test_the_real_taef2(diffc, tmp_path):
     model["vae"]["latent_channels"] = 32
     (tmp_path / "model.json").write_text(json.dumps({"format": "diffc-description", "version": 1} | model))
 
-    parts = klein.parts(model, 1) | {"tokenizer": small_tokenizers()["qwen3"]}
+    parts = klein.parts(model, 1) | {"tokenizer": small_tokenizer()}
     parts["vae"].bn.running_mean.zero_()
     parts["vae"].bn.running_var.fill_(1 - parts["vae"].config.batch_norm_eps)
     parts["vae"].decode = lambda latents, **_: (2 * halves["decoder"](latents) - 1,)

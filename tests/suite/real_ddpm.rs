@@ -68,14 +68,13 @@ fn a_step_from_tensorflows_listing_and_an_npz() {
     assert!(sandbox.step_error("out", "real-ddpm") < 1e-4);
 }
 
+/// The browser runtime's tests paint with the other sampler, and the conformance tests with both.
 #[test]
-fn both_samplers_paint_the_pipelines_picture() {
+fn it_paints_the_pipelines_picture() {
     let sandbox = sandbox();
-    for sampler in ["ddim", "ddpm"] {
-        sandbox.ok(&format!("generate {MODEL} --precision f32 --seed 1 --sampler {sampler} -o out.png"));
-        let decibels = psnr(&sandbox.path("out.png"), &reference(&format!("real-ddpm-{sampler}.png")));
-        assert!(decibels > 45.0, "{sampler}: {decibels} dB");
-    }
+    sandbox.ok(&format!("generate {MODEL} --precision f32 --seed 1 --sampler ddpm -o out.png"));
+    let decibels = psnr(&sandbox.path("out.png"), &reference("real-ddpm-ddpm.png"));
+    assert!(decibels > 45.0, "{decibels} dB");
 }
 
 /// A software adapter takes minutes over a whole picture in this variant, so the conformance tests paint that.

@@ -120,3 +120,10 @@ test("every variant of a quantised model paints what the native runtime does", a
     );
   }
 });
+
+test("the real DDPM paints diffusers' picture", async () => {
+  await diffc("compile", "google/ddpm-cifar10-32", "--precision=f32", "-o", "real");
+  await withModel("real", {}, async (model) => {
+    assertClose(await model.generate({ seed: 1 }), readPng(reference("real-ddpm-ddim.png")));
+  });
+});

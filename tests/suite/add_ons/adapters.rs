@@ -63,32 +63,30 @@ fn an_adapter_leaves_the_shards_as_they_are() {
 }
 
 /// Rounding hides the adapter's own error, so the picture is held to that of the same rounded model without it.
-#[test]
-fn side_branches_of_int8_weights_are_as_near_to_diffusers_as_the_weights_are() {
-    let sandbox = sandbox();
-    let model = format!("model.json --random-weights {} --precision int8 {BOTH} {JOB}", seed());
-    sandbox.ok(&format!("generate {model} -o none.png"));
-    sandbox.ok(&format!("generate {model} --with oil:-0.75 --with ink:1.5 -o both.png"));
+/// It must also be nearer to the adapted picture than to the plain one, by `gain` decibels.
+#[track_caller]
+fn assert_as_near_as_the_weights(sandbox: &Sandbox, model: &str, gain: f64) {
+    sandbox.ok(&format!("generate {model} {BOTH} {JOB} -o none.png"));
+    sandbox.ok(&format!("generate {model} {BOTH} {JOB} --with oil:-0.75 --with ink:1.5 -o both.png"));
     let decibels = |picture: &str, expected: &str| psnr(&sandbox.path(picture), &sandbox.path(expected));
     let (without, with) = (decibels("none.png", "plain.png"), decibels("both.png", "mix.png"));
     assert!(
-        with > without - 3.0 && with > decibels("both.png", "plain.png") + 10.0,
+        with > without - 3.0 && with > decibels("both.png", "plain.png") + gain,
         "{without} and {with} dB"
     );
+}
+
+#[test]
+fn side_branches_of_int8_weights_are_as_near_to_diffusers_as_the_weights_are() {
+    let model = format!("model.json --random-weights {} --precision int8", seed());
+    assert_as_near_as_the_weights(&sandbox(), &model, 10.0);
 }
 
 #[test]
 fn a_quantised_pipeline_takes_them_too() {
     let sandbox = sandbox();
     sandbox.ok(&format!("quantize {} --size 16x16 --count 1 --steps 4 -o int8", seeded()));
-    sandbox.ok(&format!("generate int8 {BOTH} {JOB} -o none.png"));
-    sandbox.ok(&format!("generate int8 {BOTH} {JOB} --with oil:-0.75 --with ink:1.5 -o both.png"));
-    let decibels = |picture: &str, expected: &str| psnr(&sandbox.path(picture), &sandbox.path(expected));
-    let (without, with) = (decibels("none.png", "plain.png"), decibels("both.png", "mix.png"));
-    assert!(
-        with > without - 3.0 && with > decibels("both.png", "plain.png") + 5.0,
-        "{without} and {with} dB"
-    );
+    assert_as_near_as_the_weights(&sandbox, "int8", 5.0);
 }
 
 #[test]

@@ -1,10 +1,26 @@
 //! Upscalers, whose tiles are held to PyTorch's picture of the whole.
 
+use diffc_ir::Tensor;
 use diffc_runtime::{Model, Settings};
+use safetensors::Dtype;
 
 use super::{assert_paints, sandbox};
+use crate::spellings::behind;
 use crate::stable_diffusion::seeded;
-use crate::support::{assert_within_a_level, read_png};
+use crate::support::{assert_within_a_level, encode, read_png, stage_weights};
+
+#[test]
+fn a_file_with_moving_averages_paints_with_those() {
+    let sandbox = sandbox();
+    sandbox.write("model.json", sandbox.json("compact.json").to_string());
+    let averages = stage_weights(&sandbox, "--size 16x12").remove("upscaler").unwrap();
+    let mut file = behind("params_ema.", &averages);
+    let stale =
+        |(name, own): (&String, &Tensor)| (format!("params.{name}"), Tensor::from_fn(&own.shape, |_| 0.1));
+    file.extend(averages.iter().map(stale));
+    sandbox.write("both", encode(&file, Dtype::F32));
+    assert_paints(&sandbox, "both --precision f32 --size 16x12 --image strip.png", "compact");
+}
 
 #[test]
 fn tiles_that_overlap_or_overhang_show_no_seam() {
