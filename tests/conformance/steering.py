@@ -94,7 +94,7 @@ def second_pass(job: Json, first: Any, size: str, strength: float) -> Json:
 def lora(parts: Json, pattern: str, rank: int, seed: int) -> Tensors:
     """A LoRA in kohya's names, for the layers whose paths match."""
     generator = torch.Generator().manual_seed(seed)
-    tensors = {}
+    tensors: Tensors = {}
     for prefix, layer in layers(parts):
         if re.search(pattern, prefix):
             outputs, *inputs = layer.weight.shape
