@@ -128,6 +128,9 @@ pub(super) fn run(
     let platform = build::platform(options.target)?;
     let mut stage = (model.program().stages.into_iter().find(|stage| stage.name() == name))
         .ok_or_else(|| Failure::options(format!("the model has no stage {name:?}")))?;
+    // Which instance takes the inputs is known only after a compile, but values that none can give are refused now.
+    let choices = stage.instances.iter().map(|instance| taps::choose(&instance.graph, &wanted.names));
+    choices.reduce(Result::or).transpose()?;
     let (instance, outputs) = compile_and_run(model, &stage, &platform, &options, inputs)?;
     stage.instances = vec![stage.instances.swap_remove(instance)];
 

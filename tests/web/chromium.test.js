@@ -19,6 +19,7 @@ import {
   run,
   serve,
   site,
+  slowTest,
 } from "./support.js";
 
 const [{ url }, browser] = await Promise.all([serve(), launch()]);
@@ -33,14 +34,14 @@ async function paint(folder, settings, options = {}) {
 }
 
 // A step takes seconds on this adapter, so the whole picture is painted on Dawn.
-test("the real DDPM paints what the native runtime does", async () => {
+slowTest("the real DDPM paints what the native runtime does", async () => {
   await diffc("compile", "google/ddpm-cifar10-32", "--precision=f32", "-o", "ddpm");
   await diffc("generate", "ddpm", "--steps=1", "--spacing=trailing", "-o", "native.png");
   assertClose(await paint("ddpm", { steps: 1, spacing: "trailing" }), readPng("native.png"));
 });
 
 for (const name of ["sd1", "accents"]) {
-  test(`the stored job ${name} paints diffusers' picture`, async () => {
+  slowTest(`the stored job ${name} paints diffusers' picture`, async () => {
     const settings = await compileJob(name, `models/${name}`, "--precision=f32");
     assertClose(await paint(`models/${name}`, settings), readPng(reference(`stable-diffusion/${name}.png`)));
   });

@@ -19,6 +19,7 @@ import {
   run,
   serve,
   site,
+  slowTest,
 } from "./support.js";
 
 const [server, browser] = await Promise.all([serve(), launch()]);
@@ -62,7 +63,7 @@ test("a UNet paints diffusers' picture, with a sampler from the runtime's extras
   await assertPaints(prompt, readPng(reference("stable-diffusion/unipc.png")));
 });
 
-test("a transformer paints diffusers' picture", async () => {
+slowTest("a transformer paints diffusers' picture", async () => {
   const { model, jobs } = readJson(reference("klein/cases.json"));
   const flags = [
     "--tokenizer",

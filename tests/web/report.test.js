@@ -44,8 +44,12 @@ test("a layer has its weights' bytes and its FLOPs, and its dispatch has what it
 
   await page.getByRole("button", { name: "features" }).click();
   assert.match(await page.locator("#facts").innerText(), /Fused into it\s+features.bias\s+timed\s/);
-  const kernel = await page.locator("dt:text-is('Kernel') + dd").textContent();
-  const file = join(site, `tiny/unet/${kernel}.${stage.variant}.wgsl`);
+  const plan = readJson(`tiny/unet/plan-6x4.${stage.variant}.json`);
+  const file = join(
+    site,
+    "tiny",
+    plan.pipelines[plan.step.find(({ label }) => label === "features").pipeline],
+  );
   assert.equal(await page.locator("#wgsl").textContent(), readFileSync(file, "utf8"));
   assert.equal(await page.locator("rect.chosen").count(), 1);
 });

@@ -7,7 +7,7 @@ import { readFile } from "node:fs/promises";
 import { createServer } from "node:http";
 import { tmpdir } from "node:os";
 import { extname, join, resolve } from "node:path";
-import { after } from "node:test";
+import test, { after } from "node:test";
 import { promisify } from "node:util";
 import { chromium } from "playwright-core";
 import { PNG } from "pngjs";
@@ -16,6 +16,9 @@ export const ROOT = resolve(import.meta.dirname, "../..");
 const TARGET = resolve(ROOT, process.env.CARGO_TARGET_DIR ?? "target");
 const DIFFC = process.env.DIFFC ?? join(TARGET, "debug/diffc");
 const TYPES = { ".html": "text/html", ".js": "text/javascript" };
+
+/** Declares a test that `scripts/test --quick` leaves out, since a quicker one has the same subject. */
+export const slowTest = process.env.DIFFC_QUICK ? () => {} : test;
 
 export const site = mkdtempSync(join(tmpdir(), "diffc-web-"));
 process.on("exit", () => rmSync(site, { recursive: true, force: true }));

@@ -115,7 +115,7 @@ function describe(artifact) {
 
   /** @type {Partial<api.Info>} */
   const addOns = {};
-  addOns.adapters = adapterBytes(artifact); // For adapters.
+  if (controls.adapters) addOns.adapters = adapterBytes(artifact); // For adapters.
   const count = controls.control?.count; // For hints.
   if (count) addOns.controlNets = { count, bytes: hintBytes(artifact) }; // For hints.
   if (controls.hires) addOns.hires = true; // For a second pass.
