@@ -39,6 +39,7 @@ pub const MODULES: &[(&str, &str)] = modules![
     "src/legacy.js",
     "src/misspelt.js",
     "src/model.js",
+    "src/names.js",
     "src/noise.js",
     "src/numbers.js",
     "src/paint.js",

@@ -99,6 +99,8 @@ export interface Settings extends Control {
   /** A second pass, which enlarges the picture to another of {@link Info.sizes} and repaints its detail. */
   hires?: Hires;
   onStep?: (step: Step) => void;
+  /** Takes the warnings about these settings, such as that a prompt is cut. Default: they go to `console.warn`. */
+  onWarning?: (warning: { setting: string; message: string }) => void;
 }
 
 /** A picture such as edges, a depth map or a pose. One of another size is stretched. */
@@ -210,7 +212,7 @@ export type ErrorCode =
 export class DiffcError extends Error {
   constructor(code: ErrorCode, message: string);
   readonly code: ErrorCode;
-  /** The setting to change or to give, by its name in {@link Settings} or {@link LoadOptions}. */
+  /** The setting to change or to give, by its name in {@link Settings} or {@link LoadOptions}. Those of a second pass are as in `hires.steps`. */
   readonly setting?: string;
   /** The stage that could not be found, loaded or run. */
   readonly stage?: string;

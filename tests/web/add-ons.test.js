@@ -71,13 +71,35 @@ test("one load paints diffusers' pictures with adapters, hints, previews and a s
     assertClose(await model.generate({ ...JOB, control, hires }), picture("hires"));
     assert.deepEqual((await model.generate({ ...JOB, control: [null, null] })).data, first.data);
 
+    const weights = { oil: -0.75, ink: 1.5 };
+    const waiting = model.generate({ ...JOB, adapters: weights });
+    weights.ink = 0;
+    assertClose(await waiting, picture("mix"));
+
+    const warnings = [];
+    await model.generate({
+      ...JOB,
+      control: [{ ...control[0], start: 0.1, end: 0.4, weight: 0 }, null],
+      hires: { ...hires, denoise: 1 },
+      spacing: "trailing",
+      onWarning: ({ setting, message }) => warnings.push(`${setting}: ${message}`),
+    });
+    assert.deepEqual(warnings, [
+      'hires.denoise: The setting "hires.denoise" is unknown, and has no effect. The nearest is "strength".',
+      'control.weight: The setting "control.weight" is unknown, and has no effect. The nearest is "scale".',
+      "control: The range of hint 1 holds no whole step of 4, so it has no effect.",
+      "control: The range of hint 1 holds no whole step of 3, so it has no effect.",
+    ]);
+
     assert.deepEqual([Object.keys(model.info.adapters), model.info.controlNets.count], [["ink", "oil"], 2]);
     for (const [settings, setting, message] of [
       [{ adapters: { inc: 1 } }, "adapters", /no adapter "inc". It has: ink, oil/],
       [{ adapters: { ink: "1" } }, "adapters", /finite number/],
       [{ control: control[0] }, "control", /hints is 1/],
       [{ control: [null, { ...control[1], end: 2 }] }, "control", /range/],
-      [{ hires: { size: { width: 8, height: 8 } } }, "size", /no size 8x8/],
+      [{ hires: { size: { width: 8, height: 8 } } }, "hires.size", /second pass.*no size 8x8/],
+      [{ hires: { ...hires, steps: 0 } }, "hires.steps", /second pass/],
+      [{ hires, steps: 0 }, "steps", /^This model takes/],
     ]) {
       await assert.rejects(model.generate({ ...JOB, ...settings }), { code: "request", setting, message });
     }

@@ -38,6 +38,12 @@ for (const [family, description] of Object.entries(models)) {
         assertClose(picture, readPng(stored(`${family}-${job}.png`)));
         assert.equal(preview.width / preview.height, picture.width / picture.height);
       }
+      const warnings = [];
+      const onWarning = ({ message }) => warnings.push(message);
+      for (const prompt of ["a kite", "a kite ".repeat(max_tokens)]) {
+        await model.generate({ ...jobs.text, negative: undefined, prompt, steps: 1, onWarning });
+      }
+      assert.deepEqual(warnings, [`The prompt is cut at ${max_tokens} tokens.`]);
     });
   });
 

@@ -132,6 +132,35 @@ test("Stable Diffusion paints diffusers' pictures with every control", async (co
     for (let count = 0; count < 2; count++) await button(page, "Remove the picture").first().click();
   });
 
+  await context.test(
+    "a hint outlasts its file, and one that was made opaque is not passed off as the file",
+    async () => {
+      const plainAddress = page.url();
+      await paint(page);
+      await choosePicture(
+        page,
+        writePicture("sketch.png", 16, 16, (x) => [255, 255, 255, 16 * x]),
+        "Hint 1",
+      );
+      writePicture("sketch.png", 20, 20, () => [0, 0, 0, 255]);
+      await fill(page, { Prompt: "(a kite:1.2)" });
+      await paint(page);
+      assert.match(await ending(page), /s a step\. The prompt looks weighted, but is read as plain text\.$/);
+      await saved(page);
+      await assert.rejects(diffc("generate", "sd", "--like=saved.png", "-o", "again.png"), /give --control/);
+
+      // Back returns to the picture without the hint, and Forward brings the hint back.
+      await page.goBack();
+      await page.getByText("In use: sketch.png").waitFor({ state: "detached" });
+      assert.ok(page.url().startsWith(plainAddress));
+      assertClose(await saved(page), readPng(stored("plain.png")));
+      await page.goForward();
+      await page.getByText("In use: sketch.png").waitFor();
+      await page.goBack();
+      await page.getByText("In use: sketch.png").waitFor({ state: "detached" });
+    },
+  );
+
   await context.test("a transparent picture is painted as it is shown, with its result in view", async () => {
     const pixel = (x, y) => (x < 8 ? [200, 10 * y, 40, 255] : [0, 0, 0, 0]);
     await choosePicture(page, writePicture("holed.png", 16, 16, pixel));
@@ -197,6 +226,20 @@ test("the mask outlasts another size and a bad file, and has an eraser and an un
   await choosePicture(page, stored("plain.png"));
   assert.equal(await page.locator("[role=alert]:visible").count(), 0);
   assert.doesNotMatch(await page.getByLabel("Picture", { exact: true }).getAttribute("accept"), /svg|\*/);
+});
+
+test("the memory that it foretells follows the size", async () => {
+  await compileJob("sd1", "sizes", "--size=256x256");
+  const page = await open("sizes");
+  const megabytes = async () =>
+    Number(/about (\d+) MB/.exec(await page.locator("#download").textContent())[1]);
+  const small = await megabytes();
+  await page.getByLabel("Size").selectOption("256x256");
+  await page.getByText(`about ${small} MB`).waitFor({ state: "detached" });
+  const { stages } = JSON.parse((await diffc("inspect", "sizes", "--size=256x256", "--json")).stdout);
+  const painting = stages.filter(({ name }) => name !== "vae_encoder");
+  const ratio = (1e6 * (await megabytes())) / painting.reduce((sum, stage) => sum + stage.memory_bytes, 0);
+  assert.ok(ratio > 0.7 && ratio < 1.3, `${ratio}`);
 });
 
 test("a strength that was set stays, and shows as a number", async () => {

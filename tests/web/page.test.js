@@ -10,6 +10,7 @@ import {
   editIndex,
   editVariants,
   isShard,
+  ROOT,
   readJson,
   readPng,
   site,
@@ -64,7 +65,7 @@ test("it says what the first picture costs before any of that is fetched, and la
   const [shard] = readJson("tiny/unet/manifest.json").shards;
   assert.equal(
     await page.locator("#download").textContent(),
-    `The first picture downloads ${Math.ceil(shard.bytes / 1e3)} kB, which your browser keeps for next time. Painting takes about ${Math.ceil(memory / 1e3)} kB of GPU memory.`,
+    `The first picture downloads ${Math.ceil(shard.bytes / 1e3)} kB, which your browser keeps for next time if it has room. Painting takes about ${Math.ceil(memory / 1e3)} kB of GPU memory.`,
   );
   assert.ok(!server.requests.some(isShard));
   await paint(page);
@@ -132,9 +133,23 @@ test("a link with settings that the model lacks says so, as text", async () => {
   );
   assert.equal(
     await page.locator("#notice").textContent(),
-    `These settings will paint another picture: this model cannot take their seed, sampler, ${MARKUP}.`,
+    `These settings may paint another picture: this form cannot take their value of "seed", "sampler", "${MARKUP}".`,
   );
   assert.equal(await field(page, "Sampler"), readJson("tiny/artifact.json").recipe.sampling.default_sampler);
+});
+
+test("a link says so if the site has other weights by now", async () => {
+  await compileTiny("changed");
+  const page = await open("changed/#steps=2&sampler=Euler");
+  assert.ok(await page.locator("#notice").isHidden());
+  await paint(page);
+  await reload(page);
+  assert.ok(await page.locator("#notice").isHidden());
+  await diffc("compile", join(ROOT, "examples/tiny-denoiser.ir"), "--random-weights=99", "-o", "changed");
+  assert.match(
+    await (await open(page.url())).locator("#notice").textContent(),
+    /another version of this model/,
+  );
 });
 
 test("a finished picture can still be saved after a refusal and after a cancel, which keeps the focus", async () => {

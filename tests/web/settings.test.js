@@ -21,6 +21,15 @@ test("a site paints with its defaults, and its own diffc.js has every sampler an
   });
 });
 
+test("an unknown option of load is a warning", async (context) => {
+  const warn = context.mock.method(console, "warn", () => {});
+  await withModel("sd", { runtime, stages: [], max_memory: 1 }, () => {});
+  assert.deepEqual(
+    warn.mock.calls.map((call) => call.arguments[0]),
+    ['diffc: The setting "max_memory" is unknown, and has no effect. The nearest is "maxMemory".'],
+  );
+});
+
 test("what a request asks for in vain is a warning, and what cannot be read is refused", async (context) => {
   const warn = context.mock.method(console, "warn", () => {});
   await withModel("sd", { runtime }, async (model) => {
@@ -36,6 +45,8 @@ test("what a request asks for in vain is a warning, and what cannot be read is r
       negative_prompt: "negative",
       guidance_scale: "guidance",
       sed: "seed",
+      hint: "control",
+      "": "mask",
       num_inference_steps: "steps",
     };
     const unknown = await warnings(Object.fromEntries(Object.keys(nearest).map((name) => [name, 1])));
@@ -45,6 +56,9 @@ test("what a request asks for in vain is a warning, and what cannot be read is r
         unknown,
       );
     }
+    assert.match(await warnings({ maxMemory: 1 }), /"maxMemory" is unknown.*an option of load/);
+    assert.equal(await warnings({ negative: "fog" }), "");
+    assert.match(await warnings({ negative: "fog", guidance: 1 }), /no effect at a guidance of 1 or less/);
     assert.match(await warnings({ sampler: "ddim", sigmas: "karras" }), /no effect on ddim/);
 
     for (const [settings, setting] of [

@@ -1,7 +1,7 @@
 // What the next picture costs: the bytes that are not yet in the browser's cache, and the GPU's memory.
 
 /** @import { Info, Settings } from "../diffc.js" */
-/** @import { Index, Recipe, Shard } from "../src/format.js" */
+/** @import { Index, Recipe, Shard, StageSize } from "../src/format.js" */
 import { spellBytes } from "./words.js";
 
 /** Where the runtime keeps shards. Each key ends with the shard's hash. */
@@ -52,28 +52,64 @@ async function shardsOf({ stages }, recipe, settings) {
   return shards;
 }
 
-/** A browser without a cache has none. */
+/** A browser without a cache gives nothing. */
 async function cachedHashes() {
-  const keys = await globalThis.caches
-    ?.open(SHARD_CACHE)
-    .then((cache) => cache.keys())
-    .catch(() => []);
-  return new Set(keys?.map(({ url }) => url.slice(-64)));
+  try {
+    const keys = await (await caches.open(SHARD_CACHE)).keys();
+    return new Set(keys.map(({ url }) => url.slice(-64)));
+  } catch {
+    return undefined;
+  }
+}
+
+/**
+ * The bytes of GPU memory that a picture's stages take together, and the least that they can run in. Only the runtime
+ * knows which variants this GPU runs, so these are of the smallest.
+ * @param {Index} index @param {Recipe} recipe @param {Info} info @param {Settings} settings
+ */
+function memoryOf({ stages }, recipe, info, settings) {
+  const { sampling, actions } = recipe;
+  const { width, height } = settings.hires?.size ?? settings.size ?? info.sizes[0];
+  const isGuided = Number(settings.guidance ?? info.guidance) + (sampling?.guidance_offset ?? 0) > 1;
+  const hintPorts = actions.flatMap((action) => (action.do === "sample" && action.scales) || []);
+  /** Of sizes that are equally near, the first is for the fewest references. @param {StageSize} size */
+  const distance = ({ picture, guided, inputs }) =>
+    4 * Number(`${picture}` !== `${width},${height}`) +
+    2 * Number(!!guided !== isGuided) +
+    Number(inputs.some(({ name }) => hintPorts.includes(name)) !== !!settings.control);
+  const names = stagesOf(recipe, settings);
+  let [together, least] = [0, 0];
+  for (const { sizes } of stages.filter(({ name }) => names.has(name))) {
+    const [{ variants }] = sizes.toSorted((a, b) => distance(a) - distance(b));
+    together += Math.min(...variants.map(({ memory = 0 }) => memory));
+    least = Math.max(least, Math.min(...variants.map((own) => own.streamed_memory ?? own.memory ?? 0)));
+  }
+  return { together, least };
+}
+
+/** The runtime's figures are for the default settings, so they are moved by what the settings change. @param {Index} index @param {Recipe} recipe @param {Info} info @param {Settings} settings */
+function describeMemory(index, recipe, info, settings) {
+  const { memory } = info;
+  const [usual, chosen] = [{}, settings].map((own) => memoryOf(index, recipe, info, own));
+  const together = memory.picture + chosen.together - usual.together;
+  const least = memory.least + chosen.least - usual.least;
+  const held = Math.max(least, Math.min(together, memory.budget));
+  const warning = least > memory.budget ? " That may be more than this device has." : "";
+  return `Painting takes about ${spellBytes(held)} of GPU memory.${warning}`;
 }
 
 /** @param {Index} index @param {Recipe} recipe @param {Info} info @param {Settings} settings */
-export async function describeCost(index, recipe, { memory }, settings) {
+export async function describeCost(index, recipe, info, settings) {
   const [shards, cached] = await Promise.all([shardsOf(index, recipe, settings), cachedHashes()]);
   let [missing, total] = [0, 0];
   for (const { bytes, sha256 } of shards) {
     total += bytes;
-    if (!cached.has(`${sha256}`)) missing += bytes;
+    if (!cached?.has(`${sha256}`)) missing += bytes;
   }
   const which = missing < total ? "next" : "first";
+  const keeping = cached ? "keeps for next time if it has room" : "cannot keep for next time";
   const download = missing
-    ? `The ${which} picture downloads ${spellBytes(missing)}, which your browser keeps for next time.`
+    ? `The ${which} picture downloads ${spellBytes(missing)}, which your browser ${keeping}.`
     : "The model is cached in your browser, so there is nothing to download.";
-  const held = Math.max(memory.least, Math.min(memory.picture, memory.budget));
-  const warning = memory.least > memory.budget ? " That may be more than this device has." : "";
-  return `${download} Painting takes about ${spellBytes(held)} of GPU memory.${warning}`;
+  return `${download} ${describeMemory(index, recipe, info, settings)}`;
 }

@@ -33,6 +33,15 @@ export class Field {
     if (reason) this.advise(hasEffect ? "" : reason);
   }
 
+  /** @param {string} value One that a list lacks gives the list its default. */
+  set(value) {
+    const { input } = this;
+    input.value = value;
+    if (!(input instanceof HTMLSelectElement)) return;
+    input.value = value.toLowerCase();
+    if (!input.value) input.value = this.initial;
+  }
+
   /** @param {string} text */
   advise(text) {
     say(this.#hint, text);

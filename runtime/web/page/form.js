@@ -280,16 +280,15 @@ export class Form {
   /** Sets every field to its value or its default. It gives the names of the values that this form cannot hold. @param {Values} values */
   fill(values) {
     for (const field of this.#fields.values()) {
-      field.input.value = values[field.name] ?? field.initial;
-      // A list that lacks the value would be left with none.
-      if (field.input instanceof HTMLSelectElement && !field.input.value) field.input.value = field.initial;
+      field.set(values[field.name] ?? field.initial);
       field.mark("");
     }
     this.#isStrengthChosen = "strength" in values;
     this.#applyRules();
     return Object.keys(values).filter((name) => {
       const held = this.#value(name) ?? (name === "size" ? spellSize(this.size()) : undefined);
-      return held !== values[name] && !(held && Number(held) === Number(values[name]));
+      const isSameNumber = held && Number(held) === Number(values[name]);
+      return held?.toLowerCase() !== values[name].toLowerCase() && !isSameNumber;
     });
   }
 
@@ -329,9 +328,10 @@ export class Form {
     return !faults.length;
   }
 
-  /** Whether the model gets the starting picture as its file has it. */
-  get isImageUntouched() {
-    return !!this.#editor?.isUntouched;
+  /** The names of the pickers whose pictures the model does not get as their files have them. */
+  touchedPictures() {
+    const names = [...this.#pickers].flatMap(([name, { isUntouched }]) => (isUntouched ? [] : name));
+    return this.#editor?.isUntouched ? names : [...names, "image"];
   }
 
   /** @param {Values} values Those of the form, perhaps with a seed. @returns {Settings} */

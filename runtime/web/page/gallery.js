@@ -33,7 +33,8 @@ function captionOf({ values, sources }) {
 }
 
 /** @param {Painted} painted */
-export const linkTo = ({ values, sources }) => addressOf(values, Object.keys(sources.files).length > 0);
+export const linkTo = ({ values, sources, model }) =>
+  addressOf(values, Object.keys(sources.files).length > 0, model);
 
 export class Gallery {
   /** Each picture's button, and the address of its PNG. @type {Map<Painted, { button: HTMLElement, url: string }>} */
@@ -68,15 +69,19 @@ export class Gallery {
   /** Shows the pictures of earlier visits. It gives whether there are any. */
   async open() {
     for (const painted of await storedPictures().catch(() => [])) this.#insert(painted);
-    // A reload shows the picture whose address it is.
-    await this.#choose(
-      [...this.#items.keys()].findLast((painted) => linkTo(painted) === location.href) ?? this.#newest(),
-    );
+    await this.#choose(this.#newest());
     return this.#items.size > 0;
   }
 
-  #newest() {
-    return [...this.#items.keys()].sort((a, b) => b.time - a.time).at(0);
+  /** Shows the picture whose address the page has, if there is one, and gives it. */
+  async showAddressed() {
+    const painted = this.#newest([...this.#items.keys()].filter((own) => linkTo(own) === location.href));
+    if (painted) await this.#choose(painted);
+    return painted;
+  }
+
+  #newest(pictures = [...this.#items.keys()]) {
+    return pictures.sort((a, b) => b.time - a.time).at(0);
   }
 
   /** @param {Painted} painted */

@@ -2,6 +2,7 @@
 
 /** @import { Model, Settings, Size } from "../diffc.js" */
 /** @import { Index, Recipe } from "../src/format.js" */
+/** @import { Sources, Values } from "./form.js" */
 /** @import { Painted } from "./store.js" */
 import { DiffcError, load } from "../diffc.js";
 import { addressOf, readAddress, writeAddress } from "./address.js";
@@ -12,8 +13,8 @@ import { Form } from "./form.js";
 import { Gallery, linkTo } from "./gallery.js";
 import { watchedFetch } from "./network.js";
 import { encodePng } from "./png.js";
-import { recordOf } from "./record.js";
-import { explainRefusal, spellBytes, spellTime } from "./words.js";
+import { artifactHash, recordOf } from "./record.js";
+import { explainRefusal, explainWarning, spellBytes, spellTime } from "./words.js";
 
 /** After so many seconds without a byte the page says so, and after so many it gives up. */
 const SLOW_SECONDS = 3;
@@ -34,15 +35,18 @@ function onSilence(seconds) {
   else if (seconds >= SLOW_SECONDS && running) reportProgress("Waiting for the server…");
 }
 
-/** Paints, with previews on the easel. It gives the picture, and a sentence on how long that took. @param {Model} model @param {Settings} settings @param {Size} size */
+/** Paints, with previews on the easel. It gives the picture, and sentences on how long that took and on any setting that was in vain. @param {Model} model @param {Settings} settings @param {Size} size */
 async function paintWithProgress(model, settings, size) {
   const start = performance.now();
   const unit = model.info.upscale ? "Tile" : "Step";
   /** When each step ended. @type {number[]} */
   const ends = [];
+  /** @type {string[]} */
+  const warnings = [];
   reportProgress("Starting…");
   const pixels = await model.generate({
     ...settings,
+    onWarning: (warning) => warnings.push(explainWarning(warning)),
     onProgress: ({ loaded, total }) =>
       loaded < total
         ? reportProgress(`Loading the model: ${spellBytes(loaded)} of ${spellBytes(total)}`, loaded / total)
@@ -57,23 +61,28 @@ async function paintWithProgress(model, settings, size) {
   });
   const each = (ends[ends.length - 1] - ends[0]) / (ends.length - 1);
   const pace = ends.length > 1 ? `, at ${spellTime(each)} a ${unit.toLowerCase()}` : "";
-  return { pixels, timing: `Painted in ${spellTime(performance.now() - start)}${pace}.` };
+  const timing = `Painted in ${spellTime(performance.now() - start)}${pace}.`;
+  return { pixels, summary: [timing, ...warnings].filter(Boolean).join(" ") };
 }
 
 class Page {
   #model;
   #index;
   #recipe;
+  #hash;
   #form;
   #gallery;
   /** Only the last of several estimates is shown. */
   #estimates = 0;
+  /** While the page itself changes the form, that is no edit. */
+  #isFilling = false;
 
-  /** @param {Model} model @param {Index} index @param {Recipe} recipe */
-  constructor(model, index, recipe) {
+  /** @param {Model} model @param {Index} index @param {Recipe} recipe @param {string} hash */
+  constructor(model, index, recipe, hash) {
     this.#model = model;
     this.#index = index;
     this.#recipe = recipe;
+    this.#hash = hash;
     this.#form = new Form(recipe, model.info, () => this.#onEdit());
     this.#gallery = new Gallery(
       () => this.#form.size(),
@@ -82,7 +91,8 @@ class Page {
   }
 
   async open() {
-    this.#followAddress();
+    if (await this.#gallery.open()) report("This picture is from an earlier visit.");
+    await this.#followAddress();
     addEventListener("hashchange", () => this.#followAddress());
     let paintedAt = Number.NEGATIVE_INFINITY;
     this.#form.element.onsubmit = (event) => {
@@ -99,38 +109,52 @@ class Page {
     };
     addEventListener("click", swallowRepeat, { capture: true });
     cancelButton.onclick = () => running?.abort();
-    const [hasPictures] = await Promise.all([this.#gallery.open(), this.#showCost()]);
-    if (hasPictures) report("This picture is from an earlier visit.");
     element("easel", HTMLElement).append(element("problem", HTMLElement));
     document.querySelector("main")?.removeAttribute("hidden");
   }
 
-  /** @param {string[]} misfits The names of the settings that the form could not take. @param {boolean} lacksPictures */
-  #warnOfDifferences(misfits, lacksPictures) {
+  /**
+   * Fills the form, and says why that will not paint the picture that the settings came from.
+   * @param {Values} values @param {Sources | undefined} sources Without them, the form keeps its pictures.
+   * @param {string | undefined} model The hash of the artifact that the settings were for.
+   */
+  async #fill(values, sources, model) {
+    this.#isFilling = true;
+    if (sources) await this.#form.fillSources(sources);
+    this.#isFilling = false;
+    const misfits = this.#form.fill(values).map((name) => `"${name}"`);
     const causes = [];
-    if (misfits.length) causes.push(`this model cannot take their ${misfits.join(", ")}`);
-    if (lacksPictures) causes.push("they also had pictures, which a link cannot hold");
-    say(notice, causes.length ? `These settings will paint another picture: ${causes.join(", and ")}.` : "");
+    if (misfits.length) causes.push(`this form cannot take their value of ${misfits.join(", ")}`);
+    if (!sources) causes.push("they also had pictures, which a link cannot hold");
+    if (model && model !== this.#hash) causes.push("they were for another version of this model");
+    say(notice, causes.length ? `These settings may paint another picture: ${causes.join(", and ")}.` : "");
   }
 
-  #followAddress() {
-    const { values, hadPictures } = readAddress();
-    const hasPictures = Object.keys(this.#form.sources().files).length > 0;
-    this.#warnOfDifferences(this.#form.fill(values), hadPictures && !hasPictures);
-    this.#showCost();
+  /** The address of one of the visitor's own pictures brings back the pictures that it was made from too. */
+  async #followAddress() {
+    const { values, hadPictures, model } = readAddress();
+    const painted = await this.#gallery.showAddressed();
+    await this.#fill(
+      values,
+      painted?.sources ?? (hadPictures ? undefined : { files: {}, strokes: [] }),
+      model,
+    );
+    await this.#showCost();
   }
 
   #onEdit() {
+    if (this.#isFilling) return;
     const hasPictures = Object.keys(this.#form.sources().files).length > 0;
     writeAddress(addressOf(this.#form.values(), hasPictures), false);
+    say(notice, "");
     this.#showCost();
   }
 
   /** @param {Painted} painted */
   async #reuse(painted) {
-    await this.#form.fillSources(painted.sources);
-    this.#warnOfDifferences(this.#form.fill(painted.values), false);
-    this.#onEdit();
+    await this.#fill(painted.values, painted.sources, painted.model);
+    writeAddress(linkTo(painted), true);
+    this.#showCost();
     report("The form has this picture's settings.");
     this.#form.element.scrollIntoView({ block: "start" });
   }
@@ -157,7 +181,7 @@ class Page {
     // The visitor may go on editing, so all that the picture depends on is read now.
     const values = form.values();
     if (info.steps) values.seed = `${Number(values.seed ?? Math.floor(Math.random() * 2 ** 32))}`;
-    const [settings, sources, { isImageUntouched }] = [form.settings(values), form.sources(), form];
+    const [settings, sources, touched] = [form.settings(values), form.sources(), form.touchedPictures()];
     const size = settings.hires?.size ?? form.size();
     const controller = new AbortController();
     this.#setRunning(controller);
@@ -167,13 +191,13 @@ class Page {
     try {
       const painting = paintWithProgress(this.#model, { ...settings, signal: controller.signal }, size);
       element("easel", HTMLElement).scrollIntoView({ block: "nearest" });
-      const { pixels, timing } = await painting;
-      const parameters = await recordOf(this.#index, info, settings, pixels, sources.files, isImageUntouched);
+      const { pixels, summary } = await painting;
+      const parameters = await recordOf(this.#index, info, settings, pixels, sources.files, touched);
       const png = await encodePng(pixels, { Software: this.#index.compiler, parameters });
-      const painted = { time: Date.now(), png, values, sources };
+      const painted = { time: Date.now(), png, values, sources, model: this.#hash };
       writeAddress(linkTo(painted), true);
       await this.#gallery.add(painted);
-      report(timing);
+      report(summary);
       element("easel", HTMLElement).scrollIntoView({ block: "nearest" });
     } catch (error) {
       await this.#gallery.setBusy(false);
@@ -200,7 +224,7 @@ async function start() {
     const names = Object.keys(stages).join(", ");
     throw new Error(`This model does not paint by itself. A program can run its stages: ${names}.`);
   }
-  await new Page(model, index, index.recipe).open();
+  await new Page(model, index, index.recipe, await artifactHash(index)).open();
 }
 
 start()

@@ -7,12 +7,16 @@ import { Field } from "./fields.js";
 const PICTURE_TYPES = "image/png,image/jpeg,image/webp,image/avif,image/gif";
 const THUMBNAIL_SIDE = 160;
 
-/** A picture over a plain colour, so that the model gets what is shown. @param {ImageBitmap} bitmap @param {string} colour */
+/** A picture over a plain colour, so that the model gets what is shown. An opaque one stays itself. @param {ImageBitmap} bitmap @param {string} colour */
 function flattened(bitmap, colour) {
-  const canvas = new OffscreenCanvas(bitmap.width, bitmap.height);
-  const context = Object.assign(drawing(canvas), { fillStyle: colour });
-  context.fillRect(0, 0, bitmap.width, bitmap.height);
+  const { width, height } = bitmap;
+  const canvas = new OffscreenCanvas(width, height);
+  const context = drawing(canvas);
   context.drawImage(bitmap, 0, 0);
+  const { data } = context.getImageData(0, 0, width, height);
+  if (data.every((level, at) => at % 4 < 3 || level === 255)) return bitmap;
+  Object.assign(context, { globalCompositeOperation: "destination-over", fillStyle: colour });
+  context.fillRect(0, 0, width, height);
   return canvas.transferToImageBitmap();
 }
 
@@ -21,6 +25,8 @@ export class Picker extends Field {
   file;
   /** @type {ImageBitmap | undefined} */
   bitmap;
+  /** Whether the bitmap has the file's own pixels. */
+  isUntouched = true;
   #backdrop;
   #onChange;
   #thumbnail = make("canvas", { className: "thumbnail" });
@@ -52,8 +58,11 @@ export class Picker extends Field {
     if (file !== this.file) {
       try {
         const bitmap = file && (await createImageBitmap(file));
+        // A browser refuses to read a file that has changed since it was chosen, so its bytes are kept.
+        const copy = file && new File([await file.arrayBuffer()], file.name, { type: file.type });
         this.bitmap = bitmap && this.#backdrop ? flattened(bitmap, this.#backdrop) : bitmap;
-        this.file = file;
+        this.isUntouched = this.bitmap === bitmap;
+        this.file = copy;
       } catch {
         this.mark(`${file?.name} cannot be read as a picture. Choose a PNG, a JPEG or a WebP.`);
       }

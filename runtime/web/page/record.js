@@ -15,10 +15,14 @@ async function shortHash(contents) {
   );
 }
 
+/** It changes with the model's weights. @param {Index} index */
+export const artifactHash = ({ stages }) =>
+  shortHash(new Blob(stages.map((stage) => `${stage.pack_sha256}`)));
+
 /** A field whose value is undefined is left out. @typedef {[string, string | number | undefined][]} Entries */
 
 /** @param {Info} info @param {Settings} settings @param {Size} painted @returns {Entries} */
-function samplingEntries({ steps, samplers, sizes, upscale, promptSyntax }, settings, painted) {
+function samplingEntries({ steps, samplers, sizes, upscale, promptSyntax, guidance }, settings, painted) {
   if (!steps) {
     return [
       ["Size", spellSize(painted)],
@@ -28,7 +32,7 @@ function samplingEntries({ steps, samplers, sizes, upscale, promptSyntax }, sett
   return [
     ["Steps", settings.steps],
     ["Sampler", settings.sampler ?? samplers[0]],
-    ["CFG scale", settings.guidance],
+    ["CFG scale", settings.guidance ?? guidance],
     ["Seed", `${settings.seed}`],
     ["Size", spellSize(settings.size ?? painted)],
     ["Denoising strength", settings.strength],
@@ -56,41 +60,43 @@ function addOnEntries({ control = [], adapters = {}, hires }) {
 
 /**
  * What the page made of a file has another name than the file, so the command asks for it rather than paint with the original.
- * @param {Settings} settings @param {Record<string, File>} files @param {boolean} isImageUntouched
+ * @param {Settings} settings @param {Record<string, File>} files @param {string[]} touched The names of those that the page changed.
  */
-async function fileEntries({ mask, control }, files, isImageUntouched) {
+async function fileEntries({ mask, control }, files, touched) {
   /** @type {Entries} */
   const entries = [];
-  /** @param {string} key @param {File} file */
-  const add = async (key, file) =>
-    entries.push([key, JSON.stringify(file.name)], [`${key} hash`, await shortHash(file)]);
-  const { image, ...others } = files;
-  if (image && isImageUntouched) await add("Init image", image);
-  else if (image) entries.push(["Init image", JSON.stringify(`${image.name}, as the page fitted it`)]);
+  /** @param {string} key @param {string} name */
+  const add = async (key, name) => {
+    const file = files[name];
+    if (touched.includes(name)) entries.push([key, JSON.stringify(`${file.name}, as the page fitted it`)]);
+    else entries.push([key, JSON.stringify(file.name)], [`${key} hash`, await shortHash(file)]);
+  };
+  if (files.image) await add("Init image", "image");
   if (mask) entries.push(["Mask", JSON.stringify("a mask that was brushed on the page")]);
-  const references = Object.keys(others).filter((name) => name.startsWith("reference"));
-  for (const [index, name] of references.entries()) await add(`Reference ${index + 1}`, others[name]);
+  const references = Object.keys(files).filter((name) => name.startsWith("reference"));
+  for (const [index, name] of references.entries()) await add(`Reference ${index + 1}`, name);
   // The command wants a file even for a hint that has no effect.
-  const anyHint = Object.entries(others).find(([name]) => name.startsWith("hint"))?.[1];
+  const anyHint = Object.keys(files).find((name) => name.startsWith("hint"));
   for (const index of [control ?? []].flat().keys()) {
-    await add(`Control ${index + 1}`, others[`hint${index + 1}`] ?? anyHint);
+    const name = `hint${index + 1}`;
+    await add(`Control ${index + 1}`, name in files ? name : `${anyHint}`);
   }
   return entries;
 }
 
 /**
  * @param {Index} index @param {Info} info @param {Settings} settings @param {Size} painted
- * @param {Record<string, File>} files @param {boolean} isImageUntouched
+ * @param {Record<string, File>} files @param {string[]} touched
  */
-export async function recordOf(index, info, settings, painted, files, isImageUntouched) {
-  const { prompt, negative } = settings;
+export async function recordOf(index, info, settings, painted, files, touched) {
+  const { prompt, negative = info.negative } = settings;
   /** @type {Entries} */
   const entries = [
     ...samplingEntries(info, settings, painted),
     ...addOnEntries(settings),
-    ...(await fileEntries(settings, files, isImageUntouched)),
+    ...(await fileEntries(settings, files, touched)),
     ["Precision", index.precision],
-    ["Artifact hash", await shortHash(new Blob(index.stages.map((stage) => `${stage.pack_sha256}`)))],
+    ["Artifact hash", await artifactHash(index)],
   ];
   // A prompt that seems to hold the negative one is ambiguous, so both are repeated.
   if (prompt?.includes(NEGATIVE)) {

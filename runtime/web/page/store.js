@@ -2,7 +2,7 @@
 
 /** @import { Sources, Values } from "./form.js" */
 
-/** @typedef {{ time: number, png: Blob, values: Values, sources: Sources }} Painted */
+/** The `model` is the hash of the artifact that painted it. @typedef {{ time: number, png: Blob, values: Values, sources: Sources, model: string }} Painted */
 
 const PICTURES = "pictures";
 

@@ -27,17 +27,23 @@ export function explainRefusal(error, values) {
     const excess = needed ? ` by about ${Math.ceil(100 * (1 - limit / needed))}%` : "";
     return [setting, `This is more text than the model can read. Shorten it${excess}.`];
   }
-  if (setting === "steps") {
+  if (setting.endsWith("steps")) {
     const sampler = values.sampler ? `The sampler ${values.sampler}` : "This model";
     return [setting, `${sampler} cannot take so many steps here. Take fewer.`];
   }
-  if (setting === "strength") {
-    const isFirstPass = Number(values.steps) * Number(values.strength) < 1;
-    const field = isFirstPass || !values.hires ? "strength" : "hires.strength";
-    return [field, "At this strength no step would run. Raise the strength or the steps."];
+  if (setting.endsWith("strength")) {
+    return [setting, "At this strength no step would run. Raise the strength or the steps."];
   }
   const pickers = { control: "hint1", reference: "reference1" };
   return [pickers[/** @type {"control"} */ (setting)] ?? setting, message];
+}
+
+/**
+ * What to tell a visitor of a warning, if they can mend its cause. Its first sentence has that, and the rest is for programmers.
+ * @param {{ setting: string, message: string }} warning
+ */
+export function explainWarning({ setting, message }) {
+  return ["prompt", "negative", "control"].includes(setting) ? message.split(/(?<=\.) (?=[A-Z])/)[0] : "";
 }
 
 /**

@@ -24,10 +24,16 @@ const fetchedAdapters = new WeakMap();
 /** What each stage's weights have in them. @type {WeakMap<Resident, { key: string, chosen: Chosen[] }>} */
 const appliedAdapters = new WeakMap();
 
+/** @param {unknown} given @returns {given is object} */
+const isMix = (given) => typeof given === "object" && !!given && !(Symbol.iterator in given);
+
+/** What is no mix stays as it is, to be refused. @template T @param {T} given @returns {T} */
+export const copyOfMix = (given) => (isMix(given) ? { ...given } : given);
+
 /** @param {Recipe} recipe @param {unknown} given @returns {Mix} */
 export function readMix(recipe, given = {}) {
   const setting = { setting: "adapters" };
-  if (typeof given !== "object" || !given || Symbol.iterator in given) {
+  if (!isMix(given)) {
     refuse("The adapters must be an object with a weight for each name.", setting);
   }
   const { names = [] } = recipe.controls.adapters ?? {};
@@ -36,7 +42,10 @@ export function readMix(recipe, given = {}) {
     if (!names.includes(name))
       refuse(`The model has no adapter "${name}". It has: ${names.join(", ")}.`, setting);
     if (!Number.isFinite(share))
-      refuse(`The weight of "${name}" is ${share}. It must be a finite number.`, setting);
+      refuse(
+        `The weight of "${name}" is ${typeof share === "string" ? "text" : share}. It must be a finite number.`,
+        setting,
+      );
   }
   return mix.sort(([a], [b]) => (a < b ? -1 : 1));
 }

@@ -18,9 +18,8 @@ export async function loadExtras(artifact, signal) {
     const address = `data:text/javascript,${code}`;
     return import(/* webpackIgnore: true */ /* @vite-ignore */ address);
   };
-  const { extras } = loadedExtras ?? (await until(import("./extras.js").catch(fromArtifact), signal));
-  loadedExtras = { extras };
-  return loadedExtras.extras;
+  loadedExtras ??= await until(import("./extras.js").catch(fromArtifact), signal);
+  return /** @type {typeof import("./extras.js")} */ (loadedExtras).extras;
 }
 
 /** The extras, for work such as a warning, whose loss must not cost the picture. @param {Artifact} artifact @param {AbortSignal} signal */

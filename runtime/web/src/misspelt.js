@@ -1,6 +1,8 @@
-// Warns of settings that the runtime does not know. They are no error, since released programs may pass some.
+// Finds the setting that an unknown name was meant for.
 
-/** Other tools' names that do not resemble diffc's. @type {Record<string, string>} */
+import { LOAD_OPTIONS } from "./names.js";
+
+/** The command's and other tools' names that do not resemble the runtime's. @type {Record<string, string>} */
 const OTHER_NAMES = {
   num_inference_steps: "steps",
   cfg: "guidance",
@@ -11,6 +13,13 @@ const OTHER_NAMES = {
   height: "size",
   lora: "adapters",
   loras: "adapters",
+  with: "adapters",
+  hint: "control",
+  hints: "control",
+  control_image: "control",
+  denoise: "strength",
+  text: "prompt",
+  weight: "scale",
   callback: "onStep",
 };
 
@@ -44,11 +53,9 @@ function nearestName(name, known) {
   return known.toSorted((a, b) => distance(a) - distance(b))[0];
 }
 
-/** @param {string[]} names @param {string[]} known */
-export function warnOfUnknown(names, known) {
-  for (const name of names) {
-    console.warn(
-      `diffc: The setting "${name}" is unknown, and has no effect. The nearest is "${nearestName(name, known)}".`,
-    );
-  }
+/** A sentence on what to give in place of a name. @param {string} name @param {string[]} known */
+export function describeUnknown(name, known) {
+  return LOAD_OPTIONS.includes(name)
+    ? "It is an option of load."
+    : `The nearest is "${nearestName(name, known)}".`;
 }

@@ -8,46 +8,25 @@
 
 /** @import * as api from "../diffc.js" */
 /** @import { Stage, StageSize } from "./format.js" */
-import { adapterBytes } from "./adapters.js";
+import { adapterBytes, copyOfMix } from "./adapters.js";
 import { Artifact } from "./artifact.js";
 import { chooseBudget } from "./budget.js";
 import { Call } from "./call.js";
-import { DiffcError, refuse } from "./errors.js";
+import { DiffcError } from "./errors.js";
 import { checkPlatform, Gpu } from "./gpu.js";
 import { hintBytes } from "./hints.js";
 import { matchInputs } from "./inputs.js";
 import { extrasIfAny, loadExtras } from "./lazy.js";
+import { LOAD_OPTIONS, SETTINGS } from "./names.js";
 import { sum } from "./numbers.js";
 import { checkLinked, planPicture } from "./paint.js";
 import { SUBMISSION_MS } from "./queue.js";
-import {
-  choosePictureSize,
-  KIND_OF_SETTING,
-  nearestSizes,
-  pictureSizes,
-  plannedRequest,
-  stagesToRun,
-} from "./recipe.js";
+import { choosePictureSize, nearestSizes, pictureSizes, plannedRequest, stagesToRun } from "./recipe.js";
 import { Stages } from "./stages.js";
 import { until } from "./tasks.js";
 
 /** Each loss of the device divides the time of a submission by this, in case a watchdog was the cause. */
 const SHRINKING = 4;
-
-const SETTINGS = [
-  ...Object.keys(KIND_OF_SETTING),
-  "promptSyntax",
-  "seed",
-  "steps",
-  "sampler",
-  "spacing",
-  "sigmas",
-  "size",
-  "references",
-  "onStep",
-  "onProgress",
-  "signal",
-];
 
 /** @type {typeof api.load} */
 export async function load(url, options = {}) {
@@ -165,7 +144,7 @@ class Model {
 
   /** @param {Model} model @param {Map<Stage, StageSize>[]} wanted @param {api.Control} control */
   static preload(model, wanted, control) {
-    return model.#call(control, async (stages, call) => {
+    return model.#call(control, LOAD_OPTIONS, async (stages, call) => {
       const needs = await stages.survey(stagesToLoad(model.#artifact, {}), call.signal);
       model.#memory = {
         picture: sum(needs.map(({ likely }) => likely)),
@@ -185,15 +164,21 @@ class Model {
 
   /**
    * Runs work after every earlier call, on a device that is alive.
-   * @template T @param {api.Control} control @param {(stages: Stages, call: Call) => Promise<T>} work
+   * @template T @param {api.Control} control @param {string[]} names What else the call's settings may hold.
+   * @param {(stages: Stages, call: Call) => Promise<T>} work
    */
-  #call({ signal, onProgress = this.#options.onProgress }, work) {
+  #call(control, names, work) {
+    const { signal, onProgress = this.#options.onProgress } = control;
+    const known = [...names, "onProgress", "signal"];
     const cancel = AbortSignal.any([this.#disposal.signal, ...(signal ? [signal] : [])]);
     const result = this.#queue.then(async () => {
       cancel.throwIfAborted();
       if (!this.#stages || this.#stages.gpu.signal.aborted) this.#stages = await this.#open();
       this.#stages.mix = []; // For adapters.
       const ended = AbortSignal.any([cancel, this.#stages.gpu.signal]);
+      if (Object.keys(control).some((name) => !known.includes(name))) {
+        (await extrasIfAny(this.#artifact, ended))?.warnOfUnknown(control, known);
+      }
       return work(this.#stages, new Call(this.#artifact, ended, onProgress));
     });
     this.#queue = result.catch(() => {});
@@ -217,27 +202,22 @@ class Model {
   generate(settings = {}) {
     const reference = [settings.references ?? settings.reference ?? []].flat();
     const copy = { ...settings, reference: reference.length ? reference : undefined };
-    return this.#call(copy, async (stages, call) => {
-      const unknown = Object.keys(settings).filter((name) => !SETTINGS.includes(name));
-      if (unknown[0]) (await extrasIfAny(stages.artifact, call.signal))?.warnOfUnknown(unknown, SETTINGS);
-      return (await planPicture(stages, copy, call))();
-    });
+    // The call may wait for its turn, and a caller may change one object of weights from call to call.
+    copy.adapters = copyOfMix(copy.adapters); // For adapters.
+    return this.#call(copy, SETTINGS, async (stages, call) => (await planPicture(stages, copy, call))());
   }
 
   /** @param {api.Settings} [settings] */
   async generateTexture(settings) {
-    const device =
-      this.#options.device ??
-      refuse("A texture needs your own device. Give it to load.", { setting: "device" });
-    const extras = await loadExtras(this.#artifact, this.#disposal.signal);
-    return extras.toTexture(device, await this.generate(settings));
+    const { paintTexture } = await loadExtras(this.#artifact, this.#disposal.signal);
+    return paintTexture(this.#options.device, () => this.generate(settings));
   }
 
   /** @param {string} name @param {Record<string, api.Input>} given @param {api.Control} control */
   async run(name, given, control = {}) {
     const stage = this.#artifact.stage(name);
     const { size, inputs } = matchInputs(stage, given);
-    const tensors = await this.#call(control, (stages, call) => stages.run(stage, size, inputs, call));
+    const tensors = await this.#call(control, [], (stages, call) => stages.run(stage, size, inputs, call));
     /** @type {Record<string, Float32Array>} */
     const outputs = {};
     for (const [port, { data }] of tensors) outputs[port] = data;
@@ -247,7 +227,7 @@ class Model {
   /** @param {string} name */
   async unload(name) {
     const stage = this.#artifact.stage(name);
-    return this.#call({}, async (stages) => stages.unload(stage));
+    return this.#call({}, [], async (stages) => stages.unload(stage));
   }
 
   dispose() {

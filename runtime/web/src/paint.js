@@ -75,7 +75,7 @@ async function tableFor(artifact, { recipe: { sampling }, numbers, given }, sett
       );
   const [{ timestep }] = table.steps;
   if (!skipped && timestep < LATE_START * process.alphas_cumprod.length) {
-    (await extrasIfAny(artifact, signal))?.warnOfLateStart(timestep);
+    (await extrasIfAny(artifact, signal))?.warnOfLateStart(settings, timestep);
   }
   return table;
 }
@@ -93,9 +93,8 @@ export async function planPicture(stages, settings, call) {
   checkLinked(request);
   stages.mix = readMix(recipe, request.given.get("adapters")); // For adapters.
   if (settings.hires) {
-    const extras = await loadExtras(artifact, call.signal);
-    return () =>
-      linked(extras.paintTwice, "hires")(request, settings, (pass) => planPicture(stages, pass, call));
+    const { paintTwice } = await loadExtras(artifact, call.signal);
+    return () => linked(paintTwice, "hires")(request, settings, (pass) => planPicture(stages, pass, call));
   }
   const { seed = 0 } = settings;
   if (typeof seed === "bigint" ? seed < 0 : !Number.isSafeInteger(seed) || seed < 0) {
@@ -121,6 +120,18 @@ export async function planPicture(stages, settings, call) {
   return () => paintJob(job, sources);
 }
 
+/** It errs towards yes, since the extras make the exact tests. @param {Job} job */
+function mayNeedWarning(job) {
+  const { given, isGuided } = job.request;
+  const { negative, guidance = 0 } = job.settings;
+  if (job.hints.length) return true; // For hints.
+  if ([...job.ids.values()].some(({ isCut }) => isCut)) return true; // For flows.
+  return (
+    (!isGuided && (negative || guidance > 1)) ||
+    /[([<]|BREAK|AND/.test(`${given.get("prompt")}${given.get("negative")}`)
+  );
+}
+
 /** @param {Job} job @param {Map<string, ImageData | ImageBitmap>} sources The request's picture and mask. */
 async function paintJob(job, sources) {
   const { stages, call, request, picture } = job;
@@ -131,6 +142,7 @@ async function paintJob(job, sources) {
   }
   job.hinted = await hintTensors(job.hints, picture); // For hints.
   if (tokenizeAll) job.ids = await tokenizeAll(artifact, request, call.signal);
+  if (mayNeedWarning(job)) (await extrasIfAny(artifact, call.signal))?.warnOfSettings(job);
 
   await stages.preload(stagesToRun(artifact, request, picture), call);
   await stages.gpu.queue.timeWaits(call.signal);

@@ -8,7 +8,7 @@
 /** @import { Request } from "./recipe.js" */
 /** @import { Tensor } from "./tensors.js" */
 import { damagedRecipe, refuse } from "./errors.js";
-import { extrasIfAny, loadExtras } from "./lazy.js";
+import { loadExtras } from "./lazy.js";
 import { list } from "./numbers.js";
 import { spellControl } from "./recipe.js";
 import { zeros } from "./tensors.js";
@@ -35,12 +35,6 @@ export async function tokenizeAll(artifact, request, signal) {
     if (!request.actions.includes(action)) continue;
     allChunks.set(action, chunks);
     if (action.frame.overflow.kind === "rows") rows = Math.max(rows, chunks.rows.length);
-  }
-  for (const control of ["prompt", "negative"]) {
-    const text = request.given.get(control) ?? "";
-    if (!/[([<]|BREAK|AND/.test(text)) continue;
-    const extras = await extrasIfAny(artifact, signal);
-    extras?.warnOfPrompt(text, request, spellControl(control));
   }
 
   /** @type {Map<Tokenize, Tensor>} */
@@ -97,5 +91,6 @@ function inRows({ rows, weigh }, frame, count) {
   for (let row = 0; row < count; row++) {
     tensor.data.set([...frame.before, ...(rows[row] ?? []), ...frame.after], row * frame.length);
   }
+  tensor.isCut = rows.length > count; // For flows.
   return { ...tensor, weigh };
 }

@@ -89,8 +89,8 @@ export async function denoise(job, action, table, stage, size, inputs) {
   }
   stateInput.data = joined(list(batch, () => item));
 
-  const extras = job.settings.onStep && (await extrasIfAny(job.stages.artifact, job.call.signal)); // For previews.
-  const decode = await extras?.loadDecoder?.(job, action); // For previews.
+  const lazy = job.settings.onStep && (await extrasIfAny(job.stages.artifact, job.call.signal)); // For previews.
+  const decode = await lazy?.loadDecoder?.(job, action); // For previews.
   const executor = await job.stages.executor(stage, size, job.call);
   const { plan, programs } = executor;
   const sampler = plan.sampler ?? damaged(executor.variant.plan, "has no sampler");

@@ -186,10 +186,10 @@ export class Stages {
   async #ranked(variants, findRoom, signal) {
     const { gpu, artifact } = this;
     if (!variants[0].trial || !variants[1]?.trial) return variants;
-    const extras = await extrasIfAny(artifact, signal);
+    const loaded = await extrasIfAny(artifact, signal);
     // Without the extras there is no trial, and only the plainest variant is known to work without one.
-    if (!extras) return variants.slice(variants.findLastIndex(({ trial }) => trial));
-    return extras.rankByTrials(artifact, gpu, variants, this.#lessons.verdicts, findRoom, signal);
+    if (!loaded) return variants.slice(variants.findLastIndex(({ trial }) => trial));
+    return loaded.rankByTrials(artifact, gpu, variants, this.#lessons.verdicts, findRoom, signal);
   }
 
   /** Has each stage run alone from now on, and says whether that frees any memory for this one. @param {Stage} stage */

@@ -3,7 +3,6 @@
 
 /** @import { Frame, Tokenizer } from "./format.js" */
 /** @import { Chunks } from "./prompts.js" */
-/** @import { Request } from "./recipe.js" */
 import { damagedRecipe, refuse } from "./errors.js";
 import { sum } from "./numbers.js";
 
@@ -14,7 +13,7 @@ const COMMA_REACH = 20;
 /** ComfyUI does not cut a piece that has fewer tokens. */
 const SHORT_PIECE = 8;
 
-const BREAK = /(?<![\p{L}\p{N}_])BREAK(?![\p{L}\p{N}_])/u;
+export const BREAK = /(?<![\p{L}\p{N}_])BREAK(?![\p{L}\p{N}_])/u;
 const TAGS = /<[\p{L}\p{N}_]+:[^>]+>/gu;
 /** An escape, a weight with its closing bracket, a run of plain text, or any one character. */
 const A1111_TOKENS = /\\([\\()[\]]?)|:\s*([+-]?[.\d]+)\s*\)|[^\\()[\]:]+|./gs;
@@ -186,23 +185,4 @@ export function weightedChunks(prompt, syntax, encode, tokenizer, { length, befo
       return { shape, data: weighted };
     },
   };
-}
-
-/** Says what a prompt seems to ask for and does not get. @param {string} prompt @param {Request} request @param {string} name */
-export function warnOfPrompt(prompt, { syntax, recipe }, name) {
-  /** @param {boolean} isSo @param {string} surprise */
-  const warn = (isSo, surprise) => isSo && console.warn(`The ${name} ${surprise}.`);
-  const hasBreak = BREAK.test(prompt);
-  // A transformer reads brackets as ordinary text under any syntax.
-  const couldWeigh = recipe.sampling?.process.kind !== "flow";
-  warn(
-    couldWeigh && syntax === "plain" && (hasBreak || /:\s*[+-]?[.\d]+\s*\)|\(\(|\[\[/.test(prompt)),
-    'looks weighted, but is read as plain text. Set promptSyntax to "a1111" or "comfy"',
-  );
-  warn(syntax === "comfy" && hasBreak, "has BREAK, which is a word like any other in ComfyUI's syntax");
-  warn(
-    syntax === "a1111" && /\[[^[\]:|]*[:|][^[\]]*\]| AND /.test(prompt),
-    "has [from:to:when], [this|that] or AND, which are not implemented, and are read as text",
-  );
-  warn(/<(lora|lyco):/.test(prompt), "names a LoRA, which has no effect there. Compile the model with it");
 }

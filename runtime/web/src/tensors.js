@@ -6,8 +6,9 @@ import { damagedRecipe } from "./errors.js";
 import { elements, joined, sum } from "./numbers.js";
 
 /**
- * Row-major values. Those that are the ids of a weighted prompt can `weigh` their states.
- * @typedef {{ shape: number[], data: Float32Array, weigh?: (states: Tensor, empty?: Tensor) => Tensor }} Tensor
+ * Row-major values. Those that are the ids of a weighted prompt can `weigh` their states, and those of a prompt that
+ * was too long say that it `isCut`.
+ * @typedef {{ shape: number[], data: Float32Array, weigh?: (states: Tensor, empty?: Tensor) => Tensor, isCut?: boolean }} Tensor
  */
 
 /** No port has more elements. The bound keeps a damaged recipe from exhausting the host's memory. */

@@ -1,7 +1,11 @@
 // Hands a picture to an app that draws with WebGPU itself.
 
-/** @param {GPUDevice} device @param {ImageData} picture */
-export function toTexture(device, { data, width, height }) {
+import { refuse } from "./errors.js";
+
+/** @param {GPUDevice | undefined} device @param {() => Promise<ImageData>} paint */
+export async function paintTexture(device, paint) {
+  if (!device) refuse("A texture needs your own device. Give it to load.", { setting: "device" });
+  const { data, width, height } = await paint();
   const { COPY_SRC, COPY_DST, TEXTURE_BINDING, RENDER_ATTACHMENT } = GPUTextureUsage;
   const usage = COPY_SRC | COPY_DST | TEXTURE_BINDING | RENDER_ATTACHMENT;
   const texture = device.createTexture({ size: [width, height], format: "rgba8unorm", usage });

@@ -59,6 +59,7 @@ mod tests {
             ("x = `${a + `} ${b}`} of ${{ c: 1 }.c}` + y;", "x=`${a+`} ${b}`} of ${{c:1}.c}`+y;"),
             ("if (x) {\n  const y = [1, 2,];\n}", "if(x){let e=[1,2]}"),
             ("f(true, x.true, { true: false });", "f(!0,x.true,{true:!1});"),
+            ("x = y === undefined ? 0.5 : 10.5;", "x=y===void 0?.5:10.5;"),
             ("x = [1, ,];", "x=[1,,];"),
             ("f(() => 1, async (one) => one, (one = 1) => one);", "f(()=>1,async e=>e,(e=1)=>e);"),
         ]);

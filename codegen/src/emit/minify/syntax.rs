@@ -147,7 +147,9 @@ pub(super) fn tighten(tokens: &Tokens<'_>) -> Vec<String> {
             (truth @ ("true" | "false"), "," | ";" | ")" | "}" | "]") if tokens.before(index, 1) != "." => {
                 texts[index] = if truth == "true" { "!0" } else { "!1" }.into();
             }
-            ("undefined", "," | ";" | ")" | "}" | "]") if tokens.role(index) == Some(Role::Variable) => {
+            ("undefined", "," | ";" | ")" | "}" | "]" | "?" | ":" | "&" | "|")
+                if tokens.role(index) == Some(Role::Variable) =>
+            {
                 texts[index] = "void 0".into();
             }
             ("(", ")")
@@ -157,6 +159,7 @@ pub(super) fn tighten(tokens: &Tokens<'_>) -> Vec<String> {
                 texts[index..index + 2].fill(String::new());
             }
             (";", "}") => texts[index].clear(),
+            (number, _) if number.starts_with("0.") => texts[index] = number[1..].into(),
             (")", "=>") if index >= 2 && tokens.0[index - 2].end == index => {
                 texts[index - 2].clear();
                 texts[index].clear();

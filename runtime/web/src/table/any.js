@@ -5,6 +5,7 @@
 /** @import { Table } from "./coefficients.js" */
 /** @import { Course } from "./course.js" */
 import { refuse } from "../errors.js";
+import { warn } from "../warnings.js";
 import { storePlane } from "./coefficients.js";
 import { ddimStep, distilledTimesteps } from "./discrete.js";
 import { deis, lms, unipc } from "./multistep.js";
@@ -87,7 +88,7 @@ export function buildAnyTable(process, own, sampler, count, skipped, settings) {
     if (!values.some((known) => known === value))
       refuse(`There is no ${setting} "${value}". Choose one of: ${values.join(", ")}.`, { setting });
     if (exempt.some((name) => name === sampler))
-      console.warn(`The ${setting} has no effect on ${sampler}, as in diffusers.`);
+      warn(settings, setting, `The ${setting} has no effect on ${sampler}, as in diffusers.`);
     else Object.assign(schedule, { [setting]: value });
   }
   if (settings.sigmas) {
