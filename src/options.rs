@@ -113,7 +113,7 @@ impl Options {
             tokenizers: &self.tokenizers,
             loras: &self.loras,
             adapters: &self.adapters,
-            controlnets: self.controlnets.clone(),
+            controlnets: (!self.controlnets.is_empty()).then(|| self.controlnets.clone()),
             preview: self.preview.as_deref(),
             embeddings: &self.embeddings,
             defaults: &self.defaults,

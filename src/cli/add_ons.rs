@@ -20,7 +20,7 @@ pub(super) struct AddOnFlags {
     pub(super) controls: Vec<(PathBuf, f32)>,
 
     /// The share of the steps in which a ControlNet steers. Give one for all, or one for each [default: 0:1]
-    #[arg(long = "control-range", value_name = "START:END", requires = "controls")]
+    #[arg(long = "control-range", value_name = "START:END")]
     pub(super) ranges: Vec<StepRange>,
 
     #[command(flatten)]
@@ -88,6 +88,9 @@ impl AddOnFlags {
 
     /// `hints` are the pictures that the flags name.
     pub(super) fn apply(&self, settings: Settings, hints: &[DynamicImage]) -> Result<Settings> {
+        if hints.is_empty() && !self.ranges.is_empty() {
+            return Err(Failure::options("--control-range is for a hint; give --control one"));
+        }
         if self.ranges.len() > 1 && self.ranges.len() != hints.len() {
             return Err(Failure::options(
                 "give --control-range once for all ControlNets, or once for each --control",

@@ -76,11 +76,10 @@ impl Arguments {
     /// The index of the stage's size that the flags ask for.
     fn choose_size(&self, stage: &Stage) -> Result<usize> {
         let first = stage.size(self.size.map(|size| (size.width, size.height)))?;
-        let is_steered = |size: &StageSize| size.input("controlnet_cond").is_some();
         let is_wanted = |size: &StageSize| {
             size.picture == first.picture
                 && size.guided == (self.guided || first.guided)
-                && is_steered(size) == self.control
+                && size.is_steered() == self.control
         };
         stage.sizes.iter().position(is_wanted).ok_or_else(|| {
             let (what, flag) =

@@ -61,7 +61,7 @@ pub(super) struct SettingFlags {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub(super) steps: Option<u32>,
 
-    /// How hard to steer towards the prompt; 1 or less is no guidance [default: the pipeline's own, such as 7.5 for SD 1 and 5 for SDXL]
+    /// How hard to steer towards the prompt; 1 or less is no guidance, or 0 for Z-Image [default: the pipeline's own, such as 7.5 for SD 1 and 5 for SDXL]
     #[arg(long, value_name = "G", allow_negative_numbers = true)]
     pub(super) guidance: Option<f32>,
 

@@ -26,6 +26,7 @@ const MOST_PICTURES: usize = 10_000;
 ///
 /// With --image, Stable Diffusion edits that picture, and with --reference FLUX.2 does. An upscaler enlarges it. An autoencoder alone encodes it and decodes the result, which shows what it loses.
 #[derive(clap::Args)]
+#[command(mut_arg("sizes", |size| size.help("The picture's size in pixels, or an upscaler's tile's [default: the model's own]")))]
 #[command(mut_args(|flag| super::flags::arrange(flag, &["output", "prompt", "negative", "seed", "steps", "guidance", "size", "image", "lora", "precision"])))]
 pub(super) struct Arguments {
     #[arg(value_name = "MODEL|DIR", help = format!("{MODEL_HELP}; or a folder from `diffc compile`"))]

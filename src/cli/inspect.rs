@@ -1,5 +1,6 @@
 //! `diffc inspect`
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use diffc_runtime::internal::{Artifact, Stage};
@@ -17,6 +18,7 @@ use crate::{Failure, Result, Size, Target};
 ///
 /// Given a picture, it shows the settings that are stored in that.
 #[derive(clap::Args)]
+#[command(mut_arg("sizes", |size| size.help("The size to give figures for; for a model, it may repeat [default: the first]")))]
 #[command(mut_args(|flag| super::flags::arrange(flag, &["json", "html", "profile", "size"])))]
 pub(super) struct Arguments {
     #[arg(value_name = "MODEL|DIR", help = format!("{MODEL_HELP}; or a folder from `diffc compile`"))]
@@ -68,6 +70,9 @@ struct CompileSettings {
     /// What all stages hold together, and what the largest holds, in the variants that are shown.
     memory_bytes: u64,
     least_memory_bytes: u64,
+    /// The bytes that each downloads, beside the stages' own.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    adapters: BTreeMap<String, u64>,
 }
 
 #[derive(Serialize)]
@@ -81,13 +86,15 @@ struct StageSummary {
     plan: Option<PlanSummary>,
 }
 
-/// The figures are those of one variant at the size asked for, or the first, and with guidance where there
-/// is any.
+/// The figures are those of one variant at the size asked for, or the first, and with guidance and
+/// ControlNets where there are any.
 #[derive(Serialize)]
 struct PlanSummary {
     variants: Vec<String>,
     /// The variant that the figures are of.
     variant: String,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    controlnets: bool,
     dispatches: usize,
     pipelines: usize,
     download_bytes: u64,
@@ -207,6 +214,7 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
         let plan = Some(PlanSummary {
             variants: size.variants.iter().map(|variant| variant.name.clone()).collect(),
             variant: variant.name.clone(),
+            controlnets: size.is_steered(),
             dispatches: plan.run().count(),
             pipelines: plan.pipelines.len(),
             download_bytes: manifest.shard_bytes(),
@@ -239,6 +247,7 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
             stages.push(summary);
         }
     }
+    let adapters = artifact.index.adapter_bytes();
     let index = artifact.index;
     Ok(Summary {
         architecture: index.architecture,
@@ -249,6 +258,7 @@ fn of_artifact(path: &Path, size: Option<Size>, with_kernels: bool) -> Result<Su
             download_bytes,
             memory_bytes,
             least_memory_bytes,
+            adapters,
         }),
         stages,
         assumptions: index.assumptions,
@@ -272,6 +282,9 @@ impl Summary {
                 "  {:<13}{all} with every stage loaded, and {least} with one at a time",
                 "memory"
             ));
+            for (name, &bytes) in &compiled.adapters {
+                lines.push(format!("  {:<13}{name:?}, {}", "adapter", HumanBytes(bytes)));
+            }
         }
         for stage in &self.stages {
             let mut rows = vec![
@@ -284,9 +297,10 @@ impl Summary {
                 ("parameters", HumanCount(stage.parameters).to_string()),
             ];
             if let Some(plan) = &stage.plan {
+                let steering = if plan.controlnets { ", with its ControlNets" } else { "" };
                 rows.extend([
                     ("variants", plan.variants.join(", ")),
-                    ("figures of", plan.variant.clone()),
+                    ("figures of", format!("{}{steering}", plan.variant)),
                     ("dispatches", plan.dispatches.to_string()),
                     ("pipelines", plan.pipelines.to_string()),
                     ("download", HumanBytes(plan.download_bytes).to_string()),

@@ -281,6 +281,7 @@ impl Likeness {
     /// Any `--control` replaces all the recorded hints, and any `--with` all the recorded adapters.
     fn fill_add_ons(&self, flags: &mut AddOnFlags) -> Result<()> {
         if flags.controls.is_empty() {
+            let has_own_ranges = !flags.ranges.is_empty();
             let mut paths = Vec::new();
             self.fill_list(&mut paths, "Control", "--control", Some(plain_digest))?;
             for (number, path) in (1..).zip(paths) {
@@ -288,7 +289,7 @@ impl Likeness {
                 self.fill(&mut scale, &format!("Control {number} scale"))?;
                 self.fill(&mut range, &format!("Control {number} range"))?;
                 flags.controls.push((path, scale.unwrap_or(1.0)));
-                flags.ranges.extend(range);
+                flags.ranges.extend(range.filter(|_| !has_own_ranges));
             }
         }
         let chosen = &mut flags.adapters.chosen;

@@ -44,20 +44,20 @@ Examples:
   diffc generate model.safetensors --prompt \"a red kite\" -o kite.png
   diffc generate model.safetensors --prompt \"a cat\" --image in.jpg --mask mask.png -o out.png
   diffc generate model.ckpt --lora style.safetensors:0.8 --prompt \"a fox\" -o fox.png
-  diffc generate turbo.safetensors --steps 1 --guidance 0 --spacing trailing --prompt \"a fox\" -o fox.jpg
+  diffc generate turbo/ --steps 1 --guidance 0 --spacing trailing --prompt \"a fox\" -o fox.jpg
   diffc generate model.safetensors --like fox.png --seed random -o another.png
   diffc compile my-model/ --size 64x64 -o site/
   diffc serve site/
   diffc generate site/ --seed 7 --count 4 -o out.png
-  diffc generate model.safetensors --controlnet canny.safetensors --control edges.png --prompt \"a fox\" -o fox.png
+  diffc generate my-model/ --controlnet canny/ --control edges.png --prompt \"a fox\" -o fox.png
   diffc generate RealESRGAN_x4plus.pth --image fox.png -o large.png
   diffc inspect site/ --html report.html
 
 Environment:
   WGPU_ADAPTER_NAME, WGPU_BACKEND, WGPU_POWER_PREF  choose the adapter
-  DIFFC_CACHE                                       where compiled models, pipelines, trials and tunings are kept
+  DIFFC_CACHE                                       the folder for compiled models and tunings
   DIFFC_VARIANT                                     runs this variant of an artifact's shaders
-  DIFFC_FIND_FAULT=1                                names the first operation whose result is not finite
+  DIFFC_FIND_FAULT=1                                names the first result that is not finite
   HF_HOME, HF_TOKEN, HF_HUB_OFFLINE                 as for Hugging Face's own clients";
 
 #[derive(Subcommand)]

@@ -8,7 +8,7 @@ use diffc_runtime::{Sampler, Settings};
 use super::flags::{CompileFlags, MODEL_HELP};
 use super::{artifact, output};
 use crate::files::{Inputs, Place};
-use crate::models::{Layer, Model};
+use crate::models::{Layer, Model, Request};
 use crate::quantize::{self, Decision};
 use crate::{Failure, Precision, Result, Size, Target};
 
@@ -16,6 +16,9 @@ use crate::{Failure, Precision, Result, Size, Target};
 const FIRST_SEED: u64 = 1 << 31;
 /// Of a model that takes no text.
 const PICTURES: usize = 4;
+
+/// These compile options are not for the result to store, so the help leaves them out.
+const REFUSED_FLAGS: [&str; 5] = ["stage", "embedding", "adapter", "controlnet", "preview"];
 
 const PROMPTS: [&str; 8] = [
     "a close-up portrait of an old fisherman, soft window light, photograph",
@@ -34,6 +37,8 @@ const PROMPTS: [&str; 8] = [
 /// file, with the model's other parts and its settings, that compiles and paints alone. Each layer's
 /// estimated error is printed, and why a layer stayed float.
 #[derive(clap::Args)]
+#[command(mut_arg("sizes", |size| size.help("The size to calibrate at [default: the model's own]")))]
+#[command(mut_args(|flag| if REFUSED_FLAGS.contains(&flag.get_long().unwrap_or_default()) { flag.hide(true) } else { flag }))]
 #[command(mut_args(|flag| super::flags::arrange(flag, &["output"])))]
 pub(super) struct Arguments {
     #[arg(help = MODEL_HELP)]
@@ -117,7 +122,8 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         }
     }
     // What is written is the model's own, so the size and probes of calibration go into a copy.
-    let mut request = options.request();
+    let without_controlnets = || Request { controlnets: Some(Vec::new()), ..options.request() };
+    let mut request = without_controlnets();
     request.choices.sizes.clear();
     let model = Model::load(&arguments.model, request)?;
     let file = place.apart_from(&Inputs::of_files(&model.inputs))?;
@@ -131,7 +137,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
     }
     output::note_report(&model.report);
 
-    let probed = Model::load(&arguments.model, options.request())?;
+    let probed = Model::load(&arguments.model, without_controlnets())?;
     let size = quantize::denoiser(&probed)?.sizes().first().copied();
     let Some((recipe, size)) = probed.recipe.as_ref().zip(size) else {
         return Err(Failure::internal("a model that paints has no size"));

@@ -27,6 +27,9 @@ use crate::{Failure, Result, source};
 ///                   without the position ids
 ///   vae_encoder     sample, optionally noise -> latent_parameters, latents
 ///   vae_decoder     latent_sample            -> sample
+///   upscaler        sample                   -> out_sample
+///
+/// A unet with ControlNets may also take controlnet_cond and controlnet_scale.
 #[derive(clap::Args)]
 #[command(verbatim_doc_comment)]
 #[command(mut_arg("stages", |stage| stage.required(true).help("The stage to run, such as unet")))]
@@ -69,6 +72,12 @@ pub(super) fn run(mut arguments: Arguments) -> Result<()> {
             write_tensors(file, &tapped.tensors(arguments.values.names())?)?;
         }
         return values::compare(&tapped, &inputs, &arguments.values, &arguments.flags, file.as_ref());
+    }
+    if arguments.artifact.is_file() && !super::artifact::is_meant(&arguments.artifact) {
+        return Err(Failure::options(format!(
+            "{:?} is not a folder from `diffc compile`; compile it first, or give --value or --compare",
+            arguments.artifact
+        )));
     }
     arguments.flags.refuse_for_artifact()?;
     if !arguments.flags.sizes.is_empty() {

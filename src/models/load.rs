@@ -1,8 +1,6 @@
 //! Puts a model together from what `MODEL` and the options give.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
 use diffc_ir::Graph;
 
@@ -11,10 +9,9 @@ use super::families::{self, graph};
 use super::given::{self, Description, Given};
 use super::inversion::Inversion;
 use super::networks::conditional::controlnet;
-use super::parts::{Found, Parts};
+use super::parts::{Found, GraphWeights, Parts};
 use super::recipe::Painting;
 use super::{Choices, Model, Request, Stage, defaults, inversion, lora, naming, preview};
-use crate::source::Config;
 use crate::{Failure, Report, Result, Weights};
 
 const MOST_TOKENS: usize = 1500;
@@ -25,18 +22,15 @@ pub(super) fn load(path: &Path, mut request: Request<'_>) -> Result<Model> {
     request
         .replacements
         .retain(|&(key, path)| given::graphs_in(path).map(|own| graphs.push((key, own))).is_none());
-    let mut given = given::open_model(path, &request)?;
-    if request.controlnets.is_empty() {
-        request.controlnets = controlnets_in(path, &given);
-    }
-    let lists_one = |pipeline: &Config| pipeline.has("controlnet");
-    let lacks_controlnet =
-        request.controlnets.is_empty() && given.description.pipeline.as_ref().is_some_and(lists_one);
+    refuse_for_encoder_graphs(&graphs, &request)?;
+    let mut given = given::open_model(path, &request, !graphs.is_empty())?;
+    let controlnets = request.controlnets.take().unwrap_or_else(|| controlnets_in(path, &given));
+    let lacks_controlnet = controlnets.is_empty() && given.lists_controlnet;
     let weights = match request.weights {
         Weights::File(path) => Some(given::open_weights(path, &given, request.reading)?),
         _ => None,
     };
-    request.choices.controlnets = request.controlnets.len();
+    request.choices.controlnets = controlnets.len();
     request.choices.inversions = inversion::read_all(request.embeddings, request.reading.downloads)?;
     let inversion_notes: Vec<String> = request.choices.inversions.iter().map(Inversion::note).collect();
     let mut model = match given.graphs.take() {
@@ -51,14 +45,15 @@ pub(super) fn load(path: &Path, mut request: Request<'_>) -> Result<Model> {
             request.choices.timestep_divisor = None;
             of_graphs(own, given, weights, &request)?
         }
-        None => of_parts(gather(given, weights, graphs, &request)?, &mut request)?,
+        None => of_parts(gather(given, weights, graphs, &request)?, &controlnets, &mut request)?,
     };
     refuse_untaken(&request.choices)?;
     model.report.notes = lora::merge(&mut model, &request)?;
     let adapter_notes = lora::attach(&mut model, &request)?;
     model.report.notes.extend(adapter_notes.into_iter().chain(inversion_notes));
     if lacks_controlnet {
-        let note = "the pipeline's ControlNet is left out, since it is not in a local folder; give it as the option `controlnet`";
+        let note =
+            "the pipeline's ControlNet is left out; to paint with it, give it as the option `controlnet`";
         model.report.notes.push(note.into());
     }
     defaults::apply(&mut model, request.defaults)?;
@@ -70,6 +65,22 @@ fn controlnets_in(path: &Path, given: &Given) -> Vec<PathBuf> {
     let name = |number: usize| if number == 0 { "controlnet".into() } else { format!("controlnet_{number}") };
     let folders = (0..).map(|number| path.join(name(number)));
     folders.take_while(|folder| given.description.pipeline.is_some() && folder.is_dir()).collect()
+}
+
+/// Fails on an option that changes a text encoder's layers, since a graph's are fixed in its text.
+fn refuse_for_encoder_graphs(graphs: &[(&str, Vec<Graph>)], request: &Request<'_>) -> Result<()> {
+    let has_graph = graphs.iter().any(|(key, _)| families::is_text_encoder(key));
+    for (option, is_given) in
+        [("clip_skip", request.choices.clip_skip.is_some()), ("embedding", !request.embeddings.is_empty())]
+    {
+        if has_graph && is_given {
+            let message = format!(
+                "the option `{option}` cannot change a text encoder that is a graph; leave it out, and edit the graph"
+            );
+            return Err(Failure::options(message).with_setting(option));
+        }
+    }
+    Ok(())
 }
 
 /// Fails on an option that the model's family had no use for.
@@ -116,9 +127,7 @@ fn gather(
         parts.add_graphs(option, graphs)?;
     }
     match weights {
-        Some(Given { file: Some(file), .. }) if are_for_graphs => {
-            parts.add_weights_to_graphs(&Rc::new(file))?
-        }
+        Some(weights) if are_for_graphs => parts.add_weights_to_graphs(&GraphWeights::of(weights))?,
         Some(weights) => parts.add_weights(weights)?,
         None => {}
     }
@@ -129,7 +138,7 @@ fn gather(
     Ok(parts)
 }
 
-fn of_parts(mut parts: Parts, request: &mut Request<'_>) -> Result<Model> {
+fn of_parts(mut parts: Parts, controlnets: &[PathBuf], request: &mut Request<'_>) -> Result<Model> {
     if let Some(max_tokens) = request.choices.max_tokens.filter(|tokens| !(1..=MOST_TOKENS).contains(tokens))
     {
         let message = format!("the option `max_tokens` must be 1 to {MOST_TOKENS}, not {max_tokens}");
@@ -139,20 +148,25 @@ fn of_parts(mut parts: Parts, request: &mut Request<'_>) -> Result<Model> {
     assumptions.extend(parts.file.as_deref().and_then(given::note_on_spares));
     let family = families::choose(&parts)?;
     let possible_parts = families::possible_parts(&parts);
-    if request.controlnets.len() > controlnet::KEYS.len() {
+    if controlnets.len() > controlnet::KEYS.len() {
         let most = controlnet::KEYS.len();
         let message = format!("a model takes at most {most} ControlNets; give the option `controlnet` fewer");
         return Err(Failure::options(message).with_setting("controlnet").with_limit(most as u64));
     }
-    for (key, path) in controlnet::KEYS.into_iter().zip(&request.controlnets) {
+    for (key, path) in controlnet::KEYS.into_iter().zip(controlnets) {
         parts.add_on(key, path, &controlnet::NETWORK, request.reading)?;
     }
     let pipeline = (family.read)(&mut parts, &mut request.choices, &mut assumptions)?;
 
     let mut components = Vec::new();
     for (key, mut stages) in pipeline.stages()? {
-        graph::replace(key, &mut stages, &parts.found[key].graphs)?;
-        components.push(Component { name: key.into(), found: &parts.found[key], stages });
+        let found = &parts.found[key];
+        graph::replace(key, &mut stages, &found.graphs)?;
+        for (name, found) in &found.graph_values {
+            let stages = stages.extract_if(.., |stage| stage.name() == name).collect();
+            components.push(Component { name: key.into(), found, stages });
+        }
+        components.push(Component { name: key.into(), found, stages });
     }
     let (stages, unused) = component::settle(components, request, &mut assumptions)?;
     let mut painting = pipeline.painting(&parts, &stages, &request.choices, &mut assumptions)?;
@@ -172,8 +186,9 @@ fn of_parts(mut parts: Parts, request: &mut Request<'_>) -> Result<Model> {
     let report = Report { assumptions, unused, notes: Vec::new() };
     let mut model = Model::new(pipeline.architecture(), reasons.join(";\n  and "), stages, painting, report);
     preview::add(&mut model, &mut parts, request)?;
+    let has_graphs = parts.found.values().any(|found| !found.graphs.is_empty());
     Ok(Model {
-        description: Some(description.to_json()),
+        description: (!has_graphs).then(|| description.to_json()),
         possible_parts,
         vocabularies: parts.vocabularies,
         ..model
@@ -205,23 +220,14 @@ fn of_graphs(
     // A graph has no parts, but its scheduler comes from where a model's does.
     let mut parts = Parts::of(given)?;
     parts.replace_tokenizers(request.tokenizers, request.reading)?;
-    let mut file = None;
-    let mut part_files = BTreeMap::new();
-    if let Some(weights) = weights {
-        part_files.extend(weights.part_files.into_iter().map(|(key, file)| (key, Rc::new(file))));
-        parts.scheduler = parts.scheduler.or(weights.description.scheduler);
+    let mut values = GraphWeights::default();
+    if let Some(mut weights) = weights {
+        parts.scheduler = parts.scheduler.or(weights.description.scheduler.take());
         parts.surroundings.is_latent |= weights.description.surroundings.is_latent;
-        file = weights.file.map(Rc::new);
+        values = GraphWeights::of(weights);
     }
 
-    let mut files = Vec::new();
-    for graph in &graphs {
-        // Of a pipeline's folder, a graph reads the part that its stage is named after.
-        let of_part =
-            part_files.iter().rfind(|(key, _)| graph.stage().starts_with(*key)).map(|(_, file)| file);
-        let values = file.as_ref().or(of_part).map(|file| graph::tensors_for(graph, file)).transpose()?;
-        files.push(Found { values: values.map(Rc::new), ..Found::default() });
-    }
+    let files = graphs.iter().map(|graph| values.for_graph(graph)).collect::<Result<Vec<Found>>>()?;
     let mut components = Vec::new();
     for (graph, found) in graphs.into_iter().zip(&files) {
         components.push(Component { name: graph.stage().into(), found, stages: vec![graph::stage(graph)?] });

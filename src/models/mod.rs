@@ -60,7 +60,8 @@ pub(crate) struct Request<'a> {
     pub(crate) tokenizers: &'a [PathBuf],
     pub(crate) loras: &'a [Lora],
     pub(crate) adapters: &'a [Adapter],
-    pub(crate) controlnets: Vec<PathBuf>,
+    /// `None` takes those that the model's own folder has.
+    pub(crate) controlnets: Option<Vec<PathBuf>>,
     pub(crate) preview: Option<&'a Path>,
     pub(crate) embeddings: &'a [PathBuf],
     pub(crate) defaults: &'a Defaults,
@@ -96,7 +97,7 @@ pub(crate) struct Model {
     pub(crate) architecture: &'static str,
     /// Why it is taken for that architecture.
     pub(crate) reason: String,
-    /// A description that builds the same stages. A graph has none.
+    /// A description that builds the same stages. There is none where any of them is a graph in the text form.
     pub(crate) description: Option<serde_json::Value>,
     pub(crate) stages: Vec<Stage>,
     pub(crate) recipe: Option<Recipe>,

@@ -35,6 +35,8 @@ pub(crate) struct Found {
     pub(crate) is_replacement: bool,
     /// Graphs in the text form that take the places of its stages.
     pub(crate) graphs: Vec<Graph>,
+    /// By the names of their stages, what those graphs read in place of the part's tensors.
+    pub(crate) graph_values: BTreeMap<String, Found>,
     /// The scheduler config that a replacement came with.
     pub(crate) scheduler: Option<Config>,
 }
@@ -69,6 +71,28 @@ impl Found {
             Some(network) if !is_text_encoder(key) => Tensors::of(file, network)?,
             _ => Tensors::as_named(file, None),
         }))
+    }
+}
+
+/// The files of the option `weights`, for graphs in the text form.
+#[derive(Default)]
+pub(super) struct GraphWeights {
+    file: Option<Rc<Checkpoint>>,
+    part_files: BTreeMap<&'static str, Rc<Checkpoint>>,
+}
+
+impl GraphWeights {
+    pub(super) fn of(weights: Given) -> Self {
+        let part_files = weights.part_files.into_iter().map(|(key, file)| (key, Rc::new(file))).collect();
+        Self { file: weights.file.map(Rc::new), part_files }
+    }
+
+    /// Of a pipeline's folder, a graph reads the part that its stage is named after.
+    pub(super) fn for_graph(&self, graph: &Graph) -> Result<Found> {
+        let of_part = self.part_files.iter().rfind(|(key, _)| graph.stage().starts_with(*key));
+        let file = self.file.as_ref().or(of_part.map(|(_, file)| file));
+        let values = file.map(|file| families::graph::tensors_for(graph, file)).transpose()?;
+        Ok(Found { values: values.map(Rc::new), ..Found::default() })
     }
 }
 
@@ -262,11 +286,11 @@ impl Parts {
     }
 
     /// Gives the values of the option `weights` to the graphs alone, since the other parts have their own.
-    pub(super) fn add_weights_to_graphs(&mut self, file: &Rc<Checkpoint>) -> Result<()> {
+    pub(super) fn add_weights_to_graphs(&mut self, weights: &GraphWeights) -> Result<()> {
         for found in self.found.values_mut() {
             found.is_replacement = true;
-            if let Some(graph) = found.graphs.first() {
-                found.tensors = Some(Rc::new(families::graph::tensors_for(graph, file)?));
+            for graph in &found.graphs {
+                found.graph_values.insert(graph.stage().into(), weights.for_graph(graph)?);
             }
         }
         Ok(())

@@ -18,7 +18,10 @@ pub(super) fn add(model: &mut Model, parts: &mut Parts, request: &Request<'_>) -
     let Some(path) = request.preview else { return Ok(()) };
     let refusal = |problem: String| Err(Failure::options(problem).with_setting(PREVIEW));
     let (Some(sample), Some(denoiser)) = (model.samples().next().cloned(), model.denoiser()) else {
-        return refusal("this model takes no steps to preview; leave out the option `preview`".into());
+        let other = if request.stages.is_empty() { "" } else { ", or the option `stage`" };
+        return refusal(format!(
+            "the stages paint no picture in steps to preview; leave out the option `preview`{other}"
+        ));
     };
     let mut assumptions = Vec::new();
     parts.add_on(PREVIEW, path, &autoencoder::NETWORK, request.reading)?;
@@ -45,6 +48,7 @@ pub(super) fn add(model: &mut Model, parts: &mut Parts, request: &Request<'_>) -
     let stage = Stage::build(&["decoder"], &denoiser.sizes(), |size| {
         let mut b = Builder::new(PREVIEW);
         let latents = latents(&mut b, &sample, channels, size)?;
+        let latents = vae.unscale(&mut b, latents)?;
         let picture = vae.decode_latents(&mut b, latents)?;
         b.graph.add_output(PICTURE, picture);
         Ok(b.graph)

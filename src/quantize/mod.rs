@@ -38,7 +38,7 @@ pub(crate) fn denoiser(model: &Model) -> Result<&Stage> {
         return refuse("it is quantised already; give the float model");
     }
     if model.description.is_none() {
-        return refuse("a graph has no description to save with it");
+        return refuse("a graph in the text form has no description to save with it");
     }
     if model.lacks_weights().is_some() {
         return refuse("it has no weights; give the option `weights` or the option `random_weights`");

@@ -55,9 +55,13 @@ pub(crate) fn write_stage(
     let name = stage.name();
     let storage = settings.storage;
     let mut pack = Pack::new(name, settings.shard_bytes());
-    pack.add_all(&unbranched[0]);
-    let first_shards = pack.draft().shards.len();
-    unbranched[1..].iter().for_each(|graph| pack.add_all(graph));
+    // What only a gated plan reads, as a ControlNet's weights are, has shards of its own that other pictures do not fetch.
+    let is_gated = |graph: &Graph| graph.gates().iter().any(Option::is_some);
+    let (optional, usual): (Vec<&Graph>, Vec<&Graph>) =
+        unbranched.iter().partition(|graph| is_gated(graph) && !is_gated(&unbranched[0]));
+    usual.iter().for_each(|graph| pack.add_all(graph));
+    let first_shards = (!optional.is_empty()).then(|| pack.end_shard());
+    optional.iter().for_each(|graph| pack.add_all(graph));
     let mut shaders = Shaders::new(name, settings.shard_bytes());
     let mut sizes = Vec::new();
     for instance in &stage.instances {
@@ -90,7 +94,7 @@ pub(crate) fn write_stage(
         inferred: stage.inferred,
         pack: manifest_file,
         pack_sha256: Some(text_sha256(manifest_text.as_bytes())),
-        first_shards: Some(first_shards).filter(|&count| count < manifest.shards.len()),
+        first_shards,
         adapters: adapters::write(folder, name, adapting, &pack, settings.shard_bytes())?,
         sizes,
     })

@@ -29,6 +29,8 @@ pub(super) struct Pack {
     tables: Vec<Entry>,
     by_expression: HashMap<(String, Layout), usize>,
     names: HashSet<String>,
+    /// How many of the stored entries come before one that must start a shard.
+    shard_break: Option<usize>,
 }
 
 impl Pack {
@@ -40,6 +42,7 @@ impl Pack {
             tables: Vec::new(),
             by_expression: HashMap::new(),
             names: HashSet::new(),
+            shard_break: None,
         }
     }
 
@@ -67,6 +70,12 @@ impl Pack {
                 }
             }
         }
+    }
+
+    /// Makes the next weight start a shard, and gives the number of shards before that one.
+    pub(super) fn end_shard(&mut self) -> usize {
+        self.shard_break = Some(self.stored().count());
+        self.draft().shards.len()
     }
 
     /// Adds the table whose rows an input names, unless it is there already.
@@ -153,7 +162,7 @@ impl Pack {
 
     /// A hash of how the pack's bytes come from the source's tensors.
     fn layout_hash(&self) -> String {
-        let mut text = format!("{}\n", self.shard_bytes);
+        let mut text = format!("{} {:?}\n", self.shard_bytes, self.shard_break);
         for Entry { name, weight, layout, ty } in self.entries.iter().chain(&self.tables) {
             text += &format!("{name:?} {weight} {layout:?} {ty:?}\n");
         }
@@ -165,7 +174,10 @@ impl Pack {
         let mut shards = Vec::new();
         let mut tensors = BTreeMap::new();
         let mut ranges = Vec::new();
-        for entry @ Entry { name, ty, .. } in self.stored() {
+        for (index, entry @ Entry { name, ty, .. }) in self.stored().enumerate() {
+            if self.shard_break == Some(index) {
+                shards.push(Shard { file: None, bytes: 0, sha256: None });
+            }
             let parts = parts(&entry.stored_shape(), entry.bytes(), self.shard_bytes);
             let is_split = parts.len() > 1;
             let mut offset_in_weight = 0;

@@ -47,6 +47,16 @@ impl Index {
         self.stages.iter().flat_map(|stage| stage.adapters.keys()).collect()
     }
 
+    /// The bytes that each adapter downloads, in all stages together.
+    pub fn adapter_bytes(&self) -> BTreeMap<String, u64> {
+        let mut sizes = BTreeMap::new();
+        for (name, file) in self.stages.iter().flat_map(|stage| &stage.adapters) {
+            let bytes: &mut u64 = sizes.entry(name.clone()).or_default();
+            *bytes = bytes.saturating_add(file.bytes);
+        }
+        sizes
+    }
+
     /// The stages that a caller can name.
     pub fn public_stages(&self) -> impl Iterator<Item = &Stage> {
         self.stages.iter().filter(|stage| !stage.internal)
@@ -93,7 +103,7 @@ pub struct Stage {
     pub pack: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pack_sha256: Option<String>,
-    /// How many of the pack's shards its first size reads, where other sizes read more, as for a ControlNet.
+    /// For a stage with ControlNets: how many of the pack's shards come before those that only they read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_shards: Option<usize>,
     /// The LoRAs that change it when a request chooses them, by their names.
@@ -107,7 +117,13 @@ impl Stage {
     /// The first size with this width and height, or the default.
     pub fn size(&self, wanted: Option<(u32, u32)>) -> Result<&StageSize, Error> {
         let found = self.sizes.iter().find(|size| wanted.is_none() || size.picture == wanted);
-        found.ok_or_else(|| no_such_size(wanted.unwrap_or_default(), &self.pictures()))
+        found.ok_or_else(|| match &self.pictures()[..] {
+            [] => Error::Request(format!(
+                "stage `{}` is the same for every size of picture; leave out the option `size`",
+                self.name
+            )),
+            pictures => no_such_size(wanted.unwrap_or_default(), pictures),
+        })
     }
 
     /// The path of a file in the folder of its manifest, as its shards are.
@@ -149,6 +165,11 @@ impl StageSize {
 
     pub fn output(&self, name: &str) -> Option<&Port> {
         self.outputs.iter().find(|port| port.name == name)
+    }
+
+    /// Whether its plans include the stage's ControlNets.
+    pub fn is_steered(&self) -> bool {
+        self.input("controlnet_cond").is_some()
     }
 }
 

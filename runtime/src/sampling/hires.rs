@@ -35,7 +35,9 @@ impl Hires {
 
     /// The settings of the pass, with an empty picture to start from.
     pub(super) fn settings(self, recipe: &Recipe, first: &Settings) -> Result<Settings, Failure> {
-        let problem = if !recipe.controls.contains_key(STRENGTH) {
+        let problem = if recipe.sampling.is_none() {
+            "this model takes no steps, so it has no second pass; leave out the option `hires`"
+        } else if !recipe.controls.contains_key(STRENGTH) {
             "this model cannot start from a picture, which a second pass does; leave out the option `hires`"
         } else if first.gives(MASK) {
             "a second pass would repaint what the mask keeps; leave out the option `hires` or the option `mask`"
@@ -47,6 +49,19 @@ impl Hires {
             return size_in(recipe, &second).map(|_| second);
         };
         Err(Failure::of_setting(HIRES, problem.into()))
+    }
+
+    /// Makes a refusal of the pass's steps or strength name the pass's own options.
+    pub(super) fn blame(failure: Failure) -> Failure {
+        if !matches!(failure.setting.as_deref(), Some(STRENGTH | "steps")) {
+            return failure;
+        }
+        let problem = failure.to_string().replace("option `st", "option `hires_st");
+        Failure {
+            limit: failure.limit,
+            needed: failure.needed,
+            ..Failure::of_setting(HIRES, format!("in the second pass, {problem}"))
+        }
     }
 
     /// The picture that the pass starts from.

@@ -94,7 +94,9 @@ pub(crate) fn paint(
     let recipe = artifact.index.recipe()?;
     let second = hires.settings(recipe, settings)?;
     stages.recover()?;
-    let request = Request::new(recipe, &second, &|tokenizer| artifact.table(tokenizer))?;
+    let check = |settings| Request::new(recipe, settings, &|tokenizer| artifact.table(tokenizer));
+    let request =
+        check(&second).map_err(|failure| check(settings).err().unwrap_or_else(|| Hires::blame(failure)))?;
     shapes::rehearse(artifact, stages, &request, hires.size)?;
 
     let first = paint_pass(artifact, stages, settings, &mut listeners)?;

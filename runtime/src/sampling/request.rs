@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use super::hires::Hires;
 use super::prompts::{Prompts, Tables, text_of};
 use super::references::{self, Reference};
 use super::stepping::Stepping;
@@ -43,7 +44,7 @@ pub fn check_settings(
 ) -> Result<Vec<String>, Error> {
     let request = Request::new(recipe, settings, tables)?;
     if let Some(hires) = settings.hires {
-        Request::new(recipe, &hires.settings(recipe, settings)?, tables)?;
+        Request::new(recipe, &hires.settings(recipe, settings)?, tables).map_err(Hires::blame)?;
     }
     Ok(request.notes())
 }
@@ -284,7 +285,8 @@ fn not_taken(recipe: &Recipe, name: &str) -> String {
             "this model takes no option `{name}`, since it edits by references; give the picture as the option `reference`"
         ),
         IMAGE if runs_a_stage => {
-            "this model cannot encode a picture, and paints only from noise; leave out the option `image`"
+            "this model cannot encode a picture, and paints only from noise; leave out the option `image`, or compile it with an \
+             autoencoder that has its encoder"
                 .into()
         }
         IMAGE => {

@@ -19,12 +19,15 @@ struct StageReport {
     name: String,
     size: Option<String>,
     guided: bool,
+    steered: bool,
     variant: String,
     /// The adapter that its profile was measured on.
     timed_on: Option<String>,
     download: u64,
     weights: u64,
     activations: u64,
+    /// The least memory that it runs in with its weights streamed.
+    streamed: Option<u64>,
     /// How many of the dispatches run once, before the steps.
     setup: usize,
     dispatches: Vec<DispatchReport>,
@@ -58,8 +61,8 @@ struct Profile {
     dispatches_ms: Vec<f64>,
 }
 
-/// The size and the variant that a stage's figures are given for: with guidance where there is any, and without
-/// cooperative matrices, which few devices and no browser have.
+/// The size and the variant that a stage's figures are given for: with guidance and ControlNets where there are any, and
+/// without cooperative matrices, which few devices and no browser have.
 pub(super) fn usual_variant(stage: &Stage, wanted: Option<Size>) -> Result<(&StageSize, &Variant)> {
     let wanted = wanted.filter(|_| stage.sizes[0].picture.is_some());
     let first = stage.size(wanted.map(|size| (size.width, size.height)))?;
@@ -92,7 +95,7 @@ pub(super) fn page(artifact: &Artifact, size: Option<Size>, profiles: &[PathBuf]
     let index = &artifact.index;
     let data = json!({
         "architecture": index.architecture, "compiler": index.compiler, "target": index.target,
-        "precision": index.precision, "stages": stages,
+        "precision": index.precision, "stages": stages, "adapters": Vec::from_iter(index.adapter_bytes()),
     });
     // No name can end the element that holds the JSON, or start a comment in it.
     let data = data.to_string().replace('<', "\\u003c");
@@ -148,11 +151,13 @@ fn of_stage(
         name: stage.name.clone(),
         size: size.picture.map(spell_size),
         guided: size.guided,
+        steered: size.is_steered(),
         variant: variant.name.clone(),
         timed_on: profile.map(|profile| profile.adapter.clone()),
         download: manifest.shard_bytes(),
         weights: plan.weight_bytes(&manifest),
         activations: plan.working_bytes(),
+        streamed: variant.streamed_memory,
         setup: plan.setup.len(),
         dispatches,
         lifetimes: lifetimes::of(&plan, &shaders),

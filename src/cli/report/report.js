@@ -11,11 +11,13 @@
  * @property {string} name
  * @property {string | null} size
  * @property {boolean} guided
+ * @property {boolean} steered
  * @property {string} variant
  * @property {string | null} timed_on
  * @property {number} download
  * @property {number} weights
  * @property {number} activations
+ * @property {number | null} streamed
  * @property {number} setup
  * @property {Dispatch[]} dispatches
  * @property {string[]} shaders
@@ -26,7 +28,7 @@
 /** @param {string} id */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
-/** @type {{ architecture: string, compiler: string, target: string, precision: string, stages: Stage[] }} */
+/** @type {{ architecture: string, compiler: string, target: string, precision: string, stages: Stage[], adapters: [string, number][] }} */
 const report = JSON.parse(`${byId("data").textContent}`);
 const dispatchChoice = /** @type {HTMLSelectElement} */ (byId("choice"));
 
@@ -143,8 +145,14 @@ function showLayers(stage) {
   byId("layers-title").textContent = `By layer, in ${stage.name}`;
   const size = stage.size ? ` at ${stage.size}` : "";
   const timing = stage.timed_on ? ` The times were measured on ${stage.timed_on}.` : "";
+  const extras = [stage.guided && "guidance", stage.steered && "its ControlNets"]
+    .filter(Boolean)
+    .join(" and ");
+  const streaming = stage.streamed
+    ? ` With its weights streamed, the stage can run in ${spell(stage.streamed, "B")}.`
+    : "";
   byId("layers-about").textContent =
-    `These figures are of the variant ${stage.variant}${size}${stage.guided ? ", with guidance" : ""}.${timing} A layer's memory is that of its weights.`;
+    `These figures are of the variant ${stage.variant}${size}${extras && `, with ${extras}`}.${timing} A layer's memory is that of its weights.${streaming}`;
   const whole = stageCosts(stage);
   const none = total([]);
   const rest = { ...none, download: stage.download - total(stage.dispatches).download };
@@ -242,7 +250,8 @@ function showStage(chosen) {
 
 function showReport() {
   const { architecture, compiler, target, precision, stages } = report;
-  const whole = total(stages.map(stageCosts));
+  const adapters = report.adapters.map(([name, download]) => ({ ...total([]), name, download }));
+  const whole = total([...stages.map(stageCosts), ...adapters]);
   document.title = architecture;
   byId("title").textContent = architecture;
   byId("about").textContent = `Compiled by ${compiler}, for the target ${target}, at ${precision}.`;
@@ -252,6 +261,7 @@ function showReport() {
     button.onclick = () => showStage(stage);
     rows.push(costRow(button, stageCosts(stage), whole));
   }
+  for (const adapter of adapters) rows.push(costRow(`The adapter ${adapter.name}`, adapter, whole));
   fillTable("stages", "Stage", [...rows, costRow("All stages", whole, whole)]);
   const [largest] = stages.toSorted((a, b) => b.download - a.download);
   showStage(stages.find((stage) => stage.timed_on) ?? largest);

@@ -138,7 +138,7 @@ fn open_pipeline(
     let is_listed = |key: &str| {
         index.as_ref().map(|index| index.peek(key, Value::Null).is_ok_and(|entry| entry[1].is_string()))
     };
-    let mut given = Given::default();
+    let mut given = Given { lists_controlnet: is_listed("controlnet") == Some(true), ..Given::default() };
     if let Some(index) = index.clone() {
         given.description.pipeline = Some(pipeline_settings(index, family)?);
     }

@@ -40,6 +40,8 @@ pub(super) struct Given {
     /// A pipeline's files, by their parts' keys.
     pub(super) part_files: BTreeMap<&'static str, Checkpoint>,
     pub(super) vocabularies: BTreeMap<&'static str, Vocabulary>,
+    /// Whether a pipeline's index says that it has a ControlNet.
+    pub(super) lists_controlnet: bool,
     /// What the user should know about how it was read.
     pub(super) notes: Vec<String>,
 }
@@ -54,10 +56,16 @@ enum Wanted {
     Both,
 }
 
-pub(super) fn open_model(path: &Path, request: &Request<'_>) -> Result<Given> {
-    let wanted = if matches!(request.weights, Weights::Own) { Wanted::Both } else { Wanted::Structure };
+/// Where graphs replace some of its parts, the option `weights` is for those, unless the model has no values of its own.
+pub(super) fn open_model(path: &Path, request: &Request<'_>, has_graphs: bool) -> Result<Given> {
     let replaced: Vec<&str> = request.replacements.iter().map(|&(key, _)| key).collect();
-    open(path, wanted, &replaced, request.reading.downloads)?.read_as(None, request.reading)
+    let open_for = |wanted| open(path, wanted, &replaced, request.reading.downloads);
+    let given = match request.weights {
+        Weights::Own => open_for(Wanted::Both),
+        Weights::File(_) if has_graphs => open_for(Wanted::Both).or_else(|_| open_for(Wanted::Structure)),
+        _ => open_for(Wanted::Structure),
+    };
+    given?.read_as(None, request.reading)
 }
 
 /// Reads a replacement for one part. Of a pipeline's folder, only that part is read.

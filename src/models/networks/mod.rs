@@ -85,6 +85,15 @@ impl Network {
             return Ok(named.or(oldest).unwrap_or(&of_transformers[0]));
         }
 
+        let steering = &conditional::controlnet::NETWORK;
+        if steering.classes.contains(&config.peek(CLASS_KEY, String::new())?.as_str())
+            && !candidates.contains(&steering)
+        {
+            return Err(crate::Failure::model(format!(
+                "{} describes a ControlNet, which steers a model; give that model, and this as the option `controlnet`",
+                config.origin()
+            )));
+        }
         let classes = of_diffusers.iter().flat_map(|network| network.classes);
         config.clone().require(CLASS_KEY, &classes.map(|&class| class.into()).collect::<Vec<Value>>())?;
         let stated = config.peek(CLASS_KEY, String::new())?;

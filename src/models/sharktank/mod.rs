@@ -47,7 +47,7 @@ pub(super) fn respell(found: &Found, values: &Values, stages: &mut [Stage]) -> R
         refuse_fp8_attention(tensors)?;
     }
     for stage in stages {
-        // Every instance of a stage has the same layers.
+        // The first instance has every layer of the part. Others may add a ControlNet's, which stay as they are.
         let first = stage.instances[0].graph.clone();
         let layers: Vec<&str> = Layer::all(&first).map(|(_, layer)| layer.name).collect();
         let forms = forms(found, &layers)?;
@@ -100,8 +100,10 @@ fn forms<'a>(found: &Found, layers: &[&'a str]) -> Result<BTreeMap<&'a str, Form
 }
 
 fn rewrite(old: &Graph, forms: &BTreeMap<&str, Form>, values: &Values) -> Result<Graph, TypeError> {
-    let float_weights: HashSet<_> = Layer::all(old).flat_map(|(value, _)| &old[value].args[1..]).collect();
-    old.rewrite(|new, value, node| match Layer::of(old, value) {
+    let own_layers = Layer::all(old).filter(|(_, layer)| forms.contains_key(layer.name));
+    let float_weights: HashSet<_> = own_layers.flat_map(|(value, _)| &old[value].args[1..]).collect();
+    let own_layer = |value| Layer::of(old, value).filter(|layer| forms.contains_key(layer.name));
+    old.rewrite(|new, value, node| match own_layer(value) {
         Some(layer) => {
             let form = &forms[layer.name];
             let is_unsigned = has_unsigned_bytes(values, &layer, form);

@@ -4,8 +4,11 @@ use diffc_ir::{SeededWeights, Weights};
 use safetensors::Dtype;
 
 use super::{JOB, assert_paints, sandbox};
+use crate::stable_diffusion::files::write_folder;
 use crate::stable_diffusion::seeded;
-use crate::support::{Tensors, dumped_graphs, encode, read_png, seed};
+use crate::support::{
+    Sandbox, Tensors, assert_within_a_level, dumped_graphs, encode, read_png, seed, stage_weights,
+};
 
 #[test]
 fn a_graph_takes_a_picture_of_any_size() {
@@ -21,6 +24,68 @@ fn a_graph_takes_a_picture_of_any_size() {
     for (place, pixel) in doubled.chunks(3).enumerate() {
         assert_eq!(pixel, &pixels[3 * (place / 42 / 2 * 21 + place % 42 / 2)..][..3]);
     }
+}
+
+/// Paints the stored strip, which is 131×9, in tiles of 32×16. Gives the pixels and what the command said.
+fn paint_strip(sandbox: &Sandbox, body: &str) -> (Vec<u8>, String) {
+    let graph = format!(
+        "diffc-ir 1\nstage net {{\n%x = input \"x\" : f32[1,3,16,32]\n{body}\noutput \"y\" = %y\n}}\n"
+    );
+    sandbox.write("net.ir", graph);
+    let notes = sandbox.ok("generate net.ir --precision f32 --image strip.png -o out.png").stderr;
+    (read_png(&sandbox.path("out.png")).1, notes)
+}
+
+#[test]
+fn tiles_follow_pads_and_slices_and_say_where_they_cannot() {
+    let sandbox = sandbox();
+    let strip = read_png(&sandbox.path("strip.png")).1;
+    let level = |x: isize, y: isize, channel: isize| {
+        let is_inside = (0..131).contains(&x) && (0..9).contains(&y);
+        is_inside.then(|| f32::from(strip[(3 * (131 * y + x) + channel) as usize]))
+    };
+    let picture = |pixel: &dyn Fn(isize, isize, isize) -> f32| {
+        Vec::from_iter((0..3 * 131 * 9).map(|at| pixel(at / 3 % 131, at / 3 / 131, at % 3).round() as u8))
+    };
+
+    let shift = "%p = pad(%x) before=[0,0,0,2] after=[0,0,0,0]\n%y = slice(%p) axis=3 start=0 len=32";
+    let shifted = picture(&|x, y, channel| level(x - 2, y, channel).unwrap_or(0.0));
+    assert_within_a_level(&paint_strip(&sandbox, shift).0, &shifted);
+
+    let blur = "%h = add(%x, fill(0.2,[1,1,1,1]))\n%p = pad(%h) before=[0,0,1,1] after=[0,0,1,1]\n\
+                %y = conv2d(%p, fill(0.03125,[3,3,3,3]))";
+    let blurred = picture(&|x, y, _| {
+        let taps = (0..27).filter_map(|tap| level(x + tap % 3 - 1, y + tap / 3 % 3 - 1, tap / 9));
+        taps.map(|level| (level + 51.0) / 32.0).sum()
+    });
+    assert_within_a_level(&paint_strip(&sandbox, blur).0, &blurred);
+
+    let across_channels = "%t = transpose(%x) perm=[0,2,3,1]\n%m = linear(%t, fill(0.25,[3,3]))\n\
+                           %y = transpose(%m) perm=[0,3,1,2]";
+    assert!(!paint_strip(&sandbox, across_channels).1.contains("sees the whole"));
+    let across_pixels = "%f = reshape(%x) shape=[1,3,512]\n%m = linear(%f, fill(0.001,[1,512]))\n\
+                         %g = reshape(%m) shape=[1,3,1,1]\n%y = mul(%x, %g)";
+    assert!(paint_strip(&sandbox, across_pixels).1.contains("sees the whole"));
+}
+
+#[test]
+fn a_graph_in_a_pipeline_takes_weights_of_its_own() {
+    let sandbox = sandbox();
+    write_folder(&sandbox, "sd", "sd1");
+    let weights = stage_weights(&sandbox, "--size 16x16");
+    let graphs = dumped_graphs(&sandbox, "source");
+    for stage in ["vae_decoder", "text_encoder"] {
+        // Under these names, neither the model's own tensors nor its config could serve the graph.
+        let text = diffc_ir::print(graphs.iter().find(|graph| graph.stage() == stage));
+        sandbox.write(&format!("{stage}.ir"), text.replace("@\"", "@\"own."));
+        sandbox.write(stage, encode(&crate::spellings::behind("own.", &weights[stage]), Dtype::F32));
+    }
+    let decoder = "sd --precision f32 --vae vae_decoder.ir --weights vae_decoder";
+    assert_paints(&sandbox, &format!("{decoder} {JOB}"), "plain");
+    sandbox.refuses(&format!("quantize {decoder} --size 16x16 -o no"), &["graph"]);
+    let encoder = "sd --text-encoder text_encoder.ir --weights text_encoder";
+    sandbox.ok(&format!("inspect {encoder}"));
+    sandbox.refuses(&format!("inspect {encoder} --clip-skip 2"), &["--clip-skip", "graph"]);
 }
 
 #[test]

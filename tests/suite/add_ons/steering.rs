@@ -2,12 +2,15 @@
 
 use std::ops::ControlFlow;
 
+use diffc_ir::{Graph, SeededWeights, Tensor, Weights};
 use diffc_runtime::{Hint, Hires, Model, Preview, Settings};
-use serde_json::Value;
+use safetensors::Dtype;
+use serde_json::{Value, json};
 
 use super::{JOB, assert_paints, sandbox};
+use crate::stable_diffusion::files::write_folder;
 use crate::stable_diffusion::seeded;
-use crate::support::{assert_within_a_level, psnr, read_png};
+use crate::support::{Tensors, assert_within_a_level, dumped_graphs, encode, psnr, read_png, seed};
 
 const NETS: &str = "--controlnet edges.json --controlnet pose.json";
 const HINTS: &str =
@@ -23,6 +26,11 @@ fn two_controlnets_a_second_pass_and_previews_paint_diffusers_pictures() {
     assert!(record.contains("Size: 16x16") && record.contains("Control 2 range: 0.25:0.8"), "{record}");
     std::fs::rename(sandbox.path("out.png"), sandbox.path("like.png")).unwrap();
     assert_paints(&sandbox, "out --like like.png", "hires");
+    sandbox.refuses(
+        "generate out --like like.png --hires-steps 1 -o no.png",
+        &["--hires-strength", "--hires-steps"],
+    );
+    sandbox.refuses("generate out --like like.png --control-range 1:0 -o no.png", &["range", "start"]);
     assert_paints(&sandbox, &format!("out {JOB} --save-preview last.png"), "plain");
     assert!(psnr(&sandbox.path("last.png"), &sandbox.path("tiny.png")) > 50.0);
 
@@ -70,44 +78,72 @@ fn a_hint_is_embedded_once_and_a_resting_controlnet_is_skipped() {
     for name in tensors("out").as_object().unwrap().keys() {
         assert!(name.starts_with("controlnet") || tensors("plain").get(name).is_some(), "{name}");
     }
+    // The ControlNets have shards of their own, after the UNet's.
+    let shards = |folder: &str| sandbox.json(&format!("{folder}/unet/manifest.json"))["shards"].clone();
+    assert_eq!(sandbox.json("out/artifact.json")["stages"][0]["first_shards"], 1);
+    assert_eq!(shards("plain"), json!([shards("out")[0]]));
+    assert!(sandbox.ok("inspect out").stdout.contains("with its ControlNets"));
 }
 
 #[test]
-fn a_tiny_autoencoder_encodes_and_decodes() {
-    let edit = "--image edges.png --mask mask.png --strength 0.75";
-    assert_paints(&sandbox(), &format!("{} --vae tiny.json {JOB} {edit}", seeded()), "tiny-mask");
-}
-
-#[test]
-fn refusals_name_their_cause() {
+fn a_quantised_pipeline_leaves_its_controlnets_out_and_takes_them_back() {
     let sandbox = sandbox();
-    let generate = format!("generate {} --size 16x16 -o out.png", seeded());
-    sandbox.edit_json("pose.json", |config| config["block_out_channels"][1] = 96.into());
-    sandbox.write("sd2.json", sandbox.json("edges.json").to_string().replace(":24", ":128"));
-    sandbox.edit_json("tiny.json", |config| config["latent_channels"] = 16.into());
-    for (flags, phrases) in [
-        ("--control edges.png", &["no ControlNet", "--controlnet"][..]),
-        ("--controlnet pose.json", &["another family", "[32, 96]"]),
-        ("--controlnet sd2.json", &["another family", "128 wide"]),
-        ("--controlnet ink.safetensors", &["is not a ControlNet"]),
-        (
-            "--controlnet edges.json --control edges.png --control pose.png",
-            &["hints is 2", "ControlNets is 1"],
-        ),
-        ("--controlnet edges.json --control edges.png --control-range 0.6:0.2", &["--control-range"]),
-        ("--controlnet edges.json --control edges.png:nan", &["scale is NaN"]),
-        ("--preview tiny.json", &["another family", "16 latent channels"]),
-        ("--vae tiny.json", &["16 latent channels"]),
-        ("--preview ink.safetensors", &["is not a tiny autoencoder"]),
-        ("--hires 32x32 --hires-strength 2", &["strength is 2"]),
-        ("--hires 32x32 --image edges.png --mask mask.png", &["what the mask keeps"]),
-        ("--hires-steps 2", &["--hires"]),
-    ] {
-        sandbox.refuses(&format!("{generate} {flags}"), phrases);
+    write_folder(&sandbox, "sd", "sd1");
+    sandbox.ok(&format!(
+        "compile model.json {NETS} --size 16x16 --stage unet --target native --dump-ir ir -o out"
+    ));
+    let graphs = dumped_graphs(&sandbox, "source");
+    for (key, folder, config) in
+        [("controlnet.", "controlnet", "edges"), ("controlnet_2.", "controlnet_1", "pose")]
+    {
+        let mut tensors = Tensors::new();
+        for (name, shape) in graphs.iter().flat_map(Graph::source_tensors) {
+            let Some(name) = name.strip_prefix(key) else { continue };
+            let data = SeededWeights(seed()).read(name, shape).unwrap();
+            tensors.insert(name.into(), Tensor { shape: shape.into(), data });
+        }
+        sandbox
+            .write(&format!("sd/{folder}/diffusion_pytorch_model.safetensors"), encode(&tensors, Dtype::F32));
+        sandbox
+            .write(&format!("sd/{folder}/config.json"), sandbox.json(&format!("{config}.json")).to_string());
     }
-    sandbox.write("ddpm.json", crate::support::description("one-level", &serde_json::json!({})));
-    sandbox.refuses(
-        "compile ddpm.json --controlnet edges.json -o out",
-        &["--controlnet is for the UNet of SD 1"],
+    sandbox.edit_json("sd/model_index.json", |index| {
+        index["controlnet"] = json!(["diffusers", "ControlNetModel"])
+    });
+    sandbox.refuses("inspect sd/controlnet", &["a ControlNet", "--controlnet"]);
+
+    let notes = sandbox.ok("quantize sd --size 16x16 --count 2 --steps 4 -o int8").stderr;
+    assert!(notes.contains("ControlNet is left out"), "{notes}");
+    sandbox.ok(&format!(
+        "generate int8 --controlnet sd/controlnet --controlnet sd/controlnet_1 {HINTS} {JOB} -o out.png"
+    ));
+    let [steered, plain] =
+        ["steered.png", "plain.png"].map(|name| psnr(&sandbox.path("out.png"), &sandbox.path(name)));
+    assert!(
+        steered > 28.0 && steered > plain + 6.0,
+        "{steered} dB, and {plain} dB from the picture without hints"
     );
+}
+
+#[test]
+fn a_tiny_autoencoder_encodes_and_decodes_from_a_quantised_file_too() {
+    let sandbox = sandbox();
+    let edit = "--image edges.png --mask mask.png --strength 0.75";
+    assert_paints(&sandbox, &format!("{} --vae tiny.json {JOB} {edit}", seeded()), "tiny-mask");
+    // With every layer float, only the file's own making could change the picture.
+    sandbox.ok(&format!(
+        "quantize {} --vae tiny.json --size 16x16 --count 1 --steps 1 --keep-float . -o one",
+        seeded()
+    ));
+    assert_paints(&sandbox, &format!("one --precision f32 {JOB} {edit}"), "tiny-mask");
+}
+
+#[test]
+fn a_tiny_autoencoder_scales_the_latents_for_a_preview_as_for_the_picture() {
+    let sandbox = sandbox();
+    sandbox.edit_json("tiny.json", |config| config["scaling_factor"] = 0.5.into());
+    let tiny = "--vae tiny.json --preview tiny.json --save-preview last.png";
+    sandbox.ok(&format!("generate {} {tiny} {JOB} -o out.png", seeded()));
+    assert!(psnr(&sandbox.path("last.png"), &sandbox.path("out.png")) > 50.0);
+    assert!(psnr(&sandbox.path("last.png"), &sandbox.path("tiny.png")) < 40.0);
 }

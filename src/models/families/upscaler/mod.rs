@@ -1,5 +1,6 @@
 //! An upscaler: one network from a picture to a larger one. It is compiled for one tile, and takes a picture of any size.
 
+mod reach;
 pub(super) mod tiling;
 
 use std::rc::Rc;

@@ -6,6 +6,7 @@ use std::collections::HashSet;
 use diffc_ir::{Graph, Op, Pointwise, TypeError, Value};
 use diffc_runtime::internal::recipe::{Control, ControlKind, IMAGE, Tiles};
 
+use super::reach::{Reach, reach};
 use crate::Size;
 use crate::models::networks::blocks::{Builder, Built};
 use crate::models::recipe::{Painting, RecipeBuilder};
@@ -51,6 +52,9 @@ pub(crate) fn masked(old: &Graph) -> Result<Graph, TypeError> {
     for value in old.values().rev() {
         match &old[value].op {
             Op::Conv2d { pad, .. } if *pad != [0; 4] => drop(is_read.insert(old[value].args[0])),
+            Op::Pad { before, after } if before.len() == 4 && before[2..].iter().chain(&after[2..]).any(|&zeros| zeros > 0) => {
+                is_read.insert(old[value].args[0]);
+            }
             Op::Concat { axis: 1 } | Op::Upsample { .. } if is_read.remove(&value) => is_read.extend(&old[value].args),
             _ => {}
         }
@@ -90,33 +94,10 @@ fn within(b: &mut Builder, x: Value, inside: Value) -> Built {
     b.pointwise(format!("{}.inside", b.graph[x].label), Pointwise::Mul, &[x, mask])
 }
 
-/// How far from a pixel the input can change it, and how many pixels the coarsest element spans. The first is infinite
-/// for a graph that looks at its whole picture.
-fn reach(graph: &Graph, tile: Size) -> (f64, u32) {
-    let span = |value: Value| graph.shape(value).get(2).map_or(1.0, |&rows| f64::from(tile.height) / rows as f64);
-    let mut reaches: Vec<f64> = Vec::new();
-    let mut coarsest: f64 = 1.0;
-    for value in graph.values() {
-        let node = &graph[value];
-        let own = match node.op {
-            Op::Conv2d { pad, .. } => {
-                coarsest = coarsest.max(span(value));
-                let kernel = graph.shape(node.args[1]);
-                let sides = [pad[0], pad[1], kernel[2] as isize - 1 - pad[0], kernel[3] as isize - 1 - pad[1]];
-                sides.into_iter().max().unwrap_or(0) as f64 * span(node.args[0])
-            }
-            Op::GroupNorm { .. } | Op::Normalize { .. } | Op::Attention { .. } | Op::Contract(_) => f64::INFINITY,
-            _ => 0.0,
-        };
-        reaches.push(own + node.operands().map(|operand| reaches[operand.index()]).fold(0.0, f64::max));
-    }
-    (graph.outputs().map(|(_, output)| reaches[output.index()]).fold(0.0, f64::max), coarsest.ceil() as u32)
-}
-
 /// How a [masked] graph paints. `picture` is the size of the one that it is about to take, if that is known.
 pub(crate) fn painting(graph: &Graph, picture: Option<Size>, assumptions: &mut Vec<String>) -> Painting {
     let Some(Ends { input, output, channels, tile, scale }) = Ends::of(graph) else { return Painting::Impossible(None) };
-    let (reach, coarsest) = reach(graph, tile);
+    let Reach { pixels: reach, coarsest } = reach(graph, input, tile);
     let multiple = if tile.width.is_multiple_of(coarsest) && tile.height.is_multiple_of(coarsest) { coarsest } else { 1 };
     let covering = (reach / f64::from(multiple)).ceil() * f64::from(multiple);
     let mut has_seams = false;
@@ -128,10 +109,14 @@ pub(crate) fn painting(graph: &Graph, picture: Option<Size>, assumptions: &mut V
         side / USUAL_SHARE / multiple * multiple
     };
     let margin = (margin(tile.width, picture.map(|own| own.width)), margin(tile.height, picture.map(|own| own.height)));
-    if has_seams {
-        let reach = if reach.is_finite() { format!("reaches {covering} pixels") } else { "sees its whole picture".into() };
+    if reach.is_infinite() && picture != Some(tile) {
         assumptions.push(format!(
-            "tiles of {tile} have margins of {}, but the network {reach}, so they differ a little from the whole picture \
+            "the network sees the whole of each tile of {tile}, and the black around a smaller picture, so only a picture \
+             of that size gets what it would in one piece"
+        ));
+    } else if has_seams {
+        assumptions.push(format!(
+            "tiles of {tile} have margins of {}, but the network reaches {covering} pixels, so they differ a little from the whole picture \
              at once; the option `size` sets the tile",
             margin.0.min(margin.1)
         ));

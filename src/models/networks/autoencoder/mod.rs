@@ -6,7 +6,7 @@ mod latents;
 mod tiny;
 
 use diffc_codegen::Traits;
-use diffc_ir::{Graph, TypeError, Value};
+use diffc_ir::{Graph, Pointwise, TypeError, Value};
 
 use self::latents::Normalisation;
 pub(crate) use self::latents::Scaling;
@@ -251,6 +251,18 @@ impl Autoencoder {
         let picture = self.decode_latents(&mut b, latents)?;
         b.graph.add_output(PICTURE, picture);
         Ok(b.graph)
+    }
+
+    /// Turns a denoiser's latents into those that the decoder takes, where they differ by a scale and a shift.
+    pub(crate) fn unscale(&self, b: &mut Builder, mut latents: Value) -> Built {
+        let Some(Scaling { shift, scale }) = self.scaling() else { return Ok(latents) };
+        for (function, terms, neutral) in [(Pointwise::Div, scale, 1.0), (Pointwise::Add, shift, 0.0)] {
+            if terms.iter().any(|&term| term != neutral) {
+                let terms = b.constant(terms)?;
+                latents = b.pointwise("latents.unscaled", function, &[latents, terms])?;
+            }
+        }
+        Ok(latents)
     }
 
     /// Adds the decoder to a graph. Without one, the latents stay as they are.

@@ -140,21 +140,33 @@ pub(super) fn is_in(tensors: &Tensors) -> bool {
 
 const SCHEME: Scheme = Scheme("a tiny autoencoder's");
 
-/// Where a file has each half, in the order of [`HALVES`]: what its names start with, and the number of its first layer.
+/// A file of a whole model has its autoencoder behind the second.
+const PREFIXES: [&str; 2] = ["", "vae."];
+
 #[derive(Debug)]
-struct TinyNaming([Option<(String, usize)>; 2]);
+struct TinyNaming {
+    prefix: &'static str,
+    /// Where the file has each half, in the order of [`HALVES`]: what its names start with, and the number of its first
+    /// layer.
+    places: [Option<(String, usize)>; 2],
+}
+
+pub(super) fn find(file: &Checkpoint) -> Option<Box<dyn Naming>> {
+    PREFIXES.into_iter().find_map(|prefix| find_behind(file, prefix))
+}
 
 /// The original decoder has its clamp as layer 0, which diffusers' lacks. A file of one half has bare numbers.
-pub(super) fn find(file: &Checkpoint) -> Option<Box<dyn Naming>> {
+fn find_behind(file: &Checkpoint, prefix: &'static str) -> Option<Box<dyn Naming>> {
     let place = |half: &str, firsts: &[usize], to_block: usize| {
         for start in [format!("{half}.layers."), format!("{half}."), format!("taesd_{half}."), String::new()]
         {
             for &first in firsts {
-                let has = |layer: usize, rest: &str| file.has(&format!("{start}{}.{rest}", first + layer));
+                let has =
+                    |layer: usize, rest: &str| file.has(&format!("{prefix}{start}{}.{rest}", first + layer));
                 if has(0, "weight") && has(to_block, "conv.0.weight") && has(to_block, "conv.4.weight") {
                     // Bare numbers from 0 on are an encoder's.
                     if !(start.is_empty() && half == HALVES[1] && first == 0) {
-                        return Some((start, first));
+                        return Some((format!("{prefix}{start}"), first));
                     }
                 }
             }
@@ -162,7 +174,7 @@ pub(super) fn find(file: &Checkpoint) -> Option<Box<dyn Naming>> {
         None
     };
     let places = [place(HALVES[0], &[0], 1), place(HALVES[1], &[0, 1], 2)];
-    places.iter().any(Option::is_some).then(|| Box::new(TinyNaming(places)) as Box<dyn Naming>)
+    places.iter().any(Option::is_some).then(|| Box::new(TinyNaming { prefix, places }) as Box<dyn Naming>)
 }
 
 impl Naming for TinyNaming {
@@ -171,12 +183,12 @@ impl Naming for TinyNaming {
     }
 
     fn prefix(&self) -> &str {
-        ""
+        self.prefix
     }
 
     fn module(&self, module: &str) -> String {
         let path = format!("{module}.");
-        for (half, place) in HALVES.iter().zip(&self.0) {
+        for (half, place) in HALVES.iter().zip(&self.places) {
             let (Some((start, first)), Some(inside)) = (place, path.strip_prefix(&format!("{half}."))) else {
                 continue;
             };
@@ -186,7 +198,7 @@ impl Naming for TinyNaming {
                 None => start.clone(),
             };
         }
-        path
+        format!("{}{path}", self.prefix)
     }
 }
 

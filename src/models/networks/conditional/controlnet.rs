@@ -68,8 +68,15 @@ impl ControlNet {
             Some(tensors) => format!("{:?}", tensors.file.path),
             None => config.origin().into(),
         };
+        let config_origin = config.origin().to_owned();
         let controlnet =
             Self::from_config(config, key, unet, assumptions).map_err(|failure| failure.with_part(key))?;
+        if !controlnet.pools && parts.found[key].tensors.as_deref().is_some_and(is_named_shuffle) {
+            assumptions.push(format!(
+                "{origin} is not the \"shuffle\" ControlNet, since {config_origin} says so; if that config is another's, \
+                 move the file away from it"
+            ));
+        }
         match controlnet.misfit(unet) {
             None => Ok(controlnet),
             Some(problem) => {
@@ -308,13 +315,16 @@ fn infer_config(tensors: &Tensors, unet: &ConditionalUnet, assumptions: &mut Vec
         seen.push(("projection_class_embeddings_input_dim", json!(total)));
         seen.push(("addition_time_embed_dim", json!(unet.added.map_or(1, |added| added.id_width))));
     }
-    // Only the published "shuffle" ControlNet pools, and other tools tell it by its file's name too.
-    let name = tensors.file.path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let pools = (
         "global_pool_conditions",
-        json!(name.contains("shuffle")),
+        json!(is_named_shuffle(tensors)),
         "by whether the file's name has \"shuffle\"",
     );
     assumptions.push("its heads and norms are the UNet's".into());
     Ok(inferred(tensors, seen, vec![pools], assumptions))
+}
+
+/// Only the published "shuffle" ControlNet pools, and other tools tell it by its file's name too.
+fn is_named_shuffle(tensors: &Tensors) -> bool {
+    tensors.file.path.file_name().unwrap_or_default().to_string_lossy().to_lowercase().contains("shuffle")
 }

@@ -5,7 +5,19 @@ use crate::models::naming::{Naming, Respellings, Scheme, respell};
 use crate::source::Checkpoint;
 
 /// What a training run saves a network under. Real-ESRGAN takes the moving averages where a file has both.
-const PREFIXES: [&str; 6] = ["params_ema.", "params.", "", "params_ema.module.", "params.module.", "module."];
+const PREFIXES: [&str; 11] = [
+    "params_ema.",
+    "params-ema.",
+    "params.",
+    "",
+    "params_ema.module.",
+    "params.module.",
+    "module.",
+    "model.",
+    "model_state_dict.",
+    "net.",
+    "generator.",
+];
 
 const TRUNK: Respellings = &[
     ("body", "RRDB_trunk"),
